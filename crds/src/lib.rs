@@ -1,0 +1,1 @@
+//! Warmset's custom resources.

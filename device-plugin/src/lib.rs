@@ -1,0 +1,1 @@
+//! Tells kubelet about GPUs, and relays tasks to their workers.

@@ -1,0 +1,1 @@
+//! What the device plugin and a worker agree on.

@@ -1,0 +1,1 @@
+//! Doubles of NVIDIA's driver libraries, for machines with no GPU.

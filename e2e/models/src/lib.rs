@@ -1,0 +1,1 @@
+//! Small seeded models for tests.

@@ -1,0 +1,1 @@
+//! Turns inference jobs into leases, worker pods and tasks.

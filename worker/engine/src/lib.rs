@@ -1,0 +1,1 @@
+//! Language-model inference on CUDA and CPU.

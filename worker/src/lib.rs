@@ -1,0 +1,1 @@
+//! Runs inference tasks and batch files.
