@@ -1,1 +1,17 @@
-//! Plain types that every part of Warmset shares.
+//! Plain types that the operator, the device plugin and the worker share.
+//!
+//! A task is a [`Work`] on its way to a worker and a [`Report`] on its way back. Both travel
+//! unchanged through the Kubernetes API and the worker's socket, so a doc comment on a field here
+//! is also what `kubectl explain` prints.
+
+pub mod limits;
+mod model;
+mod reason;
+mod report;
+mod text;
+mod work;
+
+pub use model::{ModelKey, ModelUri, ModelUriError, ResidentModel};
+pub use reason::{Disposition, Failure, Reason};
+pub use report::{FinishReason, LoadedModel, PromptResult, Report, Requests, Stage, Start, Usage};
+pub use work::{Parameters, Work};

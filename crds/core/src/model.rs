@@ -1,0 +1,230 @@
+//! How a model is named.
+
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+const SCHEME: &str = "hf://";
+const DEFAULT_REVISION: &str = "main";
+const MAX_NAME_BYTES: usize = 96;
+const MAX_REVISION_BYTES: usize = 128;
+
+/// A model on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision`.
+///
+/// The organisation and the name are each safe as one segment of a path or a URL. The revision
+/// is one or more such segments joined by `/`, as in `refs/pr/1`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
+pub struct ModelUri {
+    org: String,
+    name: String,
+    revision: Option<String>,
+}
+
+/// Why a string is not a [`ModelUri`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ModelUriError {
+    #[error("a model URI starts with hf://, as in hf://HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Scheme,
+    #[error(
+        "write the model as hf://org/name; each part is 1 to {MAX_NAME_BYTES} letters, digits, \
+         '_', '-' and '.', does not start with '-' or '.', and holds no '..'"
+    )]
+    Repository,
+    #[error(
+        "after '@' write a branch, tag or commit of 1 to {MAX_REVISION_BYTES} letters, digits, \
+         '_', '-', '.' and '/', or leave '@' out for the main branch"
+    )]
+    Revision,
+}
+
+impl ModelUri {
+    pub fn org(&self) -> &str {
+        &self.org
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// `org/name`, as the hub's API spells it.
+    pub fn repository(&self) -> String {
+        format!("{}/{}", self.org, self.name)
+    }
+
+    /// The branch, tag or commit asked for; `main` if the URI names none.
+    pub fn revision(&self) -> &str {
+        self.revision.as_deref().unwrap_or(DEFAULT_REVISION)
+    }
+
+    pub fn key(&self) -> ModelKey {
+        let identity = format!("{SCHEME}{}@{}", self.repository(), self.revision());
+        let readable: String = (self.name.chars().take(ModelKey::READABLE_CHARS))
+            .map(|c| match c {
+                '.' | '_' => '-',
+                c => c.to_ascii_lowercase(),
+            })
+            .collect();
+        ModelKey(format!("{readable}-{:016x}", fnv1a(identity.as_bytes())))
+    }
+}
+
+impl FromStr for ModelUri {
+    type Err = ModelUriError;
+
+    fn from_str(uri: &str) -> Result<Self, Self::Err> {
+        let rest = uri.strip_prefix(SCHEME).ok_or(ModelUriError::Scheme)?;
+        let (repository, revision) = match rest.split_once('@') {
+            Some((repository, revision)) => (repository, Some(revision)),
+            None => (rest, None),
+        };
+        let is_name = |part: &str| part.len() <= MAX_NAME_BYTES && is_segment(part);
+        let (org, name) = repository
+            .split_once('/')
+            .filter(|(org, name)| is_name(org) && is_name(name))
+            .ok_or(ModelUriError::Repository)?;
+        if revision.is_some_and(|r| r.len() > MAX_REVISION_BYTES || !r.split('/').all(is_segment)) {
+            return Err(ModelUriError::Revision);
+        }
+        Ok(Self {
+            org: org.to_owned(),
+            name: name.to_owned(),
+            revision: revision.map(str::to_owned),
+        })
+    }
+}
+
+fn is_segment(part: &str) -> bool {
+    !part.is_empty()
+        && !part.starts_with(['.', '-'])
+        && !part.contains("..")
+        && (part.bytes()).all(|b| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'-' | b'.'))
+}
+
+/// Keys are stored, so they need a hash that no Rust release can change.
+fn fnv1a(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    })
+}
+
+impl fmt::Display for ModelUri {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{SCHEME}{}/{}", self.org, self.name)?;
+        self.revision.iter().try_for_each(|r| write!(f, "@{r}"))
+    }
+}
+
+impl TryFrom<String> for ModelUri {
+    type Error = ModelUriError;
+
+    fn try_from(uri: String) -> Result<Self, Self::Error> {
+        uri.parse()
+    }
+}
+
+impl From<ModelUri> for String {
+    fn from(uri: ModelUri) -> Self {
+        uri.to_string()
+    }
+}
+
+/// A short, stable name for a model: at most 49 lower-case letters, digits and hyphens, so that
+/// `gpu15-<key>` is a valid device ID.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
+#[serde(transparent)]
+pub struct ModelKey(String);
+
+impl ModelKey {
+    const READABLE_CHARS: usize = 32;
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for ModelKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A model that a worker holds in its device's memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResidentModel {
+    /// The model, as the job that loaded it named it.
+    pub uri: ModelUri,
+    /// The hub commit that was loaded.
+    pub revision: String,
+    /// The memory that it takes.
+    pub bytes: u64,
+}
+
+impl ResidentModel {
+    pub fn key(&self) -> ModelKey {
+        self.uri.key()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limits::MAX_URI_BYTES;
+
+    fn key(uri: &str) -> ModelKey {
+        uri.parse::<ModelUri>().unwrap().key()
+    }
+
+    #[test]
+    fn a_uri_prints_as_it_was_written() {
+        for uri in [
+            "hf://a/b",
+            "hf://Org_1/Llama-3.2@v1.0",
+            "hf://a/b@refs/pr/1",
+        ] {
+            assert_eq!(uri.parse::<ModelUri>().unwrap().to_string(), uri);
+        }
+    }
+
+    #[test]
+    fn nothing_that_could_leave_a_folder_or_a_url_parses() {
+        for (uri, error) in [
+            ("org/name", ModelUriError::Scheme),
+            ("https://huggingface.co/a/b", ModelUriError::Scheme),
+            ("hf://name", ModelUriError::Repository),
+            ("hf://../name", ModelUriError::Repository),
+            ("hf://a/b/c", ModelUriError::Repository),
+            ("hf://a/b?x=1", ModelUriError::Repository),
+            ("hf://a/b\n", ModelUriError::Repository),
+            ("hf://a/b@", ModelUriError::Revision),
+            ("hf://a/b@/etc", ModelUriError::Revision),
+            ("hf://a/b@x/../y", ModelUriError::Revision),
+        ] {
+            assert_eq!(uri.parse::<ModelUri>(), Err(error), "{uri}");
+        }
+    }
+
+    #[test]
+    fn a_key_names_the_repository_and_the_revision() {
+        assert_eq!(key("hf://a/b"), key("hf://a/b@main"));
+        assert_ne!(key("hf://a/b"), key("hf://a/b@v2"));
+        assert_ne!(key("hf://a/b"), key("hf://c/b"));
+        assert!(key("hf://a/Llama-3.2").as_str().starts_with("llama-3-2-"));
+    }
+
+    #[test]
+    fn the_hash_is_the_published_fnv1a() {
+        assert_eq!(fnv1a(b"foobar"), 0x8594_4171_f739_67e8);
+    }
+
+    #[test]
+    fn the_longest_uri_is_within_the_limit_and_its_key_fits_a_device_id() {
+        let (name, revision) = ("n".repeat(MAX_NAME_BYTES), "r".repeat(MAX_REVISION_BYTES));
+        let uri = format!("hf://{name}/{name}@{revision}");
+        assert!(uri.len() <= MAX_URI_BYTES);
+        assert!(format!("gpu999-{}", key(&uri)).len() <= 63);
+    }
+}

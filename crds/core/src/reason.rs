@@ -1,0 +1,168 @@
+//! Why something failed, and what follows from it.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_MESSAGE_BYTES;
+use crate::text;
+
+/// What a failed attempt means for its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disposition {
+    /// The job asks for something that cannot work. It fails at once.
+    UserFault,
+    /// Nobody's spec is wrong, but another attempt would end the same way. The job fails at once.
+    Final,
+    /// Another attempt may work. The job goes back to placement.
+    Retried,
+}
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $name:ident => $disposition:ident,)*) => {
+        /// The cause of a failure, as one CamelCase word. The set is open.
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+        #[serde(from = "String", into = "String")]
+        pub enum Reason {
+            $($(#[$doc])* $name,)*
+            /// A reason from a newer release.
+            Other(String),
+        }
+
+        impl Reason {
+            /// Every reason that this release gives.
+            pub const KNOWN: &[Self] = &[$(Self::$name),*];
+
+            pub fn as_str(&self) -> &str {
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                    Self::Other(name) => name,
+                }
+            }
+
+            pub fn disposition(&self) -> Disposition {
+                match self {
+                    $(Self::$name => Disposition::$disposition,)*
+                    Self::Other(_) => Disposition::Retried,
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// The hub has no such repository or revision.
+    ModelNotFound => UserFault,
+    /// The repository is private or gated.
+    ModelAccessDenied => UserFault,
+    /// The engine does not run this architecture or file format.
+    UnsupportedModel => UserFault,
+    /// The model's files are cut off or malformed at their source.
+    CorruptModel => UserFault,
+    /// A prompt and its answer do not fit the model's context.
+    PromptTooLong => UserFault,
+    /// A request or its parameters cannot be run as written.
+    InvalidRequest => UserFault,
+    /// The worker's container was killed for passing its memory limit.
+    HostOutOfMemory => Final,
+    /// The hub did not answer, or kept sending wrong bytes.
+    HubUnavailable => Retried,
+    /// The node's model cache could not be read or written.
+    CacheUnavailable => Retried,
+    /// The GPU ran out of memory.
+    CudaOutOfMemory => Retried,
+    /// The device or its driver failed.
+    DeviceError => Retried,
+    /// The worker, its pod or its GPU went away during the attempt.
+    WorkerLost => Retried,
+    /// kubelet refused the worker's pod, or the pod did not start in time.
+    WorkerNotStarted => Retried,
+}
+
+impl From<String> for Reason {
+    fn from(name: String) -> Self {
+        let known = Self::KNOWN.iter().find(|known| known.as_str() == name);
+        known.cloned().unwrap_or(Self::Other(name))
+    }
+}
+
+impl From<Reason> for String {
+    fn from(reason: Reason) -> Self {
+        reason.as_str().to_owned()
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// What went wrong.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
+#[error("{reason}: {message}")]
+pub struct Failure {
+    /// The cause, as one CamelCase word. New releases add reasons.
+    pub reason: Reason,
+    /// The cause and its mend, in words. It never quotes a prompt.
+    pub message: String,
+}
+
+impl Failure {
+    /// The message ends up in Events and terminals, so it is cut to one short, printable line.
+    pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self {
+            reason,
+            message: text::one_line(message.as_ref(), MAX_MESSAGE_BYTES),
+        }
+    }
+
+    /// The same failure, made safe to store whoever wrote it.
+    #[must_use]
+    pub fn bounded(self) -> Self {
+        const MAX_REASON_BYTES: usize = 64;
+        let name = self.reason.as_str();
+        let is_word = name.len() <= MAX_REASON_BYTES
+            && name.starts_with(|c: char| c.is_ascii_uppercase())
+            && name.bytes().all(|b| b.is_ascii_alphanumeric());
+        let reason = if is_word {
+            self.reason
+        } else {
+            Reason::Other("Unknown".to_owned())
+        };
+        Self::new(reason, self.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_known_reason_survives_json() {
+        for reason in Reason::KNOWN {
+            let json = serde_json::to_string(reason).unwrap();
+            assert_eq!(&serde_json::from_str::<Reason>(&json).unwrap(), reason);
+        }
+    }
+
+    #[test]
+    fn a_reason_from_a_newer_release_is_kept_and_retried() {
+        let reason: Reason = serde_json::from_str("\"Preempted\"").unwrap();
+        assert_eq!(reason.as_str(), "Preempted");
+        assert_eq!(reason.disposition(), Disposition::Retried);
+    }
+
+    #[test]
+    fn a_failure_from_outside_becomes_a_word_and_a_short_printable_line() {
+        let failure = Failure {
+            reason: Reason::Other("not a word".to_owned()),
+            message: format!("a\n\x1b[2Jb{}", "é".repeat(MAX_MESSAGE_BYTES)),
+        }
+        .bounded();
+        assert_eq!(failure.reason.as_str(), "Unknown");
+        assert!(failure.message.starts_with("a  [2Jb"));
+        assert!(failure.message.len() <= MAX_MESSAGE_BYTES);
+    }
+}

@@ -1,0 +1,252 @@
+//! What a worker says of a task.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{MAX_PROMPTS, MAX_RESULT_BYTES};
+use crate::{Failure, Reason, text};
+
+/// More failed requests than this share fail the whole job.
+const MAX_FAILED_PERCENT: u64 = 10;
+
+/// All that is known of a task so far. Each report replaces the one before it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    /// How far the task has come: Loading, Generating or Finished.
+    pub stage: Stage,
+    /// The model, once it is loaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<LoadedModel>,
+    /// Warm if the model was already in memory, otherwise Cold.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
+    /// The time spent fetching and loading the model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load_seconds: Option<f64>,
+    /// Counts of the task's requests.
+    #[serde(default)]
+    pub requests: Requests,
+    /// What the task has consumed.
+    #[serde(default)]
+    pub usage: Usage,
+    /// One for each prompt, in order, once the task has finished without a failure.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub results: Vec<PromptResult>,
+    /// Why the task as a whole stopped short. A prompt's own error is in its result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Stage {
+    #[default]
+    Loading,
+    Generating,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Start {
+    Warm,
+    Cold,
+}
+
+/// The model that a worker ran.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LoadedModel {
+    /// The hub commit that the model's URI resolved to.
+    pub revision: String,
+    /// The most tokens in a prompt and its answer together.
+    pub context_length: u64,
+}
+
+/// Counts of requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Requests {
+    /// All of them.
+    pub total: u64,
+    /// Those answered. It does not include the failed.
+    pub completed: u64,
+    /// Those that ended in an error.
+    pub failed: u64,
+}
+
+/// What was consumed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Usage {
+    /// Tokens read, with those of the chat template.
+    pub prompt_tokens: u64,
+    /// Tokens generated.
+    pub completion_tokens: u64,
+    /// The time for which a GPU or a CPU slot was occupied, loading included.
+    pub gpu_seconds: f64,
+}
+
+/// The answer to one prompt, or its error.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PromptResult {
+    /// The prompt's position in the input, from 0.
+    pub index: u64,
+    /// The answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    /// "stop" if the model or a stop string ended the answer, "length" if a token limit did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finish_reason: Option<FinishReason>,
+    /// True if the text was cut to keep all the results within 512 KiB.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+    /// Why the prompt has no answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum FinishReason {
+    Stop,
+    Length,
+}
+
+impl PromptResult {
+    pub fn answered(index: u64, text: String, finish_reason: FinishReason) -> Self {
+        Self {
+            index,
+            text: Some(text),
+            finish_reason: Some(finish_reason),
+            truncated: false,
+            error: None,
+        }
+    }
+
+    pub fn failed(index: u64, error: Failure) -> Self {
+        Self {
+            index,
+            text: None,
+            finish_reason: None,
+            truncated: false,
+            error: Some(error),
+        }
+    }
+
+    fn texts(&mut self) -> impl Iterator<Item = &mut String> {
+        let message = self.error.as_mut().map(|error| &mut error.message);
+        self.text.iter_mut().chain(message)
+    }
+}
+
+impl Report {
+    /// The last report of a task that stopped short.
+    pub fn failed(failure: Failure) -> Self {
+        Self {
+            stage: Stage::Finished,
+            failure: Some(failure),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.stage == Stage::Finished
+    }
+
+    /// Why a finished task is not a success: its own failure, or too many failed requests.
+    pub fn verdict(&self) -> Result<(), Failure> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let Requests { total, failed, .. } = self.requests;
+        if failed.saturating_mul(100) <= total.saturating_mul(MAX_FAILED_PERCENT) {
+            return Ok(());
+        }
+        let counts = format!("{failed} of {total} requests failed");
+        let mut errors = (self.results.iter()).filter_map(|r| Some((r.index, r.error.as_ref()?)));
+        Err(match errors.next() {
+            Some((index, Failure { reason, message })) => Failure::new(
+                reason.clone(),
+                format!("{counts}; the first is prompt {index}: {message}"),
+            ),
+            None => Failure::new(Reason::InvalidRequest, counts),
+        })
+    }
+
+    /// The same report within [`limits`](crate::limits). The longest answers are cut first.
+    #[must_use]
+    pub fn bounded(mut self) -> Self {
+        const MAX_REVISION_BYTES: usize = 128;
+        self.failure = self.failure.map(Failure::bounded);
+        if let Some(model) = &mut self.model {
+            model.revision = text::one_line(&model.revision, MAX_REVISION_BYTES);
+        }
+        self.results.truncate(MAX_PROMPTS);
+        for result in &mut self.results {
+            result.error = result.error.take().map(Failure::bounded);
+        }
+        let texts = self.results.iter_mut().flat_map(PromptResult::texts);
+        let sizes = texts.map(|text| text::json_bytes(text)).collect();
+        let cap_bytes = text::fair_cap(sizes, MAX_RESULT_BYTES);
+        for result in &mut self.results {
+            let cuts = (result.texts()).map(|text| text::cut_to_json_bytes(text, cap_bytes));
+            result.truncated |= cuts.filter(|&cut| cut).count() > 0;
+        }
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finished(results: Vec<PromptResult>) -> Report {
+        let total = results.len() as u64;
+        let failed = results.iter().filter(|r| r.error.is_some()).count() as u64;
+        Report {
+            stage: Stage::Finished,
+            requests: Requests {
+                total,
+                completed: total - failed,
+                failed,
+            },
+            results,
+            ..Report::default()
+        }
+    }
+
+    fn answer(index: u64, text: &str) -> PromptResult {
+        PromptResult::answered(index, text.to_owned(), FinishReason::Stop)
+    }
+
+    #[test]
+    fn one_failure_in_ten_passes_and_one_in_nine_names_its_cause() {
+        let mut results: Vec<_> = (0..10).map(|index| answer(index, "yes")).collect();
+        results[3] = PromptResult::failed(3, Failure::new(Reason::PromptTooLong, "shorten it"));
+        assert_eq!(finished(results.clone()).verdict(), Ok(()));
+
+        results.pop();
+        let message = "1 of 9 requests failed; the first is prompt 3: shorten it";
+        let failure = Failure::new(Reason::PromptTooLong, message);
+        assert_eq!(finished(results).verdict(), Err(failure));
+    }
+
+    #[test]
+    fn results_at_the_limit_are_left_whole() {
+        let report = finished(vec![answer(0, &"a".repeat(MAX_RESULT_BYTES))]);
+        assert_eq!(report.clone().bounded(), report);
+    }
+
+    #[test]
+    fn past_the_limit_only_the_longest_answers_are_cut() {
+        let long = "\u{1}é".repeat(MAX_RESULT_BYTES);
+        let results = vec![answer(0, &long), answer(1, "short"), answer(2, &long)];
+        let report = finished(results).bounded();
+
+        let truncated: Vec<_> = report.results.iter().map(|r| r.truncated).collect();
+        assert_eq!(truncated, [true, false, true]);
+        let stored_bytes = serde_json::to_vec(&report).unwrap().len();
+        assert!(stored_bytes.abs_diff(MAX_RESULT_BYTES) < 512);
+        assert_eq!(report.clone().bounded(), report);
+    }
+}

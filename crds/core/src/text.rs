@@ -1,0 +1,43 @@
+//! Cutting text to a size.
+
+/// `text` with control characters as spaces, cut to `max_bytes`.
+pub fn one_line(text: &str, max_bytes: usize) -> String {
+    text[..text.floor_char_boundary(max_bytes)].replace(char::is_control, " ")
+}
+
+/// The most bytes that `text` takes inside a JSON string.
+pub fn json_bytes(text: &str) -> usize {
+    text.chars().map(char_json_bytes).sum()
+}
+
+/// Cuts `text` to `max_bytes` as [`json_bytes`] counts them, and says whether any was lost.
+pub fn cut_to_json_bytes(text: &mut String, max_bytes: usize) -> bool {
+    let mut bytes = 0;
+    let first_lost = text.char_indices().find(|&(_, c)| {
+        bytes += char_json_bytes(c);
+        bytes > max_bytes
+    });
+    first_lost.inspect(|&(at, _)| text.truncate(at)).is_some()
+}
+
+fn char_json_bytes(c: char) -> usize {
+    match c {
+        '"' | '\\' | '\n' | '\r' | '\t' => 2,
+        // The API server's encoder also escapes what is special in HTML and JavaScript.
+        '\0'..='\x1f' | '<' | '>' | '&' | '\u{2028}' | '\u{2029}' => 6,
+        c => c.len_utf8(),
+    }
+}
+
+/// The largest cap on each of `sizes` that keeps their sum within `budget`.
+pub fn fair_cap(mut sizes: Vec<usize>, mut budget: usize) -> usize {
+    sizes.sort_unstable();
+    for (done, &size) in sizes.iter().enumerate() {
+        let share = budget / (sizes.len() - done);
+        if size > share {
+            return share;
+        }
+        budget -= size;
+    }
+    usize::MAX
+}

@@ -1,0 +1,63 @@
+//! What a worker is asked to do.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{ModelUri, text};
+
+/// The requests of one task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Work {
+    /// The model to run.
+    pub model: ModelUri,
+    /// Each is one user message in a conversation of its own.
+    pub prompts: Vec<String>,
+    /// How every prompt is answered.
+    #[serde(default)]
+    pub parameters: Parameters,
+}
+
+impl Work {
+    /// The most bytes that its text takes when stored.
+    pub fn stored_bytes(&self) -> usize {
+        let Parameters { system, stop, .. } = &self.parameters;
+        let texts = self.prompts.iter().chain(system).chain(stop);
+        texts.map(|text| text::json_bytes(text)).sum()
+    }
+}
+
+/// How every prompt is answered. The names and defaults are those of OpenAI's chat API.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[expect(
+    clippy::doc_markdown,
+    reason = "`kubectl explain` prints these comments"
+)]
+pub struct Parameters {
+    /// A system message, put before each prompt. Default: what the model's chat template adds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
+    /// The most tokens in each answer. Default: 256.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<u32>,
+    /// From 0, which always takes the likeliest token, to 2. Default: 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f64>,
+    /// Sample from the likeliest tokens whose probabilities add up to this: above 0, at most 1.
+    /// Default: 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top_p: Option<f64>,
+    /// Makes sampling repeatable. Default: a new seed for each prompt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seed: Option<i64>,
+    /// Up to 4 strings. An answer ends before the first that it would hold.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stop: Vec<String>,
+}
+
+impl Parameters {
+    pub const DEFAULT_MAX_TOKENS: u32 = 256;
+    pub const DEFAULT_TEMPERATURE: f64 = 1.0;
+    pub const DEFAULT_TOP_P: f64 = 1.0;
+}
