@@ -1,1 +1,65 @@
-//! What the device plugin and a worker agree on.
+//! What the device plugin and a worker agree on: the worker's [`Environment`], and their
+//! conversation over a unix socket.
+//!
+//! A worker never talks to the API server. The plugin hands it tasks, and stores what it reports.
+//!
+//! # Starting
+//!
+//! A worker reads its [`Environment`], takes [`Environment::lock_device`] and keeps it for life,
+//! opens its device, and calls [`connect`]. The socket's folder is mounted into the pod that holds
+//! the device's lease and into no other, so reaching the socket is the worker's only credential.
+//!
+//! # The conversation
+//!
+//! ```text
+//! worker                                   plugin
+//!   Hello {protocol, tasks it holds}  ──▶
+//!                                     ◀──  Welcome {protocol}, or Refuse and a hang-up
+//!   Residency, and a Report for each
+//!   task that it holds                ──▶
+//!                                     ◀──  Cancel, for each held task that no longer exists
+//!                                     ◀──  Assign {task, work}
+//!   Report {task, report} …           ──▶
+//!   Residency {models}, on a change   ──▶
+//!   Report {task, a finished report}  ──▶  writes the task's status
+//!                                     ◀──  Acknowledge {task}
+//! ```
+//!
+//! - A worker *holds* a task from its `Assign` until its `Acknowledge` or `Cancel`. It runs tasks in
+//!   the order they came, ignores an `Assign` for a task that it holds, and ignores an `Acknowledge`
+//!   or a `Cancel` for one that it does not.
+//! - Each report replaces the one before it, and a finished report is the last. The plugin decides
+//!   which progress is worth a write, so a worker may report a few times a second.
+//! - A model that a task loaded is named in a `Residency` before that task's finished report, so
+//!   that the next job is placed on what is true.
+//! - `Cancel` has no reply. Reports that cross it on the way are dropped.
+//!
+//! # Reconnecting
+//!
+//! The plugin may restart at any time, and keeps nothing of the conversation. When the connection
+//! breaks the worker goes on working, and calls [`connect`] every [`RECONNECT_INTERVAL`] for as long
+//! as it lives, whatever the error. After each `Welcome` it replays its residency and the latest
+//! report of each task that it holds. So a finished report is the worker's to keep until the
+//! plugin has stored it and said so. The plugin assigns again any unfinished task that a `Hello`
+//! does not list, and forgets the residency of a worker that stays away.
+//!
+//! # Framing and versions
+//!
+//! A message is one line of JSON of at most [`MAX_MESSAGE_BYTES`]. Whoever reads a longer or a
+//! malformed line hangs up.
+//!
+//! `Hello` names the newest protocol that the worker speaks. `Welcome` names the one that both then
+//! use: the older of that and the plugin's own [`PROTOCOL`]. A plugin that no longer speaks it says
+//! `Refuse`. These three messages never change. Readers skip fields that they do not know, so a
+//! field that is safe to ignore needs no new version. A new message or enum value does, and so does
+//! a field that changes an answer; neither side sends one unless the agreed protocol has it.
+
+mod connection;
+mod environment;
+mod frame;
+mod message;
+
+pub use connection::{RECONNECT_INTERVAL, Receiver, Sender, connect};
+pub use environment::{Device, Environment, EnvironmentError};
+pub use frame::{Error, MAX_MESSAGE_BYTES, decode, encode, read, write};
+pub use message::{OLDEST_PROTOCOL, PROTOCOL, TaskId, ToPlugin, ToWorker};

@@ -1,0 +1,95 @@
+//! The messages.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use warmset_core::{Report, ResidentModel, Work};
+
+/// The newest protocol that this release speaks.
+pub const PROTOCOL: u32 = 1;
+
+/// The oldest protocol that this release speaks.
+pub const OLDEST_PROTOCOL: u32 = 1;
+
+/// The UID of an `InferenceTask`. Unlike a name, it is never used twice.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct TaskId(pub String);
+
+impl fmt::Display for TaskId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// What a worker says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ToPlugin {
+    /// The first message on a connection, and only that.
+    Hello {
+        /// The newest protocol that the worker speaks.
+        protocol: u32,
+        /// The tasks that it holds: queued, running, or finished and not yet acknowledged.
+        tasks: Vec<TaskId>,
+    },
+    /// A task's progress or its end. Send it [`Report::bounded`], so that it fits in a message.
+    Report { task: TaskId, report: Report },
+    /// Every model that the worker has in its device's memory.
+    Residency { models: Vec<ResidentModel> },
+}
+
+/// What the plugin says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ToWorker {
+    /// Accepts a `Hello`, and names the protocol for the rest of the connection.
+    Welcome { protocol: u32 },
+    /// Turns down a `Hello`.
+    Refuse { message: String },
+    /// Run this task.
+    Assign { task: TaskId, work: Work },
+    /// The task no longer exists: stop it and forget it.
+    Cancel { task: TaskId },
+    /// The task's finished report is stored: forget it.
+    Acknowledge { task: TaskId },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{decode, encode};
+
+    /// Workers outlive the plugin that started them, so these lines must parse in every release.
+    #[test]
+    fn the_lines_of_protocol_1_keep_their_spelling() {
+        for line in [
+            r#"{"hello":{"protocol":1,"tasks":["t"]}}"#,
+            r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","bytes":1}]}}"#,
+            r#"{"report":{"task":"t","report":{"stage":"Finished","requests":{"total":1,"completed":1,"failed":0},"usage":{"promptTokens":2,"completionTokens":3,"gpuSeconds":0.5},"results":[{"index":0,"text":"hi","finishReason":"stop"}]}}}"#,
+        ] {
+            let message: ToPlugin = decode(line.as_bytes()).unwrap();
+            assert_eq!(encode(&message).unwrap(), format!("{line}\n").as_bytes());
+        }
+        for line in [
+            r#"{"welcome":{"protocol":1}}"#,
+            r#"{"refuse":{"message":"no"}}"#,
+            r#"{"assign":{"task":"t","work":{"model":"hf://a/b","prompts":["hi"],"parameters":{"maxTokens":1}}}}"#,
+            r#"{"cancel":{"task":"t"}}"#,
+            r#"{"acknowledge":{"task":"t"}}"#,
+        ] {
+            let message: ToWorker = decode(line.as_bytes()).unwrap();
+            assert_eq!(encode(&message).unwrap(), format!("{line}\n").as_bytes());
+        }
+    }
+
+    #[test]
+    fn a_field_from_a_newer_release_is_skipped() {
+        let line = br#"{"hello":{"protocol":7,"tasks":[],"engines":[{"name":"x"}]}}"#;
+        let hello = ToPlugin::Hello {
+            protocol: 7,
+            tasks: vec![],
+        };
+        assert_eq!(decode::<ToPlugin>(line).unwrap(), hello);
+    }
+}
