@@ -1,1 +1,71 @@
-//! Warmset's custom resources.
+//! Warmset's custom resources, `warmset.dev/v1alpha1`.
+//!
+//! ```text
+//! InferenceJob ──owns──▶ InferenceTask ──spec.gpus──▶ Gpu ◀──owns── Node
+//!                              │                       │ owns; spec.holder
+//!                              └─────spec.worker─────▶ Pod
+//! ```
+//!
+//! Each field has one writer:
+//!
+//! | field | writer |
+//! | --- | --- |
+//! | `InferenceJob.spec` | the user |
+//! | `InferenceJob.status`, `InferenceTask.spec`, `Gpu.spec.holder` | the operator |
+//! | `Gpu.spec.node` and `slot` (once), `Gpu.status`, `InferenceTask.status` | the device plugin |
+//! | `Gpu.spec.unschedulable` | an admin |
+//!
+//! # The life of a task
+//!
+//! 1. The operator creates the task. It records the placement decision, and its GPU is busy from
+//!    then on. The worker that it names may not exist yet.
+//! 2. If the GPU's holder is another worker, the operator deletes that pod and waits until it is
+//!    gone. It then sets `spec.holder`, creates the pod and binds it.
+//! 3. The plugin hands the task to the worker once [`InferenceTask::is_for`] holds, and writes each
+//!    [`Report`](warmset_core::Report) as the task's status. A finished report is never replaced.
+//! 4. The operator folds the report into the job, then deletes the task.
+//!
+//! The operator judges a worker's death from its pod, which is never restarted, so the plugin need
+//! not report one. A task that is deleted unfinished is cancelled. The next task may be created
+//! while the worker is still cancelling, or before a finished task is deleted: the plugin hands
+//! over unfinished tasks one at a time, oldest first.
+//!
+//! # What a plugin watches
+//!
+//! `Gpu`s and tasks with the field selector from [`on_node`]. It creates each `Gpu` with its Node
+//! as owner, and after that writes only status. `status.residentModels` describes the worker that
+//! is connected, so it is empty when there is none.
+
+mod gpu;
+mod job;
+mod rules;
+mod schema;
+mod task;
+
+pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder};
+pub use job::{Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Model, Phase};
+pub use schema::definitions;
+pub use task::{InferenceTask, InferenceTaskSpec};
+
+/// The extended resource that lists a node's resident models. It cannot be allocated.
+pub const RESIDENT_MODEL_RESOURCE: &str = "warmset.dev/resident-model";
+
+/// The extended resource that stands for the GPU in `slot` of a node.
+pub fn gpu_resource(slot: u32) -> String {
+    format!("warmset.dev/gpu-{slot}")
+}
+
+/// The field selector for one node's `Gpu`s or tasks.
+pub fn on_node(node: &str) -> String {
+    format!("spec.node={node}")
+}
+
+/// The types of a job's conditions.
+pub mod condition {
+    /// True while the job has a GPU, and after it has finished on one.
+    pub const PLACED: &str = "Placed";
+    /// True once the job has succeeded. Until then its reason says what the job is doing.
+    pub const COMPLETE: &str = "Complete";
+    /// Present, and true, once the job has failed.
+    pub const FAILED: &str = "Failed";
+}

@@ -76,6 +76,8 @@ reasons! {
     DeviceError => Retried,
     /// The worker, its pod or its GPU went away during the attempt.
     WorkerLost => Retried,
+    /// The worker's pod was evicted, as when its node is drained.
+    WorkerEvicted => Retried,
     /// kubelet refused the worker's pod, or the pod did not start in time.
     WorkerNotStarted => Retried,
 }

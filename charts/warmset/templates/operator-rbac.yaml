@@ -1,0 +1,57 @@
+{{- $operator := dict "root" $ "component" "operator" }}
+{{- $name := include "warmset.name" $operator }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "warmset.labels" $operator | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "warmset.labels" $operator | nindent 4 }}
+rules:
+  - apiGroups: [warmset.dev]
+    resources: [inferencejobs]
+    verbs: [list, watch]
+  - apiGroups: [warmset.dev]
+    resources: [inferencejobs/status]
+    verbs: [update]
+  - apiGroups: [warmset.dev]
+    resources: [inferencetasks]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [warmset.dev]
+    resources: [gpus]
+    verbs: [list, watch, patch]
+  # Workers run in their jobs' namespaces.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [pods/binding]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "warmset.labels" $operator | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ $name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $name }}
+    namespace: {{ .Release.Namespace }}

@@ -1,0 +1,55 @@
+{{- $operator := dict "root" $ "component" "operator" }}
+{{- $worker := dict "root" $ "component" "worker" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "warmset.name" $operator }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "warmset.labels" $operator | nindent 4 }}
+spec:
+  # The operator elects no leader, so the old pod must be gone before the new one starts.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      {{- include "warmset.selectorLabels" $operator | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "warmset.labels" $operator | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "warmset.name" $operator }}
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: {{ include "warmset.image" $operator | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - {{ printf "--worker-image=%s" (include "warmset.image" $worker) | quote }}
+            - {{ printf "--worker-pull-policy=%s" .Values.image.pullPolicy | quote }}
+            - {{ printf "--worker-resources=%s" (toJson (.Values.worker.resources | default dict)) | quote }}
+            - {{ printf "--worker-tolerations=%s" (toJson (.Values.worker.tolerations | default list)) | quote }}
+            {{- with .Values.devices.runtimeClassName }}
+            - {{ printf "--worker-runtime-class=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.hub.endpoint }}
+            - {{ printf "--hub-endpoint=%s" . | quote }}
+            {{- end }}
+          resources:
+            {{- toYaml .Values.operator.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]

@@ -1,0 +1,48 @@
+image:
+  # Each image is <registry>/<name>:<tag>, where the names are warmset-operator,
+  # warmset-device-plugin and warmset-worker. With no registry, the nodes must already have them.
+  registry: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+hub:
+  # Where workers fetch hf:// models from.
+  endpoint: https://huggingface.co
+
+devices:
+  # nvml offers each node's NVIDIA GPUs. cpu offers CPU slots in their place.
+  source: nvml
+  # The slots on each node, when the source is cpu.
+  cpuSlots: 1
+  # How a GPU reaches its worker: env (NVIDIA_VISIBLE_DEVICES) or cdi.
+  injection: env
+  # The RuntimeClass of the device plugin and the workers, unless NVIDIA's runtime is the default.
+  runtimeClassName: ""
+
+devicePlugin:
+  # Nodes opt in with this label.
+  nodeSelector:
+    warmset.dev/enabled: "true"
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 256Mi}
+  kubeletDir: /var/lib/kubelet
+  # Holds the model cache, the workers' sockets and the record of which GPU is in which slot.
+  stateDir: /var/lib/warmset
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+
+worker:
+  # A worker's memory request is always its limit. On a CPU slot the model must fit within it.
+  resources:
+    requests: {cpu: 100m}
+    limits: {memory: 4Gi}
+  # A node with a NoSchedule or NoExecute taint that is not listed here takes no work.
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

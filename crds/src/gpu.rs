@@ -1,0 +1,130 @@
+//! One GPU or CPU slot of a node.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use warmset_core::{ModelUri, ResidentModel};
+
+/// Where the device is, and who may use it.
+#[derive(CustomResource, Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "warmset.dev",
+    version = "v1alpha1",
+    kind = "Gpu",
+    category = "warmset",
+    status = "GpuStatus",
+    derive = "PartialEq",
+    doc = "One GPU or CPU slot of a node, named <node>.<slot>. The device plugin creates it.",
+    selectable = ".spec.node",
+    printcolumn(name = "Product", type_ = "string", json_path = ".status.product"),
+    printcolumn(name = "State", type_ = "string", json_path = ".status.state"),
+    printcolumn(
+        name = "Holder",
+        type_ = "string",
+        json_path = ".spec.holder.namespace"
+    ),
+    printcolumn(
+        name = "Resident",
+        type_ = "string",
+        json_path = ".status.residentModels[*].uri"
+    ),
+    printcolumn(
+        name = "Age",
+        type_ = "date",
+        json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn = r#"{"name":"Unschedulable","type":"boolean","jsonPath":".spec.unschedulable","priority":1}"#,
+    printcolumn = r#"{"name":"Worker","type":"string","jsonPath":".spec.holder.pod","priority":1}"#,
+    printcolumn = r#"{"name":"UUID","type":"string","jsonPath":".status.uuid","priority":1}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuSpec {
+    /// The node that has the device.
+    pub node: String,
+    /// The device's number on its node. A GPU keeps its slot across reboots.
+    pub slot: u32,
+    /// Set by an admin to keep new work off the device. Work already on it goes on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unschedulable: bool,
+    /// The lease: the one worker that may use the device. Only the operator writes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
+}
+
+/// A worker pod.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Holder {
+    /// The namespace of the pod, and of every job that it runs.
+    pub namespace: String,
+    /// The pod's name.
+    pub pod: String,
+}
+
+/// What the device plugin sees.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuStatus {
+    /// The GPU's UUID. A CPU slot has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
+    /// The product's name, as its driver gives it.
+    pub product: String,
+    /// The device's memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<GpuMemory>,
+    /// The CUDA compute capability, such as "9.0".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compute_capability: Option<String>,
+    /// Idle, Generating or Unhealthy. An Unhealthy device takes no work.
+    pub state: GpuState,
+    /// Why the device is Unhealthy, as one word.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// Why the device is Unhealthy, in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The model of the task that is running.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub active_model: Option<ModelUri>,
+    /// When the task that is running began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub active_since: Option<Time>,
+    /// The models that the worker holds in the device's memory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resident_models: Vec<ResidentModel>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuMemory {
+    /// All of it.
+    pub total_bytes: u64,
+    /// What was free when the status last changed.
+    pub free_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum GpuState {
+    #[default]
+    Idle,
+    Generating,
+    Unhealthy,
+}
+
+impl Gpu {
+    pub fn name_for(node: &str, slot: u32) -> String {
+        format!("{node}.{slot}")
+    }
+
+    /// The object for a slot, schedulable and with no holder.
+    pub fn in_slot(node: &str, slot: u32) -> Self {
+        let spec = GpuSpec {
+            node: node.to_owned(),
+            slot,
+            unschedulable: false,
+            holder: None,
+        };
+        Self::new(&Self::name_for(node, slot), spec)
+    }
+}

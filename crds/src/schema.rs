@@ -1,0 +1,76 @@
+//! Turns the derived schemas into the definitions that the chart installs.
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::{Gpu, InferenceJob, InferenceTask, rules};
+
+/// Each `CustomResourceDefinition`, as JSON.
+pub fn definitions() -> [Value; 3] {
+    [
+        definition::<InferenceJob>(rules::job),
+        definition::<InferenceTask>(rules::task),
+        definition::<Gpu>(rules::gpu),
+    ]
+}
+
+fn definition<K: CustomResourceExt>(add_rules: fn(&mut Schema)) -> Value {
+    let mut crd = json!(K::crd());
+    // Deleting a definition deletes its objects, and users' jobs must outlive an uninstall.
+    crd["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
+    let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    tidy(root);
+    add_rules(&mut Schema(root));
+    crd
+}
+
+fn tidy(schema: &mut Value) {
+    let Some(keywords) = schema.as_object_mut() else {
+        return;
+    };
+    // The API server knows no unsigned formats, and warns of each.
+    if keywords.get("type") == Some(&json!("integer")) {
+        keywords.insert("format".to_owned(), json!("int64"));
+    }
+    // Without `nullable` a null is dropped, so `temperature:` with no value means the default.
+    keywords.shift_remove("nullable");
+    if let Some(Value::Array(choices)) = keywords.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
+    // `kubectl explain` wraps lines itself.
+    if let Some(Value::String(description)) = keywords.get_mut("description") {
+        *description = description.replace('\n', " ");
+    }
+    if let Some(items) = keywords.get_mut("items") {
+        tidy(items);
+    }
+    if let Some(Value::Object(properties)) = keywords.get_mut("properties") {
+        properties.values_mut().for_each(tidy);
+    }
+}
+
+/// The schema of one field.
+pub struct Schema<'a>(&'a mut Value);
+
+impl Schema<'_> {
+    /// The field at a dotted path. A path that names none is a mistake in this crate.
+    pub fn at(&mut self, path: &str) -> Schema<'_> {
+        let pointer = format!("/properties/{}", path.replace('.', "/properties/"));
+        let field = self.0.pointer_mut(&pointer);
+        Schema(field.unwrap_or_else(|| panic!("the schema has no field {path}")))
+    }
+
+    pub fn set(&mut self, keyword: &str, value: impl Into<Value>) -> &mut Self {
+        self.0[keyword] = value.into();
+        self
+    }
+
+    pub fn rule(&mut self, rule: impl AsRef<str>, message: impl AsRef<str>) -> &mut Self {
+        let rule = json!({"rule": rule.as_ref(), "message": message.as_ref()});
+        match &mut self.0["x-kubernetes-validations"] {
+            Value::Array(rules) => rules.push(rule),
+            absent => *absent = json!([rule]),
+        }
+        self
+    }
+}
