@@ -1,1 +1,83 @@
-fn main() {}
+//! Builds, tests, demonstrates and benchmarks Warmset. Run it as `cargo xtask`.
+
+mod check;
+mod cluster;
+mod conda;
+mod daemon;
+mod demo;
+mod interrupt;
+mod offline;
+mod paths;
+mod process;
+mod progress;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Runs a cold and a warm job on a kind cluster, and prints their answers and times
+    Demo,
+    /// Checks format and lints, and runs every test, the cluster suite included
+    Test {
+        /// Runs only the tests whose names contain one of these, and no lints
+        filters: Vec<String>,
+    },
+    /// Checks format and lints
+    Lint,
+    /// Starts a kind cluster to keep and installs Warmset; run it again to redeploy
+    Up {
+        /// Deploys the binaries as they were last built
+        #[arg(long)]
+        no_build: bool,
+        /// Starts the cluster, and neither builds nor installs Warmset
+        #[arg(long, conflicts_with = "no_build")]
+        bare: bool,
+    },
+    /// Removes the cluster, and whatever a killed run has left
+    Down,
+    /// Runs a command against the cluster, with KUBECONFIG set and kubectl and helm on PATH
+    Exec {
+        program: OsString,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Carries connections from the socket on standard input to the private engine's network
+    #[command(hide = true)]
+    Forward,
+    /// Waits for standard input to close, then removes a cluster that was not meant to stay
+    #[command(hide = true)]
+    Reap,
+}
+
+impl Task {
+    fn run(self) -> Result<()> {
+        if !matches!(self, Self::Exec { .. } | Self::Forward) {
+            interrupt::catch()?;
+        }
+        match self {
+            Self::Demo => demo::run(),
+            Self::Test { filters } => check::test(&filters),
+            Self::Lint => check::lint(),
+            Self::Up { no_build, bare } => cluster::up(!no_build && !bare, !bare),
+            Self::Down => cluster::down(),
+            Self::Exec { program, arguments } => cluster::exec(&program, &arguments),
+            Self::Forward => cluster::forward::serve(),
+            Self::Reap => cluster::claim::reap(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match Task::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            progress::say(&format!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

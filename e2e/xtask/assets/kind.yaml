@@ -1,0 +1,18 @@
+kind: Cluster
+apiVersion: kind.x-k8s.io/v1alpha4
+nodes:
+  - role: control-plane
+    labels: {warmset.dev/enabled: "true"}
+  - role: worker
+    labels: {warmset.dev/enabled: "true"}
+kubeadmConfigPatches:
+  # The control-plane node takes work too.
+  - |
+    kind: InitConfiguration
+    nodeRegistration: {taints: []}
+  # On a busy machine a lone leader misses its renewal and exits, and etcd waits for the disk.
+  - |
+    kind: ClusterConfiguration
+    controllerManager: {extraArgs: {leader-elect: "false"}}
+    scheduler: {extraArgs: {leader-elect: "false"}}
+    etcd: {local: {extraArgs: {unsafe-no-fsync: "true"}}}

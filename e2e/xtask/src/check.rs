@@ -1,0 +1,96 @@
+//! `cargo xtask lint` and `cargo xtask test`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::cluster::{self, Claim};
+use crate::process::{Run, cargo, cmd};
+use crate::{conda, paths, progress};
+
+const LINTERS: [&str; 3] = ["shellcheck=0.11", "ruff=0.16", "mypy=2.3"];
+
+pub fn test(filters: &[String]) -> Result<()> {
+    let mut claim = Claim::take()?;
+    if filters.is_empty() {
+        lint()?;
+    }
+    // One build for the images and the tests. Any narrower one would choose other features.
+    cluster::build_workspace(&["--all-targets"])?;
+    let cluster = claim.start()?;
+    cluster.deploy()?;
+    progress::step("Testing", || {
+        cluster
+            .command(cargo().get_program())
+            .args(["test", "--workspace", "--no-fail-fast", "--"])
+            .args(filters)
+            .current_dir(paths::root())
+            .run()
+    })
+}
+
+pub fn lint() -> Result<()> {
+    let linters = conda::environment("lint", &LINTERS)?.join("bin");
+    let helm = cluster::tools()?.join("helm");
+    let mut scripts = sources(paths::root(), "sh")?;
+    scripts.push(paths::root().join(".ci/run"));
+    let python = sources(paths::root(), "py")?;
+    let ruff = linters.join("ruff");
+
+    check("rustfmt", cargo().args(["fmt", "--all", "--check"]))?;
+    check("shellcheck", cmd!(linters.join("shellcheck")).args(scripts))?;
+    check(
+        "ruff format",
+        cmd!(ruff, "format", "--no-cache", "--diff").args(&python),
+    )?;
+    check(
+        "ruff check",
+        cmd!(ruff, "check", "--no-cache").args(&python),
+    )?;
+    check(
+        "mypy",
+        cmd!(linters.join("mypy"), "--cache-dir", paths::work("mypy")).args(&python),
+    )?;
+    check(
+        "helm lint",
+        cmd!(helm, "lint", "--strict", "charts/warmset"),
+    )?;
+    check(
+        "clippy",
+        cargo().args([
+            "clippy",
+            "--workspace",
+            "--all-targets",
+            "--",
+            "-D",
+            "warnings",
+        ]),
+    )
+}
+
+fn check(name: &str, linter: &mut Command) -> Result<()> {
+    progress::step(&format!("Checking with {name}"), || {
+        linter.current_dir(paths::root()).run()
+    })
+}
+
+/// The project's files with an extension. It needs no git, so that it works in an unpacked archive.
+fn sources(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let path = entry.path();
+        let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+        if is_hidden || entry.file_name() == "target" || path == paths::target() {
+            continue;
+        }
+        if entry.file_type()?.is_dir() {
+            found.extend(sources(&path, extension)?);
+        } else if path.extension().is_some_and(|own| own == extension) {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,80 @@
+//! Installs the chart, with a CPU slot on each node.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Cluster, hub, images};
+use crate::process::Run;
+use crate::{interrupt, paths, progress};
+
+const RELEASE: &str = "warmset";
+const NAMESPACE: &str = "--namespace=warmset-system";
+const PATIENCE: Duration = Duration::from_mins(3);
+
+impl Cluster {
+    /// Puts the binaries as they were last built on the cluster, and waits until it takes work.
+    pub fn deploy(&self) -> Result<()> {
+        let tag = images::load(self)?;
+        progress::silent_step("Installing the chart", || {
+            let hub = hub::restart(self)?;
+            let installed = self
+                .install(&tag, &hub)
+                .and_then(|()| self.wait_for_slots());
+            installed.inspect_err(|_| self.show_why())
+        })
+    }
+
+    fn install(&self, tag: &str, hub: &str) -> Result<()> {
+        // Helm refuses to upgrade over a run of its own that was cut off.
+        self.command("kubectl")
+            .args(["delete", "secrets", NAMESPACE, "--selector"])
+            .arg("owner=helm,status in (pending-install,pending-upgrade)")
+            .quietly()?;
+        self.command("helm")
+            .args([
+                "upgrade",
+                "--install",
+                RELEASE,
+                NAMESPACE,
+                "--create-namespace",
+            ])
+            .arg(paths::root().join("charts/warmset"))
+            .args(["--force-conflicts", "--wait"])
+            .arg(format!("--timeout={}s", PATIENCE.as_secs()))
+            .arg(format!(
+                "--set=image.registry={},image.tag={tag}",
+                images::REGISTRY
+            ))
+            .arg("--set=image.pullPolicy=Never,devices.source=cpu,devices.cpuSlots=1")
+            .arg(format!("--set=hub.endpoint={hub}"))
+            .quietly()
+    }
+
+    fn wait_for_slots(&self) -> Result<()> {
+        interrupt::wait_for("a CPU slot on each node", PATIENCE, || {
+            let slots = self
+                .command("kubectl")
+                .args(["get", "nodes", "--output"])
+                .arg(r"jsonpath={.items[*].status.allocatable.warmset\.dev/gpu-0}")
+                .read()?;
+            Ok(slots == "1 1")
+        })
+    }
+
+    fn show_why(&self) {
+        let selector = format!("--selector=app.kubernetes.io/instance={RELEASE}");
+        let questions: [&[&str]; 3] = [
+            &["get", "pods", "--output=wide"],
+            &["events", "--types=Warning"],
+            &["logs", "--prefix", "--tail=20", &selector],
+        ];
+        for question in questions {
+            self.command("kubectl")
+                .arg(NAMESPACE)
+                .args(question)
+                .run()
+                .ok();
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Chooses the Docker engine that runs the nodes.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{KUBERNETES_VERSION, state};
+use crate::process::{Run, cmd, is_installed};
+use crate::{offline, paths, progress};
+
+#[derive(Clone, Copy)]
+pub enum Provider {
+    /// The machine's own engine, with kind's published node image.
+    Host,
+    /// An engine and a node image of our own making.
+    Private,
+}
+
+impl Provider {
+    pub fn choose() -> Result<Self> {
+        let Err(no_host_engine) = check_host_engine() else {
+            return Ok(Self::Host);
+        };
+        crate::interrupt::check()?;
+        if let Err(no_private_engine) = offline::check_host() {
+            bail!(
+                "the cluster needs one of two things:\n\
+                 - Docker Engine, but {no_host_engine}\n\
+                 - root on Debian, to prepare an engine of its own, but {no_private_engine}"
+            );
+        }
+        Ok(Self::Private)
+    }
+
+    /// The provider of the cluster that exists, in whole or in part.
+    pub fn recorded() -> Option<Self> {
+        let recorded = fs::read_to_string(state("provider")).ok()?;
+        let mut all = [Self::Host, Self::Private].into_iter();
+        all.find(|provider| provider.word() == recorded)
+    }
+
+    pub fn record(self) -> Result<()> {
+        Ok(fs::write(state("provider"), self.word())?)
+    }
+
+    /// In a shared engine the name keeps checkouts apart, and clear of the user's own clusters.
+    pub fn cluster_name(self) -> String {
+        match self {
+            Self::Private => "warmset".to_owned(),
+            Self::Host => {
+                let mut hasher = DefaultHasher::new();
+                paths::root().hash(&mut hasher);
+                format!("warmset-{:06x}", hasher.finish() >> 40)
+            }
+        }
+    }
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Private => "private",
+        }
+    }
+}
+
+pub fn published_node_image() -> String {
+    format!("kindest/node:v{KUBERNETES_VERSION}")
+}
+
+fn check_host_engine() -> Result<()> {
+    ensure!(
+        is_installed("docker"),
+        "it is not installed: install `docker.io` and `docker-buildx`, or Docker's own packages"
+    );
+    cmd!("docker", "info")
+        .quietly()
+        .context("`docker info` fails: start the engine, and join the `docker` group")?;
+    cmd!("docker", "buildx", "version")
+        .quietly()
+        .context("it has no buildx: install `docker-buildx`")?;
+    let image = published_node_image();
+    cmd!("docker", "image", "inspect", image)
+        .quietly()
+        .or_else(|_| {
+            progress::step("Pulling the node image", || {
+                cmd!("docker", "pull", image).run()
+            })
+        })
+        .with_context(|| format!("it cannot pull {image}: give it a way to the registry"))
+}
