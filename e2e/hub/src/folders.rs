@@ -1,0 +1,62 @@
+//! Repositories that are folders on disk.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+use crate::snapshot::{Entry, LargeFile, Snapshot};
+
+/// Describes the folder as it is now. Its commit is a digest of its files.
+pub fn snapshot(folder: &Path) -> io::Result<Snapshot> {
+    let mut entries = Vec::new();
+    for file in fs::read_dir(folder)? {
+        let file = file?;
+        if file.path().is_file() {
+            let name = file.file_name().to_string_lossy().into_owned();
+            entries.push(entry(name, &fs::read(file.path())?));
+        }
+    }
+    entries.sort_by(|left, right| left.path.cmp(&right.path));
+    let commit = git_blob_id(&serde_json::to_vec(&entries)?);
+    Ok(Snapshot { commit, entries })
+}
+
+fn entry(path: String, contents: &[u8]) -> Entry {
+    let lfs = path.ends_with(".safetensors").then(|| LargeFile {
+        oid: hex::encode(Sha256::digest(contents)),
+    });
+    let blob = lfs
+        .as_ref()
+        .map_or(contents, |pointer| pointer.oid.as_bytes());
+    Entry {
+        kind: "file".into(),
+        path,
+        size: contents.len() as u64,
+        oid: git_blob_id(blob),
+        lfs,
+    }
+}
+
+fn git_blob_id(contents: &[u8]) -> String {
+    let header = format!("blob {}\0", contents.len());
+    hex::encode(
+        Sha1::new()
+            .chain_update(header)
+            .chain_update(contents)
+            .finalize(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn blob_ids_are_those_of_git_hash_object() {
+        assert_eq!(
+            super::git_blob_id(b"hello\n"),
+            "ce013625030ba8dba906f756967f9e9ca394464a"
+        );
+    }
+}

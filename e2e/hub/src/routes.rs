@@ -1,0 +1,171 @@
+//! The hub's API.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::folders;
+use crate::http::{Request, Response};
+use crate::relay::Relay;
+use crate::snapshot::Snapshot;
+
+/// Small, so that every client has to follow the links between pages.
+const PAGE_ENTRIES: usize = 4;
+
+/// The repositories that a hub serves, and to whom.
+pub struct Hub {
+    models: PathBuf,
+    relay: Option<Relay>,
+    token: Option<String>,
+    /// Where large files are redirected to; empty for the hub's own address.
+    pub(crate) cdn_origin: String,
+}
+
+enum Resource<'a> {
+    Revision,
+    Tree,
+    File(&'a str),
+    CdnFile(&'a str),
+}
+
+impl Hub {
+    /// Serves the folders `<models>/<org>/<name>/`, each with one branch, `main`.
+    pub fn new(models: impl Into<PathBuf>) -> Self {
+        Self {
+            models: models.into(),
+            relay: None,
+            token: None,
+            cdn_origin: String::new(),
+        }
+    }
+
+    /// Serves every other name from `upstream`, keeping what it fetches in the folder `cache`.
+    pub fn relay(self, upstream: &str, cache: impl Into<PathBuf>) -> Result<Self> {
+        Ok(Self {
+            relay: Some(Relay::new(upstream, cache.into())?),
+            ..self
+        })
+    }
+
+    /// Makes every repository private to the holder of `token`.
+    #[must_use]
+    pub fn require_token(self, token: &str) -> Self {
+        Self {
+            token: Some(token.to_owned()),
+            ..self
+        }
+    }
+
+    pub(crate) fn answer(&self, request: &Request) -> Response {
+        self.route(request).unwrap_or_else(|error| {
+            eprintln!("{}: {error:#}", request.path);
+            Response::empty(502)
+        })
+    }
+
+    fn route(&self, request: &Request) -> Result<Response> {
+        let segments: Vec<&str> = request.path.split('/').skip(1).collect();
+        let (org, name, revision, resource) = match segments[..] {
+            _ if segments.contains(&"..") => return Ok(Response::empty(400)),
+            ["api", "models", org, name, "revision", at] => (org, name, at, Resource::Revision),
+            ["api", "models", org, name, "tree", at] => (org, name, at, Resource::Tree),
+            [org, name, "resolve", at, file] => (org, name, at, Resource::File(file)),
+            ["cdn", org, name, at, file] => (org, name, at, Resource::CdnFile(file)),
+            _ => return Ok(Response::empty(404)),
+        };
+        let is_open = self.token.is_none() || matches!(resource, Resource::CdnFile(_));
+        if !is_open && request.token != self.token {
+            return Ok(unknown_repository(request));
+        }
+
+        let repository = format!("{org}/{name}");
+        let folder = self.models.join(org).join(name);
+        let relay = self.relay.as_ref().filter(|_| !folder.is_dir());
+        let snapshot = match relay {
+            Some(relay) => relay.snapshot(&repository, revision)?,
+            None if folder.is_dir() => Some(folders::snapshot(&folder)?),
+            None => None,
+        };
+        let Some(snapshot) = snapshot else {
+            return Ok(unknown_repository(request));
+        };
+        let commit = &snapshot.commit;
+        if relay.is_none() && revision != "main" && revision != commit {
+            return Ok(not_found("RevisionNotFound"));
+        }
+
+        let file = match resource {
+            Resource::Revision => {
+                return Ok(Response::json(&json!({"id": repository, "sha": commit})));
+            }
+            Resource::Tree => return Ok(page(&snapshot, request)),
+            Resource::File(file) | Resource::CdnFile(file) => file,
+        };
+        let Some(entry) = snapshot.entries.iter().find(|entry| entry.path == file) else {
+            return Ok(not_found("EntryNotFound"));
+        };
+        if entry.lfs.is_some() && matches!(resource, Resource::File(_)) {
+            let location = format!("{}/cdn/{repository}/{commit}/{file}", self.cdn_origin);
+            return Ok(Response::empty(302).header("Location", location));
+        }
+        let contents = match relay {
+            Some(relay) => relay.open(&repository, commit, entry)?,
+            None => Box::new(File::open(folder.join(file))?),
+        };
+        Ok(download(contents, entry.size, request)?)
+    }
+}
+
+/// The real hub does not tell a stranger whether a private repository exists.
+fn unknown_repository(request: &Request) -> Response {
+    match request.token {
+        None => Response::empty(401).header("X-Error-Message", "Invalid username or password."),
+        Some(_) => not_found("RepoNotFound"),
+    }
+}
+
+fn not_found(code: &str) -> Response {
+    Response::empty(404).header("X-Error-Code", code)
+}
+
+fn page(snapshot: &Snapshot, request: &Request) -> Response {
+    let cursor = request
+        .query
+        .strip_prefix("cursor=")
+        .and_then(|cursor| cursor.parse().ok());
+    let rest = snapshot
+        .entries
+        .get(cursor.unwrap_or(0)..)
+        .unwrap_or_default();
+    let response = Response::json(&json!(rest[..rest.len().min(PAGE_ENTRIES)]));
+    if rest.len() <= PAGE_ENTRIES {
+        return response;
+    }
+    let next = cursor.unwrap_or(0) + PAGE_ENTRIES;
+    let link = format!(
+        "<http://{}{}?cursor={next}>; rel=\"next\"",
+        request.host, request.path
+    );
+    response.header("Link", link)
+}
+
+fn download(
+    mut contents: Box<dyn Read>,
+    size_bytes: u64,
+    request: &Request,
+) -> io::Result<Response> {
+    Ok(match request.first_byte {
+        None => Response::stream(200, size_bytes, contents),
+        Some(first) if first >= size_bytes => Response::empty(416),
+        Some(first) => {
+            io::copy(&mut contents.by_ref().take(first), &mut io::sink())?;
+            Response::stream(206, size_bytes - first, contents).header(
+                "Content-Range",
+                format!("bytes {first}-{}/{size_bytes}", size_bytes - 1),
+            )
+        }
+    })
+}
