@@ -14,4 +14,5 @@ mod work;
 pub use model::{ModelKey, ModelUri, ModelUriError, ResidentModel};
 pub use reason::{Disposition, Failure, Reason};
 pub use report::{FinishReason, LoadedModel, PromptResult, Report, Requests, Stage, Start, Usage};
+pub use text::message;
 pub use work::{Parameters, Work};

@@ -5,7 +5,6 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MAX_MESSAGE_BYTES;
 use crate::text;
 
 /// What a failed attempt means for its job.
@@ -116,7 +115,7 @@ impl Failure {
     pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
         Self {
             reason,
-            message: text::one_line(message.as_ref(), MAX_MESSAGE_BYTES),
+            message: text::message(message.as_ref()),
         }
     }
 
@@ -140,6 +139,7 @@ impl Failure {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::limits::MAX_MESSAGE_BYTES;
 
     #[test]
     fn a_known_reason_survives_json() {

@@ -1,5 +1,12 @@
 //! Cutting text to a size.
 
+use crate::limits::MAX_MESSAGE_BYTES;
+
+/// `text` made fit for a status, an Event or a terminal: one short, printable line.
+pub fn message(text: &str) -> String {
+    one_line(text, MAX_MESSAGE_BYTES)
+}
+
 /// `text` with control characters as spaces, cut to `max_bytes`.
 pub fn one_line(text: &str, max_bytes: usize) -> String {
     text[..text.floor_char_boundary(max_bytes)].replace(char::is_control, " ")
