@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{File, TryLockError};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, io};
 
@@ -50,11 +50,14 @@ impl Environment {
     /// The user and group that a worker runs as, and that own its cache.
     pub const USER_ID: u32 = 65532;
 
+    /// The socket's name within the folder that is mounted.
+    pub const SOCKET_NAME: &str = "plugin.sock";
+
     /// The paths at which the plugin mounts things in a worker's container.
     pub fn in_container(device: Device) -> Self {
         Self {
             device,
-            socket: "/run/warmset/plugin/plugin.sock".into(),
+            socket: Path::new("/run/warmset/plugin").join(Self::SOCKET_NAME),
             cache_dir: "/var/cache/warmset".into(),
             lock_file: "/run/warmset/device.lock".into(),
         }

@@ -1,0 +1,44 @@
+{{- $self := dict "root" $ "component" "device-plugin" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "warmset.name" $self }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "warmset.labels" $self | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "warmset.name" $self }}
+  labels:
+    {{- include "warmset.labels" $self | nindent 4 }}
+rules:
+  - apiGroups: [warmset.dev]
+    resources: [gpus]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [warmset.dev]
+    resources: [inferencetasks]
+    verbs: [list, watch]
+  - apiGroups: [warmset.dev]
+    resources: [gpus/status, inferencetasks/status]
+    verbs: [update]
+  # For the UID of the Node that owns each Gpu.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "warmset.name" $self }}
+  labels:
+    {{- include "warmset.labels" $self | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "warmset.name" $self }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "warmset.name" $self }}
+    namespace: {{ .Release.Namespace }}

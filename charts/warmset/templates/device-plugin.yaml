@@ -1,0 +1,89 @@
+{{- $self := dict "root" $ "component" "device-plugin" -}}
+{{- $devices := .Values.devices -}}
+{{- $plugin := .Values.devicePlugin -}}
+{{- if not (has $devices.source (list "nvml" "cpu")) }}
+{{- fail (printf "devices.source is %q; it must be nvml or cpu" (toString $devices.source)) }}
+{{- end }}
+{{- if not (has $devices.injection (list "env" "cdi")) }}
+{{- fail (printf "devices.injection is %q; it must be env or cdi" (toString $devices.injection)) }}
+{{- end }}
+{{- if or (lt (int $devices.cpuSlots) 1) (gt (int $devices.cpuSlots) 256) }}
+{{- fail "devices.cpuSlots must be from 1 to 256" }}
+{{- end }}
+{{- $gpus := eq $devices.source "nvml" -}}
+{{- $pluginsDir := printf "%s/device-plugins" (clean $plugin.kubeletDir) -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "warmset.name" $self }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "warmset.labels" $self | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "warmset.selectorLabels" $self | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "warmset.labels" $self | nindent 8 }}
+      {{- if and $gpus (eq $devices.injection "cdi") }}
+      annotations:
+        # Has the container runtime mount NVML, and show it every GPU.
+        cdi.k8s.io/warmset: nvidia.com/gpu=all
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "warmset.name" $self }}
+      priorityClassName: system-node-critical
+      {{- with $devices.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      nodeSelector:
+        {{- toYaml $plugin.nodeSelector | nindent 8 }}
+      tolerations:
+        {{- toYaml $plugin.tolerations | nindent 8 }}
+      containers:
+        - name: device-plugin
+          image: {{ include "warmset.image" $self | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - serve
+            - --source={{ $devices.source }}
+            - --cpu-slots={{ int $devices.cpuSlots }}
+            - --injection={{ $devices.injection }}
+            - {{ printf "--kubelet-dir=%s" $plugin.kubeletDir | quote }}
+            - {{ printf "--state-dir=%s" $plugin.stateDir | quote }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            {{- if and $gpus (eq $devices.injection "env") }}
+            # Has NVIDIA's container runtime mount NVML, and show it every GPU.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- end }}
+          resources:
+            {{- toYaml $plugin.resources | nindent 12 }}
+          securityContext:
+            # kubelet's sockets belong to root, and each cache is handed to the workers' user.
+            runAsUser: 0
+            runAsGroup: 0
+            capabilities: {drop: [ALL], add: [CHOWN]}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - name: device-plugins
+              mountPath: {{ $pluginsDir | quote }}
+            # The plugin gives kubelet paths in here, so they must be the node's own.
+            - name: state
+              mountPath: {{ $plugin.stateDir | quote }}
+      volumes:
+        - name: device-plugins
+          hostPath:
+            path: {{ $pluginsDir | quote }}
+            type: Directory
+        - name: state
+          hostPath:
+            path: {{ $plugin.stateDir | quote }}
+            type: DirectoryOrCreate

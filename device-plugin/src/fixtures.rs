@@ -1,0 +1,53 @@
+//! Small builders for tests.
+
+use std::os::unix::fs::MetadataExt;
+
+use tempfile::TempDir;
+use warmset_core::ResidentModel;
+use warmset_crds::Holder;
+
+use crate::nvml::Card;
+use crate::state_dir::{Owner, StateDir};
+
+pub fn holder(namespace: &str) -> Holder {
+    Holder {
+        namespace: namespace.to_owned(),
+        pod: "worker".to_owned(),
+    }
+}
+
+pub fn card(uuid: &str) -> Card {
+    Card {
+        index: 0,
+        uuid: uuid.to_owned(),
+        product: "Test GPU".to_owned(),
+        memory_total_bytes: 80 << 30,
+        memory_free_bytes: 80 << 30,
+        compute_capability: "9.0".to_owned(),
+    }
+}
+
+pub fn resident(name: &str) -> ResidentModel {
+    ResidentModel {
+        uri: format!("hf://org/{name}").parse().unwrap(),
+        revision: "abc".to_owned(),
+        bytes: 1,
+    }
+}
+
+/// Not under `TMPDIR`, whose path may be too long for a socket.
+pub fn short_folder() -> TempDir {
+    tempfile::tempdir_in("/tmp").unwrap()
+}
+
+/// Its workers run as this process does, so that tests need no root.
+pub fn state_dir() -> (TempDir, StateDir) {
+    let folder = short_folder();
+    let metadata = folder.path().metadata().unwrap();
+    let worker = Owner {
+        user: metadata.uid(),
+        group: metadata.gid(),
+    };
+    let state_dir = StateDir::create(folder.path(), worker).unwrap();
+    (folder, state_dir)
+}

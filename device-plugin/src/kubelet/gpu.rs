@@ -1,0 +1,117 @@
+//! `warmset.dev/gpu-N`: one resource for each slot, so that a pod can ask for a chosen device.
+
+use std::io;
+use std::path::Path;
+
+use tokio::sync::watch;
+use tonic::Status;
+use tracing::info;
+use warmset_crds::{Gpu, Holder, gpu_resource};
+use warmset_wire::{Device, Environment};
+
+use super::endpoint::{DeviceIds, Resource};
+use super::proto::{CdiDevice, ContainerResponse, Mount};
+use crate::inventory::{Inventory, Occupant};
+use crate::state_dir::StateDir;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Injection {
+    /// By a variable that NVIDIA's container runtime reads.
+    Env,
+    /// By the Container Device Interface.
+    Cdi,
+}
+
+/// Reads a lease from its source. A watch could still show the holder before.
+pub trait Leases: Send + Sync + 'static {
+    fn current_gpu(&self, slot: u32) -> impl Future<Output = anyhow::Result<Gpu>> + Send;
+}
+
+pub struct GpuResource<L> {
+    pub slot: u32,
+    pub leases: L,
+    pub inventory: watch::Receiver<Inventory>,
+    pub state_dir: StateDir,
+    pub injection: Injection,
+}
+
+impl<L: Leases> Resource for GpuResource<L> {
+    fn name(&self) -> String {
+        gpu_resource(self.slot)
+    }
+
+    async fn allocate(&self) -> Result<ContainerResponse, Status> {
+        let name = self.name();
+        let gpu = self.leases.current_gpu(self.slot).await.map_err(|error| {
+            Status::unavailable(format!("cannot read who holds {name}: {error:#}"))
+        })?;
+        let occupant = self.inventory.borrow().occupant(self.slot).clone();
+        let device = (occupant.device())
+            .filter(|_| occupant.is_described_by(gpu.status.as_ref()))
+            .ok_or_else(|| Status::unavailable(format!("the device behind {name} has gone")))?;
+        let holder = gpu.spec.holder.ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "{name} is not leased, and only Warmset's workers may ask for it. To use it, \
+                 create an InferenceJob"
+            ))
+        })?;
+
+        let response = self.equip(&holder, device).map_err(|error| {
+            Status::internal(format!("cannot prepare the mounts for {name}: {error}"))
+        })?;
+        info!(holder.namespace, holder.pod, "allocated {name}");
+        Ok(response)
+    }
+}
+
+impl<L> GpuResource<L> {
+    fn equip(&self, holder: &Holder, device: Device) -> io::Result<ContainerResponse> {
+        let cache = self.state_dir.prepare_cache(&holder.namespace)?;
+        let socket_folder = self.state_dir.prepare_socket_folder(self.slot, holder)?;
+        let lock = self.state_dir.prepare_lock(self.slot, &device)?;
+
+        let inside = Environment::in_container(device);
+        let mount = |host: &Path, container: &Path, read_only| Mount {
+            container_path: container.display().to_string(),
+            host_path: host.display().to_string(),
+            read_only,
+        };
+        let socket_folder_inside = inside.socket.parent().expect("a socket is in a folder");
+        let mounts = vec![
+            mount(&socket_folder, socket_folder_inside, true),
+            mount(&lock, &inside.lock_file, true),
+            mount(&cache, &inside.cache_dir, false),
+        ];
+
+        let mut variables = Vec::from(inside.variables());
+        let mut cdi_devices = Vec::new();
+        match (inside.device, self.injection) {
+            (Device::Cpu, _) => {}
+            (Device::Gpu { uuid }, Injection::Env) => variables.extend([
+                ("NVIDIA_VISIBLE_DEVICES", uuid),
+                ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility".to_owned()),
+            ]),
+            (Device::Gpu { uuid }, Injection::Cdi) => cdi_devices.push(CdiDevice {
+                name: format!("nvidia.com/gpu={uuid}"),
+            }),
+        }
+        let envs = (variables.into_iter()).map(|(name, value)| (name.to_owned(), value));
+        Ok(ContainerResponse {
+            envs: envs.collect(),
+            mounts,
+            cdi_devices,
+        })
+    }
+}
+
+pub(super) fn device_id(slot: u32) -> String {
+    format!("gpu{slot}")
+}
+
+/// Lists the slot's one device while the slot has one.
+pub fn advertise(ids: &watch::Sender<DeviceIds>, slot: u32, occupant: &Occupant) {
+    let current = DeviceIds::from_iter(occupant.device().map(|_| device_id(slot)));
+    if *ids.borrow() != current {
+        ids.send_replace(current);
+    }
+}

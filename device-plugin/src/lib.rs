@@ -1,1 +1,0 @@
-//! Tells kubelet about GPUs, and relays tasks to their workers.

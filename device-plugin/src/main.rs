@@ -1,0 +1,66 @@
+//! Tells kubelet about a node's GPUs, and relays tasks to their workers.
+//!
+//! ```text
+//!  NVML ──▶ inventory ─┐          ┌─▶ kubelet    devices, resident models, Allocate
+//!                      ├─▶ slot ──┼─▶ cluster    Gpu objects, task status
+//!  Gpus, tasks ────────┘          └─◀▶ worker    over the holder's socket
+//! ```
+//!
+//! [`node`] watches the inputs and runs one [`slot`] for each device. A slot decides in pure code and
+//! then acts. Only the slots' numbering is kept on disk: after a restart the API server and the
+//! workers supply the rest.
+
+mod cluster;
+mod discover;
+#[cfg(test)]
+mod fixtures;
+mod inventory;
+mod kubelet;
+mod node;
+mod nvml;
+mod slot;
+mod slot_record;
+mod state_dir;
+mod unix_socket;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// Tells kubelet about a node's GPUs, and relays tasks to their workers.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Run on a Kubernetes node, as the Helm chart does.
+    Serve(node::Options),
+    /// Print the GPUs that NVIDIA's driver shows. It needs no cluster.
+    Discover {
+        /// Print JSON in place of a table.
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Serve(options) => serve(options),
+        Command::Discover { json } => discover::run(json),
+    };
+    if let Err(error) = outcome {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn serve(options: node::Options) -> anyhow::Result<()> {
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into()))
+        .with_ansi(io::stdout().is_terminal())
+        .with_target(false)
+        .init();
+    let runtime = (tokio::runtime::Builder::new_current_thread().enable_all()).build()?;
+    runtime.block_on(node::serve(options))
+}

@@ -1,0 +1,129 @@
+//! `warmset-device-plugin serve`: watches the node's devices and objects, and runs its slots.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::{Instrument, info, info_span};
+use warmset_wire::Environment;
+
+use crate::cluster::{Cluster, Objects};
+use crate::inventory::{self, Inventory};
+use crate::kubelet::gpu::Injection;
+use crate::kubelet::resident_model::ResidentModels;
+use crate::kubelet::{DeviceIds, Endpoint};
+use crate::slot;
+use crate::state_dir::{Owner, StateDir};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The name of this node.
+    #[arg(long, env = "NODE_NAME")]
+    node: String,
+    /// What to offer.
+    #[arg(long, value_enum, default_value_t = Source::Nvml)]
+    source: Source,
+    /// How many slots to offer when the source is cpu.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
+    cpu_slots: u32,
+    /// How a GPU reaches its worker's container.
+    #[arg(long, value_enum, default_value_t = Injection::Env)]
+    injection: Injection,
+    /// kubelet's root folder.
+    #[arg(long, default_value = "/var/lib/kubelet")]
+    kubelet_dir: PathBuf,
+    /// The folder for caches, sockets and slots. It must have the same path on the node.
+    #[arg(long, default_value = "/var/lib/warmset")]
+    state_dir: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Source {
+    /// The node's NVIDIA GPUs.
+    Nvml,
+    /// CPU slots.
+    Cpu,
+}
+
+/// What the node's slots share.
+pub struct Node {
+    pub cluster: Cluster,
+    pub objects: Objects,
+    pub inventory: watch::Receiver<Inventory>,
+    pub state_dir: StateDir,
+    pub injection: Injection,
+    /// kubelet's `device-plugins` folder.
+    pub plugins_dir: PathBuf,
+    pub resident_ids: watch::Sender<DeviceIds>,
+}
+
+/// Runs until a signal. Nothing needs flushing then: a worker keeps each report until it is stored.
+pub async fn serve(options: Options) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        result = run(options) => return result.map(|never| match never {}),
+        _ = terminate.recv() => {}
+        _ = tokio::signal::ctrl_c() => {}
+    }
+    info!("stopping; workers go on");
+    Ok(())
+}
+
+async fn run(options: Options) -> anyhow::Result<Infallible> {
+    info!(
+        options.node,
+        version = env!("CARGO_PKG_VERSION"),
+        "starting"
+    );
+    let worker = Owner {
+        user: Environment::USER_ID,
+        group: Environment::USER_ID,
+    };
+    let state_dir = StateDir::create(&options.state_dir, worker)?;
+    let mut inventory = match options.source {
+        Source::Nvml => inventory::watch_gpus(state_dir.slot_record()).await?,
+        Source::Cpu => watch::channel(Inventory::cpu(options.cpu_slots)).1,
+    };
+    let client = (kube::Client::try_default().await).context("cannot configure an API client")?;
+    let cluster = Cluster::new(client, options.node);
+
+    let mut tasks = JoinSet::new();
+    // A slot that saw half a list would cancel tasks that still exist, so this waits for all of it.
+    let objects = cluster.watch(&mut tasks).await?;
+    let mut changes = objects.changes();
+    let node = Arc::new(Node {
+        cluster,
+        objects,
+        inventory: inventory.clone(),
+        state_dir,
+        injection: options.injection,
+        plugins_dir: options.kubelet_dir.join("device-plugins"),
+        resident_ids: watch::Sender::default(),
+    });
+
+    let mut running = BTreeSet::new();
+    loop {
+        // A slot that has only a Gpu object runs too, to mark that object or to remove it.
+        let mut wanted = node.objects.slots();
+        wanted.extend(inventory.borrow().occupied_slots());
+        if running.is_empty() && !wanted.is_empty() {
+            let ids = node.resident_ids.subscribe();
+            tasks.spawn(Endpoint::new(ResidentModels, &node.plugins_dir, ids).run());
+        }
+        for number in wanted.into_iter().filter(|&number| running.insert(number)) {
+            let span = info_span!("slot", number);
+            tasks.spawn(slot::run(node.clone(), number).instrument(span));
+        }
+
+        tokio::select! {
+            Ok(()) = changes.changed() => {}
+            Ok(()) = inventory.changed() => {}
+            Some(Err(error)) = tasks.join_next() => bail!(error),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Asks NVIDIA's driver which GPUs the node has. Every call blocks, some for seconds.
+
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+use serde::Serialize;
+
+/// A GPU as NVML describes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Card {
+    /// Its place in NVML's list, which may change at a reboot.
+    pub index: u32,
+    pub uuid: String,
+    pub product: String,
+    pub memory_total_bytes: u64,
+    pub memory_free_bytes: u64,
+    /// Major and minor, as in `9.0`.
+    pub compute_capability: String,
+}
+
+/// One look at the node. A GPU that cannot be read does not hide the others.
+#[derive(Debug, Default)]
+pub struct Scan {
+    pub cards: Vec<Card>,
+    pub unreadable: Vec<Unreadable>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the GPU at NVML index {index} cannot be read: {cause}")]
+pub struct Unreadable {
+    index: u32,
+    cause: NvmlError,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DriverError {
+    #[error(
+        "no NVIDIA driver was found ({0}). Install the driver; in a pod, also set the chart's \
+         devices.runtimeClassName to the NVIDIA container runtime's class. On a node with no GPU, \
+         set devices.source=cpu"
+    )]
+    NoLibrary(String),
+    #[error("the NVIDIA driver cannot be used: {0}. Check that nvidia-smi works on the node")]
+    Unusable(NvmlError),
+}
+
+impl From<NvmlError> for DriverError {
+    fn from(error: NvmlError) -> Self {
+        match error {
+            NvmlError::LibloadingError(cause) => {
+                Self::NoLibrary(format!("{:#}", anyhow::Error::new(cause)))
+            }
+            other => Self::Unusable(other),
+        }
+    }
+}
+
+/// NVML, loaded at first use. It is kept loaded while it works, because loading it can take seconds.
+#[derive(Default)]
+pub struct Driver(Option<Nvml>);
+
+impl Driver {
+    pub fn scan(&mut self) -> Result<Scan, DriverError> {
+        let nvml = self.0.take().map_or_else(Nvml::init, Ok)?;
+        let mut scan = Scan::default();
+        for index in 0..nvml.device_count()? {
+            match read_card(&nvml, index) {
+                Ok(card) => scan.cards.push(card),
+                Err(cause) => scan.unreadable.push(Unreadable { index, cause }),
+            }
+        }
+        self.0 = Some(nvml);
+        Ok(scan)
+    }
+}
+
+fn read_card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
+    let device = nvml.device_by_index(index)?;
+    let memory = device.memory_info()?;
+    let capability = device.cuda_compute_capability()?;
+    Ok(Card {
+        index,
+        uuid: device.uuid()?,
+        product: device.name()?,
+        memory_total_bytes: memory.total,
+        memory_free_bytes: memory.free,
+        compute_capability: format!("{}.{}", capability.major, capability.minor),
+    })
+}

@@ -1,0 +1,157 @@
+//! One slot: its resource, its `Gpu`, its worker's socket and its tasks.
+//!
+//! [`State`] decides. This file feeds it what happens and carries out what it asks for. One write is
+//! in flight at a time, and the worker is served meanwhile, so a slow API server delays only status.
+
+mod link;
+mod relay;
+mod state;
+mod status;
+#[cfg(test)]
+mod tests;
+mod tracked;
+mod write;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use futures::future::OptionFuture;
+use futures::stream::FuturesUnordered;
+use tokio::sync::{mpsc, watch};
+use tracing::{info, warn};
+use warmset_crds::Holder;
+use warmset_wire::ToWorker;
+
+use self::link::{Event, Link};
+use self::state::{State, View};
+pub use self::write::{Outcome, Write};
+use crate::kubelet::gpu::{self, GpuResource};
+use crate::kubelet::{DeviceIds, Endpoint, resident_model};
+use crate::node::Node;
+use crate::state_dir::StateDir;
+
+/// How often to look for what has merely come due. Anything urgent is an event.
+const TICK: Duration = Duration::from_millis(250);
+
+pub async fn run(node: Arc<Node>, slot: u32) -> Infallible {
+    // Before the endpoint starts: after that, `Allocate` may know of a newer lease than the watch.
+    let holder = (node.objects.gpu(slot)).and_then(|gpu| gpu.spec.holder.clone());
+    if let Err(error) = (node.state_dir).remove_other_socket_folders(slot, holder.as_ref()) {
+        warn!("cannot remove the sockets of former workers: {error}");
+    }
+
+    let device_ids = watch::Sender::default();
+    gpu::advertise(&device_ids, slot, node.inventory.borrow().occupant(slot));
+    let resource = GpuResource {
+        slot,
+        leases: node.cluster.clone(),
+        inventory: node.inventory.clone(),
+        state_dir: node.state_dir.clone(),
+        injection: node.injection,
+    };
+    let endpoint = Endpoint::new(resource, &node.plugins_dir, device_ids.subscribe());
+    let open_streams = endpoint.open_streams();
+    tokio::select! {
+        never = endpoint.run() => never,
+        never = drive(&node, slot, &device_ids, open_streams) => never,
+    }
+}
+
+async fn drive(
+    node: &Node,
+    slot: u32,
+    device_ids: &watch::Sender<DeviceIds>,
+    mut open_streams: watch::Receiver<usize>,
+) -> Infallible {
+    let view = |open_streams: &watch::Receiver<usize>| View {
+        occupant: node.inventory.borrow().occupant(slot).clone(),
+        is_registered: *open_streams.borrow() > 0,
+        gpu: node.objects.gpu(slot),
+        tasks: node.objects.tasks(slot),
+    };
+    let mut objects = node.objects.changes();
+    let mut inventory = node.inventory.clone();
+    let mut state = State::new(view(&open_streams), Instant::now());
+    let mut worker = Worker::default();
+    let mut writing = FuturesUnordered::new();
+
+    loop {
+        let now = Instant::now();
+        worker.follow(state.holder(), &node.state_dir, slot);
+        worker.tell(state.next_messages(now));
+        gpu::advertise(device_ids, slot, state.occupant());
+        resident_model::advertise(&node.resident_ids, slot, state.residents(now));
+        if writing.is_empty()
+            && let Some(write) = state.next_write(now)
+        {
+            writing.push(async move { (node.cluster.write(slot, &write).await, write) });
+        }
+
+        tokio::select! {
+            Ok(()) = objects.changed() => state.observe(view(&open_streams)),
+            Ok(()) = inventory.changed() => state.observe(view(&open_streams)),
+            Ok(()) = open_streams.changed() => state.observe(view(&open_streams)),
+            Some(Some(event)) = OptionFuture::from(worker.link.as_mut().map(Link::next)) => {
+                match event {
+                    Event::Connected(outbox) => worker.outbox = Some(outbox),
+                    Event::Heard(message) => state.heard(message),
+                    Event::Disconnected => state.disconnected(Instant::now()),
+                }
+            }
+            Some((outcome, write)) = writing.next() => state.wrote(write, outcome, Instant::now()),
+            () = tokio::time::sleep(TICK) => {}
+        }
+    }
+}
+
+/// The way to the worker that has the lease.
+#[derive(Default)]
+struct Worker {
+    holder: Option<Holder>,
+    link: Option<Link>,
+    outbox: Option<mpsc::UnboundedSender<ToWorker>>,
+    has_warned: bool,
+}
+
+impl Worker {
+    /// Listens for `holder`, and for nobody else.
+    fn follow(&mut self, holder: Option<&Holder>, state_dir: &StateDir, slot: u32) {
+        if self.holder.as_ref() != holder {
+            if let Some(former) = std::mem::take(self).holder {
+                info!(former.namespace, former.pod, "the lease ended");
+                if let Err(error) = state_dir.remove_socket_folder(slot, &former) {
+                    warn!("cannot remove the former worker's socket: {error}");
+                }
+            }
+            self.holder = holder.cloned();
+        }
+
+        let Some(holder) = holder.filter(|_| self.link.is_none()) else {
+            return;
+        };
+        let folder = state_dir.prepare_socket_folder(slot, holder);
+        let opened =
+            (folder.map_err(Into::into)).and_then(|_| Link::open(&state_dir.socket(slot, holder)));
+        match opened {
+            Ok(link) => {
+                info!(holder.namespace, holder.pod, "listening for the worker");
+                self.link = Some(link);
+            }
+            Err(error) if !self.has_warned => {
+                warn!("cannot open the worker's socket: {error:#}; retrying");
+                self.has_warned = true;
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn tell(&self, messages: Vec<ToWorker>) {
+        let Some(outbox) = &self.outbox else { return };
+        for message in messages {
+            // If the worker has just gone, its next `Hello` shows what it missed.
+            let _ = outbox.send(message);
+        }
+    }
+}
