@@ -10,8 +10,7 @@
 {{- if or (lt (int $devices.cpuSlots) 1) (gt (int $devices.cpuSlots) 256) }}
 {{- fail "devices.cpuSlots must be from 1 to 256" }}
 {{- end }}
-{{- $gpus := eq $devices.source "nvml" -}}
-{{- $pluginsDir := printf "%s/device-plugins" (clean $plugin.kubeletDir) -}}
+{{- $pluginsDir := printf "%s/device-plugins" (clean $plugin.kubeletDir) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -27,11 +26,6 @@ spec:
     metadata:
       labels:
         {{- include "warmset.labels" $self | nindent 8 }}
-      {{- if and $gpus (eq $devices.injection "cdi") }}
-      annotations:
-        # Has the container runtime mount NVML, and show it every GPU.
-        cdi.k8s.io/warmset: nvidia.com/gpu=all
-      {{- end }}
     spec:
       serviceAccountName: {{ include "warmset.name" $self }}
       priorityClassName: system-node-critical
@@ -57,7 +51,7 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-            {{- if and $gpus (eq $devices.injection "env") }}
+            {{- if eq $devices.source "nvml" }}
             # Has NVIDIA's container runtime mount NVML, and show it every GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}

@@ -1,0 +1,121 @@
+//! The socket, spoken to as a worker would.
+
+use std::io::{BufReader, Write as _};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+use tokio::task::spawn_blocking;
+use warmset_wire::{self as wire, MAX_MESSAGE_BYTES, PROTOCOL};
+
+use super::*;
+use crate::fixtures::{short_folder, state_dir};
+use crate::slot::Worker;
+use crate::slot::link::{Event, Link};
+
+fn open() -> (TempDir, PathBuf, Link) {
+    let folder = short_folder();
+    let socket = folder.path().join("plugin.sock");
+    let link = Link::open(&socket).unwrap();
+    (folder, socket, link)
+}
+
+async fn connect(socket: PathBuf) -> Result<(wire::Sender, wire::Receiver), wire::Error> {
+    let connecting = spawn_blocking(move || wire::connect(&socket, vec![]));
+    connecting.await.unwrap()
+}
+
+/// Sends `bytes`, and returns what the plugin says until it hangs up, and the events meanwhile.
+async fn exchange(socket: PathBuf, link: &mut Link, bytes: Vec<u8>) -> (Vec<ToWorker>, Vec<Event>) {
+    let worker = spawn_blocking(move || {
+        let mut stream = UnixStream::connect(socket).unwrap();
+        // The plugin may hang up before it has read everything.
+        let _ = stream.write_all(&bytes);
+        let mut reader = BufReader::new(stream);
+        std::iter::from_fn(|| wire::read(&mut reader).ok()).collect()
+    });
+    let mut events = Vec::new();
+    loop {
+        match link.next().await.unwrap() {
+            Event::Disconnected => return (worker.await.unwrap(), events),
+            event => events.push(event),
+        }
+    }
+}
+
+fn hello(protocol: u32, tasks: usize) -> Vec<u8> {
+    let tasks = vec![TaskId("a".to_owned()); tasks];
+    wire::encode(&ToPlugin::Hello { protocol, tasks }).unwrap()
+}
+
+#[tokio::test]
+async fn messages_pass_both_ways_and_a_last_word_is_read_after_the_hang_up() {
+    let (_folder, socket, mut link) = open();
+    let (mut sender, mut receiver) = connect(socket).await.unwrap();
+    let Some(Event::Connected(outbox)) = link.next().await else {
+        panic!("not connected");
+    };
+    let hello = link.next().await;
+    assert!(matches!(hello, Some(Event::Heard(ToPlugin::Hello { .. }))));
+
+    let task = TaskId("a".to_owned());
+    let cancel = ToWorker::Cancel { task: task.clone() };
+    outbox.send(cancel.clone()).unwrap();
+    let heard = spawn_blocking(move || receiver.receive()).await.unwrap();
+    assert_eq!(heard.unwrap(), cancel);
+
+    let report = finished();
+    let last_word = ToPlugin::Report { task, report };
+    for _ in 0..10 {
+        sender.send(&last_word).unwrap();
+    }
+    drop(sender);
+    outbox.send(cancel).unwrap();
+    for _ in 0..10 {
+        assert!(matches!(link.next().await, Some(Event::Heard(word)) if word == last_word));
+    }
+    assert!(matches!(link.next().await, Some(Event::Disconnected)));
+}
+
+#[tokio::test]
+async fn a_bad_message_ends_its_connection_and_the_next_one_is_served() {
+    let (_folder, socket, mut link) = open();
+    let endless = vec![b' '; 2 * MAX_MESSAGE_BYTES];
+    let nested = format!("{{\"residency\":{{\"x\":{}\n", "[".repeat(500_000));
+    for bad in [
+        b"\xff\n".to_vec(),
+        hello(PROTOCOL, 0),
+        endless,
+        nested.into(),
+    ] {
+        let bytes = [hello(PROTOCOL + 1, 0), bad].concat();
+        let (said, events) = exchange(socket.clone(), &mut link, bytes).await;
+        assert_eq!(said, [ToWorker::Welcome { protocol: PROTOCOL }]);
+        assert!(matches!(events[..], [Event::Connected(_), Event::Heard(_)]));
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_cannot_be_served_is_told_why() {
+    let (_folder, socket, mut link) = open();
+    for (bytes, why) in [(hello(0, 0), "protocol 0"), (hello(PROTOCOL, 1025), "1024")] {
+        let (said, events) = exchange(socket.clone(), &mut link, bytes).await;
+        assert!(matches!(&said[..], [ToWorker::Refuse { message }] if message.contains(why)));
+        assert!(events.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_former_holder_is_cut_off_and_cannot_come_back() {
+    let (_folder, state_dir) = state_dir();
+    let socket = |namespace| state_dir.socket(0, &holder(namespace));
+    let mut worker = Worker::default();
+    worker.follow(Some(&holder("team")), &state_dir, 0);
+    let (_sender, mut receiver) = connect(socket("team")).await.unwrap();
+
+    worker.follow(Some(&holder("rival")), &state_dir, 0);
+    let heard = spawn_blocking(move || receiver.receive()).await.unwrap();
+    assert!(heard.is_err());
+    assert!(!socket("team").parent().unwrap().exists());
+    assert!(connect(socket("rival")).await.is_ok());
+}
