@@ -16,27 +16,7 @@ use warmset_core::{ModelUri, ResidentModel};
     status = "GpuStatus",
     derive = "PartialEq",
     doc = "One GPU or CPU slot of a node, named <node>.<slot>. The device plugin creates it.",
-    selectable = ".spec.node",
-    printcolumn(name = "Product", type_ = "string", json_path = ".status.product"),
-    printcolumn(name = "State", type_ = "string", json_path = ".status.state"),
-    printcolumn(
-        name = "Holder",
-        type_ = "string",
-        json_path = ".spec.holder.namespace"
-    ),
-    printcolumn(
-        name = "Resident",
-        type_ = "string",
-        json_path = ".status.residentModels[*].uri"
-    ),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn = r#"{"name":"Unschedulable","type":"boolean","jsonPath":".spec.unschedulable","priority":1}"#,
-    printcolumn = r#"{"name":"Worker","type":"string","jsonPath":".spec.holder.pod","priority":1}"#,
-    printcolumn = r#"{"name":"UUID","type":"string","jsonPath":".status.uuid","priority":1}"#
+    selectable = ".spec.node"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct GpuSpec {

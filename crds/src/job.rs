@@ -17,32 +17,7 @@ use warmset_core::{LoadedModel, Parameters, PromptResult, Requests, Start, Usage
     category = "warmset",
     status = "InferenceJobStatus",
     derive = "PartialEq",
-    doc = "A batch of prompts for one model. It runs on a worker that already holds the model, if one is free.",
-    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
-    printcolumn(name = "Model", type_ = "string", json_path = ".spec.model.uri"),
-    printcolumn(
-        name = "Done",
-        type_ = "integer",
-        json_path = ".status.requests.completed"
-    ),
-    printcolumn(
-        name = "Total",
-        type_ = "integer",
-        json_path = ".status.requests.total"
-    ),
-    printcolumn(
-        name = "GPU",
-        type_ = "string",
-        json_path = ".status.attempts[-1:].gpus[0]"
-    ),
-    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Complete\")].reason"}"#,
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    ),
-    printcolumn = r#"{"name":"Start","type":"string","jsonPath":".status.attempts[-1:].start","priority":1}"#,
-    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Complete\")].message","priority":1}"#
+    doc = "A batch of prompts for one model. It runs on a worker that already holds the model, if one is free."
 )]
 pub struct InferenceJobSpec {
     /// The model to run.
@@ -56,7 +31,7 @@ pub struct InferenceJobSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Model {
-    /// A repository on the Hugging Face hub: "hf://org/name", or "hf://org/name@revision" for a
+    /// A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a
     /// branch, tag or commit.
     pub uri: String,
 }

@@ -36,6 +36,7 @@
 //! as owner, and after that writes only status. `status.residentModels` describes the worker that
 //! is connected, so it is empty when there is none.
 
+mod columns;
 mod gpu;
 mod job;
 mod rules;

@@ -3,22 +3,24 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{Gpu, InferenceJob, InferenceTask, rules};
+use crate::{Gpu, InferenceJob, InferenceTask, columns, rules};
 
 /// Each `CustomResourceDefinition`, as JSON.
 pub fn definitions() -> [Value; 3] {
     [
-        definition::<InferenceJob>(rules::job),
-        definition::<InferenceTask>(rules::task),
-        definition::<Gpu>(rules::gpu),
+        definition::<InferenceJob>(columns::job(), rules::job),
+        definition::<InferenceTask>(columns::task(), rules::task),
+        definition::<Gpu>(columns::gpu(), rules::gpu),
     ]
 }
 
-fn definition<K: CustomResourceExt>(add_rules: fn(&mut Schema)) -> Value {
+fn definition<K: CustomResourceExt>(columns: Vec<Value>, add_rules: fn(&mut Schema)) -> Value {
     let mut crd = json!(K::crd());
     // Deleting a definition deletes its objects, and users' jobs must outlive an uninstall.
     crd["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
-    let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    let version = &mut crd["spec"]["versions"][0];
+    version["additionalPrinterColumns"] = columns.into();
+    let root = &mut version["schema"]["openAPIV3Schema"];
     tidy(root);
     add_rules(&mut Schema(root));
     crd

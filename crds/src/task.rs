@@ -18,15 +18,7 @@ use crate::{Gpu, Holder};
     status = "Report",
     derive = "PartialEq",
     doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status.",
-    selectable = ".spec.node",
-    printcolumn(name = "GPU", type_ = "string", json_path = ".spec.gpus[0]"),
-    printcolumn(name = "Worker", type_ = "string", json_path = ".spec.worker"),
-    printcolumn(name = "Stage", type_ = "string", json_path = ".status.stage"),
-    printcolumn(
-        name = "Age",
-        type_ = "date",
-        json_path = ".metadata.creationTimestamp"
-    )
+    selectable = ".spec.node"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceTaskSpec {

@@ -1,1 +1,32 @@
-//! Turns inference jobs into leases, worker pods and tasks.
+//! Turns inference jobs into tasks, leases and worker pods.
+//!
+//! ```text
+//! watch ──Change──▶ world ──▶ decide ──Write──▶ execute ──▶ API server
+//!                     ▲                  │          │
+//!                     └───── ledger ◀────┴─outcome──┘
+//! ```
+//!
+//! `world` holds what the watches have shown, and its `ledger` the writes that they have not shown
+//! yet. `decide` is a pure function of those and the time. It keeps no state of its own and takes
+//! one step for each object, so a restart between any two writes resumes from the next.
+//!
+//! The world is always a little stale, and each kind lags by its own amount. So an update is
+//! conditional on the version that it was decided from, a delete on a UID, and a create has a name
+//! that makes a repeat fail.
+
+mod control;
+mod decide;
+mod execute;
+mod ledger;
+mod meta;
+mod table;
+mod template;
+#[cfg(test)]
+mod tests;
+mod watch;
+mod worker;
+mod world;
+mod write;
+
+pub use control::run;
+pub use template::WorkerTemplate;

@@ -15,35 +15,7 @@ spec:
     singular: gpu
   scope: Cluster
   versions:
-  - additionalPrinterColumns:
-    - jsonPath: .status.product
-      name: Product
-      type: string
-    - jsonPath: .status.state
-      name: State
-      type: string
-    - jsonPath: .spec.holder.namespace
-      name: Holder
-      type: string
-    - jsonPath: .status.residentModels[*].uri
-      name: Resident
-      type: string
-    - jsonPath: .metadata.creationTimestamp
-      name: Age
-      type: date
-    - jsonPath: .spec.unschedulable
-      name: Unschedulable
-      priority: 1
-      type: boolean
-    - jsonPath: .spec.holder.pod
-      name: Worker
-      priority: 1
-      type: string
-    - jsonPath: .status.uuid
-      name: UUID
-      priority: 1
-      type: string
-    name: v1alpha1
+  - name: v1alpha1
     schema:
       openAPIV3Schema:
         description: One GPU or CPU slot of a node, named <node>.<slot>. The device plugin creates it.
@@ -173,3 +145,31 @@ spec:
     storage: true
     subresources:
       status: {}
+    additionalPrinterColumns:
+    - name: Product
+      type: string
+      jsonPath: .status.product
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Holder
+      type: string
+      jsonPath: .spec.holder.namespace
+    - name: Resident
+      type: string
+      jsonPath: .status.residentModels[*].uri
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Unschedulable
+      type: boolean
+      jsonPath: .spec.unschedulable
+      priority: 1
+    - name: Worker
+      type: string
+      jsonPath: .spec.holder.pod
+      priority: 1
+    - name: UUID
+      type: string
+      jsonPath: .status.uuid
+      priority: 1

@@ -17,37 +17,7 @@ spec:
     singular: inferencejob
   scope: Namespaced
   versions:
-  - additionalPrinterColumns:
-    - jsonPath: .status.phase
-      name: Phase
-      type: string
-    - jsonPath: .spec.model.uri
-      name: Model
-      type: string
-    - jsonPath: .status.requests.completed
-      name: Done
-      type: integer
-    - jsonPath: .status.requests.total
-      name: Total
-      type: integer
-    - jsonPath: .status.attempts[-1:].gpus[0]
-      name: GPU
-      type: string
-    - jsonPath: .status.conditions[?(@.type=="Complete")].reason
-      name: Reason
-      type: string
-    - jsonPath: .metadata.creationTimestamp
-      name: Age
-      type: date
-    - jsonPath: .status.attempts[-1:].start
-      name: Start
-      priority: 1
-      type: string
-    - jsonPath: .status.conditions[?(@.type=="Complete")].message
-      name: Message
-      priority: 1
-      type: string
-    name: v1alpha1
+  - name: v1alpha1
     schema:
       openAPIV3Schema:
         description: A batch of prompts for one model. It runs on a worker that already holds the model, if one is free.
@@ -81,7 +51,7 @@ spec:
                 description: The model to run.
                 properties:
                   uri:
-                    description: 'A repository on the Hugging Face hub: "hf://org/name", or "hf://org/name@revision" for a branch, tag or commit.'
+                    description: 'A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit.'
                     type: string
                     maxLength: 330
                     x-kubernetes-validations:
@@ -368,3 +338,33 @@ spec:
     storage: true
     subresources:
       status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Model
+      type: string
+      jsonPath: .spec.model.uri
+    - name: Done
+      type: integer
+      jsonPath: .status.requests.completed
+    - name: Total
+      type: integer
+      jsonPath: .status.requests.total
+    - name: GPU
+      type: string
+      jsonPath: .status.attempts[-1:].gpus[0]
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Complete")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Start
+      type: string
+      jsonPath: .status.attempts[-1:].start
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Complete")].message
+      priority: 1

@@ -15,20 +15,7 @@ spec:
     singular: inferencetask
   scope: Namespaced
   versions:
-  - additionalPrinterColumns:
-    - jsonPath: .spec.gpus[0]
-      name: GPU
-      type: string
-    - jsonPath: .spec.worker
-      name: Worker
-      type: string
-    - jsonPath: .status.stage
-      name: Stage
-      type: string
-    - jsonPath: .metadata.creationTimestamp
-      name: Age
-      type: date
-    name: v1alpha1
+  - name: v1alpha1
     schema:
       openAPIV3Schema:
         description: One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status.
@@ -269,3 +256,16 @@ spec:
     storage: true
     subresources:
       status: {}
+    additionalPrinterColumns:
+    - name: GPU
+      type: string
+      jsonPath: .spec.gpus[0]
+    - name: Worker
+      type: string
+      jsonPath: .spec.worker
+    - name: Stage
+      type: string
+      jsonPath: .status.stage
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp

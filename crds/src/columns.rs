@@ -1,0 +1,54 @@
+//! What `kubectl get` prints.
+
+use serde_json::{Value, json};
+
+pub fn job() -> Vec<Value> {
+    let complete = |field| format!(r#".status.conditions[?(@.type=="Complete")].{field}"#);
+    vec![
+        column("Phase", "string", ".status.phase"),
+        column("Model", "string", ".spec.model.uri"),
+        column("Done", "integer", ".status.requests.completed"),
+        column("Total", "integer", ".status.requests.total"),
+        column("GPU", "string", ".status.attempts[-1:].gpus[0]"),
+        column("Reason", "string", &complete("reason")),
+        age(),
+        wide(column("Start", "string", ".status.attempts[-1:].start")),
+        wide(column("Message", "string", &complete("message"))),
+    ]
+}
+
+pub fn task() -> Vec<Value> {
+    vec![
+        column("GPU", "string", ".spec.gpus[0]"),
+        column("Worker", "string", ".spec.worker"),
+        column("Stage", "string", ".status.stage"),
+        age(),
+    ]
+}
+
+pub fn gpu() -> Vec<Value> {
+    vec![
+        column("Product", "string", ".status.product"),
+        column("State", "string", ".status.state"),
+        column("Holder", "string", ".spec.holder.namespace"),
+        column("Resident", "string", ".status.residentModels[*].uri"),
+        age(),
+        wide(column("Unschedulable", "boolean", ".spec.unschedulable")),
+        wide(column("Worker", "string", ".spec.holder.pod")),
+        wide(column("UUID", "string", ".status.uuid")),
+    ]
+}
+
+fn column(name: &str, type_: &str, json_path: &str) -> Value {
+    json!({"name": name, "type": type_, "jsonPath": json_path})
+}
+
+fn age() -> Value {
+    column("Age", "date", ".metadata.creationTimestamp")
+}
+
+/// Shown only with `-o wide`.
+fn wide(mut column: Value) -> Value {
+    column["priority"] = json!(1);
+    column
+}

@@ -1,0 +1,157 @@
+//! Carries out one write. It decides nothing, and is safe to repeat.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::{Binding, ObjectReference};
+use k8s_openapi::api::events::v1 as events;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::json;
+use warmset_crds::{Gpu, InferenceJob};
+
+use crate::ledger::Outcome;
+use crate::table::id;
+use crate::write::{Event, Write};
+
+const NAME: &str = "warmset-operator";
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub async fn execute(client: Client, write: &Write) -> Outcome {
+    let creates = matches!(write, Write::CreateTask(_) | Write::CreatePod(_));
+    let outcome = match tokio::time::timeout(TIMEOUT, Box::pin(send(&client, write))).await {
+        Ok(Ok(())) => Outcome::Written,
+        Ok(Err(kube::Error::Api(status))) => match status.code {
+            // A quota that is contended also answers 409, and then nothing was created.
+            409 if creates && !status.is_already_exists() => Outcome::Unknown(status.message),
+            409 => Outcome::Stale,
+            404 if !creates => Outcome::Stale,
+            401 | 408 | 429 | 500.. => Outcome::Unknown(status.message),
+            _ => Outcome::Refused(status.message),
+        },
+        Ok(Err(error)) => Outcome::Unknown(error.to_string()),
+        Err(elapsed) => Outcome::Unknown(elapsed.to_string()),
+    };
+    match &outcome {
+        Outcome::Written => tracing::info!("{write}"),
+        Outcome::Stale => tracing::debug!("too late to {write}"),
+        Outcome::Refused(why) | Outcome::Unknown(why) => tracing::warn!("cannot {write}: {why}"),
+    }
+    outcome
+}
+
+async fn send(client: &Client, write: &Write) -> kube::Result<()> {
+    match write {
+        Write::SetStatus { job, status, event } => {
+            let mut updated = InferenceJob::clone(job);
+            updated.status = Some(*status.clone());
+            let jobs = api(client, &updated);
+            (jobs.replace_status(id(&updated).1, &post_params(), &updated)).await?;
+            if let Some(event) = event {
+                tokio::spawn(publish(client.clone(), job.object_ref(&()), event.clone()));
+            }
+            Ok(())
+        }
+        Write::CreateTask(task) => create(client, &**task).await,
+        Write::DeleteTask(task) => delete(client, &**task).await,
+        Write::SetHolder(gpu, holder) => {
+            let swap = Patch::Merge(json!({
+                "metadata": {"resourceVersion": gpu.resource_version()},
+                "spec": {"holder": holder},
+            }));
+            let (gpus, params) = (Api::<Gpu>::all(client.clone()), PatchParams::apply(NAME));
+            gpus.patch(id(&**gpu).1, &params, &swap).await.map(drop)
+        }
+        Write::CreatePod(pod) => create(client, &**pod).await,
+        Write::BindPod { pod, node } => {
+            let binding = Binding {
+                metadata: ObjectMeta {
+                    name: pod.metadata.name.clone(),
+                    uid: pod.uid(),
+                    ..ObjectMeta::default()
+                },
+                target: ObjectReference {
+                    kind: Some("Node".to_owned()),
+                    name: Some(node.clone()),
+                    ..ObjectReference::default()
+                },
+            };
+            let (pods, params) = (api(client, &**pod), post_params());
+            let reply = pods.create_subresource("binding", id(&**pod).1, &params, &binding);
+            reply.await.map(|IgnoredAny| ())
+        }
+        Write::DeletePod(pod) => delete(client, &**pod).await,
+    }
+}
+
+trait Namespaced:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + Serialize
+    + DeserializeOwned
+{
+}
+
+impl<K> Namespaced for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + Serialize
+        + DeserializeOwned
+{
+}
+
+fn api<K: Namespaced>(client: &Client, object: &K) -> Api<K> {
+    Api::namespaced(client.clone(), id(object).0)
+}
+
+fn post_params() -> PostParams {
+    PostParams {
+        field_manager: Some(NAME.to_owned()),
+        ..PostParams::default()
+    }
+}
+
+async fn create<K: Namespaced>(client: &Client, object: &K) -> kube::Result<()> {
+    let objects = api(client, object);
+    objects.create(&post_params(), object).await.map(drop)
+}
+
+async fn delete<K: Namespaced>(client: &Client, object: &K) -> kube::Result<()> {
+    let params = DeleteParams::default().preconditions(Preconditions {
+        uid: object.uid(),
+        resource_version: None,
+    });
+    let objects = api(client, object);
+    objects.delete(id(object).1, &params).await.map(drop)
+}
+
+/// An Event only repeats the status, so one that is lost is not tried again. kube's `Recorder` would
+/// fold two failures of one reason into the first one's note.
+async fn publish(client: Client, job: ObjectReference, event: Event) {
+    let event = events::Event {
+        metadata: ObjectMeta {
+            generate_name: Some("warmset-".to_owned()),
+            namespace: job.namespace.clone(),
+            ..ObjectMeta::default()
+        },
+        regarding: Some(job),
+        type_: Some(if event.warning { "Warning" } else { "Normal" }.to_owned()),
+        reason: Some(event.reason),
+        note: Some(event.note),
+        action: Some("Reconcile".to_owned()),
+        event_time: Some(MicroTime(Timestamp::now())),
+        reporting_controller: Some(NAME.to_owned()),
+        reporting_instance: Some(NAME.to_owned()),
+        ..events::Event::default()
+    };
+    if let Err(error) = create(&client, &event).await {
+        tracing::warn!("cannot record an Event: {error}");
+    }
+}

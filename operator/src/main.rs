@@ -1,0 +1,34 @@
+use std::io::IsTerminal;
+
+use anyhow::Context;
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+use warmset_operator::WorkerTemplate;
+
+/// Turns inference jobs into tasks, leases and worker pods.
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    #[command(flatten)]
+    worker: WorkerTemplate,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into()))
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+
+    let client = kube::Client::try_default().await;
+    let client = client.context("no cluster found: run in a pod, or set KUBECONFIG")?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    // Every write is safe to cut off, so there is nothing to wind down.
+    tokio::select! {
+        () = warmset_operator::run(client, args.worker) => anyhow::bail!("the watches ended"),
+        _ = terminate.recv() => Ok(()),
+    }
+}

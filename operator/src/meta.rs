@@ -1,0 +1,36 @@
+//! Names, owners and ages of objects.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use sha2::{Digest, Sha256};
+
+/// A stable digest that is short enough for a name.
+pub fn digest(text: &str) -> String {
+    let hash = Sha256::digest(text);
+    let leading = (hash.iter().take(6)).fold(0_u64, |sum, &byte| sum << 8 | u64::from(byte));
+    format!("{leading:012x}")
+}
+
+pub fn controlled_by(owner: &impl Resource<DynamicType = ()>) -> Vec<OwnerReference> {
+    let reference = owner.owner_ref(&()).map(|reference| OwnerReference {
+        controller: Some(true),
+        ..reference
+    });
+    reference.into_iter().collect()
+}
+
+pub fn controller_uid(object: &impl Resource) -> Option<&str> {
+    let mut owners = object.meta().owner_references.iter().flatten();
+    let controller = owners.find(|owner| owner.controller == Some(true))?;
+    Some(&controller.uid)
+}
+
+pub fn uid(object: &impl Resource) -> &str {
+    object.meta().uid.as_deref().unwrap_or_default()
+}
+
+pub fn created(object: &impl Resource) -> Timestamp {
+    let time = object.meta().creation_timestamp.as_ref();
+    time.map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+}

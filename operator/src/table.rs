@@ -1,0 +1,58 @@
+//! Values by namespace and name, in a fixed order.
+
+use std::collections::BTreeMap;
+
+use kube::Resource;
+
+/// A namespace and a name. A cluster-scoped object's namespace is empty.
+pub type Id<'a> = (&'a str, &'a str);
+
+pub fn id(object: &impl Resource) -> Id<'_> {
+    let meta = object.meta();
+    let namespace = meta.namespace.as_deref().unwrap_or_default();
+    (namespace, meta.name.as_deref().unwrap_or_default())
+}
+
+/// Nested, so that a lookup allocates nothing.
+pub struct Table<V>(BTreeMap<String, BTreeMap<String, V>>);
+
+impl<V> Default for Table<V> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<V> Table<V> {
+    pub fn get(&self, (namespace, name): Id) -> Option<&V> {
+        self.0.get(namespace)?.get(name)
+    }
+
+    pub fn insert(&mut self, (namespace, name): Id, value: V) {
+        let names = self.0.entry(namespace.to_owned()).or_default();
+        names.insert(name.to_owned(), value);
+    }
+
+    pub fn remove(&mut self, (namespace, name): Id) -> Option<V> {
+        let names = self.0.get_mut(namespace)?;
+        let value = names.remove(name);
+        if names.is_empty() {
+            self.0.remove(namespace);
+        }
+        value
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&V) -> bool) {
+        self.0.retain(|_, names| {
+            names.retain(|_, value| keep(value));
+            !names.is_empty()
+        });
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        self.0.values().flat_map(BTreeMap::values)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

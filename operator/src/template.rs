@@ -1,0 +1,171 @@
+//! What a worker's pod looks like.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Capabilities, Container, EnvVar, Pod, PodSecurityContext, PodSpec, ResourceRequirements,
+    SeccompProfile, SecurityContext, Taint, Toleration,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+use serde::Serialize;
+use serde_json::json;
+use warmset_crds::{Gpu, Holder, gpu_resource};
+
+use crate::meta::{controlled_by, digest};
+
+const LABELS: [(&str, &str); 2] = [
+    ("app.kubernetes.io/name", "warmset"),
+    ("app.kubernetes.io/component", "worker"),
+];
+/// An annotation, since a `Gpu`'s name may be too long for a label.
+pub const GPU_ANNOTATION: &str = "warmset.dev/gpu";
+pub const PROFILE_ANNOTATION: &str = "warmset.dev/profile";
+pub const CONTAINER: &str = "worker";
+const USER_ID: i64 = 65532;
+/// A worker has nothing to save, and its GPU is idle until it is gone.
+const GRACE_SECONDS: i64 = 5;
+
+/// The settings that all workers share.
+#[derive(Clone, Debug, clap::Args, Serialize)]
+pub struct WorkerTemplate {
+    /// The workers' image.
+    #[arg(long = "worker-image")]
+    image: String,
+    /// The pull policy of that image.
+    #[arg(long = "worker-pull-policy", default_value = "IfNotPresent")]
+    pull_policy: String,
+    /// The workers' resources, as JSON. The memory limit is required, and is also the request.
+    #[arg(long = "worker-resources", value_parser = parse_resources)]
+    resources: ResourceRequirements,
+    /// The workers' tolerations, as a JSON list.
+    #[arg(long = "worker-tolerations", default_value = "[]", value_parser = parse_tolerations)]
+    tolerations: Tolerations,
+    /// The workers' runtime class.
+    #[arg(long = "worker-runtime-class")]
+    runtime_class: Option<String>,
+    /// Where workers fetch hf:// models from.
+    #[arg(long)]
+    hub_endpoint: Option<String>,
+}
+
+/// An alias, so that clap takes the list as one value.
+type Tolerations = Vec<Toleration>;
+
+fn parse_tolerations(json: &str) -> serde_json::Result<Tolerations> {
+    serde_json::from_str(json)
+}
+
+fn parse_resources(json: &str) -> Result<ResourceRequirements, String> {
+    let mut resources: ResourceRequirements =
+        serde_json::from_str(json).map_err(|error| error.to_string())?;
+    let memory = (resources.limits.as_ref())
+        .and_then(|limits| limits.get_key_value("memory"))
+        .map(|(name, limit)| (name.clone(), limit.clone()))
+        .ok_or("set limits.memory (in the chart, worker.resources.limits.memory)")?;
+    resources.requests.get_or_insert_default().extend([memory]);
+    Ok(resources)
+}
+
+/// The label selector for worker pods.
+pub fn selector() -> String {
+    LABELS
+        .map(|(key, value)| format!("{key}={value}"))
+        .join(",")
+}
+
+impl WorkerTemplate {
+    /// Stands for these settings and this release. A worker made under another takes no more jobs.
+    pub(crate) fn profile(&self) -> String {
+        digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string())
+    }
+
+    pub(crate) fn tolerates(&self, taint: &Taint) -> bool {
+        fn text(field: Option<&String>) -> &str {
+            field.map_or("", String::as_str)
+        }
+        taint.effect == "PreferNoSchedule"
+            || self.tolerations.iter().any(|toleration| {
+                ["", &taint.key].contains(&text(toleration.key.as_ref()))
+                    && ["", &taint.effect].contains(&text(toleration.effect.as_ref()))
+                    && (text(toleration.operator.as_ref()) == "Exists"
+                        || text(toleration.value.as_ref()) == text(taint.value.as_ref()))
+            })
+    }
+
+    /// The pod for a lease. It passes the `restricted` Pod Security level.
+    pub(crate) fn pod(&self, gpu: &Gpu, holder: &Holder) -> Pod {
+        let annotations = BTreeMap::from([
+            (GPU_ANNOTATION.to_owned(), gpu.name_any()),
+            (PROFILE_ANNOTATION.to_owned(), self.profile()),
+        ]);
+        let metadata = ObjectMeta {
+            namespace: Some(holder.namespace.clone()),
+            name: Some(holder.pod.clone()),
+            labels: Some(LABELS.map(|(k, v)| (k.to_owned(), v.to_owned())).into()),
+            annotations: Some(annotations),
+            // `kubectl drain` refuses to evict a pod that has no controller.
+            owner_references: Some(controlled_by(gpu)),
+            ..ObjectMeta::default()
+        };
+        let spec = PodSpec {
+            containers: vec![self.container(gpu)],
+            // No scheduler has this name, so the pod waits for the operator's binding.
+            scheduler_name: Some("warmset".to_owned()),
+            // A worker that dies is replaced through placement, with a reason: never a crash loop.
+            restart_policy: Some("Never".to_owned()),
+            termination_grace_period_seconds: Some(GRACE_SECONDS),
+            automount_service_account_token: Some(false),
+            enable_service_links: Some(false),
+            runtime_class_name: self.runtime_class.clone(),
+            tolerations: Some(self.tolerations.clone()),
+            security_context: Some(PodSecurityContext {
+                run_as_non_root: Some(true),
+                run_as_user: Some(USER_ID),
+                run_as_group: Some(USER_ID),
+                seccomp_profile: Some(SeccompProfile {
+                    type_: "RuntimeDefault".to_owned(),
+                    localhost_profile: None,
+                }),
+                ..PodSecurityContext::default()
+            }),
+            ..PodSpec::default()
+        };
+        Pod {
+            metadata,
+            spec: Some(spec),
+            status: None,
+        }
+    }
+
+    fn container(&self, gpu: &Gpu) -> Container {
+        let mut resources = self.resources.clone();
+        let limits = resources.limits.get_or_insert_default();
+        limits.insert(gpu_resource(gpu.spec.slot), Quantity("1".to_owned()));
+        let hub = self.hub_endpoint.clone().map(|endpoint| EnvVar {
+            name: "HF_ENDPOINT".to_owned(),
+            value: Some(endpoint),
+            value_from: None,
+        });
+        Container {
+            name: CONTAINER.to_owned(),
+            image: Some(self.image.clone()),
+            image_pull_policy: Some(self.pull_policy.clone()),
+            args: Some(vec!["serve".to_owned()]),
+            env: hub.map(|variable| vec![variable]),
+            resources: Some(resources),
+            termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+            security_context: Some(SecurityContext {
+                allow_privilege_escalation: Some(false),
+                read_only_root_filesystem: Some(true),
+                capabilities: Some(Capabilities {
+                    add: None,
+                    drop: Some(vec!["ALL".to_owned()]),
+                }),
+                ..SecurityContext::default()
+            }),
+            ..Container::default()
+        }
+    }
+}

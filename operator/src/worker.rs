@@ -1,0 +1,120 @@
+//! What a pod says of its worker.
+
+use k8s_openapi::api::core::v1::{ContainerState, Pod, PodStatus};
+use warmset_core::{Failure, Reason};
+
+use crate::table::id;
+use crate::template::{CONTAINER, GPU_ANNOTATION, PROFILE_ANNOTATION};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum State<'a> {
+    Unbound,
+    /// The worker may already be at work, since kubelet reports late.
+    Starting,
+    /// kubelet keeps failing to start it, as when its image cannot be pulled.
+    Stuck {
+        reason: &'a str,
+        message: &'a str,
+    },
+    Running,
+    /// It has exited or has been told to, and takes no more work.
+    Ended(Failure),
+}
+
+pub fn state(pod: &Pod) -> State<'_> {
+    let container = container_state(pod);
+    let exited = container.is_some_and(|state| state.terminated.is_some());
+    if exited || has_stopped(pod) || is_terminating(pod) {
+        return State::Ended(last_word(pod));
+    }
+    if !is_bound(pod) {
+        return State::Unbound;
+    }
+    if container.is_some_and(|state| state.running.is_some()) {
+        return State::Running;
+    }
+    let waiting = container.and_then(|state| state.waiting.as_ref());
+    match waiting.map(|waiting| (waiting.reason.as_deref(), waiting.message.as_deref())) {
+        None | Some((None | Some("ContainerCreating" | "PodInitializing"), _)) => State::Starting,
+        Some((Some(reason), message)) => State::Stuck {
+            reason,
+            message: message.unwrap_or_default(),
+        },
+    }
+}
+
+/// Why a worker that has ended, or whose pod has gone, did so.
+pub fn last_word(pod: &Pod) -> Failure {
+    let failure = |reason, what: &str| {
+        Failure::new(
+            reason,
+            format!("worker pod {} {what}", id(pod).1).trim_end(),
+        )
+    };
+    let unknown = PodStatus::default();
+    let status = pod.status.as_ref().unwrap_or(&unknown);
+    let detail = status.message.as_deref().unwrap_or_default();
+    let exit = container_state(pod).and_then(|state| state.terminated.as_ref());
+    let eviction = (status.conditions.iter().flatten())
+        .find(|condition| condition.type_ == "DisruptionTarget" && condition.status == "True");
+
+    if exit.is_some_and(|exit| exit.reason.as_deref() == Some("OOMKilled")) {
+        let what = "passed its memory limit: \
+                    use a smaller model, or raise the chart's worker.resources.limits.memory";
+        return failure(Reason::HostOutOfMemory, what);
+    }
+    if let Some(eviction) = eviction {
+        let detail = eviction.message.as_deref().unwrap_or(detail);
+        return failure(Reason::WorkerEvicted, &format!("was evicted: {detail}"));
+    }
+    match (status.reason.as_deref(), exit) {
+        (Some(reason), None) if has_stopped(pod) => failure(
+            Reason::WorkerNotStarted,
+            &format!("was rejected by its node ({reason}): {detail}"),
+        ),
+        (_, Some(exit)) if !is_terminating(pod) => {
+            let log = exit.message.as_deref().unwrap_or_default();
+            let last_line = log.trim_end().lines().last().unwrap_or("it logged nothing");
+            let what = format!("exited with code {}: {last_line}", exit.exit_code);
+            failure(Reason::WorkerLost, &what)
+        }
+        _ => failure(Reason::WorkerLost, "was deleted"),
+    }
+}
+
+/// Whether the pod may have a process on its GPU.
+pub fn occupies_gpu(pod: &Pod) -> bool {
+    is_bound(pod) && !has_stopped(pod)
+}
+
+pub fn is_terminating(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+}
+
+pub fn gpu_of(pod: &Pod) -> Option<&str> {
+    annotation(pod, GPU_ANNOTATION)
+}
+
+pub fn profile_of(pod: &Pod) -> Option<&str> {
+    annotation(pod, PROFILE_ANNOTATION)
+}
+
+fn annotation<'a>(pod: &'a Pod, key: &str) -> Option<&'a str> {
+    Some(pod.metadata.annotations.as_ref()?.get(key)?)
+}
+
+fn is_bound(pod: &Pod) -> bool {
+    (pod.spec.as_ref()).is_some_and(|spec| spec.node_name.is_some())
+}
+
+fn has_stopped(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|s| s.phase.as_deref());
+    matches!(phase, Some("Succeeded" | "Failed"))
+}
+
+/// A webhook may have added containers of its own.
+fn container_state(pod: &Pod) -> Option<&ContainerState> {
+    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
+    let worker = containers.iter().find(|c| c.name == CONTAINER)?;
+    worker.state.as_ref()
+}

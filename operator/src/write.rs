@@ -1,0 +1,99 @@
+//! The writes that the operator makes. Each leaves no choice to whoever carries it out.
+
+use std::fmt;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use warmset_crds::{Gpu, Holder, InferenceJob, InferenceJobStatus, InferenceTask};
+
+use crate::table::{Id, id};
+
+/// An object that is not being created is the version that the write was decided from.
+#[derive(Debug)]
+pub enum Write {
+    SetStatus {
+        job: Arc<InferenceJob>,
+        status: Box<InferenceJobStatus>,
+        event: Option<Event>,
+    },
+    CreateTask(Arc<InferenceTask>),
+    DeleteTask(Arc<InferenceTask>),
+    SetHolder(Arc<Gpu>, Option<Holder>),
+    CreatePod(Arc<Pod>),
+    BindPod {
+        pod: Arc<Pod>,
+        node: String,
+    },
+    DeletePod(Arc<Pod>),
+}
+
+/// An Event about a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub warning: bool,
+    pub reason: String,
+    pub note: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Job,
+    Task,
+    Gpu,
+    Pod,
+}
+
+/// The object that a write changes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    kind: Kind,
+    namespace: String,
+    name: String,
+}
+
+impl Target {
+    pub fn new(kind: Kind, (namespace, name): Id) -> Self {
+        Self {
+            kind,
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+        }
+    }
+}
+
+impl Write {
+    pub fn target(&self) -> Target {
+        match self {
+            Self::SetStatus { job, .. } => Target::new(Kind::Job, id(&**job)),
+            Self::CreateTask(task) | Self::DeleteTask(task) => Target::new(Kind::Task, id(&**task)),
+            Self::SetHolder(gpu, _) => Target::new(Kind::Gpu, id(&**gpu)),
+            Self::CreatePod(pod) | Self::BindPod { pod, .. } | Self::DeletePod(pod) => {
+                Target::new(Kind::Pod, id(&**pod))
+            }
+        }
+    }
+}
+
+/// For the log, so it shows no prompt and no answer.
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Target {
+            namespace, name, ..
+        } = self.target();
+        let object = format!("{namespace}/{name}");
+        match self {
+            Self::SetStatus { status, .. } => write!(f, "mark job {object} {:?}", status.phase),
+            Self::CreateTask(task) => {
+                write!(f, "create task {object} on {}", task.spec.gpus.join(","))
+            }
+            Self::DeleteTask(_) => write!(f, "delete task {object}"),
+            Self::SetHolder(_, Some(to)) => {
+                write!(f, "lease {name} to {}/{}", to.namespace, to.pod)
+            }
+            Self::SetHolder(_, None) => write!(f, "release {name}"),
+            Self::CreatePod(_) => write!(f, "create pod {object}"),
+            Self::BindPod { node, .. } => write!(f, "bind pod {object} to {node}"),
+            Self::DeletePod(_) => write!(f, "delete pod {object}"),
+        }
+    }
+}
