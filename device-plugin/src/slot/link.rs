@@ -51,8 +51,8 @@ impl Link {
         })
     }
 
-    pub async fn next(&mut self) -> Option<Event> {
-        self.events.recv().await
+    pub async fn next(&mut self) -> Event {
+        (self.events.recv().await).expect("the listener runs for as long as the link")
     }
 }
 

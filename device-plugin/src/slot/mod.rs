@@ -10,6 +10,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod tracked;
+mod worker;
 mod write;
 
 use std::convert::Infallible;
@@ -17,20 +18,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use futures::future::OptionFuture;
 use futures::stream::FuturesUnordered;
-use tokio::sync::{mpsc, watch};
-use tracing::{info, warn};
-use warmset_crds::Holder;
-use warmset_wire::ToWorker;
+use tokio::sync::watch;
+use tracing::warn;
 
-use self::link::{Event, Link};
+use self::link::Event;
 use self::state::{State, View};
+use self::worker::Worker;
 pub use self::write::{Outcome, Write};
 use crate::kubelet::gpu::{self, GpuResource};
 use crate::kubelet::{DeviceIds, Endpoint, resident_model};
 use crate::node::Node;
-use crate::state_dir::StateDir;
 
 /// How often to look for what has merely come due. Anything urgent is an event.
 const TICK: Duration = Duration::from_millis(250);
@@ -93,65 +91,13 @@ async fn drive(
             Ok(()) = objects.changed() => state.observe(view(&open_streams)),
             Ok(()) = inventory.changed() => state.observe(view(&open_streams)),
             Ok(()) = open_streams.changed() => state.observe(view(&open_streams)),
-            Some(Some(event)) = OptionFuture::from(worker.link.as_mut().map(Link::next)) => {
-                match event {
-                    Event::Connected(outbox) => worker.outbox = Some(outbox),
-                    Event::Heard(message) => state.heard(message),
-                    Event::Disconnected => state.disconnected(Instant::now()),
-                }
-            }
+            event = worker.next_event() => match event {
+                Event::Connected(outbox) => worker.connected(outbox),
+                Event::Heard(message) => state.heard(message),
+                Event::Disconnected => state.disconnected(Instant::now()),
+            },
             Some((outcome, write)) = writing.next() => state.wrote(write, outcome, Instant::now()),
             () = tokio::time::sleep(TICK) => {}
-        }
-    }
-}
-
-/// The way to the worker that has the lease.
-#[derive(Default)]
-struct Worker {
-    holder: Option<Holder>,
-    link: Option<Link>,
-    outbox: Option<mpsc::UnboundedSender<ToWorker>>,
-    has_warned: bool,
-}
-
-impl Worker {
-    /// Listens for `holder`, and for nobody else.
-    fn follow(&mut self, holder: Option<&Holder>, state_dir: &StateDir, slot: u32) {
-        if self.holder.as_ref() != holder {
-            if let Some(former) = std::mem::take(self).holder {
-                info!(former.namespace, former.pod, "the lease ended");
-                if let Err(error) = state_dir.remove_socket_folder(slot, &former) {
-                    warn!("cannot remove the former worker's socket: {error}");
-                }
-            }
-            self.holder = holder.cloned();
-        }
-
-        let Some(holder) = holder.filter(|_| self.link.is_none()) else {
-            return;
-        };
-        let folder = state_dir.prepare_socket_folder(slot, holder);
-        let opened =
-            (folder.map_err(Into::into)).and_then(|_| Link::open(&state_dir.socket(slot, holder)));
-        match opened {
-            Ok(link) => {
-                info!(holder.namespace, holder.pod, "listening for the worker");
-                self.link = Some(link);
-            }
-            Err(error) if !self.has_warned => {
-                warn!("cannot open the worker's socket: {error:#}; retrying");
-                self.has_warned = true;
-            }
-            Err(_) => {}
-        }
-    }
-
-    fn tell(&self, messages: Vec<ToWorker>) {
-        let Some(outbox) = &self.outbox else { return };
-        for message in messages {
-            // If the worker has just gone, its next `Hello` shows what it missed.
-            let _ = outbox.send(message);
         }
     }
 }

@@ -36,7 +36,7 @@ async fn exchange(socket: PathBuf, link: &mut Link, bytes: Vec<u8>) -> (Vec<ToWo
     });
     let mut events = Vec::new();
     loop {
-        match link.next().await.unwrap() {
+        match link.next().await {
             Event::Disconnected => return (worker.await.unwrap(), events),
             event => events.push(event),
         }
@@ -52,11 +52,11 @@ fn hello(protocol: u32, tasks: usize) -> Vec<u8> {
 async fn messages_pass_both_ways_and_a_last_word_is_read_after_the_hang_up() {
     let (_folder, socket, mut link) = open();
     let (mut sender, mut receiver) = connect(socket).await.unwrap();
-    let Some(Event::Connected(outbox)) = link.next().await else {
+    let Event::Connected(outbox) = link.next().await else {
         panic!("not connected");
     };
     let hello = link.next().await;
-    assert!(matches!(hello, Some(Event::Heard(ToPlugin::Hello { .. }))));
+    assert!(matches!(hello, Event::Heard(ToPlugin::Hello { .. })));
 
     let task = TaskId("a".to_owned());
     let cancel = ToWorker::Cancel { task: task.clone() };
@@ -72,9 +72,9 @@ async fn messages_pass_both_ways_and_a_last_word_is_read_after_the_hang_up() {
     drop(sender);
     outbox.send(cancel).unwrap();
     for _ in 0..10 {
-        assert!(matches!(link.next().await, Some(Event::Heard(word)) if word == last_word));
+        assert!(matches!(link.next().await, Event::Heard(word) if word == last_word));
     }
-    assert!(matches!(link.next().await, Some(Event::Disconnected)));
+    assert!(matches!(link.next().await, Event::Disconnected));
 }
 
 #[tokio::test]
