@@ -47,7 +47,7 @@ pub struct Input {
 /// What has come of the job. Only the operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InferenceJobStatus {
-    /// Pending until a worker has begun, then Running, then Succeeded or Failed. A job that is
+    /// Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is
     /// tried again goes back to Pending.
     pub phase: Phase,
     /// Placed, Complete and Failed. The reason and message of Complete always say what the job is

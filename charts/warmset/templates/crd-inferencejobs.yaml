@@ -227,7 +227,7 @@ spec:
                 - revision
                 type: object
               phase:
-                description: Pending until a worker has begun, then Running, then Succeeded or Failed. A job that is tried again goes back to Pending.
+                description: Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is tried again goes back to Pending.
                 enum:
                 - Pending
                 - Running

@@ -7,7 +7,7 @@ mod progress;
 mod retry;
 mod status;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
@@ -102,7 +102,7 @@ fn follow_jobs<'a>(
     writes: &mut Writes,
 ) -> Vec<&'a Cached<InferenceJob>> {
     let View { world, now, .. } = view;
-    let mut tasks = HashMap::new();
+    let mut tasks = BTreeMap::new();
     for task in world.tasks.iter() {
         let owner = controller_uid(&*task.object).unwrap_or(uid(&*task.object));
         tasks.insert((owner, task.object.spec.attempt), task);

@@ -18,10 +18,12 @@ const CAUSE_GRACE: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Debug)]
 pub enum Progress {
-    /// No worker has begun it, for the reason given.
+    /// Its worker is on the way. This and the next two say in words what is awaited.
     Starting(String),
-    /// Nor will one until someone mends what is given.
+    /// Its worker cannot start until someone mends something.
     Stuck(String),
+    /// Its worker runs, and has not reported yet.
+    Assigned(String),
     Working,
     Ended(Result<(), Failure>),
 }
@@ -37,7 +39,7 @@ pub fn judge(view: View, cached: &Cached<InferenceTask>) -> Progress {
         },
         Some(verdict) => Progress::Ended(verdict),
         None => match observe(view, task) {
-            Ok(Progress::Starting(why) | Progress::Stuck(why))
+            Ok(Progress::Starting(why) | Progress::Stuck(why) | Progress::Assigned(why))
                 if view.now.duration_since(created(task)) > START_DEADLINE =>
             {
                 let message = format!("no worker began the job within {START_DEADLINE:#}: {why}");
@@ -94,10 +96,16 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
             let why = format!("worker pod {name} cannot start ({reason}): {message}");
             return Ok(Progress::Stuck(why));
         }
-        Some(_) => {}
+        Some(State::Running) => {
+            let why = format!("waiting for the first report from worker pod {name}");
+            return Ok(Progress::Assigned(why));
+        }
+        Some(State::Starting | State::Ended(_)) => {}
     }
-    // One message for every step, so that a cold start costs one write.
-    Ok(Progress::Starting(format!("waiting for worker pod {name}")))
+    // One message for lease, pod and binding, so that they cost the job one write.
+    Ok(Progress::Starting(format!(
+        "waiting for worker pod {name} to start"
+    )))
 }
 
 fn usable_gpu<'a>(view: View<'a>, task: &InferenceTask) -> Result<&'a Gpu, Failure> {

@@ -89,6 +89,7 @@ pub fn fold(
             draft.set_state(Phase::Pending, "WorkerStuck", &why);
             draft.warn_once();
         }
+        Progress::Assigned(why) => draft.set_state(Phase::Running, "Assigned", &why),
         Progress::Working if report.stage == Stage::Loading => {
             let message = format!("fetching and loading the model on {gpus}");
             draft.set_state(Phase::Running, "LoadingModel", &message);

@@ -1,1 +1,10 @@
+//! The real decision logic against a model of the cluster, with no I/O and a clock of our own.
 
+mod chaos;
+mod cluster;
+mod failures;
+mod jobs;
+mod node;
+mod objects;
+mod store;
+mod workers;

@@ -1,0 +1,202 @@
+//! An operator and the API server that it talks to.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceTask, Phase, condition};
+
+use super::node::Behaviour;
+use super::objects;
+use super::store::Store;
+use crate::decide::decide;
+use crate::ledger::Outcome;
+use crate::table::{Id, id};
+use crate::world::{Change, World};
+use crate::write::{Event, Write};
+use crate::{WorkerTemplate, worker};
+
+pub const KINDS: usize = 5;
+
+pub struct Cluster {
+    pub jobs: Store<InferenceJob>,
+    pub tasks: Store<InferenceTask>,
+    pub gpus: Store<Gpu>,
+    pub pods: Store<Pod>,
+    pub nodes: Store<Node>,
+    pub now: Timestamp,
+    pub template: WorkerTemplate,
+    pub world: World,
+    pub behaviour: Behaviour,
+    /// The writes that the API server refuses.
+    pub refuses: fn(&Write) -> bool,
+    /// Each write that it accepted.
+    pub log: Vec<String>,
+    pub events: Vec<Event>,
+}
+
+impl Cluster {
+    /// A cluster with one GPU on each of `nodes`.
+    pub fn new(nodes: &[&str]) -> Self {
+        let mut cluster = Self {
+            jobs: Store::default(),
+            tasks: Store::default(),
+            gpus: Store::default(),
+            pods: Store::default(),
+            nodes: Store::default(),
+            now: "2030-01-01T00:00:00Z".parse().unwrap(),
+            template: objects::template("worker:1"),
+            world: World::default(),
+            behaviour: Behaviour::default(),
+            refuses: |_| false,
+            log: Vec::new(),
+            events: Vec::new(),
+        };
+        for name in nodes {
+            cluster.nodes.create(objects::node(name), cluster.now);
+            cluster.gpus.create(objects::gpu(name), cluster.now);
+        }
+        cluster.restart_operator();
+        cluster
+    }
+
+    pub fn submit(&mut self, job: Id) {
+        self.jobs.create(objects::job(job), self.now);
+    }
+
+    pub fn restart_operator(&mut self) {
+        self.world = World::default();
+        (0..KINDS).for_each(|kind| self.relist(kind));
+    }
+
+    pub fn relist(&mut self, kind: usize) {
+        let change = match kind {
+            0 => Change::Job(self.jobs.relist()),
+            1 => Change::Task(self.tasks.relist()),
+            2 => Change::Gpu(self.gpus.relist()),
+            3 => Change::Pod(self.pods.relist()),
+            _ => Change::Node(self.nodes.relist()),
+        };
+        self.world.apply(change, self.now);
+    }
+
+    /// Shows the operator the next change of one kind, and says whether there was one.
+    pub fn deliver(&mut self, kind: usize) -> bool {
+        let change = match kind {
+            0 => self.jobs.next_delta().map(Change::Job),
+            1 => self.tasks.next_delta().map(Change::Task),
+            2 => self.gpus.next_delta().map(Change::Gpu),
+            3 => self.pods.next_delta().map(Change::Pod),
+            _ => self.nodes.next_delta().map(Change::Node),
+        };
+        change.map(|c| self.world.apply(c, self.now)).is_some()
+    }
+
+    /// The writes that the operator starts now.
+    pub fn decide(&mut self) -> Vec<Arc<Write>> {
+        self.world.forget_old(self.now);
+        let writes = decide(&self.world, &self.template, self.now, 64);
+        let begun = writes.into_iter().map(|w| self.world.begin(w, self.now));
+        begun.collect()
+    }
+
+    /// What the API server does with a write.
+    pub fn execute(&mut self, write: &Write) -> Outcome {
+        if (self.refuses)(write) {
+            return Outcome::Refused("exceeded quota".to_owned());
+        }
+        let outcome = match write {
+            Write::SetStatus { job, status, .. } => {
+                (self.jobs).swap(job, |job| job.status = Some(*status.clone()))
+            }
+            Write::CreateTask(task) => self.tasks.create(InferenceTask::clone(task), self.now),
+            Write::DeleteTask(task) if self.tasks.same(task).is_none() => Outcome::Stale,
+            Write::DeleteTask(task) => self.tasks.remove(id(&**task)),
+            Write::SetHolder(gpu, to) => self.gpus.swap(gpu, |gpu| gpu.spec.holder.clone_from(to)),
+            Write::CreatePod(pod) => self.pods.create(Pod::clone(pod), self.now),
+            Write::BindPod { pod, node } => match self.pods.same(pod).map(worker::state) {
+                Some(worker::State::Unbound) => self.pods.edit(id(&**pod), |pod| {
+                    pod.spec.as_mut().unwrap().node_name = Some(node.clone());
+                }),
+                _ => Outcome::Stale,
+            },
+            Write::DeletePod(pod) if self.pods.same(pod).is_none() => Outcome::Stale,
+            Write::DeletePod(pod) => self.delete_pod(pod),
+        };
+        if outcome == Outcome::Written {
+            self.log.push(write.to_string());
+            if let Write::SetStatus { event, .. } = write {
+                self.events.extend(event.clone());
+            }
+        }
+        outcome
+    }
+
+    /// A pod that may be running stays until its kubelet has stopped it.
+    pub fn delete_pod(&mut self, pod: &Pod) -> Outcome {
+        if !worker::occupies_gpu(self.pods.get(id(pod)).unwrap()) {
+            return self.pods.remove(id(pod));
+        }
+        self.pods.edit(id(pod), |pod| {
+            (pod.metadata.deletion_timestamp).get_or_insert(Time(self.now));
+        })
+    }
+
+    /// Lets everything happen that can without time passing.
+    pub fn settle(&mut self) {
+        for _ in 0..1000 {
+            self.run_nodes();
+            let mut moved = false;
+            for kind in 0..KINDS {
+                while self.deliver(kind) {
+                    moved = true;
+                }
+            }
+            for write in self.decide() {
+                let outcome = self.execute(&write);
+                self.world.ledger.finish(&write.target(), outcome, self.now);
+                moved = true;
+            }
+            if !moved {
+                return;
+            }
+        }
+        panic!("the operator never stops writing: {:?}", self.log.last());
+    }
+
+    pub fn run_for(&mut self, seconds: u32) {
+        self.settle();
+        for _ in 0..seconds {
+            self.now += SignedDuration::from_secs(1);
+            self.settle();
+        }
+    }
+
+    pub fn status(&self, job: Id) -> &InferenceJobStatus {
+        self.jobs.get(job).unwrap().status.as_ref().unwrap()
+    }
+
+    /// Checks the phase, and the reason and part of the message that `kubectl get` shows.
+    #[track_caller]
+    pub fn assert_job(&self, job: Id, phase: Phase, reason: &str, message: &str) {
+        let job = self.jobs.get(job).unwrap();
+        let shown = job.condition(condition::COMPLETE).unwrap();
+        assert_eq!((job.phase(), &*shown.reason), (phase, reason), "{shown:?}");
+        assert!(shown.message.contains(message), "{shown:?}");
+    }
+
+    /// Checks that no task, pod or lease is left.
+    #[track_caller]
+    pub fn assert_empty(&self) {
+        assert_eq!(self.tasks.all(), []);
+        assert_eq!(self.pods.all(), []);
+        assert!(self.gpus.all().iter().all(|gpu| gpu.spec.holder.is_none()));
+    }
+
+    #[track_caller]
+    pub fn only_pod(&self) -> Pod {
+        let [pod] = self.pods.all().try_into().unwrap();
+        pod
+    }
+}

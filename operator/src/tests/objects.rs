@@ -1,0 +1,75 @@
+//! Builders for the objects that the tests start from.
+
+use clap::Parser;
+use k8s_openapi::api::core::v1::{Node, PodStatus};
+use serde_json::{Value, from_value, json};
+use warmset_core::{FinishReason, PromptResult, Report, Requests, Stage, Usage};
+use warmset_crds::{Gpu, GpuStatus, InferenceJob};
+
+use crate::WorkerTemplate;
+
+pub const MODEL: &str = "hf://org/model";
+
+pub fn try_template(image: &str, resources: &str) -> Result<WorkerTemplate, clap::Error> {
+    #[derive(Parser)]
+    struct Args {
+        #[command(flatten)]
+        template: WorkerTemplate,
+    }
+    let tolerations = r#"--worker-tolerations=[{"key": "gpu", "operator": "Exists"}]"#;
+    let (image, resources) = (["--worker-image", image], ["--worker-resources", resources]);
+    let args = [["operator", tolerations], image, resources];
+    Args::try_parse_from(args.concat()).map(|args| args.template)
+}
+
+pub fn template(image: &str) -> WorkerTemplate {
+    try_template(image, r#"{"limits": {"memory": "1Gi"}}"#).unwrap()
+}
+
+pub fn node(name: &str) -> Node {
+    let status = json!({
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "allocatable": {"warmset.dev/gpu-0": "1"},
+    });
+    from_value(json!({"metadata": {"name": name}, "spec": {}, "status": status})).unwrap()
+}
+
+pub fn gpu(node: &str) -> Gpu {
+    Gpu {
+        status: Some(GpuStatus::default()),
+        ..Gpu::in_slot(node, 0)
+    }
+}
+
+pub fn job((namespace, name): (&str, &str)) -> InferenceJob {
+    let spec = json!({"model": {"uri": MODEL}, "input": {"prompts": ["question"]}});
+    from_value(json!({"metadata": {"namespace": namespace, "name": name}, "spec": spec})).unwrap()
+}
+
+/// The status of a pod whose container is in `state`.
+pub fn pod_status(phase: &str, state: &Value) -> PodStatus {
+    let container = json!({"name": "worker", "state": state});
+    from_value(json!({"phase": phase, "containerStatuses": [container]})).unwrap()
+}
+
+pub fn answered() -> Report {
+    Report {
+        stage: Stage::Finished,
+        requests: Requests {
+            total: 1,
+            completed: 1,
+            failed: 0,
+        },
+        usage: Usage {
+            prompt_tokens: 3,
+            completion_tokens: 5,
+            gpu_seconds: 0.25,
+        },
+        results: vec![PromptResult::answered(
+            0,
+            "answer".into(),
+            FinishReason::Stop,
+        )],
+        ..Report::default()
+    }
+}
