@@ -1,1 +1,38 @@
 //! Language-model inference on CUDA and CPU.
+//!
+//! The engine reads a model from a local folder and knows nothing of where it came from.
+//!
+//! ```text
+//! Request ─▶ text ─▶ schedule ─▶ Batch ─▶ model (Llama) ─▶ Backend: cpu | cuda
+//!                       ▲                                     │
+//! Completion ◀─ text ◀──┴──────────── one token a sequence ◀──┘
+//! ```
+//!
+//! A caller submits requests while [`Engine::has_room`], and calls [`Engine::step`] until
+//! [`Engine::is_idle`]. Requests join and leave the running batch at any step.
+
+#![expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_precision_loss,
+    reason = "every dimension is checked against a limit far below 2^24 when a model is read"
+)]
+
+mod answer;
+mod backend;
+mod cpu;
+mod cuda;
+mod device;
+mod engine;
+mod error;
+mod model;
+mod request;
+mod sampling;
+mod schedule;
+mod text;
+
+pub use device::{Device, default_threads};
+pub use engine::Engine;
+pub use error::{DeviceError, LoadError, RequestError};
+pub use model::files::{CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE};
+pub use model::{check_config, weight_files};
+pub use request::{Candidate, Completion, FinishReason, Message, Prompt, Request, TokenLogprobs};

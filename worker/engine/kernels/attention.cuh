@@ -1,0 +1,64 @@
+// What the attention kernels share.
+//
+// The cache holds, for each page and KV head, keys as [token][dimension] and then values as
+// [dimension][token], in F16. A span's queries for one KV head are numbered token by token, then
+// head by head within the group.
+#pragma once
+#include "numbers.cuh"
+
+constexpr int PAGE_TOKENS = 32, TILE_QUERIES = 16, MAX_HEAD_DIM = 256;
+
+// Lower than any score, yet safe to subtract from itself.
+constexpr float NO_SCORE = -1e30f;
+
+// Up to TILE_QUERIES queries of one span.
+struct QueryTile {
+  int first_row;
+  int first_position;
+  int first_page;
+  int first_query;
+  int queries;
+};
+
+struct Query {
+  int row;
+  int head;
+  int keys_seen;
+};
+
+struct Attention {
+  float* qkv;
+  u16* cache;
+  void* out;
+  float* partials;  // For each query and split: its weighted values, highest score and total weight.
+  const float* frequencies;
+  const u32* positions;
+  const u32* slots;
+  const QueryTile* tiles;
+  const u32* page_table;
+  int tile_count;
+  int splits;  // Parts that each tile's pages are cut into.
+  int query_heads;
+  int kv_heads;
+  int dim;
+  float scale;
+  Precision precision;
+  int padding;
+
+  DEVICE float* head_of(int row, int head) const {
+    return qkv + (u64(row) * (query_heads + 2 * kv_heads) + head) * dim;
+  }
+
+  DEVICE u16* keys_of(u32 page, int kv_head) const {
+    return cache + (u64(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS * dim;
+  }
+
+  DEVICE u64 index_of(Query query) const { return u64(query.row) * query_heads + query.head; }
+
+  // Places past the tile's end repeat its last query.
+  DEVICE Query query(const QueryTile& tile, int kv_head, int place) const {
+    const int group = query_heads / kv_heads, number = tile.first_query + min(place, tile.queries - 1);
+    const int token = number / group;
+    return {tile.first_row + token, kv_head * group + number % group, tile.first_position + token + 1};
+  }
+};

@@ -1,0 +1,78 @@
+//! One layer's keys and values, laid out as panels for `tile::accumulate`.
+
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+use super::buffer::{Buffer, Rows};
+use super::simd::MAX_PANEL;
+use crate::DeviceError;
+use crate::model::config::Heads;
+use crate::schedule::{Batch, PAGE_TOKENS};
+
+/// For each page and head: keys as `[dimension][token]`, then values as `[token][dimension]`.
+pub(crate) struct KvCache {
+    items: Buffer<u16>,
+    heads: Heads,
+}
+
+impl KvCache {
+    pub(super) fn new(heads: Heads, pages: usize) -> Result<Self, DeviceError> {
+        let items = Buffer::zeroed(pages * Self::page_bytes(heads) / 2)?;
+        Ok(Self { items, heads })
+    }
+
+    pub(super) fn page_bytes(heads: Heads) -> usize {
+        2 * heads.kv * Self::head_items(heads)
+    }
+
+    /// A token's values are padded to whole panels.
+    pub(super) fn value_stride(heads: Heads) -> usize {
+        heads.dim.next_multiple_of(MAX_PANEL)
+    }
+
+    fn head_items(heads: Heads) -> usize {
+        PAGE_TOKENS * (heads.dim + Self::value_stride(heads))
+    }
+
+    fn range(&self, page: usize, head: usize) -> std::ops::Range<usize> {
+        let items = Self::head_items(self.heads);
+        let start = (page * self.heads.kv + head) * items;
+        start..start + items
+    }
+
+    #[inline]
+    pub(super) fn keys_and_values(&self, page: u32, head: usize) -> (&[u16], &[u16]) {
+        self.items[self.range(page as usize, head)].split_at(PAGE_TOKENS * self.heads.dim)
+    }
+
+    /// Caches the keys and values of each row of `qkv`.
+    pub(super) fn store(&mut self, batch: &Batch, qkv: &Rows) {
+        let (heads, value_stride) = (self.heads, Self::value_stride(self.heads));
+        let mut halves = vec![0_u16; 2 * heads.kv_width()];
+        for (row, &slot) in batch.slots.iter().enumerate() {
+            let floats = &qkv.row(row)[heads.query_width()..];
+            halves
+                .reinterpret_cast_mut::<f16>()
+                .convert_from_f32_slice(floats);
+            // Attention multiplies a page's stale tail by zero, so nothing in it may be infinite.
+            for half in &mut halves {
+                *half = (*half & 0x8000) | (*half & 0x7fff).min(f16::MAX.to_bits());
+            }
+            let (page, token) = (slot as usize / PAGE_TOKENS, slot as usize % PAGE_TOKENS);
+            let (keys, values) = halves.split_at(heads.kv_width());
+            for (head, (key, value)) in keys
+                .chunks(heads.dim)
+                .zip(values.chunks(heads.dim))
+                .enumerate()
+            {
+                let range = self.range(page, head);
+                let (page_keys, page_values) =
+                    self.items[range].split_at_mut(PAGE_TOKENS * heads.dim);
+                for (dimension, &half) in page_keys.chunks_exact_mut(PAGE_TOKENS).zip(key) {
+                    dimension[token] = half;
+                }
+                page_values[token * value_stride..][..heads.dim].copy_from_slice(value);
+            }
+        }
+    }
+}

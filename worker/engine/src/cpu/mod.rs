@@ -1,0 +1,231 @@
+//! The CPU back end. Weights stay in their stored precision, and all arithmetic is `f32`.
+
+#![expect(
+    unsafe_code,
+    reason = "vector instructions, and threads that write parts of one buffer"
+)]
+#![expect(clippy::inline_always, reason = "see `simd::Simd`")]
+
+mod attention;
+mod buffer;
+mod cache;
+mod matmul;
+mod matrix;
+mod pool;
+mod simd;
+mod tile;
+
+use std::num::NonZeroUsize;
+
+pub(crate) use simd::InstructionSet;
+
+use self::buffer::Rows;
+use self::cache::KvCache;
+use self::matmul::{Finish, multiply};
+use self::matrix::Matrix;
+use self::pool::Pool;
+use crate::backend::{Backend, OpResult, Select};
+use crate::model::config::Config;
+use crate::model::weights::Tensor;
+use crate::schedule::{Batch, StepLimits};
+use crate::{DeviceError, LoadError};
+
+/// The most that the KV cache grows to. Only pages that have been used take memory.
+const KV_BYTES: usize = 1 << 30;
+
+/// Rows of a cheap operation that are worth handing to another thread.
+const ROWS_PER_TASK: usize = 8;
+
+pub(crate) struct Cpu {
+    pool: Pool,
+    instructions: InstructionSet,
+    config: Config,
+    /// The sine and cosine of each frequency, for each token of the step.
+    rotations: Vec<(f32, f32)>,
+    allocated_bytes: usize,
+}
+
+impl Cpu {
+    pub(crate) fn new(
+        instructions: InstructionSet,
+        threads: NonZeroUsize,
+        config: &Config,
+    ) -> Self {
+        Self {
+            pool: Pool::new(threads),
+            instructions,
+            config: config.clone(),
+            rotations: Vec::new(),
+            allocated_bytes: 0,
+        }
+    }
+
+    fn cores(&self) -> (&Pool, InstructionSet) {
+        (&self.pool, self.instructions)
+    }
+
+    fn for_each_row(&self, rows: usize, out: &mut Rows, task: impl Fn(usize, &mut [f32]) + Sync) {
+        let Rows { width, stride, .. } = *out;
+        let values = &mut out.values[..rows * stride];
+        self.pool
+            .for_each_chunk(values, ROWS_PER_TASK * stride, |chunk, values| {
+                for (row, values) in values.chunks_mut(stride).enumerate() {
+                    task(chunk * ROWS_PER_TASK + row, &mut values[..width]);
+                }
+            });
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+    type Floats = Rows;
+    type Operand = Rows;
+    type KvCache = KvCache;
+
+    const LIMITS: StepLimits = StepLimits {
+        tokens: 256,
+        sequences: 48,
+    };
+
+    fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix, LoadError> {
+        Matrix::stacked(&self.pool, self.instructions.lanes(), parts)
+            .inspect(|matrix| self.allocated_bytes += matrix.packed.len())
+    }
+
+    fn gated_matrix(&mut self, gate_and_up: &[Tensor; 2]) -> Result<Matrix, LoadError> {
+        Matrix::gated(&self.pool, self.instructions.lanes(), gate_and_up)
+            .inspect(|matrix| self.allocated_bytes += matrix.packed.len())
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
+        self.allocated_bytes += size_of_val(values);
+        Ok(values.to_vec())
+    }
+
+    fn floats(&mut self, rows: usize, width: usize) -> Result<Rows, DeviceError> {
+        Rows::zeroed(rows, width).inspect(|rows| self.allocated_bytes += size_of_val(&*rows.values))
+    }
+
+    fn operand(&mut self, rows: usize, width: usize) -> Result<Rows, DeviceError> {
+        self.floats(rows, width)
+    }
+
+    fn kv_pages_available(&self) -> Result<usize, DeviceError> {
+        Ok(KV_BYTES / (self.config.layers * KvCache::page_bytes(self.config.heads)))
+    }
+
+    fn kv_cache(&mut self, pages: usize) -> Result<KvCache, DeviceError> {
+        self.allocated_bytes += pages * KvCache::page_bytes(self.config.heads);
+        KvCache::new(self.config.heads, pages)
+    }
+
+    fn allocated_bytes(&self) -> usize {
+        self.allocated_bytes
+    }
+
+    fn run(&mut self, batch: &Batch, pass: impl FnOnce(&Self) -> OpResult) -> OpResult {
+        self.rotations.clear();
+        for &position in &batch.positions {
+            let frequencies = self.config.rope_frequencies.iter();
+            self.rotations
+                .extend(frequencies.map(|frequency| (position as f32 * frequency).sin_cos()));
+        }
+        pass(self)
+    }
+
+    fn embed(&self, batch: &Batch, table: &Matrix, out: &mut Rows) -> OpResult {
+        self.for_each_row(batch.tokens.len(), out, |row, out| {
+            table.read_row(batch.tokens[row] as usize, out);
+        });
+        Ok(())
+    }
+
+    fn rms_norm(
+        &self,
+        batch: &Batch,
+        select: Select,
+        x: &Rows,
+        scale: &Vec<f32>,
+        out: &mut Rows,
+    ) -> OpResult {
+        let rows = match select {
+            Select::AllTokens => batch.tokens.len(),
+            Select::Outputs => batch.outputs.len(),
+        };
+        self.for_each_row(rows, out, |row, out| {
+            let x = x.row(match select {
+                Select::AllTokens => row,
+                Select::Outputs => batch.outputs[row] as usize,
+            });
+            let factor = (mean_square(x) + self.config.norm_epsilon).sqrt().recip();
+            for ((out, x), scale) in out.iter_mut().zip(x).zip(scale) {
+                *out = x * factor * scale;
+            }
+        });
+        Ok(())
+    }
+
+    fn project(&self, rows: usize, x: &Rows, w: &Matrix, out: &mut Rows) -> OpResult {
+        multiply(self.cores(), rows, x, w, Finish::Store, out);
+        Ok(())
+    }
+
+    fn project_add(&self, rows: usize, x: &Rows, w: &Matrix, out: &mut Rows) -> OpResult {
+        multiply(self.cores(), rows, x, w, Finish::Add, out);
+        Ok(())
+    }
+
+    fn project_gated(&self, rows: usize, x: &Rows, w: &Matrix, out: &mut Rows) -> OpResult {
+        multiply(self.cores(), rows, x, w, Finish::Gate, out);
+        Ok(())
+    }
+
+    fn attend(
+        &self,
+        batch: &Batch,
+        qkv: &mut Rows,
+        cache: &mut KvCache,
+        out: &mut Rows,
+    ) -> OpResult {
+        let heads = self.config.heads;
+        let pairs = heads.dim / 2;
+        self.for_each_row(batch.tokens.len(), qkv, |row, qkv| {
+            let rotations = &self.rotations[row * pairs..][..pairs];
+            for head in qkv.chunks_exact_mut(heads.dim).take(heads.query + heads.kv) {
+                let (low, high) = head.split_at_mut(pairs);
+                for ((a, b), &(sin, cos)) in low.iter_mut().zip(high).zip(rotations) {
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            }
+        });
+        cache.store(batch, qkv);
+        attention::attend(self.cores(), heads, batch, qkv, cache, out);
+        Ok(())
+    }
+
+    fn sample(&mut self, batch: &Batch, logits: &Rows) -> Result<Vec<u32>, DeviceError> {
+        let mut tokens = vec![0; batch.draws.len()];
+        self.pool.for_each_chunk(&mut tokens, 1, |row, token| {
+            token[0] = batch.draws[row].token(logits.row(row));
+        });
+        Ok(tokens)
+    }
+
+    fn read_row(&self, floats: &Rows, row: usize) -> Result<Vec<f32>, DeviceError> {
+        Ok(floats.row(row).to_vec())
+    }
+}
+
+fn mean_square(values: &[f32]) -> f32 {
+    // Separate lanes let the compiler use vectors.
+    let mut lanes = [0.0; 16];
+    let (chunks, rest) = values.as_chunks::<16>();
+    for chunk in chunks {
+        for (lane, value) in lanes.iter_mut().zip(chunk) {
+            *lane += value * value;
+        }
+    }
+    let rest = rest.iter().map(|value| value * value);
+    lanes.into_iter().chain(rest).sum::<f32>() / values.len() as f32
+}

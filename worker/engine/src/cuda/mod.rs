@@ -1,0 +1,318 @@
+//! The CUDA back end. The driver is loaded at run time, and nothing else of CUDA is needed.
+//!
+//! Weights stay in their stored precision, and what is multiplied by them is rounded to it. Sums
+//! and the residual stream are `f32`. The kernels are in `kernels/`.
+
+#![expect(unsafe_code, reason = "calls into the CUDA driver")]
+
+mod args;
+mod attention;
+mod error;
+mod gpu;
+mod matmul;
+mod memory;
+mod step;
+mod stream;
+mod upload;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub(crate) use gpu::{Gpu, uuids};
+
+use self::args::{Finish, precision_code};
+use self::attention::Attention;
+use self::gpu::Kernel;
+use self::matmul::{Matmul, Matrix};
+use self::memory::Memory;
+use self::step::{Layout, StepData};
+use self::stream::{Graph, Stream};
+use self::upload::Uploader;
+use crate::backend::{Backend, OpResult, Select};
+use crate::model::config::Config;
+use crate::model::weights::{Precision, Tensor};
+use crate::schedule::{Batch, PAGE_TOKENS, StepLimits};
+use crate::{DeviceError, LoadError};
+
+/// The share of free memory that the KV cache may take. The rest is for the driver's own needs.
+const KV_PERCENT_OF_FREE: usize = 85;
+const MAX_KV_PAGES: usize = 1 << 16;
+
+/// Recording costs about as much as this many small steps save, so a layout must first recur.
+const STEPS_BEFORE_RECORDING: usize = 4;
+const MAX_GRAPHS: usize = 64;
+
+pub(crate) struct RowBuffer {
+    memory: Memory,
+    width: usize,
+}
+
+pub(crate) struct Cuda {
+    gpu: Arc<Gpu>,
+    stream: Stream,
+    config: Config,
+    precision: Precision,
+    embed: Kernel,
+    rms_norm: Kernel,
+    sample: Kernel,
+    matmul: Matmul,
+    attention: Attention,
+    step: StepData,
+    drawn_tokens: Memory,
+    graphs: HashMap<Layout, Graph>,
+    steps_with_this_layout: usize,
+    /// Held only while weights are loaded.
+    uploader: Option<Uploader>,
+    allocated_bytes: usize,
+}
+
+impl Cuda {
+    pub(crate) fn new(
+        gpu: &Arc<Gpu>,
+        config: &Config,
+        precision: Precision,
+    ) -> Result<Self, LoadError> {
+        let widths = [
+            config.hidden,
+            config.intermediate,
+            config.heads.query_width(),
+        ];
+        if let Some(width) = widths.iter().find(|width| !width.is_multiple_of(8)) {
+            return Err(LoadError::Unsupported(format!(
+                "the model has a layer {width} wide, and a GPU needs multiples of 8; run it on the CPU"
+            )));
+        }
+        let stream = Stream::new(gpu)?;
+        let attention = Attention::new(gpu, &stream, config, precision)?;
+        let step = StepData::new(gpu, Self::LIMITS, config.heads, MAX_KV_PAGES)?;
+        let drawn_tokens = Memory::new(gpu, Self::LIMITS.sequences * size_of::<u32>())?;
+        Ok(Self {
+            gpu: Arc::clone(gpu),
+            stream,
+            config: config.clone(),
+            precision,
+            embed: gpu.kernel("embed", 0)?,
+            rms_norm: gpu.kernel("rms_norm", 0)?,
+            sample: gpu.kernel("sample", 0)?,
+            matmul: Matmul::new(gpu, precision)?,
+            allocated_bytes: attention.allocated_bytes() + step.memory.bytes + drawn_tokens.bytes,
+            attention,
+            step,
+            drawn_tokens,
+            graphs: HashMap::new(),
+            steps_with_this_layout: 0,
+            uploader: None,
+        })
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Memory, DeviceError> {
+        Memory::new(&self.gpu, bytes).inspect(|_| self.allocated_bytes += bytes)
+    }
+
+    fn rows(
+        &mut self,
+        rows: usize,
+        width: usize,
+        item_bytes: usize,
+    ) -> Result<RowBuffer, DeviceError> {
+        let memory = self.allocate(rows * width * item_bytes)?;
+        Ok(RowBuffer { memory, width })
+    }
+
+    fn page_bytes(&self) -> usize {
+        2 * PAGE_TOKENS * self.config.heads.kv_width() * size_of::<u16>()
+    }
+}
+
+/// Whole warps for a row, at `items` a thread where `most` threads allow.
+fn threads_for(width: usize, items: usize, most: usize) -> usize {
+    width.div_ceil(items).next_multiple_of(32).min(most)
+}
+
+impl Backend for Cuda {
+    type Matrix = Matrix;
+    type Vector = Memory;
+    type Floats = RowBuffer;
+    type Operand = RowBuffer;
+    type KvCache = Memory;
+
+    const LIMITS: StepLimits = StepLimits {
+        tokens: 2048,
+        sequences: 256,
+    };
+
+    fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix, LoadError> {
+        let memory = self.allocate(parts.iter().map(Tensor::bytes).sum())?;
+        let uploader = self
+            .uploader
+            .take()
+            .map_or_else(|| Uploader::new(&self.gpu), Ok)?;
+        self.uploader.insert(uploader).upload(parts, &memory)?;
+        Ok(Matrix {
+            memory,
+            outputs: parts.iter().map(|part| part.rows).sum(),
+            inputs: parts[0].columns,
+        })
+    }
+
+    fn gated_matrix(&mut self, gate_and_up: &[Tensor; 2]) -> Result<Matrix, LoadError> {
+        self.matrix(gate_and_up)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Memory, DeviceError> {
+        let memory = self.allocate(size_of_val(values))?;
+        self.stream.upload(values, &memory, 0).map(|()| memory)
+    }
+
+    fn floats(&mut self, rows: usize, width: usize) -> Result<RowBuffer, DeviceError> {
+        self.rows(rows, width, size_of::<f32>())
+    }
+
+    fn operand(&mut self, rows: usize, width: usize) -> Result<RowBuffer, DeviceError> {
+        self.rows(rows, width, self.precision.bytes())
+    }
+
+    fn kv_pages_available(&self) -> Result<usize, DeviceError> {
+        let bytes = self.gpu.free_bytes()? / 100 * KV_PERCENT_OF_FREE;
+        Ok(MAX_KV_PAGES.min(bytes / (self.config.layers * self.page_bytes())))
+    }
+
+    fn kv_cache(&mut self, pages: usize) -> Result<Memory, DeviceError> {
+        // The cache is sized last, after the weights.
+        self.uploader = None;
+        let memory = self.allocate(pages * self.page_bytes())?;
+        self.stream.zero(&memory).map(|()| memory)
+    }
+
+    fn allocated_bytes(&self) -> usize {
+        self.allocated_bytes
+    }
+
+    fn run(&mut self, batch: &Batch, pass: impl FnOnce(&Self) -> OpResult) -> OpResult {
+        self.gpu.bind()?;
+        let previous = self.step.layout;
+        self.step.send(&self.stream, batch)?;
+        let layout = self.step.layout;
+        self.steps_with_this_layout = if layout == previous {
+            self.steps_with_this_layout + 1
+        } else {
+            1
+        };
+        if !self.graphs.contains_key(&layout) {
+            if self.steps_with_this_layout < STEPS_BEFORE_RECORDING {
+                return pass(self);
+            }
+            if self.graphs.len() == MAX_GRAPHS {
+                self.graphs.clear();
+            }
+            let graph = self.stream.record(|| pass(self))?;
+            self.graphs.insert(layout, graph);
+        }
+        self.stream.replay(&self.graphs[&layout])
+    }
+
+    fn embed(&self, batch: &Batch, table: &Matrix, out: &mut RowBuffer) -> OpResult {
+        let args = args::Embed {
+            tokens: self.step.layout.tokens,
+            table: table.memory.address,
+            out: out.memory.address,
+            width: out.width as u32,
+            precision: precision_code(self.precision),
+        };
+        self.stream.launch(
+            self.embed,
+            [batch.tokens.len(), 1, 1],
+            threads_for(out.width, 4, 512),
+            args,
+        )
+    }
+
+    fn rms_norm(
+        &self,
+        batch: &Batch,
+        select: Select,
+        x: &RowBuffer,
+        scale: &Memory,
+        out: &mut RowBuffer,
+    ) -> OpResult {
+        let (rows, selected_rows) = match select {
+            Select::AllTokens => (batch.tokens.len(), 0),
+            Select::Outputs => (batch.outputs.len(), self.step.layout.outputs),
+        };
+        let args = args::Norm {
+            x: x.memory.address,
+            selected_rows,
+            scale: scale.address,
+            out: out.memory.address,
+            width: x.width as u32,
+            epsilon: self.config.norm_epsilon,
+            precision: precision_code(self.precision),
+            padding: 0,
+        };
+        self.stream.launch(
+            self.rms_norm,
+            [rows, 1, 1],
+            threads_for(x.width, 4, 1024),
+            args,
+        )
+    }
+
+    fn project(&self, rows: usize, x: &RowBuffer, w: &Matrix, out: &mut RowBuffer) -> OpResult {
+        self.matmul
+            .launch(&self.stream, rows, &x.memory, w, Finish::Store, &out.memory)
+    }
+
+    fn project_add(&self, rows: usize, x: &RowBuffer, w: &Matrix, out: &mut RowBuffer) -> OpResult {
+        self.matmul
+            .launch(&self.stream, rows, &x.memory, w, Finish::Add, &out.memory)
+    }
+
+    fn project_gated(
+        &self,
+        rows: usize,
+        x: &RowBuffer,
+        w: &Matrix,
+        out: &mut RowBuffer,
+    ) -> OpResult {
+        self.matmul
+            .launch(&self.stream, rows, &x.memory, w, Finish::Gate, &out.memory)
+    }
+
+    fn attend(
+        &self,
+        batch: &Batch,
+        qkv: &mut RowBuffer,
+        cache: &mut Memory,
+        out: &mut RowBuffer,
+    ) -> OpResult {
+        let (step, rows) = (&self.step.layout, batch.tokens.len());
+        self.attention
+            .launch(&self.stream, step, rows, &qkv.memory, cache, &out.memory)
+    }
+
+    fn sample(&mut self, batch: &Batch, logits: &RowBuffer) -> Result<Vec<u32>, DeviceError> {
+        let rows = batch.outputs.len();
+        if rows == 0 {
+            return Ok(Vec::new());
+        }
+        let args = args::Sample {
+            logits: logits.memory.address,
+            draws: self.step.layout.draws,
+            tokens: self.drawn_tokens.address,
+            vocab: logits.width as u32,
+            padding: 0,
+        };
+        self.stream.launch(
+            self.sample,
+            [rows, 1, 1],
+            threads_for(logits.width, 8, 1024),
+            args,
+        )?;
+        self.stream.download(&self.drawn_tokens, 0, rows)
+    }
+
+    fn read_row(&self, floats: &RowBuffer, row: usize) -> Result<Vec<f32>, DeviceError> {
+        self.stream
+            .download(&floats.memory, row * floats.width, floats.width)
+    }
+}

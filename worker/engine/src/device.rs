@@ -1,0 +1,59 @@
+//! Where a model runs.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use crate::DeviceError;
+use crate::cpu::InstructionSet;
+use crate::cuda::Gpu;
+
+/// A processor or a GPU. It outlives the models loaded on it, and is cheap to clone.
+#[derive(Clone)]
+pub struct Device(pub(crate) Kind);
+
+#[derive(Clone)]
+pub(crate) enum Kind {
+    Cpu(InstructionSet, NonZeroUsize),
+    Cuda(Arc<Gpu>),
+}
+
+impl Device {
+    /// This machine's processor, with the widest vector instructions that it has.
+    pub fn cpu(threads: NonZeroUsize) -> Self {
+        Self(Kind::Cpu(InstructionSet::widest(), threads))
+    }
+
+    /// Opens a CUDA context on a GPU, and loads the kernels.
+    pub fn cuda(ordinal: usize) -> Result<Self, DeviceError> {
+        Gpu::open(ordinal).map(|gpu| Self(Kind::Cuda(Arc::new(gpu))))
+    }
+
+    /// The UUID (`GPU-…`, as NVML writes it) of each GPU that CUDA shows, by ordinal.
+    pub fn cuda_uuids() -> Result<Vec<String>, DeviceError> {
+        crate::cuda::uuids()
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Cpu(instructions, threads) => {
+                let plural = if threads.get() == 1 { "" } else { "s" };
+                write!(f, "CPU ({}, {threads} thread{plural})", instructions.name())
+            }
+            Kind::Cuda(gpu) => f.write_str(gpu.name()),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// As many threads as this process's affinity mask and its cgroup's CPU limit allow.
+pub fn default_threads() -> NonZeroUsize {
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+}

@@ -1,0 +1,89 @@
+//! What can go wrong, sorted by whose fault it is: the model's, the request's or the device's.
+
+use std::io;
+
+/// Why a model cannot be loaded.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    /// A sound model of a kind that this engine does not run.
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("{file} is damaged: {problem}; replace it with a whole copy")]
+    Corrupt { file: String, problem: String },
+    #[error(
+        "the model has no {file}; it needs config.json, tokenizer.json and safetensors weights, \
+         as transformers saves them"
+    )]
+    Missing { file: String },
+    #[error("cannot read {file}: {error}")]
+    Io { file: String, error: io::Error },
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}
+
+impl LoadError {
+    pub(crate) fn corrupt(file: &str, problem: impl std::fmt::Display) -> Self {
+        Self::Corrupt {
+            file: file.to_owned(),
+            problem: problem.to_string(),
+        }
+    }
+
+    pub(crate) fn io(file: &str, error: io::Error) -> Self {
+        let file = file.to_owned();
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::Missing { file },
+            _ => Self::Io { file, error },
+        }
+    }
+}
+
+/// Why one request is refused. Other requests are not affected. No message quotes the prompt.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum RequestError {
+    #[error(
+        "the prompt has {prompt_tokens} tokens and the answer may take {max_tokens}, but the \
+         model's context holds {context_length}; shorten the prompt or ask for fewer tokens"
+    )]
+    PromptTooLong {
+        prompt_tokens: usize,
+        max_tokens: usize,
+        context_length: usize,
+    },
+    /// So far over the context that its tokens were not counted.
+    #[error(
+        "the prompt has {prompt_bytes} bytes, far more than the model's context of \
+         {context_length} tokens holds; shorten the prompt"
+    )]
+    PromptTooLarge {
+        prompt_bytes: usize,
+        context_length: usize,
+    },
+    #[error("{param} {message}")]
+    Invalid {
+        param: &'static str,
+        message: String,
+    },
+    /// The model has no chat template, or its template refuses these messages.
+    #[error("{0}")]
+    Template(String),
+}
+
+/// Why a device cannot go on.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum DeviceError {
+    /// There is no NVIDIA driver, or it shows no such GPU.
+    #[error("{0}")]
+    NoDriver(String),
+    /// The device is sound, and works again once memory is freed.
+    #[error("out of memory on {device}: {detail}; choose a smaller model or a larger device")]
+    OutOfMemory { device: String, detail: String },
+    /// Every later CUDA call in this process will fail, so the process must exit.
+    #[error("{0}; the CUDA context is lost, and only a new process can use this GPU")]
+    Poisoned(String),
+    #[error("{0}")]
+    Failed(String),
+    /// The fault is in the weights, not in the device.
+    #[error("the model's output is not a number, so its weights are damaged; replace them")]
+    NotANumber,
+}

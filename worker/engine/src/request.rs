@@ -1,0 +1,121 @@
+//! What a caller asks for, and what it gets back.
+
+use crate::RequestError;
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: usize = 20;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Prompt {
+    /// Rendered with the model's chat template. A special token's name in a message is plain text.
+    Chat(Vec<Message>),
+    /// Continued as it is. A special token's name stands for that token.
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Request {
+    pub prompt: Prompt,
+    /// `None` runs to the end of the context.
+    pub max_tokens: Option<usize>,
+    /// Zero always takes the likeliest token.
+    pub temperature: f32,
+    pub top_p: f32,
+    /// `None` draws a fresh seed.
+    pub seed: Option<u64>,
+    /// The answer ends before the first of these.
+    pub stop: Vec<String>,
+    /// Report each token's log-probability, with this many of the likeliest alternatives.
+    pub top_logprobs: Option<usize>,
+    /// Go on past the model's end-of-text token, for answers of a known length.
+    pub ignore_eos: bool,
+}
+
+impl Request {
+    /// A request for the likeliest answer, of any length.
+    pub fn greedy(prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            max_tokens: None,
+            temperature: 0.0,
+            top_p: 1.0,
+            seed: None,
+            stop: Vec::new(),
+            top_logprobs: None,
+            ignore_eos: false,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), RequestError> {
+        let invalid = |param, message: String| Err(RequestError::Invalid { param, message });
+        if self.max_tokens == Some(0) {
+            return invalid("max_tokens", "must be at least 1".into());
+        }
+        if !(0.0..=2.0).contains(&self.temperature) {
+            return invalid("temperature", "must be from 0 to 2".into());
+        }
+        if !(0.0..=1.0).contains(&self.top_p) {
+            return invalid("top_p", "must be from 0 to 1".into());
+        }
+        if self.stop.len() > MAX_STOPS {
+            return invalid("stop", format!("may list at most {MAX_STOPS} strings"));
+        }
+        let fits = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        if !self.stop.iter().all(fits) {
+            return invalid(
+                "stop",
+                format!("strings must have 1 to {MAX_STOP_BYTES} bytes"),
+            );
+        }
+        if self.top_logprobs > Some(MAX_TOP_LOGPROBS) {
+            return invalid(
+                "top_logprobs",
+                format!("must be at most {MAX_TOP_LOGPROBS}"),
+            );
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FinishReason {
+    /// The model ended its answer, or wrote a stop string.
+    Stop,
+    /// The answer reached `max_tokens` or the end of the context.
+    Length,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Candidate {
+    pub id: u32,
+    pub text: String,
+    /// From the model's own distribution, before temperature and top-p.
+    pub logprob: f32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TokenLogprobs {
+    pub chosen: Candidate,
+    /// Likeliest first.
+    pub top: Vec<Candidate>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Completion {
+    pub id: u64,
+    pub text: String,
+    pub finish_reason: FinishReason,
+    pub prompt_tokens: usize,
+    /// Every token generated, with the end-of-text token or the stop string's.
+    pub tokens: Vec<u32>,
+    /// One for each of `tokens`, if the request asked.
+    pub logprobs: Vec<TokenLogprobs>,
+}

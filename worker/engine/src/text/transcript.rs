@@ -1,0 +1,70 @@
+//! An answer's text, decoded a few tokens at a time.
+
+use super::Codec;
+
+/// Enough of a prompt to hold one whole character, however it was split into tokens.
+const CONTEXT_TOKENS: usize = 4;
+
+/// A token's text depends on its neighbours, so new tokens are decoded together with the ones
+/// before them, whose own text is then taken off.
+pub(crate) struct Transcript {
+    text: String,
+    context_start: usize,
+    /// Tokens before this are in `text`, or are the prompt's.
+    decoded_end: usize,
+}
+
+impl Transcript {
+    /// An answer that continues its prompt keeps the space that its first word starts with.
+    pub(crate) fn new(prompt_tokens: usize, continues_prompt: bool) -> Self {
+        let context = if continues_prompt { CONTEXT_TOKENS } else { 0 };
+        Self {
+            text: String::new(),
+            context_start: prompt_tokens.saturating_sub(context),
+            decoded_end: prompt_tokens,
+        }
+    }
+
+    /// Whether the text now holds a stop string. If so, it is cut there.
+    pub(crate) fn reaches_stop(&mut self, tokens: &[u32], stops: &[String], codec: &Codec) -> bool {
+        // With nothing to look for, decoding waits until the end.
+        let Some(longest) = stops.iter().map(String::len).max() else {
+            return false;
+        };
+        let settled = self.text.len();
+        self.text.push_str(&self.pending(tokens, codec));
+        let from = self
+            .text
+            .floor_char_boundary(settled.saturating_sub(longest));
+        let found = stops
+            .iter()
+            .filter_map(|stop| self.text[from..].find(stop))
+            .min();
+        if let Some(offset) = found {
+            self.text.truncate(from + offset);
+            self.decoded_end = tokens.len();
+        } else if self.text.ends_with(char::REPLACEMENT_CHARACTER) {
+            // The rest of this character may be in the next token.
+            self.text.truncate(settled);
+        } else if self.text.len() > settled {
+            (self.context_start, self.decoded_end) = (self.decoded_end, tokens.len());
+        }
+        found.is_some()
+    }
+
+    pub(crate) fn finish(self, tokens: &[u32], codec: &Codec) -> String {
+        let pending = self.pending(tokens, codec);
+        self.text + &pending
+    }
+
+    fn pending(&self, tokens: &[u32], codec: &Codec) -> String {
+        let context = codec.decode(&tokens[self.context_start..self.decoded_end]);
+        match codec
+            .decode(&tokens[self.context_start..])
+            .strip_prefix(&context)
+        {
+            Some(new) => new.to_owned(),
+            None => codec.decode(&tokens[self.decoded_end..]),
+        }
+    }
+}
