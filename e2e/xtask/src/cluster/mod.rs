@@ -131,7 +131,7 @@ impl Cluster {
         let mut kind = self.kind(&["create", "cluster"]);
         if self.engine.is_some() {
             // This line continues the `networking` that ends the patches.
-            config += &format!("  apiServerPort: {}\n", forward::start()?);
+            config = format!("{config}  apiServerPort: {}\n", forward::start()?);
             // kind hands these to the nodes, which have no route to a proxy.
             for name in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
                 kind.env_remove(name);
