@@ -1,0 +1,119 @@
+//! The real binary and the real NVML wrapper, over a double of the library.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use warmset_doubles::nvml::{self, Gpu};
+
+struct Run {
+    succeeded: bool,
+    stdout: String,
+    stderr: String,
+}
+
+/// With no `gpus`, the library is there and the driver is not loaded.
+fn discover(gpus: Option<&[Gpu]>, arguments: &[&str]) -> Run {
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join(nvml::CONFIG_FILE);
+    if let Some(gpus) = gpus {
+        nvml::write_config(&config, gpus).unwrap();
+    }
+    let mut command = Command::new(env!("CARGO_BIN_EXE_warmset-device-plugin"));
+    (command.arg("discover").args(arguments))
+        .env("LD_LIBRARY_PATH", warmset_doubles::library_dir())
+        .env(nvml::CONFIG_VARIABLE, config);
+    run(&mut command)
+}
+
+fn run(command: &mut Command) -> Run {
+    let output = command.output().unwrap();
+    Run {
+        succeeded: output.status.success(),
+        stdout: String::from_utf8(output.stdout).unwrap(),
+        stderr: String::from_utf8(output.stderr).unwrap(),
+    }
+}
+
+fn big_gpu() -> Gpu {
+    Gpu {
+        product: "Big GPU 80GB".to_owned(),
+        total_bytes: 80 << 30,
+        used_bytes: 1 << 30,
+        compute_capability: (9, 0),
+        ..Gpu::new(7)
+    }
+}
+
+#[test]
+fn json_describes_each_gpu() {
+    let run = discover(Some(&[Gpu::new(1), big_gpu()]), &["--json"]);
+    assert!(run.succeeded, "{}", run.stderr);
+    let found: Value = serde_json::from_str(&run.stdout).unwrap();
+    assert_eq!(found["gpus"][0]["uuid"], Gpu::new(1).uuid);
+    let big = json!({
+        "index": 1,
+        "uuid": big_gpu().uuid,
+        "product": "Big GPU 80GB",
+        "memoryTotalBytes": 80u64 << 30,
+        "memoryFreeBytes": 79u64 << 30,
+        "computeCapability": "9.0",
+    });
+    assert_eq!(found["gpus"][1], big);
+}
+
+#[test]
+fn the_table_has_a_row_for_each_gpu() {
+    let run = discover(Some(&[big_gpu()]), &[]);
+    let table = "\
+INDEX  UUID                                          MEMORY        FREE  COMPUTE  PRODUCT
+0      GPU-00000000-0000-0000-0000-000000000007   81920 MiB   80896 MiB  9.0      Big GPU 80GB
+";
+    assert_eq!(run.stdout, table);
+}
+
+#[test]
+fn a_lost_gpu_is_named_and_does_not_hide_the_others() {
+    let lost = Gpu {
+        lost: true,
+        ..Gpu::new(1)
+    };
+    let run = discover(Some(&[lost, big_gpu()]), &[]);
+    assert!(!run.succeeded);
+    assert!(run.stdout.contains("Big GPU"));
+    assert!(
+        run.stderr.contains("index 0 cannot be read"),
+        "{}",
+        run.stderr
+    );
+}
+
+#[test]
+fn finding_nothing_is_a_failure_that_names_its_cause() {
+    for (gpus, cause) in [
+        (None, "driver is not loaded"),
+        (Some(&[][..]), "shows no GPU"),
+    ] {
+        let run = discover(gpus, &[]);
+        assert!(!run.succeeded && run.stdout.is_empty());
+        assert!(run.stderr.contains(cause), "{}", run.stderr);
+    }
+}
+
+#[test]
+fn a_library_that_cannot_be_loaded_is_named_with_the_mend() {
+    // An empty file also hides the real library on a machine that has one.
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("libnvidia-ml.so.1"), "").unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_warmset-device-plugin"));
+    let run = run(command
+        .arg("discover")
+        .env("LD_LIBRARY_PATH", folder.path()));
+    assert!(!run.succeeded);
+    for words in [
+        "no NVIDIA driver",
+        "libnvidia-ml.so.1",
+        "devices.source=cpu",
+    ] {
+        assert!(run.stderr.contains(words), "{}", run.stderr);
+    }
+}
