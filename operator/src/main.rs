@@ -25,6 +25,7 @@ async fn main() -> anyhow::Result<()> {
 
     let client = kube::Client::try_default().await;
     let client = client.context("no cluster found: run in a pod, or set KUBECONFIG")?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let mut terminate = signal(SignalKind::terminate())?;
     // Every write is safe to cut off, so there is nothing to wind down.
     tokio::select! {

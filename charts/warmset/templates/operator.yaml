@@ -1,5 +1,8 @@
 {{- $operator := dict "root" $ "component" "operator" }}
 {{- $worker := dict "root" $ "component" "worker" }}
+{{- if not (dig "limits" "memory" "" (.Values.worker.resources | default dict)) }}
+{{- fail "set worker.resources.limits.memory: a worker's memory request is always its limit" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -37,7 +40,7 @@ spec:
           args:
             - {{ printf "--worker-image=%s" (include "warmset.image" $worker) | quote }}
             - {{ printf "--worker-pull-policy=%s" .Values.image.pullPolicy | quote }}
-            - {{ printf "--worker-resources=%s" (toJson (.Values.worker.resources | default dict)) | quote }}
+            - {{ printf "--worker-resources=%s" (toJson .Values.worker.resources) | quote }}
             - {{ printf "--worker-tolerations=%s" (toJson (.Values.worker.tolerations | default list)) | quote }}
             {{- with .Values.devices.runtimeClassName }}
             - {{ printf "--worker-runtime-class=%s" . | quote }}

@@ -1,6 +1,6 @@
 //! Asks the planner about the jobs that have no task, and turns its decisions into writes.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use warmset_core::limits::MAX_WORK_BYTES;
 use warmset_core::{Failure, ModelUri, Reason, Work};
@@ -13,9 +13,6 @@ use crate::table::id;
 use crate::world::Cached;
 use crate::write::Write;
 
-/// A waiting job's counts are refreshed no oftener than this, or one node's change would rewrite
-/// the whole queue at once, again and again.
-const RECOUNT_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
 /// Leaves room for a digest and a number within a name's 253 characters.
 const MAX_TASK_PREFIX_CHARS: usize = 200;
 
@@ -66,12 +63,7 @@ pub fn place(view: View, claims: &Claims, unplaced: &[&Cached<InferenceJob>], wr
                 Ok(work) => Some(Write::CreateTask(task(job, work, gpus[gpu], why).into())),
                 Err(failure) => status::reject(job, &failure, now),
             },
-            Outcome::Wait(_)
-                if status::is_waiting(job) && now < cached.last_changed + RECOUNT_INTERVAL =>
-            {
-                None
-            }
-            Outcome::Wait(tally) => status::wait(job, &tally, now),
+            Outcome::Wait(tally) => status::wait(cached, &tally, now),
             // The status of the failed attempt already says so.
             Outcome::BackOff => None,
         });

@@ -3,6 +3,7 @@
 use jiff::SignedDuration;
 use warmset_core::{Failure, Reason, Report};
 use warmset_crds::{Gpu, GpuState, InferenceTask};
+use warmset_placement::NodeState;
 
 use super::{View, fleet};
 use crate::meta::created;
@@ -25,6 +26,8 @@ pub enum Progress {
     /// Its worker runs, and has not reported yet.
     Assigned(String),
     Working,
+    /// It had begun, and its reports cannot get through, for the reason given.
+    OutOfContact(String),
     Ended(Result<(), Failure>),
 }
 
@@ -74,7 +77,7 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
     if begun {
         // The operator saw the lease and the pod before it bound the pod, so this is no lag.
         return if state.is_some() && task.is_for(gpu) {
-            Ok(Progress::Working)
+            Ok(working(view, gpu))
         } else {
             let message = format!("worker pod {name} is gone");
             Err(Failure::new(Reason::WorkerLost, message))
@@ -106,6 +109,20 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
     Ok(Progress::Starting(format!(
         "waiting for worker pod {name} to start"
     )))
+}
+
+/// Work goes on without the API server or the plugin, so their silence is no reason to end it.
+fn working(view: View, gpu: &Gpu) -> Progress {
+    let node = &gpu.spec.node;
+    Progress::OutOfContact(match fleet::describe(view, gpu).node {
+        NodeState::NotReady => {
+            format!("node {node} is not ready: the job moves when its worker's pod is evicted")
+        }
+        NodeState::PluginNotReady => {
+            format!("the device plugin on {node} is not ready: the worker reports when it is back")
+        }
+        NodeState::Ready | NodeState::Cordoned | NodeState::Tainted => return Progress::Working,
+    })
 }
 
 fn usable_gpu<'a>(view: View<'a>, task: &InferenceTask) -> Result<&'a Gpu, Failure> {

@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use warmset_core::limits::MAX_RESULT_BYTES;
-use warmset_core::{Failure, Report, Requests, Stage, message};
+use warmset_core::{Disposition, Failure, Report, Requests, Stage, message};
 use warmset_crds::condition::{COMPLETE, FAILED, PLACED};
 use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
 use warmset_placement::Tally;
@@ -16,23 +16,30 @@ use warmset_placement::Tally;
 use super::progress::Progress;
 use super::retry;
 use crate::meta::created;
+use crate::world::Cached;
 use crate::write::{Event, Write};
 
 const NO_GPU_AVAILABLE: &str = "NoGpuAvailable";
 const SUCCEEDED: &str = "Succeeded";
-
-pub fn is_waiting(job: &InferenceJob) -> bool {
-    (job.condition(COMPLETE)).is_some_and(|condition| condition.reason == NO_GPU_AVAILABLE)
-}
+/// A waiting job's counts are refreshed no oftener than this, or a flapping node would rewrite the
+/// whole queue again and again.
+const RECOUNT_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
 
 /// No GPU can take the job.
-pub fn wait(job: &Arc<InferenceJob>, tally: &Tally, now: Timestamp) -> Option<Write> {
+pub fn wait(cached: &Cached<InferenceJob>, tally: &Tally, now: Timestamp) -> Option<Write> {
+    let job = &cached.object;
     let message = match tally.total() {
         0 => "the cluster has no Gpu objects: label a node warmset.dev/enabled=true, \
               and read its device plugin's log"
             .to_owned(),
         _ => tally.to_string(),
     };
+    // Every queued job comes here on every decision, so leave before copying its status.
+    let shown = (job.condition(COMPLETE)).filter(|shown| shown.reason == NO_GPU_AVAILABLE);
+    let is_recent = now < cached.last_changed + RECOUNT_INTERVAL;
+    if shown.is_some_and(|shown| is_recent || shown.message == message) {
+        return None;
+    }
     let mut draft = Draft::new(job, now);
     draft.unplace(NO_GPU_AVAILABLE, &message);
     // Queueing is no news.
@@ -90,6 +97,10 @@ pub fn fold(
             draft.warn_once();
         }
         Progress::Assigned(why) => draft.set_state(Phase::Running, "Assigned", &why),
+        Progress::OutOfContact(why) => {
+            draft.set_state(Phase::Running, "OutOfContact", &why);
+            draft.warn_once();
+        }
         Progress::Working if report.stage == Stage::Loading => {
             let message = format!("fetching and loading the model on {gpus}");
             draft.set_state(Phase::Running, "LoadingModel", &message);
@@ -184,7 +195,7 @@ impl<'a> Draft<'a> {
                 reason,
                 mut message,
             }) => {
-                if attempts > 1 {
+                if reason.disposition() == Disposition::Retried {
                     message = format!("gave up after {attempts} attempts: {message}");
                 }
                 self.status.results = report.results;

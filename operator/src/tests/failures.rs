@@ -255,3 +255,20 @@ fn a_deleted_namespace_leaves_no_lease() {
     cluster.settle();
     cluster.assert_empty();
 }
+
+#[test]
+fn a_job_on_a_silent_node_says_so_and_keeps_its_attempt() {
+    let mut cluster = generating(&["a", "b"]);
+    let sound = cluster.nodes.all().remove(0);
+    cluster.nodes.edit(("", "a"), |node| {
+        node.status.as_mut().unwrap().conditions = None;
+    });
+    cluster.run_for(60);
+    cluster.assert_job(JOB, Phase::Running, "OutOfContact", "node a is not ready");
+
+    cluster.nodes.edit(("", "a"), |node| *node = sound);
+    cluster.behaviour = Behaviour::default();
+    cluster.settle();
+    cluster.assert_job(JOB, Phase::Succeeded, "Succeeded", "");
+    assert_eq!(cluster.status(JOB).attempts.len(), 1);
+}

@@ -31,3 +31,16 @@ fn resources_with_no_memory_limit_are_refused_at_start() {
     let error = objects::try_template("worker:1", "{}").unwrap_err();
     assert!(error.to_string().contains("worker.resources.limits.memory"));
 }
+
+#[test]
+fn a_quantity_may_be_a_number_as_helm_writes_it() {
+    let resources = r#"{"limits": {"cpu": 2, "memory": 1073741824}, "requests": {"cpu": 0.5}}"#;
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.template = objects::try_template("worker:1", resources).unwrap();
+    cluster.submit(("team", "job"));
+    cluster.settle();
+    assert_eq!(
+        json!(cluster.only_pod())["spec"]["containers"][0]["resources"]["requests"],
+        json!({"cpu": "0.5", "memory": "1073741824"})
+    );
+}
