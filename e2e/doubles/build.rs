@@ -1,0 +1,45 @@
+//! Compiles both doubles as shared libraries.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+const KERNELS: &str = "../../worker/engine/kernels";
+
+fn main() {
+    for sources in ["cuda", "nvml", KERNELS] {
+        println!("cargo::rerun-if-changed={sources}");
+    }
+    compile("cc", "libnvidia-ml.so.1", &["nvml/nvml.c"]);
+    compile(
+        "c++",
+        "libcuda.so",
+        &[
+            "cuda/driver.cpp",
+            "cuda/emulator.cpp",
+            "cuda/kernels.cpp",
+            "-std=c++17",
+            "-Icuda",
+            &format!("-I{KERNELS}"),
+            "-Wno-unknown-pragmas",
+            "-fno-strict-aliasing",
+            "-fvisibility=hidden",
+            "-fsanitize=alignment",
+            "-fsanitize-undefined-trap-on-error",
+            // Test images hold no C++ library.
+            "-static-libstdc++",
+            "-static-libgcc",
+        ],
+    );
+}
+
+fn compile(compiler: &str, library: &str, arguments: &[&str]) {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let status = Command::new(compiler)
+        .args(["-O2", "-Wall", "-shared", "-fPIC", "-o"])
+        .arg(out.join(library))
+        .args(arguments)
+        .status()
+        .unwrap_or_else(|error| panic!("cannot run {compiler} ({error}); install gcc and g++"));
+    assert!(status.success(), "{compiler} could not build {library}");
+}

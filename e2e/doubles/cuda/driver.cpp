@@ -1,0 +1,239 @@
+// A double of libcuda.so: the calls that the engine makes, over the emulator.
+// src/cuda.rs lists the environment variables that describe its GPUs.
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "emulator.h"
+
+#define API extern "C" __attribute__((visibility("default"))) Result
+#define IN_CONTEXT                              \
+  const std::lock_guard<std::mutex> held(lock); \
+  if (!current_context) return INVALID_CONTEXT; \
+  if (poison != SUCCESS) return poison
+
+namespace {
+
+enum Result : int {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_CONTEXT = 201,
+  INVALID_PTX = 218,
+  NOT_FOUND = 500,
+  ILLEGAL_ADDRESS = 700,
+  LAUNCH_FAILED = 719,
+  CAPTURE_UNSUPPORTED = 900,
+};
+
+using Graph = std::vector<emulator::Launch>;
+
+struct Stream {
+  std::optional<Graph> recording;
+};
+
+// Limits that hold on every GPU from Ampere on.
+constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES = 99 << 10;
+constexpr unsigned MAX_GRID_HEIGHT = 65535;
+
+std::mutex lock;
+thread_local void* current_context;
+Result poison = SUCCESS;
+std::map<char*, size_t> allocations;
+std::map<const emulator::Kernel*, size_t> shared_grants;
+size_t allocated_bytes;
+long long launches;
+
+long long setting(const char* name, long long otherwise) {
+  const char* value = std::getenv(name);
+  return value ? std::atoll(value) : otherwise;
+}
+
+size_t memory_bytes() { return setting("CUDA_DOUBLE_MEMORY_BYTES", 1 << 30); }
+int capability() { return setting("CUDA_DOUBLE_CAPABILITY", 8); }
+
+// Each visible GPU's UUID, as 32 hex digits.
+std::vector<std::string> uuids() {
+  const char* list = std::getenv("NVIDIA_VISIBLE_DEVICES");
+  if (!list || std::strcmp(list, "all") == 0) return {std::string(32, '1')};
+  std::vector<std::string> all;
+  for (const char* at = list; (at = std::strstr(at, "GPU-"));) {
+    all.emplace_back();
+    for (at += 4; *at && *at != ','; at++) {
+      if (*at != '-') all.back() += *at;
+    }
+    all.back().resize(32, '0');
+  }
+  return all;
+}
+
+bool is_allocated(char* start, size_t bytes) {
+  auto block = allocations.upper_bound(start);
+  return block != allocations.begin() && (--block, start + bytes <= block->first + block->second);
+}
+
+// As on a GPU, a kernel's fault is told by later calls, and by all of them.
+void execute(const emulator::Launch& launch) {
+  if (poison != SUCCESS) return;
+  if (++launches == setting("CUDA_DOUBLE_FAULT_AT_LAUNCH", 0)) {
+    poison = ILLEGAL_ADDRESS;
+  } else if (!emulator::run(launch, setting("CUDA_DOUBLE_REVERSED", 0))) {
+    std::fprintf(stderr, "%s: some lanes of a warp never reached a warp operation\n", launch.kernel->name);
+    poison = LAUNCH_FAILED;
+  }
+}
+
+Result check_transfer(char* device, size_t bytes, const Stream* stream) {
+  if (stream->recording) return CAPTURE_UNSUPPORTED;
+  return is_allocated(device, bytes) ? SUCCESS : INVALID_VALUE;
+}
+
+}  // namespace
+
+API cuInit(unsigned) { return uuids().empty() ? NO_DEVICE : SUCCESS; }
+API cuDeviceGetCount(int* count) { return *count = uuids().size(), SUCCESS; }
+API cuDeviceGet(int* device, int ordinal) { return size_t(*device = ordinal) < uuids().size() ? SUCCESS : INVALID_DEVICE; }
+API cuDeviceGetName(char* name, int length, int) { return std::snprintf(name, length, "Emulated GPU"), SUCCESS; }
+
+API cuDeviceGetUuid(unsigned char* uuid, int device) {
+  const std::string digits = uuids().at(device);
+  for (int i = 0; i < 16; i++) uuid[i] = std::strtoul(digits.substr(2 * i, 2).c_str(), nullptr, 16);
+  return SUCCESS;
+}
+
+API cuDeviceGetAttribute(int* value, int attribute, int) {
+  constexpr int MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75;
+  if (attribute == MULTIPROCESSOR_COUNT) return *value = setting("CUDA_DOUBLE_MULTIPROCESSORS", 8), SUCCESS;
+  if (attribute == COMPUTE_CAPABILITY_MAJOR) return *value = capability(), SUCCESS;
+  return INVALID_VALUE;
+}
+
+API cuDevicePrimaryCtxRetain(void** context, int) { return *context = &lock, SUCCESS; }
+API cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
+API cuCtxSetCurrent(void* context) { return current_context = context, SUCCESS; }
+
+// The PTX is not run, but it must suit the GPU and hold each kernel that is asked for.
+API cuModuleLoadData(std::string** module, const char* ptx) {
+  IN_CONTEXT;
+  const char* target = std::strstr(ptx, ".target sm_");
+  if (!target || std::atoi(target + std::strlen(".target sm_")) / 10 > capability()) return INVALID_PTX;
+  return *module = new std::string(ptx), SUCCESS;
+}
+
+API cuModuleUnload(std::string* module) { return delete module, SUCCESS; }
+
+API cuModuleGetFunction(const emulator::Kernel** kernel, const std::string* module, const char* name) {
+  IN_CONTEXT;
+  *kernel = emulator::find_kernel(name);
+  return *kernel && module->find(".entry " + std::string(name) + "(") != std::string::npos ? SUCCESS : NOT_FOUND;
+}
+
+API cuFuncSetAttribute(const emulator::Kernel* kernel, int attribute, int value) {
+  IN_CONTEXT;
+  constexpr int MAX_DYNAMIC_SHARED_SIZE = 8;
+  if (attribute != MAX_DYNAMIC_SHARED_SIZE || size_t(value) > MAX_SHARED_BYTES) return INVALID_VALUE;
+  return shared_grants[kernel] = value, SUCCESS;
+}
+
+API cuMemGetInfo_v2(size_t* free, size_t* total) {
+  IN_CONTEXT;
+  return *total = memory_bytes(), *free = *total - allocated_bytes, SUCCESS;
+}
+
+API cuMemAlloc_v2(char** start, size_t bytes) {
+  IN_CONTEXT;
+  if (bytes == 0) return INVALID_VALUE;
+  if (bytes > memory_bytes() - allocated_bytes) return OUT_OF_MEMORY;
+  if (!(*start = static_cast<char*>(emulator::allocate_guarded(bytes)))) return OUT_OF_MEMORY;
+  allocated_bytes += allocations[*start] = bytes;
+  return SUCCESS;
+}
+
+API cuMemFree_v2(char* start) {
+  IN_CONTEXT;
+  const auto block = allocations.extract(start);
+  if (!block) return INVALID_VALUE;
+  emulator::free_guarded(start, block.mapped());
+  return allocated_bytes -= block.mapped(), SUCCESS;
+}
+
+API cuMemHostAlloc(void** start, size_t bytes, unsigned) { return (*start = std::malloc(bytes)) ? SUCCESS : OUT_OF_MEMORY; }
+API cuMemFreeHost(void* start) { return std::free(start), SUCCESS; }
+
+API cuMemcpyHtoDAsync_v2(char* device, const void* host, size_t bytes, Stream* stream) {
+  IN_CONTEXT;
+  if (const Result refusal = check_transfer(device, bytes, stream)) return refusal;
+  return std::memcpy(device, host, bytes), SUCCESS;
+}
+
+API cuMemcpyDtoHAsync_v2(void* host, char* device, size_t bytes, Stream* stream) {
+  IN_CONTEXT;
+  if (const Result refusal = check_transfer(device, bytes, stream)) return refusal;
+  return std::memcpy(host, device, bytes), SUCCESS;
+}
+
+API cuMemsetD8Async(char* device, unsigned char value, size_t bytes, Stream* stream) {
+  IN_CONTEXT;
+  if (const Result refusal = check_transfer(device, bytes, stream)) return refusal;
+  return std::memset(device, value, bytes), SUCCESS;
+}
+
+API cuStreamCreate(Stream** stream, unsigned) {
+  IN_CONTEXT;
+  return *stream = new Stream, SUCCESS;
+}
+
+API cuStreamDestroy_v2(Stream* stream) { return delete stream, SUCCESS; }
+
+API cuStreamSynchronize(Stream* stream) {
+  IN_CONTEXT;
+  return stream->recording ? CAPTURE_UNSUPPORTED : SUCCESS;
+}
+
+API cuLaunchKernel(const emulator::Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* stream, char** parameters, void**) {
+  IN_CONTEXT;
+  const bool grid_fits = grid_x && grid_y && grid_z && grid_y <= MAX_GRID_HEIGHT && grid_z <= MAX_GRID_HEIGHT;
+  const bool block_fits = block_x && block_x % 32 == 0 && block_x <= kernel->max_threads && block_y * block_z == 1;
+  if (!grid_fits || !block_fits || shared_bytes > std::max(DEFAULT_SHARED_BYTES, shared_grants[kernel])) return INVALID_VALUE;
+  const emulator::Launch launch = {
+      kernel, {grid_x, grid_y, grid_z}, block_x, shared_bytes, {parameters[0], parameters[0] + kernel->args_bytes}};
+  if (const char* path = std::getenv("CUDA_DOUBLE_LAUNCH_LOG")) {
+    static FILE* log = std::fopen(path, "a");
+    std::fprintf(log, "%s\n", kernel->name);
+    std::fflush(log);
+  }
+  if (stream->recording) {
+    stream->recording->push_back(launch);
+  } else {
+    execute(launch);
+  }
+  return SUCCESS;
+}
+
+API cuStreamBeginCapture_v2(Stream* stream, int) {
+  IN_CONTEXT;
+  return stream->recording.emplace(), SUCCESS;
+}
+
+API cuStreamEndCapture(Stream* stream, Graph** graph) {
+  *graph = new Graph(stream->recording.value());
+  return stream->recording.reset(), SUCCESS;
+}
+
+API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), SUCCESS; }
+API cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
+API cuGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; }
+
+API cuGraphLaunch(Graph* graph, Stream*) {
+  IN_CONTEXT;
+  for (const emulator::Launch& launch : *graph) execute(launch);
+  return SUCCESS;
+}

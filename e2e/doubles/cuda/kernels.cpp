@@ -1,0 +1,3 @@
+// The engine's own kernel sources, unchanged.
+#include "plain.cu"
+#include "tensor.cu"

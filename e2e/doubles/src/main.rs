@@ -1,0 +1,16 @@
+//! Copies the doubles into a folder, for test images.
+
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+use warmset_doubles::{LIBRARIES, library_dir};
+
+fn main() -> io::Result<()> {
+    let folder = env::args_os().nth(1).map(PathBuf::from);
+    let folder = folder.ok_or_else(|| io::Error::other("usage: warmset-doubles FOLDER"))?;
+    fs::create_dir_all(&folder)?;
+    for library in LIBRARIES {
+        fs::copy(library_dir().join(library), folder.join(library))?;
+    }
+    Ok(())
+}
