@@ -4,7 +4,7 @@
 #   docker build --target device-plugin --tag REGISTRY/warmset-device-plugin:TAG .
 #   docker build --target worker        --tag REGISTRY/warmset-worker:TAG .
 #
-# `cargo xtask up` replaces the stages `binaries` and `base` with folders, and so pulls nothing.
+# `cargo xtask up` replaces the stages `binaries` and `system` with folders, and so pulls nothing.
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
@@ -17,8 +17,12 @@ COPY --from=build /source/target/release/warmset-operator \
                   /source/target/release/warmset-device-plugin \
                   /source/target/release/warmset-worker /
 
-FROM debian:bookworm-slim AS base
+FROM debian:bookworm-slim AS system
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+
+# Not `FROM system`: an image that starts from a folder has no architecture.
+FROM scratch AS base
+COPY --from=system / /
 
 FROM base AS operator
 COPY --from=binaries --chmod=755 /warmset-operator /usr/local/bin/

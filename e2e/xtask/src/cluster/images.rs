@@ -1,7 +1,7 @@
 //! Builds Warmset's images from the dev binaries, and loads them into the nodes.
 //!
 //! It is the product's own Dockerfile, with two stages replaced by folders: the binaries are those
-//! that the tests run, and the base is the host's libraries that they were linked against.
+//! that the tests run, and the system is the host's libraries that they were linked against.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
@@ -52,7 +52,7 @@ pub fn load(cluster: &Cluster) -> Result<String> {
 
 /// Fills the build contexts, and returns a fingerprint of what goes into the images.
 fn gather() -> Result<String> {
-    for name in ["binaries", "base", "doubles"] {
+    for name in ["binaries", "system", "doubles"] {
         paths::empty(&context(name))?;
     }
     let mut inputs = vec![dockerfile(), doubles_dockerfile()];
@@ -68,14 +68,14 @@ fn gather() -> Result<String> {
     }
     inputs.sort();
 
-    let in_base = |path: &str| context("base").join(path.trim_start_matches('/'));
+    let in_system = |path: &str| context("system").join(path.trim_start_matches('/'));
     let linked = inputs.iter().filter(|input| input.starts_with(context("")));
     for library in libraries(&cmd!("ldd").args(linked).read()?) {
-        paths::copy(library.as_ref(), &in_base(library))?;
+        paths::copy(library.as_ref(), &in_system(library))?;
     }
     let roots = TLS_ROOTS.iter().map(Path::new).find(|path| path.exists());
     let roots = roots.context("this machine has no TLS roots: install `ca-certificates`")?;
-    paths::copy(roots, &in_base(TLS_ROOTS[0]))?;
+    paths::copy(roots, &in_system(TLS_ROOTS[0]))?;
 
     let mut hasher = DefaultHasher::new();
     for input in inputs {
@@ -109,7 +109,12 @@ fn build(cluster: &Cluster, tag: &str) -> Result<Vec<String>> {
         };
         let stage = |name| format!("--build-context={name}={}", context(name).display());
         docker_build(&product, dockerfile())
-            .args(["--target", program, &stage("binaries"), &stage("base")])
+            .args(["--target", program, &stage("binaries"), &stage("system")])
+            // Nothing then uses this stage, but an older BuildKit would still look up its image.
+            .arg(format!(
+                "--build-context=build={}",
+                context("binaries").display()
+            ))
             .arg(context("binaries"))
             .quietly()?;
         docker_build(&with_doubles, doubles_dockerfile())
