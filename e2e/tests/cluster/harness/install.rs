@@ -1,0 +1,131 @@
+//! The installed chart: its values, and its pods.
+
+use serde_json::Value;
+
+use super::{Fault, Kubectl, Node, emulated_gpus, eventually, repository_file, shell};
+
+const RELEASE: [&str; 2] = ["warmset", "--namespace=warmset-system"];
+
+/// What the device plugin finds.
+#[derive(Clone, Copy)]
+pub enum Devices {
+    /// One on each node, as `cargo xtask up` leaves it.
+    CpuSlots,
+    /// It looks for GPUs, from the product's own images.
+    NoDriver,
+    /// It looks for GPUs, from images that have the doubles of NVML and CUDA.
+    EmulatedGpus,
+}
+
+impl Devices {
+    /// Changes the chart's values if they differ, and waits until the nodes offer the devices.
+    pub fn install(self) {
+        let (source, registry) = match self {
+            Self::CpuSlots => ("cpu", "localhost/warmset"),
+            Self::NoDriver => ("nvml", "localhost/warmset"),
+            Self::EmulatedGpus => ("nvml", "localhost/warmset-doubles"),
+        };
+        let slots: Vec<_> = match self {
+            Self::CpuSlots => Node::all().into_iter().map(|node| (node, 1)).collect(),
+            Self::NoDriver => Vec::new(),
+            Self::EmulatedGpus => (emulated_gpus().into_iter())
+                .inspect(|(node, gpus)| node.fit_gpus(gpus))
+                .map(|(node, gpus)| (node, gpus.len()))
+                .collect(),
+        };
+        let values = values();
+        if values["devices"]["source"] != source || values["image"]["registry"] != registry {
+            let chart = repository_file("charts/warmset");
+            let set = format!("--set=devices.source={source},image.registry={registry}");
+            let options = [
+                &chart,
+                &set,
+                "--reuse-values",
+                "--force-conflicts",
+                "--wait",
+            ];
+            shell::run("helm", &[&["upgrade"], &RELEASE[..], &options].concat());
+        }
+        for (node, count) in slots {
+            await_slots(&node, count);
+        }
+    }
+}
+
+fn await_slots(node: &Node, count: usize) {
+    let selector = format!("--field-selector=spec.node={}", node.name);
+    let is_free = |gpu: &Value| gpu["status"]["state"] == "Idle";
+    eventually(
+        &format!("{} has {count} idle Gpus", node.name),
+        || Kubectl::system().list(&["gpus", &selector]),
+        |gpus| gpus.len() == count && gpus.iter().all(is_free),
+    );
+    eventually(
+        &format!("{} offers them", node.name),
+        || node.offers(),
+        |offers| (0..count).all(|slot| offers.contains_key(&format!("gpu-{slot}"))),
+    );
+}
+
+pub fn values() -> Value {
+    let json = shell::run(
+        "helm",
+        &[&["get", "values", "--output=json"], &RELEASE[..]].concat(),
+    );
+    serde_json::from_str(&json).expect("helm prints JSON")
+}
+
+#[derive(Clone, Copy)]
+pub enum Component {
+    Operator,
+    Plugin,
+    Worker,
+}
+
+impl Component {
+    pub fn selector(self) -> &'static str {
+        match self {
+            Self::Operator => "--selector=app.kubernetes.io/component=operator",
+            Self::Plugin => "--selector=app.kubernetes.io/component=device-plugin",
+            Self::Worker => "--selector=app.kubernetes.io/component=worker",
+        }
+    }
+
+    /// Its pods in the chart's namespace.
+    pub fn pods(self) -> Vec<Value> {
+        Kubectl::system().list(&["pods", self.selector()])
+    }
+
+    pub fn stop_operator() -> Fault {
+        Self::Operator.stop(
+            "deployment/warmset-operator",
+            r#"{"spec": {"replicas": 0}}"#,
+            r#"{"spec": {"replicas": 1}}"#,
+        )
+    }
+
+    pub fn stop_plugin() -> Fault {
+        Self::Plugin.stop(
+            "daemonset/warmset-device-plugin",
+            r#"{"spec": {"template": {"spec": {"nodeSelector": {"stopped": "yes"}}}}}"#,
+            r#"{"spec": {"template": {"spec": {"nodeSelector": {"stopped": null}}}}}"#,
+        )
+    }
+
+    fn stop(self, workload: &'static str, stopping: &str, starting: &'static str) -> Fault {
+        let patch = move |patch: &str| {
+            Kubectl::system().run(&["patch", workload, "--type=merge", "--patch", patch]);
+        };
+        patch(stopping);
+        let stopped = Fault::until_dropped(move || {
+            patch(starting);
+            Kubectl::system().run(&["rollout", "status", workload, "--timeout=3m"]);
+        });
+        eventually(
+            &format!("{workload} has no pod"),
+            || self.pods().len(),
+            |&pods| pods == 0,
+        );
+        stopped
+    }
+}

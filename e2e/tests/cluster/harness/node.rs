@@ -1,0 +1,122 @@
+//! A kind node, which is a container: what an admin would do to it over ssh.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use warmset_doubles::nvml;
+
+use super::{Fault, Kubectl, install, shell, text};
+
+/// Where the test images tell the double of NVML to look.
+const NVML_CONFIG: &str = "/var/lib/warmset/nvml.conf";
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub name: String,
+}
+
+impl Node {
+    pub fn all() -> Vec<Self> {
+        let nodes = Kubectl::system().list(&["nodes"]);
+        let names = nodes.iter().map(|node| text(&node["metadata"]["name"]));
+        names.map(|name| Self { name: name.into() }).collect()
+    }
+
+    /// The node that has a `Gpu`.
+    pub fn of(gpu: &str) -> Self {
+        let (name, _slot) = gpu.rsplit_once('.').expect("a Gpu is named <node>.<slot>");
+        Self { name: name.into() }
+    }
+
+    /// How many of each `warmset.dev` resource it offers. kubelet lists a former one as 0.
+    pub fn offers(&self) -> BTreeMap<String, u32> {
+        let node = Kubectl::system().get(&["node", &self.name]);
+        let allocatable = node["status"]["allocatable"].as_object();
+        let ours = allocatable
+            .into_iter()
+            .flatten()
+            .filter_map(|(name, count)| {
+                let name = name.strip_prefix("warmset.dev/")?;
+                Some((name.to_owned(), text(count).parse().ok()?))
+            });
+        ours.filter(|(_, count)| *count > 0).collect()
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: &[&str]) -> String {
+        shell::run("docker", &[&["exec", &self.name], command].concat())
+    }
+
+    pub fn signal(&self, container: &str, signal: &str) {
+        self.run(&[
+            "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container,
+        ]);
+    }
+
+    /// Holds a container still, so that its work cannot end before the scenario is ready.
+    pub fn freeze(&self, container: &str) -> Fault {
+        self.signal(container, "SIGSTOP");
+        let (node, container) = (self.clone(), container.to_owned());
+        Fault::until_dropped(move || node.signal(&container, "SIGCONT"))
+    }
+
+    /// A file in the `/proc` folder of a container's process.
+    pub fn process_file(&self, container: &str, file: &str) -> String {
+        let tasks = self.run(&["ctr", "-n", "k8s.io", "tasks", "list"]);
+        let task = tasks.lines().find(|task| task.starts_with(container));
+        let pid = task.and_then(|task| task.split_whitespace().nth(1));
+        let pid = pid.expect("the container is running");
+        self.run(&["cat", &format!("/proc/{pid}/{file}")])
+    }
+
+    /// Has the node refuse its pods' connections to the hub.
+    pub fn cut_off_hub(&self) -> Fault {
+        let hub = text(&install::values()["hub"]["endpoint"]).replace("http://", "");
+        let node = self.clone();
+        let change_rule = move |action| {
+            let (address, port) = hub.split_once(':').expect("the hub has a port");
+            let to_hub = ["FORWARD", "-p", "tcp", "-d", address, "--dport", port];
+            node.run(
+                &[
+                    &["iptables", "--wait", action],
+                    &to_hub[..],
+                    &["-j", "REJECT"],
+                ]
+                .concat(),
+            );
+        };
+        change_rule("--insert");
+        Fault::until_dropped(move || change_rule("--delete"))
+    }
+
+    pub(super) fn fit_gpus(&self, gpus: &[nvml::Gpu]) {
+        let write = r#"printf %s "$1" >"$2.new" && mv "$2.new" "$2""#;
+        self.run(&["sh", "-c", write, "sh", &nvml::config(gpus), NVML_CONFIG]);
+    }
+}
+
+/// The GPUs that the double of NVML shows on each node, in slot order.
+pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
+    let serials = [1..=2, 3..=5];
+    let gpus = serials.map(|serials| serials.map(nvml::Gpu::new).collect());
+    Node::all().into_iter().zip(gpus).collect()
+}
+
+/// Leaves placement one choice, as an admin would, with `spec.unschedulable`.
+pub fn close_all_gpus_but(chosen: &str) -> Fault {
+    let gpus =
+        Kubectl::system().run(&["get", "gpus", "--output=jsonpath={.items[*].metadata.name}"]);
+    let others: Vec<_> = gpus
+        .split(' ')
+        .filter(|gpu| *gpu != chosen)
+        .map(String::from)
+        .collect();
+    let set = move |unschedulable: bool| {
+        let patch = json!({"spec": {"unschedulable": unschedulable}}).to_string();
+        for gpu in &others {
+            Kubectl::system().run(&["patch", "gpu", gpu, "--type=merge", "--patch", &patch]);
+        }
+    };
+    set(true);
+    Fault::until_dropped(move || set(false))
+}

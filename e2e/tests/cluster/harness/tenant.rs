@@ -1,0 +1,128 @@
+//! A namespace that lasts for one scenario.
+
+use std::path::PathBuf;
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+use warmset_test_models::SeededLlama;
+
+use super::{Component, Job, Kubectl, Node, hub_models, manifest, shell, text};
+
+pub struct Tenant {
+    pub kubectl: Kubectl,
+}
+
+impl Tenant {
+    pub fn create() -> Self {
+        let namespace = json!({
+            "apiVersion": "v1",
+            "kind": "Namespace",
+            "metadata": {
+                "generateName": "e2e-",
+                "labels": {"pod-security.kubernetes.io/enforce": "restricted"},
+            },
+        });
+        let arguments = [
+            "create",
+            "--filename=-",
+            "--output=jsonpath={.metadata.name}",
+        ];
+        let namespace = shell::attempt("kubectl", &arguments, &namespace.to_string());
+        let namespace = namespace.expect("a namespace can be created");
+        let kubectl = Kubectl { namespace };
+        kubectl.run(&[
+            "wait",
+            "--for=create",
+            "serviceaccount/default",
+            "--timeout=3m",
+        ]);
+        Self { kubectl }
+    }
+
+    /// Puts a tiny seeded model on the test hub. Returns its URI, and its folder there.
+    pub fn publish(&self, name: &str) -> (String, PathBuf) {
+        let folder = self.models().join(name);
+        fs::create_dir_all(&folder).unwrap();
+        SeededLlama::tiny().write(&folder).unwrap();
+        (format!("hf://{}/{name}", self.kubectl.namespace), folder)
+    }
+
+    #[track_caller]
+    pub fn submit(&self, manifest: &Value) {
+        self.kubectl.apply(manifest).expect("the job is accepted");
+    }
+
+    #[track_caller]
+    pub fn succeeded(&self, name: &str) -> Job {
+        Job::once(&self.kubectl, name, "succeeds", |job| job.is("Succeeded"))
+    }
+
+    /// Runs a job of one short prompt, which must succeed.
+    #[track_caller]
+    pub fn run(&self, name: &str, model: &str) -> Job {
+        self.submit(&manifest(name, model, &["Hello"]));
+        self.succeeded(name)
+    }
+
+    /// The node of a job's worker, and its container there.
+    pub fn container(&self, job: &Job) -> (Node, String) {
+        self.await_worker(job);
+        let pod = self.kubectl.get(&["pod", job.worker()]);
+        let id = text(&pod["status"]["containerStatuses"][0]["containerID"]);
+        let id = id.trim_start_matches("containerd://").to_owned();
+        (Node::of(job.gpu()), id)
+    }
+
+    /// Waits until kubelet reports the job's worker as running, which can lag behind its work.
+    pub fn await_worker(&self, job: &Job) {
+        let pod = format!("pod/{}", job.worker());
+        self.kubectl
+            .run(&["wait", &pod, "--for=condition=Ready", "--timeout=3m"]);
+    }
+
+    fn models(&self) -> PathBuf {
+        hub_models().join(&self.kubectl.namespace)
+    }
+
+    fn print_diagnostics(&self) {
+        let show = |kubectl: &Kubectl, arguments: &[&str]| {
+            let (Ok(said) | Err(said)) = kubectl.attempt(arguments);
+            eprintln!(
+                "\n$ kubectl -n {} {}\n{said}",
+                kubectl.namespace,
+                arguments.join(" ")
+            );
+        };
+        show(&self.kubectl, &["get", "warmset,pods", "--output=wide"]);
+        show(&self.kubectl, &["events"]);
+        let system = Kubectl::system();
+        show(&system, &["get", "nodes,pods", "--output=wide"]);
+        for (kubectl, component) in [
+            (&self.kubectl, Component::Worker),
+            (&system, Component::Operator),
+            (&system, Component::Plugin),
+        ] {
+            show(
+                kubectl,
+                &["logs", "--prefix", "--tail=30", component.selector()],
+            );
+        }
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.print_diagnostics();
+        }
+        // A namespace takes a while to go, so its GPUs are freed first, for the next scenario.
+        let kubectl = &self.kubectl;
+        kubectl
+            .attempt(&["delete", "inferencejobs,pods", "--all", "--timeout=1m"])
+            .ok();
+        kubectl
+            .attempt(&["delete", "namespace", &kubectl.namespace, "--wait=false"])
+            .ok();
+        fs::remove_dir_all(self.models()).ok();
+    }
+}

@@ -1,0 +1,54 @@
+//! The cluster suite: Warmset on kind, used through kubectl as a person would use it.
+//!
+//! Scenarios share one cluster and run one at a time, in the order listed here. Each gets a new
+//! namespace at the `restricted` Pod Security level, and so a cold start and an empty disk cache.
+
+mod harness;
+mod scenarios;
+
+use std::process::ExitCode;
+
+use harness::{Devices, Scenario};
+use scenarios::{devices, failures, jobs, outages};
+
+/// Lists scenarios, with the devices that they need the chart to offer.
+macro_rules! scenarios {
+    ($($devices:ident: [$($module:ident::$name:ident,)+])+) => {
+        vec![$($(Scenario {
+            name: concat!(stringify!($module), "::", stringify!($name)),
+            devices: Devices::$devices,
+            play: $module::$name,
+        },)+)+]
+    };
+}
+
+fn main() -> ExitCode {
+    harness::run(scenarios! {
+        CpuSlots: [
+            jobs::hello_succeeds_cold_then_warm_in_the_same_pod,
+            jobs::kubectl_shows_a_job_and_its_events,
+            jobs::the_real_model_answers_each_prompt_in_order,
+            jobs::jobs_beyond_the_slots_wait_with_a_reason_and_then_run,
+            jobs::a_second_namespace_gets_its_own_worker,
+            jobs::deleting_a_job_stops_its_work,
+            failures::a_bad_spec_is_refused_with_its_mend,
+            failures::a_misspelt_model_is_not_found,
+            failures::an_unsupported_architecture_is_named,
+            failures::a_cut_off_weights_file_is_named,
+            failures::an_over_long_prompt_is_too_long,
+            devices::the_node_shows_its_slot_and_its_resident_model,
+            devices::a_resident_model_cannot_be_allocated,
+            outages::a_cached_model_works_with_the_hub_down,
+            outages::work_goes_on_while_the_operator_is_down,
+            outages::work_goes_on_while_the_plugin_is_down,
+            outages::a_killed_worker_is_replaced_and_its_job_succeeds,
+            outages::the_plugin_registers_again_after_a_kubelet_restart,
+        ]
+        NoDriver: [
+            devices::with_no_driver_the_plugin_says_so_and_advertises_nothing,
+        ]
+        EmulatedGpus: [
+            devices::a_job_runs_through_cuda_on_the_gpu_that_was_chosen,
+        ]
+    })
+}
