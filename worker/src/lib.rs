@@ -1,1 +1,0 @@
-//! Runs inference tasks and batch files.

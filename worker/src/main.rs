@@ -1,0 +1,79 @@
+//! Runs inference: tasks from the device plugin in a pod, or a batch file anywhere.
+
+#![expect(
+    clippy::doc_markdown,
+    reason = "OpenAI is a name, and `--help` prints some comments"
+)]
+
+mod batch;
+mod cancel;
+mod models;
+mod openai;
+mod serve;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use clap::Parser;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+
+/// Runs language models for Warmset.
+#[derive(Parser)]
+#[command(name = "warmset-worker", version)]
+enum Command {
+    /// Answer an OpenAI batch file, with no cluster
+    Batch(batch::Options),
+    /// Run the tasks that the node's device plugin assigns, as a worker pod does
+    Serve,
+}
+
+fn main() -> ExitCode {
+    match run(&Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // A model's files and the hub have a say in these words.
+            eprintln!(
+                "error: {}",
+                format!("{error:#}").replace(char::is_control, " ")
+            );
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: &Command) -> anyhow::Result<()> {
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .from_env_lossy();
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false);
+    match command {
+        Command::Batch(options) => {
+            log.without_time().init();
+            exit_on_signals(|signal| 128 + signal)?;
+            batch::batch(options)
+        }
+        Command::Serve => {
+            log.init();
+            exit_on_signals(|_| 0)?;
+            serve::serve()
+        }
+    }
+}
+
+/// A container's first process ignores a signal that it has no handler for. Exiting on the spot is
+/// safe: the cache and the output change only by renames, and locks end with the process.
+fn exit_on_signals(status: fn(i32) -> i32) -> io::Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        let always = Arc::new(AtomicBool::new(true));
+        signal_hook::flag::register_conditional_shutdown(signal, status(signal), always)?;
+    }
+    Ok(())
+}

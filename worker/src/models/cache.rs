@@ -1,0 +1,181 @@
+//! One repository's part of the disk cache.
+//!
+//! ```text
+//! <cache>/v1/<org>/<name>/
+//!     lock                      held by the one process that is changing this folder
+//!     blobs/<checksum>          a whole, verified file, shared by the commits that hold it
+//!     partial/<checksum>        a download that can be resumed
+//!     snapshots/<commit>/<file> a link to a blob; the engine loads this folder
+//!     listings/<commit>         the names, sizes and checksums of the commit's files
+//!     refs/<revision>           the last commit of a branch or tag that was fetched whole
+//! ```
+//!
+//! Everything appears by a rename, so readers take no lock. Whatever cannot be read or does not
+//! match counts as absent, and is fetched again.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use tempfile::NamedTempFile;
+use warmset_core::ModelUri;
+
+use super::digest::Commit;
+use super::error::ModelError;
+use super::listing::{Listing, RemoteFile};
+use crate::cancel::CancelToken;
+
+const LAYOUT_VERSION: &str = "v1";
+const LOCK_POLL: Duration = Duration::from_millis(100);
+/// A verified blob gets this modification time, 2000-01-01. Any later write changes it, so a
+/// `stat` shows whether the blob has been touched, with no need to read its gigabytes.
+const SEAL: Duration = Duration::from_hours(262_968);
+
+pub struct RepositoryCache {
+    folder: PathBuf,
+}
+
+impl RepositoryCache {
+    pub fn new(root: &Path, uri: &ModelUri) -> Self {
+        Self {
+            folder: root.join(LAYOUT_VERSION).join(uri.org()).join(uri.name()),
+        }
+    }
+
+    pub fn error(&self, cause: io::Error) -> ModelError {
+        let folder = self.folder.clone();
+        match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                ModelError::DiskFull { folder, cause }
+            }
+            _ => ModelError::Cache { folder, cause },
+        }
+    }
+
+    /// Waits for other processes to finish their changes. Dropping the file lets them in again.
+    pub fn lock(&self, cancel: &CancelToken) -> Result<File, ModelError> {
+        let lock = open_to_append(&self.folder.join("lock")).map_err(|error| self.error(error))?;
+        let mut has_waited = false;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::Error(error)) => return Err(self.error(error)),
+                Err(TryLockError::WouldBlock) if has_waited => cancel.sleep(LOCK_POLL)?,
+                Err(TryLockError::WouldBlock) => {
+                    tracing::info!("waiting for another process that is fetching this model");
+                    has_waited = true;
+                }
+            }
+        }
+    }
+
+    pub fn reference(&self, revision: &str) -> Option<Commit> {
+        Commit::parse(&fs::read_to_string(self.reference_path(revision)).ok()?)
+    }
+
+    pub fn set_reference(&self, revision: &str, commit: &Commit) -> io::Result<()> {
+        if self.reference(revision).as_ref() == Some(commit) {
+            return Ok(());
+        }
+        replace(&self.reference_path(revision), commit.as_str().as_bytes())
+    }
+
+    pub fn listing(&self, commit: &Commit) -> Option<Listing> {
+        serde_json::from_slice(&fs::read(self.listing_path(commit)).ok()?).ok()
+    }
+
+    pub fn set_listing(&self, commit: &Commit, listing: &Listing) -> io::Result<()> {
+        replace(&self.listing_path(commit), &serde_json::to_vec(listing)?)
+    }
+
+    pub fn snapshot(&self, commit: &Commit) -> PathBuf {
+        self.folder.join("snapshots").join(commit.as_str())
+    }
+
+    /// Whether the commit's folder has the file, untouched since it was verified.
+    pub fn has(&self, commit: &Commit, file: &RemoteFile) -> bool {
+        is_sealed(&self.snapshot(commit).join(&file.name), file)
+    }
+
+    pub fn has_blob(&self, file: &RemoteFile) -> bool {
+        is_sealed(&self.blob_path(file), file)
+    }
+
+    /// Opens what there is of the file, to be verified and completed. A blob in doubt is taken
+    /// back as a start, so one that was only copied or cut short is not fetched all over again.
+    pub fn open_partial(&self, file: &RemoteFile) -> io::Result<File> {
+        let (blob, partial) = (self.blob_path(file), self.partial_path(file));
+        create_parent(&partial)?;
+        if blob.exists() {
+            fs::rename(blob, &partial)?;
+        }
+        open_to_append(&partial)
+    }
+
+    /// Turns a partial file that has been verified into a blob.
+    pub fn seal(&self, file: &RemoteFile, partial: &File) -> io::Result<()> {
+        partial.set_modified(SystemTime::UNIX_EPOCH + SEAL)?;
+        partial.sync_all()?;
+        let blob = self.blob_path(file);
+        create_parent(&blob)?;
+        fs::rename(self.partial_path(file), blob)
+    }
+
+    pub fn link(&self, commit: &Commit, file: &RemoteFile) -> io::Result<()> {
+        let link = self.snapshot(commit).join(&file.name);
+        let target = format!("../../blobs/{}", file.checksum);
+        let staged = tempfile::Builder::new()
+            .make_in(create_parent(&link)?, |path| symlink(&target, path))?;
+        Ok(staged.persist(&link)?)
+    }
+
+    fn reference_path(&self, revision: &str) -> PathBuf {
+        // No revision holds a '+', so two never share a file.
+        self.folder.join("refs").join(revision.replace('/', "+"))
+    }
+
+    fn listing_path(&self, commit: &Commit) -> PathBuf {
+        self.folder.join("listings").join(commit.as_str())
+    }
+
+    fn blob_path(&self, file: &RemoteFile) -> PathBuf {
+        self.folder.join("blobs").join(file.checksum.to_string())
+    }
+
+    fn partial_path(&self, file: &RemoteFile) -> PathBuf {
+        self.folder.join("partial").join(file.checksum.to_string())
+    }
+}
+
+fn is_sealed(path: &Path, file: &RemoteFile) -> bool {
+    fs::metadata(path).is_ok_and(|found| {
+        found.len() == file.size_bytes
+            && found.modified().ok() == Some(SystemTime::UNIX_EPOCH + SEAL)
+    })
+}
+
+fn create_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(parent).map(|()| parent)
+}
+
+fn open_to_append(path: &Path) -> io::Result<File> {
+    create_parent(path)?;
+    File::options()
+        .read(true)
+        .append(true)
+        .create(true)
+        .open(path)
+}
+
+fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    // Unlike a plain temporary file, this one is as readable as the rest of the cache.
+    let mut staged: NamedTempFile =
+        tempfile::Builder::new().make_in(create_parent(path)?, |path| File::create_new(path))?;
+    staged.write_all(contents)?;
+    staged.as_file().sync_all()?;
+    staged.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! Why a model could not be had. Each message names the cause and the mend.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use warmset_engine::LoadError;
+
+use crate::cancel::Cancelled;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error(
+        "the model was not found on the hub; check the spelling of its name, and if it is \
+         private set HF_TOKEN to a token that can read it"
+    )]
+    NotFound,
+    #[error(
+        "the revision '{0}' was not found on the hub; name a branch, tag or commit of this model"
+    )]
+    RevisionNotFound(String),
+    #[error(
+        "the model is gated; accept its terms on its page on the hub, and set HF_TOKEN to a token \
+         of the account that did"
+    )]
+    Gated,
+    #[error(
+        "the hub does not accept the token in HF_TOKEN; replace it, or unset it for a public model"
+    )]
+    BadToken,
+    #[error(
+        "the hub refuses the model (403 Forbidden); check the spelling of its name, that HF_TOKEN \
+         may read it, and that any mirror or proxy on the way allows it"
+    )]
+    Forbidden,
+    #[error("{cause}; check the network and the hub's address (HF_ENDPOINT), or try again later")]
+    HubUnavailable {
+        cause: String,
+        retry_after: Option<Duration>,
+    },
+    #[error("the hub gives no checksum for {0:?}; check that HF_TOKEN may read the model")]
+    NoChecksum(String),
+    #[error(
+        "the repository has no {0}; choose a model in the transformers format, with safetensors \
+         weights"
+    )]
+    UnsupportedFormat(&'static str),
+    #[error(
+        "the model's index names {0:?}, which its repository does not hold; upload the model again"
+    )]
+    MissingShard(String),
+    #[error(
+        "the model's {name} is larger than the limit of {max_bytes} bytes; upload the model again"
+    )]
+    Oversized { name: String, max_bytes: u64 },
+    #[error(
+        "the disk that holds the model cache at {} is full ({cause}); free some space",
+        folder.display()
+    )]
+    DiskFull { folder: PathBuf, cause: io::Error },
+    #[error(
+        "cannot use the model cache at {} ({cause}); it must be a folder that this user can write",
+        folder.display()
+    )]
+    Cache { folder: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    #[error(transparent)]
+    Cancelled(#[from] Cancelled),
+}

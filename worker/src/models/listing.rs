@@ -1,0 +1,98 @@
+//! The files at the top of a repository, at one commit.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::digest::Checksum;
+use super::error::ModelError;
+
+/// Stored in the cache as JSON.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Listing(BTreeMap<String, Listed>);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Listed {
+    size_bytes: u64,
+    /// Checked only on use: the hub masks checksums in a gated repository, and the refusal of its
+    /// first file explains more than a malformed listing would.
+    checksum: String,
+}
+
+/// An element of the hub's tree API.
+#[derive(Deserialize)]
+pub struct TreeEntry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+    oid: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+/// A file whose name is safe as one segment of a path.
+pub struct RemoteFile {
+    pub name: String,
+    pub size_bytes: u64,
+    pub checksum: Checksum,
+}
+
+impl Listing {
+    pub fn extend(&mut self, page: Vec<TreeEntry>) {
+        for entry in page.into_iter().filter(|entry| entry.kind == "file") {
+            let checksum = entry.lfs.map_or(entry.oid, |large| large.oid);
+            self.0.insert(
+                entry.path,
+                Listed {
+                    size_bytes: entry.size,
+                    checksum,
+                },
+            );
+        }
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub fn file(&self, name: &str) -> Result<RemoteFile, ModelError> {
+        let is_plain = !name.is_empty() && !name.starts_with('.') && !name.contains(['/', '\0']);
+        let listed = self.0.get(name).filter(|_| is_plain);
+        let listed = listed.ok_or_else(|| ModelError::MissingShard(name.to_owned()))?;
+        Ok(RemoteFile {
+            name: name.to_owned(),
+            size_bytes: listed.size_bytes,
+            checksum: Checksum::parse(&listed.checksum)
+                .ok_or_else(|| ModelError::NoChecksum(name.to_owned()))?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_listed_name_that_would_leave_the_cache_is_no_file() {
+        for (name, is_file) in [
+            ("a.bin", true),
+            ("../a.bin", false),
+            ("/a.bin", false),
+            ("..", false),
+        ] {
+            let page = json!([{"type": "file", "path": name, "size": 1, "oid": "0".repeat(40)}]);
+            let mut listing = Listing::default();
+            listing.extend(serde_json::from_value(page).unwrap());
+            assert_eq!(listing.file(name).is_ok(), is_file, "{name}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! From a model's URI to a loaded engine, by way of the hub and a disk cache.
+//!
+//! A revision is first pinned to its commit, and all that follows names the commit, so a push to
+//! the repository in mid-download cannot mix two models.
+
+mod cache;
+mod digest;
+mod download;
+mod error;
+mod fetch;
+mod hub;
+mod listing;
+mod retry;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use warmset_core::ModelUri;
+use warmset_engine::{Device, Engine, LoadError};
+
+use self::cache::RepositoryCache;
+pub use self::digest::Commit;
+pub use self::error::ModelError;
+use self::fetch::{Fetch, OnProgress};
+use self::hub::Hub;
+use self::retry::Backoff;
+use crate::cancel::CancelToken;
+
+/// How long the hub has to answer when a cached commit could be used instead.
+const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(3);
+
+pub struct ModelStore {
+    hub: Hub,
+    cache_dir: PathBuf,
+}
+
+impl ModelStore {
+    pub fn from_env(cache_dir: PathBuf) -> anyhow::Result<Self> {
+        Ok(Self {
+            hub: Hub::from_env()?,
+            cache_dir,
+        })
+    }
+
+    /// The commit that `uri` stands for: the hub's answer, or the cached one if the hub gives none.
+    /// A refusal is an answer, so a model that was withdrawn does not live on in the cache.
+    pub fn resolve(&self, uri: &ModelUri, cancel: &CancelToken) -> Result<Commit, ModelError> {
+        if let Some(commit) = Commit::parse(uri.revision()) {
+            return Ok(commit);
+        }
+        let Some(cached) = RepositoryCache::new(&self.cache_dir, uri).reference(uri.revision())
+        else {
+            return Backoff::new(cancel).run(|| self.hub.resolve(uri, None));
+        };
+        match self.hub.resolve(uri, Some(PATIENCE_WHEN_CACHED)) {
+            Err(ModelError::HubUnavailable { cause, .. }) => {
+                tracing::warn!("{cause}; using the cached commit {cached} of {uri}");
+                Ok(cached)
+            }
+            answer => answer,
+        }
+    }
+
+    /// Puts what the engine needs of `commit` in the cache.
+    pub fn fetch<'a>(
+        &'a self,
+        uri: &'a ModelUri,
+        commit: &'a Commit,
+        cancel: &'a CancelToken,
+        on_progress: OnProgress<'a>,
+    ) -> Result<FetchedModel<'a>, ModelError> {
+        let cache = RepositoryCache::new(&self.cache_dir, uri);
+        let fetch = Fetch {
+            hub: &self.hub,
+            cache,
+            uri,
+            commit,
+            cancel,
+            on_progress,
+            distrusts_cache: false,
+        };
+        let folder = fetch.run()?;
+        let cache = &fetch.cache;
+        cache
+            .set_reference(uri.revision(), commit)
+            .map_err(|error| cache.error(error))?;
+        Ok(FetchedModel { fetch, folder })
+    }
+}
+
+/// A model that is on disk, with an architecture that the engine runs.
+pub struct FetchedModel<'a> {
+    fetch: Fetch<'a>,
+    folder: PathBuf,
+}
+
+impl FetchedModel<'_> {
+    pub fn load(mut self, device: &Device) -> Result<Engine, ModelError> {
+        match Engine::load(device, &self.folder) {
+            // The model is blamed only once the disk has been cleared of suspicion.
+            Err(LoadError::Corrupt { .. } | LoadError::Io { .. }) => {
+                self.fetch.distrusts_cache = true;
+                Ok(Engine::load(device, &self.fetch.run()?)?)
+            }
+            loaded => Ok(loaded?),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The `body` of a line, as a request to the engine.
+
+use serde_json::{Map, Value};
+use warmset_engine::{Prompt, Request};
+
+use super::fields::{Fields, integer};
+use super::reply::Shape;
+use super::{Endpoint, Rejection, messages, unsupported};
+
+/// OpenAI's default for `/v1/completions`. A chat runs to the end of the context.
+const DEFAULT_COMPLETION_TOKENS: usize = 16;
+const MAX_TOKENS: usize = i32::MAX as usize;
+const MAX_TOP_LOGPROBS: usize = 20;
+
+pub fn parse(endpoint: Endpoint, body: Map<String, Value>) -> Result<(Request, Shape), Rejection> {
+    let mut body = Fields::new(String::new(), body);
+    let older_limit = body.count("max_tokens", 1..=MAX_TOKENS)?;
+    let max_tokens = body
+        .count("max_completion_tokens", 1..=MAX_TOKENS)?
+        .or(older_limit);
+    let (prompt, max_tokens, top_logprobs) = match endpoint {
+        Endpoint::Chat => (
+            Prompt::Chat(messages::take(&mut body)?),
+            max_tokens,
+            chat_logprobs(&mut body)?,
+        ),
+        Endpoint::Completions => (
+            prompt(&mut body)?,
+            max_tokens.or(Some(DEFAULT_COMPLETION_TOKENS)),
+            body.count("logprobs", 0..=MAX_TOP_LOGPROBS)?,
+        ),
+    };
+    let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(1.0);
+    let top_p = body.number("top_p", 0.0..=1.0)?.unwrap_or(1.0);
+    let seed = body.take_as("seed", "a whole number of at most 64 bits", |value| {
+        seed(&value)
+    })?;
+    let stop = body
+        .take_as("stop", "a string or a list of strings", stops)?
+        .unwrap_or_default();
+    let ignore_eos = body.flag("ignore_eos")?;
+    unsupported::refuse_rest(&body, unsupported::in_body)?;
+
+    let shape = Shape {
+        endpoint,
+        has_logprobs: top_logprobs.is_some(),
+    };
+    Ok((
+        Request {
+            prompt,
+            max_tokens,
+            temperature,
+            top_p,
+            seed,
+            stop,
+            top_logprobs,
+            ignore_eos,
+        },
+        shape,
+    ))
+}
+
+fn prompt(body: &mut Fields) -> Result<Prompt, Rejection> {
+    let prompt = match body.require("prompt")? {
+        Value::Array(mut prompts) if prompts.len() == 1 && !prompts[0].is_number() => {
+            prompts.remove(0)
+        }
+        prompt => prompt,
+    };
+    match prompt {
+        Value::String(text) => Ok(Prompt::Text(text)),
+        other => serde_json::from_value(other)
+            .map(Prompt::Tokens)
+            .map_err(|_| {
+                body.invalid(
+                    "prompt",
+                    "one string or one list of token ids; give each prompt a line",
+                )
+            }),
+    }
+}
+
+fn chat_logprobs(body: &mut Fields) -> Result<Option<usize>, Rejection> {
+    match (
+        body.flag("logprobs")?,
+        body.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?,
+    ) {
+        (true, top) => Ok(Some(top.unwrap_or(0))),
+        (_, None | Some(0)) => Ok(None),
+        _ => Err(body.invalid("logprobs", "true when 'top_logprobs' is given")),
+    }
+}
+
+fn seed(value: &Value) -> Option<u64> {
+    let seed = integer(value)?;
+    i64::try_from(seed)
+        .map(i64::cast_unsigned)
+        .or(u64::try_from(seed))
+        .ok()
+}
+
+fn stops(value: Value) -> Option<Vec<String>> {
+    let mut stops = match value {
+        Value::String(stop) => vec![stop],
+        list => serde_json::from_value(list).ok()?,
+    };
+    // A blank cell in a table of requests means no stop, not a stop before the first token.
+    stops.retain(|stop| !stop.is_empty());
+    Some(stops)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn chat(extra: &Value) -> Result<Request, Rejection> {
+        let mut body = extra.as_object().unwrap().clone();
+        body.entry("messages")
+            .or_insert(json!([{"role": "user", "content": "a\nb"}]));
+        parse(Endpoint::Chat, body).map(|(request, _)| request)
+    }
+
+    #[test]
+    fn two_spellings_of_a_request_are_one_request() {
+        let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
+        for (left, right) in [
+            (
+                json!({"max_tokens": 8}),
+                json!({"max_completion_tokens": 8.0}),
+            ),
+            (
+                json!({"max_tokens": 8}),
+                json!({"max_completion_tokens": 8, "max_tokens": 99}),
+            ),
+            (json!({"stop": "x"}), json!({"stop": ["x", ""]})),
+            (json!({"seed": -1}), json!({"seed": u64::MAX})),
+            (
+                json!({}),
+                json!({"stop": null, "seed": null, "tools": null, "logprobs": false}),
+            ),
+            (
+                json!({}),
+                json!({"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "stream": false}),
+            ),
+            (
+                json!({}),
+                json!({"model": "gpt-4o", "response_format": {"type": "text"}, "user": "u"}),
+            ),
+            (
+                json!({}),
+                json!({"messages": [{"role": "user", "content": parts, "name": null}]}),
+            ),
+            (
+                json!({"messages": [{"role": "system", "content": "a"}]}),
+                json!({"messages": [{"role": "developer", "content": "a"}]}),
+            ),
+        ] {
+            assert_eq!(chat(&left).unwrap(), chat(&right).unwrap(), "{right}");
+        }
+    }
+
+    #[test]
+    fn a_completion_has_one_prompt() {
+        for (given, expected) in [
+            (json!("a"), Some(Prompt::Text("a".into()))),
+            (json!(["a"]), Some(Prompt::Text("a".into()))),
+            (json!([7]), Some(Prompt::Tokens(vec![7]))),
+            (json!([[7, 8]]), Some(Prompt::Tokens(vec![7, 8]))),
+            (json!(["a", "b"]), None),
+            (json!([[7], [8]]), None),
+        ] {
+            let parsed = parse(
+                Endpoint::Completions,
+                Map::from_iter([("prompt".into(), given)]),
+            );
+            assert_eq!(parsed.ok().map(|(request, _)| request.prompt), expected);
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_honoured_is_refused_by_name() {
+        let image = json!([{"type": "image_url", "image_url": {"url": "a.png"}}]);
+        for (body, name) in [
+            (json!({"n": 2}), "n"),
+            (json!({"frequency_penalty": 0.5}), "frequency_penalty"),
+            (
+                json!({"response_format": {"type": "json_object"}}),
+                "response_format",
+            ),
+            (json!({"tools": [{"type": "function"}]}), "tools"),
+            (json!({"temprature": 0}), "temprature"),
+            (json!({"prompt": "a"}), "prompt"),
+            (json!({"temperature": "0"}), "temperature"),
+            (json!({"temperature": 2.1}), "temperature"),
+            (json!({"max_tokens": 0}), "max_tokens"),
+            (json!({"max_tokens": 1.5}), "max_tokens"),
+            (json!({"stop": [1]}), "stop"),
+            (json!({"top_logprobs": 2}), "logprobs"),
+            (
+                json!({"logprobs": true, "top_logprobs": 21}),
+                "top_logprobs",
+            ),
+            (json!({"messages": []}), "messages"),
+            (json!({"messages": ["a"]}), "messages[0]"),
+            (
+                json!({"messages": [{"role": "tool", "content": "a"}]}),
+                "messages[0].role",
+            ),
+            (
+                json!({"messages": [{"role": "user"}]}),
+                "messages[0].content",
+            ),
+            (
+                json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}),
+                "messages[0].tool_calls",
+            ),
+            (
+                json!({"messages": [{"role": "user", "content": image}]}),
+                "messages[0].content[0].type",
+            ),
+        ] {
+            let Err(Rejection::Body { param, message, .. }) = chat(&body) else {
+                panic!("{body} was accepted");
+            };
+            assert_eq!(param.as_deref(), Some(name));
+            assert!(message.contains(name), "{message}");
+        }
+    }
+}

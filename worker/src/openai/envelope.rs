@@ -1,0 +1,144 @@
+//! The outside of an input line: `custom_id`, `method`, `url` and `body`.
+
+use std::fmt;
+
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::{Map, Value};
+use warmset_engine::Request;
+
+use super::reply::Shape;
+use super::{Endpoint, Rejection, body};
+
+/// A line that is a JSON object.
+pub struct Envelope(Map<String, Value>);
+
+impl Envelope {
+    pub fn parse(line: &[u8]) -> Result<Self, Rejection> {
+        let invalid = |message: String| Rejection::line("invalid_json_line", message);
+        let text = str::from_utf8(line).map_err(|error| {
+            let position = error.valid_up_to() + 1;
+            invalid(format!(
+                "byte {position} is not UTF-8; save the file as UTF-8"
+            ))
+        })?;
+        match serde_json::from_str(text) {
+            Ok(Value::Object(fields)) => Ok(Self(fields)),
+            Ok(_) => Err(invalid(
+                "not a JSON object; write one request object on each line".into(),
+            )),
+            Err(error) => {
+                // The parser saw this line alone, so its own line number would mislead.
+                let cause = error.to_string().replace("at line 1 column", "at column");
+                let cause = cause.replace("recursion limit exceeded", "nested more than 127 deep");
+                Err(invalid(format!(
+                    "not valid JSON ({cause}); write one whole request on each line"
+                )))
+            }
+        }
+    }
+
+    /// The `custom_id` of a line that cannot be parsed, if it comes before the damage.
+    pub fn salvage_custom_id(line: &[u8]) -> Option<String> {
+        let mut found = None;
+        let _damage =
+            serde_json::Deserializer::from_slice(line).deserialize_map(CustomIdFinder(&mut found));
+        found
+    }
+
+    pub fn custom_id(&self) -> Result<&str, Rejection> {
+        match self.0.get("custom_id") {
+            Some(Value::String(id)) if !id.is_empty() => Ok(id),
+            _ => Err(Rejection::line(
+                "invalid_custom_id",
+                "'custom_id' must be a string that is not empty and that no other line has",
+            )),
+        }
+    }
+
+    pub fn into_request(mut self) -> Result<(Request, Shape), Rejection> {
+        match self.0.get("method") {
+            None | Some(Value::Null) => {}
+            Some(Value::String(method)) if method.eq_ignore_ascii_case("POST") => {}
+            Some(_) => {
+                return Err(Rejection::line(
+                    "invalid_method",
+                    "'method' must be \"POST\"",
+                ));
+            }
+        }
+        let endpoint = match self.0.get("url").and_then(Value::as_str) {
+            Some("/v1/chat/completions") => Endpoint::Chat,
+            Some("/v1/completions") => Endpoint::Completions,
+            _ => {
+                let message = "'url' must be \"/v1/chat/completions\" or \"/v1/completions\"";
+                return Err(Rejection::line("invalid_url", message));
+            }
+        };
+        match self.0.remove("body") {
+            Some(Value::Object(fields)) => body::parse(endpoint, fields),
+            _ => Err(Rejection::line(
+                "invalid_body",
+                "'body' must be an object that holds the request",
+            )),
+        }
+    }
+}
+
+struct CustomIdFinder<'a>(&'a mut Option<String>);
+
+impl<'de> Visitor<'de> for CustomIdFinder<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        while let Some(name) = fields.next_key::<String>()? {
+            if name == "custom_id" {
+                *self.0 = Some(fields.next_value()?);
+                break;
+            }
+            fields.next_value::<IgnoredAny>()?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nesting_is_refused_just_past_the_stated_depth() {
+        let nested = |depth: usize| {
+            format!(
+                "{{\"a\":{}{}}}",
+                "[".repeat(depth - 1),
+                "]".repeat(depth - 1)
+            )
+        };
+        assert!(Envelope::parse(nested(127).as_bytes()).is_ok());
+        for depth in [128, 1_000_000] {
+            let Err(Rejection::Line { message, .. }) = Envelope::parse(nested(depth).as_bytes())
+            else {
+                panic!("a depth of {depth} was accepted");
+            };
+            assert!(message.contains("nested more than 127 deep"), "{message}");
+        }
+    }
+
+    #[test]
+    fn only_the_lines_own_custom_id_is_salvaged() {
+        for (line, id) in [
+            (
+                &br#"{"url": {"custom_id": "inner"}, "custom_id": "a", "body": {"#[..],
+                Some("a"),
+            ),
+            (b"{\"custom_id\": \"a\", \"body\": \"caf\xe9\"}", Some("a")),
+            (br#"{"body": oops, "custom_id": "a"}"#, None),
+        ] {
+            assert_eq!(Envelope::salvage_custom_id(line).as_deref(), id);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Fields that the engine does not act on. One passes only if it would not change the answer.
+
+use serde_json::{Value, json};
+
+use super::Rejection;
+use super::fields::Fields;
+
+const MAX_QUOTED_NAME_BYTES: usize = 64;
+
+/// What a field may hold and still have no effect.
+pub enum Inert {
+    Always,
+    When(Vec<Value>),
+    Never,
+}
+
+pub fn in_body(name: &str) -> Inert {
+    Inert::When(match name {
+        // The command's model wins over `model`. The others concern OpenAI's billing and records.
+        "model"
+        | "user"
+        | "metadata"
+        | "store"
+        | "service_tier"
+        | "safety_identifier"
+        | "prompt_cache_key"
+        | "prompt_cache_retention"
+        | "stream_options"
+        | "parallel_tool_calls" => {
+            return Inert::Always;
+        }
+        "n" | "best_of" | "repetition_penalty" => vec![json!(1)],
+        "frequency_penalty" | "presence_penalty" | "min_p" | "min_tokens" => vec![json!(0)],
+        "top_k" => vec![json!(0), json!(-1)],
+        "stream" | "echo" => vec![json!(false)],
+        "logit_bias" => vec![json!({})],
+        "tools" | "functions" | "stop_token_ids" => vec![json!([])],
+        "tool_choice" | "function_call" => vec![json!("none"), json!("auto")],
+        "response_format" => vec![json!({"type": "text"})],
+        "modalities" => vec![json!(["text"])],
+        "suffix" => vec![json!("")],
+        _ => return Inert::Never,
+    })
+}
+
+/// An earlier reply that is pasted back as a message brings these along.
+pub fn in_message(name: &str) -> Inert {
+    match name {
+        "annotations" => Inert::Always,
+        "tool_calls" => Inert::When(vec![json!([])]),
+        _ => Inert::Never,
+    }
+}
+
+pub fn refuse_rest(fields: &Fields, rule: fn(&str) -> Inert) -> Result<(), Rejection> {
+    for (name, value) in fields.rest() {
+        let complaint = match rule(name) {
+            Inert::Always => continue,
+            Inert::When(neutral) if neutral.iter().any(|neutral| is_same(neutral, value)) => {
+                continue;
+            }
+            Inert::When(neutral) => format!("is supported only as {}; remove it", neutral[0]),
+            Inert::Never => "is not supported; check its spelling, or remove it".to_owned(),
+        };
+        let name = &name[..name.floor_char_boundary(MAX_QUOTED_NAME_BYTES)];
+        return Err(Rejection::param(
+            "unsupported_parameter",
+            fields.path(name),
+            &complaint,
+        ));
+    }
+    Ok(())
+}
+
+/// To `serde_json`, `1` and `1.0` differ.
+fn is_same(left: &Value, right: &Value) -> bool {
+    left == right || (left.is_number() && left.as_f64() == right.as_f64())
+}

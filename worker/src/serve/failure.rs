@@ -1,0 +1,86 @@
+//! Errors as the reasons that a job's status shows.
+
+use warmset_core::{Failure, ModelUri, Reason};
+use warmset_engine::{DeviceError, LoadError, RequestError};
+
+use crate::cancel::Cancelled;
+use crate::models::ModelError;
+
+/// Why a task stopped short.
+pub enum Interruption {
+    Cancelled,
+    /// The worker can take the next task.
+    Failed(Failure),
+    /// The CUDA context is beyond use, and only a new process gets a new one.
+    Poisoned(Failure),
+}
+
+impl Interruption {
+    pub fn from_model(uri: &ModelUri, error: ModelError) -> Self {
+        let message = format!("cannot load {uri}: {error}");
+        let reason = match error {
+            ModelError::Cancelled(_) => return Self::Cancelled,
+            ModelError::Load(LoadError::Device(error)) => {
+                return Self::from_device(&error, &message);
+            }
+            ModelError::NotFound | ModelError::RevisionNotFound(_) => Reason::ModelNotFound,
+            ModelError::Gated
+            | ModelError::BadToken
+            | ModelError::Forbidden
+            | ModelError::NoChecksum(_) => Reason::ModelAccessDenied,
+            ModelError::HubUnavailable { .. } => Reason::HubUnavailable,
+            ModelError::UnsupportedFormat(_)
+            | ModelError::Load(LoadError::Unsupported(_) | LoadError::Missing { .. }) => {
+                Reason::UnsupportedModel
+            }
+            ModelError::MissingShard(_)
+            | ModelError::Oversized { .. }
+            | ModelError::Load(LoadError::Corrupt { .. }) => Reason::CorruptModel,
+            ModelError::DiskFull { .. }
+            | ModelError::Cache { .. }
+            | ModelError::Load(LoadError::Io { .. }) => Reason::CacheUnavailable,
+        };
+        Self::Failed(Failure::new(reason, message))
+    }
+
+    fn from_device(error: &DeviceError, message: &str) -> Self {
+        match error {
+            DeviceError::OutOfMemory { .. } => {
+                Self::Failed(Failure::new(Reason::CudaOutOfMemory, message))
+            }
+            DeviceError::Poisoned(_) => Self::Poisoned(Failure::new(Reason::DeviceError, message)),
+            DeviceError::NotANumber => Self::Failed(Failure::new(Reason::CorruptModel, message)),
+            DeviceError::NoDriver(_) | DeviceError::Failed(_) => {
+                Self::Failed(Failure::new(Reason::DeviceError, message))
+            }
+        }
+    }
+}
+
+impl From<Cancelled> for Interruption {
+    fn from(_: Cancelled) -> Self {
+        Self::Cancelled
+    }
+}
+
+impl From<DeviceError> for Interruption {
+    fn from(error: DeviceError) -> Self {
+        Self::from_device(&error, &error.to_string())
+    }
+}
+
+/// The failure of one prompt.
+pub fn of_request(error: &RequestError) -> Failure {
+    match error {
+        RequestError::PromptTooLong { .. } | RequestError::PromptTooLarge { .. } => {
+            Failure::new(Reason::PromptTooLong, error.to_string())
+        }
+        RequestError::Invalid { .. } => Failure::new(Reason::InvalidRequest, error.to_string()),
+        // A template's own words may quote the prompt, and this message reaches Events.
+        RequestError::Template(_) => Failure::new(
+            Reason::InvalidRequest,
+            "the model has no chat template, or its template refuses these messages; choose an \
+             instruction-tuned model, or remove parameters.system",
+        ),
+    }
+}

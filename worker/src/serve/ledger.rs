@@ -1,0 +1,181 @@
+//! The tasks that the worker holds, and what the plugin has yet to hear of them.
+//!
+//! This is all that the thread with the engine and the threads with the socket share, and nobody
+//! does I/O while holding it. So a plugin that is slow or gone never slows the work.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use warmset_core::{Report, ResidentModel, Work};
+use warmset_wire::{TaskId, ToPlugin};
+
+use crate::cancel::CancelToken;
+
+/// A task whose turn has come.
+pub struct Task {
+    pub id: TaskId,
+    pub work: Work,
+    pub cancel: CancelToken,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// In the order of arrival.
+    held: Vec<Held>,
+    residency: Vec<ResidentModel>,
+    owes_residency: bool,
+    is_connected: bool,
+}
+
+struct Held {
+    id: TaskId,
+    /// Until the task starts.
+    work: Option<Work>,
+    cancel: CancelToken,
+    report: Option<Report>,
+    owes_report: bool,
+}
+
+impl Ledger {
+    pub fn held_tasks(&self) -> Vec<TaskId> {
+        self.lock()
+            .held
+            .iter()
+            .map(|held| held.id.clone())
+            .collect()
+    }
+
+    pub fn assign(&self, id: TaskId, work: Work) {
+        self.update(|state| {
+            if state.find(&id).is_none() {
+                let cancel = CancelToken::default();
+                state.held.push(Held {
+                    id,
+                    work: Some(work),
+                    cancel,
+                    report: None,
+                    owes_report: false,
+                });
+            }
+        });
+    }
+
+    /// Forgets a task, and stops it if it is running.
+    pub fn release(&self, id: &TaskId) {
+        self.update(|state| {
+            for held in state.held.extract_if(.., |held| held.id == *id) {
+                held.cancel.cancel();
+            }
+        });
+    }
+
+    /// Replaces the task's report. One that was not sent yet never will be.
+    pub fn report(&self, id: &TaskId, report: Report) {
+        let report = report.bounded();
+        self.update(|state| {
+            if let Some(held) = state.find(id) {
+                held.report = Some(report);
+                held.owes_report = true;
+            }
+        });
+    }
+
+    pub fn set_residency(&self, models: Vec<ResidentModel>) {
+        self.update(|state| {
+            state.owes_residency |= state.residency != models;
+            state.residency = models;
+        });
+    }
+
+    /// A plugin remembers nothing of an earlier connection, so it is owed everything.
+    pub fn connected(&self) {
+        self.update(|state| {
+            state.is_connected = true;
+            state.owes_residency = true;
+            for held in &mut state.held {
+                held.owes_report = held.report.is_some();
+            }
+        });
+    }
+
+    pub fn disconnected(&self) {
+        self.update(|state| state.is_connected = false);
+    }
+
+    /// Waits for something to tell the plugin. `None` once the connection has broken.
+    pub fn next_message(&self) -> Option<ToPlugin> {
+        let mut state = self.wait_until(Duration::MAX, |state| {
+            !state.is_connected
+                || state.owes_residency
+                || state.held.iter().any(|held| held.owes_report)
+        });
+        if !state.is_connected {
+            return None;
+        }
+        // Residency goes first, so that the job after this one is placed on what is true.
+        if std::mem::take(&mut state.owes_residency) {
+            return Some(ToPlugin::Residency {
+                models: state.residency.clone(),
+            });
+        }
+        let held = state.held.iter_mut().find(|held| held.owes_report)?;
+        held.owes_report = false;
+        Some(ToPlugin::Report {
+            task: held.id.clone(),
+            report: held.report.clone()?,
+        })
+    }
+
+    /// Waits for a task that has not started, for at most `patience`.
+    pub fn next_task(&self, patience: Duration) -> Option<Task> {
+        let mut state = self.wait_until(patience, |state| {
+            state.held.iter().any(|held| held.work.is_some())
+        });
+        state.held.iter_mut().find_map(|held| {
+            Some(Task {
+                work: held.work.take()?,
+                id: held.id.clone(),
+                cancel: held.cancel.clone(),
+            })
+        })
+    }
+
+    /// Waits, for at most `patience`, until the plugin has stored every report.
+    pub fn drain(&self, patience: Duration) {
+        drop(self.wait_until(patience, |state| {
+            state.held.iter().all(|held| held.report.is_none())
+        }));
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.lock());
+        self.changed.notify_all();
+    }
+
+    fn wait_until(
+        &self,
+        patience: Duration,
+        is_ready: impl Fn(&State) -> bool,
+    ) -> MutexGuard<'_, State> {
+        let waited = self
+            .changed
+            .wait_timeout_while(self.lock(), patience, |state| !is_ready(state));
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+impl State {
+    fn find(&mut self, id: &TaskId) -> Option<&mut Held> {
+        self.held.iter_mut().find(|held| held.id == *id)
+    }
+}

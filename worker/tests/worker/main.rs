@@ -1,0 +1,11 @@
+//! Tests of the `warmset-worker` binary, run as its users run it.
+
+mod batch;
+mod cache;
+mod files;
+mod gpu;
+mod hub;
+mod plugin;
+mod reference;
+mod scene;
+mod serve;

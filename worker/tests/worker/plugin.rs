@@ -1,0 +1,128 @@
+//! The device plugin's end of a worker's socket, driven by a test.
+
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Command;
+
+use warmset_core::{Parameters, Report, ResidentModel, Work};
+use warmset_wire::{Environment, PROTOCOL, TaskId, ToPlugin, ToWorker};
+
+use crate::scene::{DEADLINE, Process, Scene, eventually};
+
+/// `warmset-worker serve`, as kubelet starts it on `device`.
+pub fn serve_command(scene: &Scene, device: &str) -> Command {
+    let environment = Environment {
+        device: device.parse().unwrap(),
+        socket: scene.path("plugin.sock"),
+        cache_dir: scene.path("cache"),
+        lock_file: scene.path("device.lock"),
+    };
+    File::create(&environment.lock_file).unwrap();
+    let mut command = scene.worker();
+    command.arg("serve").envs(environment.variables());
+    command.stderr(File::create(scene.path("worker.log")).unwrap());
+    command
+}
+
+/// Starts a worker and waits for it to connect.
+pub fn start(scene: &Scene, command: &mut Command) -> (Process, Plugin) {
+    (Process(command.spawn().unwrap()), Plugin::accept(scene))
+}
+
+pub fn start_on_cpu(scene: &Scene) -> (Process, Plugin) {
+    start(scene, &mut serve_command(scene, "cpu"))
+}
+
+/// Greedy answers of at most 8 tokens.
+pub fn work(model: &str, prompts: &[&str]) -> Work {
+    Work {
+        model: model.parse().unwrap(),
+        prompts: prompts.iter().map(|&prompt| prompt.to_owned()).collect(),
+        parameters: Parameters {
+            max_tokens: Some(8),
+            temperature: Some(0.0),
+            ..Parameters::default()
+        },
+    }
+}
+
+/// One connection. Dropping it is the plugin's death, and takes the socket away.
+pub struct Plugin {
+    stream: BufReader<UnixStream>,
+    /// The tasks that the worker's greeting listed.
+    pub held: Vec<String>,
+    /// The latest that the worker reported.
+    pub residency: Vec<ResidentModel>,
+}
+
+impl Plugin {
+    pub fn accept(scene: &Scene) -> Self {
+        let socket = scene.path("plugin.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let (stream, _) = eventually(|| listener.accept().ok());
+        fs::remove_file(socket).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+
+        let mut stream = BufReader::new(stream);
+        let ToPlugin::Hello { tasks, .. } = warmset_wire::read(&mut stream).unwrap() else {
+            panic!("the worker did not open with a greeting");
+        };
+        let held = tasks.into_iter().map(|task| task.0).collect();
+        let mut plugin = Self {
+            stream,
+            held,
+            residency: Vec::new(),
+        };
+        plugin.send(&ToWorker::Welcome { protocol: PROTOCOL });
+        plugin
+    }
+
+    pub fn assign(&mut self, task: &str, work: Work) {
+        self.send(&ToWorker::Assign {
+            task: TaskId(task.into()),
+            work,
+        });
+    }
+
+    pub fn cancel(&mut self, task: &str) {
+        self.send(&ToWorker::Cancel {
+            task: TaskId(task.into()),
+        });
+    }
+
+    pub fn acknowledge(&mut self, task: &str) {
+        self.send(&ToWorker::Acknowledge {
+            task: TaskId(task.into()),
+        });
+    }
+
+    /// Reads up to the first report of `task` that is `wanted`.
+    pub fn wait_for(&mut self, task: &str, wanted: impl Fn(&Report) -> bool) -> Report {
+        loop {
+            match warmset_wire::read(&mut self.stream).unwrap() {
+                ToPlugin::Report { task: id, report } if id.0 == task && wanted(&report) => {
+                    return report;
+                }
+                ToPlugin::Report { task, report } => {
+                    assert!(!report.is_finished(), "{task} ended: {report:?}");
+                }
+                ToPlugin::Residency { models } => self.residency = models,
+                ToPlugin::Hello { .. } => panic!("the worker greeted twice"),
+            }
+        }
+    }
+
+    /// Takes a task from its assignment to its acknowledgement.
+    pub fn run(&mut self, task: &str, work: Work) -> Report {
+        self.assign(task, work);
+        let report = self.wait_for(task, Report::is_finished);
+        self.acknowledge(task);
+        report
+    }
+
+    fn send(&mut self, message: &ToWorker) {
+        warmset_wire::write(self.stream.get_mut(), message).unwrap();
+    }
+}

@@ -1,0 +1,70 @@
+//! The real model against transformers. `../fixtures/README.md` gives the rule.
+
+use std::env;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::scene::{Outcome, Scene, read_json_lines};
+
+const MODEL: &str = "hf://HuggingFaceTB/SmolLM2-135M-Instruct";
+const SURE_MARGIN: f64 = 0.25;
+const LOGPROB_TOLERANCE: f64 = 0.1;
+
+#[test]
+fn answers_agree_with_transformers_alone_and_batched() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    let expected = read_json_lines(&fixtures.join("smollm2-135m.expected.jsonl"));
+    let mut requests = read_json_lines(&fixtures.join("smollm2-135m.requests.jsonl"));
+    for request in &mut requests {
+        let is_chat = request["url"] == "/v1/chat/completions";
+        request["body"]["logprobs"] = if is_chat { json!(true) } else { json!(0) };
+    }
+    // The cluster suite's relay keeps its downloads here too, so the model is fetched once.
+    let downloads = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("xtask/hub-cache");
+    let upstream = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
+    let scene = Scene::with_hub(|hub| hub.relay(&upstream, downloads).unwrap());
+    let run = |requests| {
+        scene
+            .batch(MODEL)
+            .flag("--threads", "2")
+            .lines(requests)
+            .succeeds()
+    };
+
+    let batched = run(&requests);
+    assert_eq!(batched.lines.len(), expected.len());
+    for (index, expected) in expected.iter().enumerate() {
+        assert_agrees(&batched, index, expected);
+        assert_agrees(&run(&requests[index..=index]), 0, expected);
+    }
+}
+
+fn assert_agrees(outcome: &Outcome, index: usize, expected: &Value) {
+    let (id, text) = (&expected["custom_id"], outcome.text(index));
+    assert_eq!(&outcome.lines[index]["custom_id"], id);
+    assert_eq!(
+        outcome.body(index)["usage"]["prompt_tokens"],
+        expected["prompt_tokens"],
+        "{id}"
+    );
+    assert!(
+        text.starts_with(expected["sure_prefix"].as_str().unwrap()),
+        "{id}: {text:?}"
+    );
+
+    let logprobs = &outcome.choice(index)["logprobs"];
+    let margins = expected["margins"].as_array().unwrap().iter();
+    let sure_steps = margins
+        .take_while(|margin| margin.as_f64().unwrap() >= SURE_MARGIN)
+        .count();
+    for step in 0..sure_steps {
+        let ours = (logprobs["content"][step]["logprob"].as_f64())
+            .or(logprobs["token_logprobs"][step].as_f64());
+        let (ours, theirs) = (ours.unwrap(), expected["logprobs"][step].as_f64().unwrap());
+        assert!(
+            (ours - theirs).abs() <= LOGPROB_TOLERANCE,
+            "{id}, token {step}: {ours} for {theirs}"
+        );
+    }
+}
