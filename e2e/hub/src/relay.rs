@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use reqwest::StatusCode;
@@ -15,6 +16,9 @@ use tempfile::NamedTempFile;
 
 use crate::snapshot::{Entry, Snapshot};
 
+/// A mirror may fetch a whole file itself before it sends the first byte.
+const STALL_TIMEOUT: Duration = Duration::from_mins(5);
+
 pub struct Relay {
     client: Client,
     upstream: String,
@@ -24,12 +28,15 @@ pub struct Relay {
 impl Relay {
     pub fn new(upstream: &str, cache: PathBuf) -> Result<Self> {
         // An error means only that this process has chosen its provider already.
-        #[expect(deprecated, reason = "ring is the one provider that the workspace builds")]
+        #[expect(
+            deprecated,
+            reason = "ring is the one provider that the workspace builds"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         fs::create_dir_all(&cache)?;
         let upstream = upstream.trim_end_matches('/').to_owned();
         Ok(Self {
-            client: Client::builder().build()?,
+            client: Client::builder().timeout(STALL_TIMEOUT).build()?,
             upstream,
             cache,
         })

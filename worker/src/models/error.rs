@@ -11,8 +11,8 @@ use crate::cancel::Cancelled;
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
     #[error(
-        "the model was not found on the hub; check the spelling of its name, and if it is \
-         private set HF_TOKEN to a token that can read it"
+        "the model was not found on the hub; check the spelling of its name and of any \
+         revision, and if it is private set HF_TOKEN to a token that can read it"
     )]
     NotFound,
     #[error(

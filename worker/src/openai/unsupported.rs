@@ -24,6 +24,7 @@ pub fn in_body(name: &str) -> Inert {
         | "service_tier"
         | "safety_identifier"
         | "prompt_cache_key"
+        | "prompt_cache_options"
         | "prompt_cache_retention"
         | "stream_options"
         | "parallel_tool_calls" => {

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use warmset_core::{Failure, FinishReason, Parameters, PromptResult, Report, Stage, Start};
+use warmset_core::{Failure, FinishReason, Parameters, PromptResult, Reason, Report, Stage, Start};
 use warmset_engine::{Completion, Engine, Message, Prompt, Request, RequestError};
+use warmset_wire::Device;
 
 use super::failure::{self, Interruption};
 use super::ledger::{Ledger, Task};
@@ -12,7 +13,12 @@ use super::residency::Residency;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A task's own failure is only reported. An error here means that the worker cannot go on.
-pub fn run(task: &Task, residency: &mut Residency, ledger: &Ledger) -> Result<(), Failure> {
+pub fn run(
+    task: &Task,
+    device: &Device,
+    residency: &mut Residency,
+    ledger: &Ledger,
+) -> Result<(), Failure> {
     let mut attempt = Attempt {
         task,
         ledger,
@@ -26,6 +32,13 @@ pub fn run(task: &Task, residency: &mut Residency, ledger: &Ledger) -> Result<()
         Ok(()) => attempt.finish(None),
         Err(Interruption::Cancelled) => tracing::info!(task = %task.id, "cancelled"),
         Err(Interruption::Failed(failure)) => attempt.finish(Some(failure)),
+        Err(Interruption::OutOfMemory(message)) => {
+            let reason = match device {
+                Device::Cpu => Reason::HostOutOfMemory,
+                Device::Gpu { .. } => Reason::CudaOutOfMemory,
+            };
+            attempt.finish(Some(Failure::new(reason, message)));
+        }
         Err(Interruption::Poisoned(failure)) => {
             ledger.set_residency(Vec::new());
             attempt.finish(Some(failure.clone()));

@@ -11,6 +11,8 @@ pub enum Interruption {
     Cancelled,
     /// The worker can take the next task.
     Failed(Failure),
+    /// Likewise. Its reason depends on whose memory the device has.
+    OutOfMemory(String),
     /// The CUDA context is beyond use, and only a new process gets a new one.
     Poisoned(Failure),
 }
@@ -45,9 +47,7 @@ impl Interruption {
 
     fn from_device(error: &DeviceError, message: &str) -> Self {
         match error {
-            DeviceError::OutOfMemory { .. } => {
-                Self::Failed(Failure::new(Reason::CudaOutOfMemory, message))
-            }
+            DeviceError::OutOfMemory { .. } => Self::OutOfMemory(message.to_owned()),
             DeviceError::Poisoned(_) => Self::Poisoned(Failure::new(Reason::DeviceError, message)),
             DeviceError::NotANumber => Self::Failed(Failure::new(Reason::CorruptModel, message)),
             DeviceError::NoDriver(_) | DeviceError::Failed(_) => {

@@ -40,7 +40,14 @@ pub fn serve() -> Result<()> {
     });
 
     let failure = match residency {
-        Ok(residency) => run_tasks(residency, &ledger),
+        Ok(mut residency) => loop {
+            if let Some(task) = ledger.next_task(Duration::MAX)
+                && let Err(failure) =
+                    attempt::run(&task, &environment.device, &mut residency, &ledger)
+            {
+                break failure;
+            }
+        },
         Err(failure) => {
             // The job that this worker was started for is where its user will look for the cause.
             if let Some(task) = ledger.next_task(LAST_WORD_PATIENCE) {
@@ -81,14 +88,4 @@ fn open_gpu(uuid: &str) -> Result<Device> {
         )
     })?;
     Ok(Device::cuda(ordinal)?)
-}
-
-fn run_tasks(mut residency: Residency, ledger: &Ledger) -> Failure {
-    loop {
-        if let Some(task) = ledger.next_task(Duration::MAX)
-            && let Err(failure) = attempt::run(&task, &mut residency, ledger)
-        {
-            return failure;
-        }
-    }
 }

@@ -1,1 +1,122 @@
-//! The CUDA path.
+//! Choosing a GPU and surviving it, with the double of the CUDA driver.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::json;
+use warmset_core::{Reason, Report};
+use warmset_doubles::{cuda, library_dir};
+use warmset_test_models::{SeededLlama, Shape};
+
+use crate::plugin::{serve_command, start, work};
+use crate::scene::{Batch, Scene, TINY, completion};
+
+const OURS: &str = "GPU-0a0a0a0a-0a0a-0a0a-0a0a-0a0a0a0a0a0a";
+const OTHER: &str = "GPU-1b1b1b1b-1b1b-1b1b-1b1b-1b1b1b1b1b1b";
+
+/// One short request, since emulated kernels are slow.
+fn batch_with_gpus(scene: &Scene, visible: &str, device: &str) -> Batch {
+    (scene.batch(TINY).flag("--device", device))
+        .lines(&[completion("a", &json!({"max_tokens": 2}))])
+        .env("LD_LIBRARY_PATH", library_dir())
+        .env(cuda::VISIBLE_DEVICES, visible)
+}
+
+fn serve_with_gpus(scene: &Scene, visible: &str) -> Command {
+    let mut command = serve_command(scene, OURS);
+    command
+        .env("LD_LIBRARY_PATH", library_dir())
+        .env(cuda::VISIBLE_DEVICES, visible);
+    command
+}
+
+#[test]
+fn auto_takes_a_gpu_if_there_is_one_and_says_what_it_took() {
+    let scene = Scene::new();
+    let launches = scene.path("launches");
+    let auto = |visible| {
+        batch_with_gpus(&scene, visible, "auto")
+            .env(cuda::LAUNCH_LOG, &launches)
+            .succeeds()
+    };
+
+    let without = auto("none");
+    assert!(
+        without.stderr.contains("using CPU") && !launches.exists(),
+        "{}",
+        without.stderr
+    );
+    let with = auto(OURS);
+    assert!(!with.stderr.contains("using CPU"), "{}", with.stderr);
+    assert_ne!(fs::read(&launches).unwrap(), b"");
+    assert_eq!(with.text(0), without.text(0));
+}
+
+#[test]
+fn a_gpu_that_was_asked_for_is_never_swapped_for_the_cpu() {
+    let scene = Scene::new();
+    batch_with_gpus(&scene, "none", "cuda:0").fails_with("cannot use cuda:0");
+    batch_with_gpus(&scene, OURS, "cuda:1").fails_with("there is no GPU 1");
+}
+
+#[test]
+fn a_batch_whose_gpu_fails_has_no_output() {
+    let scene = Scene::new();
+    (batch_with_gpus(&scene, OURS, "cuda:0").env(cuda::FAULT_AT_LAUNCH, "5"))
+        .fails_with("context is lost");
+    assert!(!scene.path("work/out.jsonl").exists());
+}
+
+#[test]
+fn a_worker_whose_gpu_is_not_in_its_container_says_so_in_its_task_and_exits() {
+    let scene = Scene::new();
+    let (mut worker, mut plugin) = start(&scene, &mut serve_with_gpus(&scene, OTHER));
+    let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
+    assert_eq!(failure.reason, Reason::DeviceError);
+    assert!(
+        failure.message.contains(OURS) && failure.message.contains(OTHER),
+        "{failure}"
+    );
+    assert_eq!(worker.exit_status().code(), Some(1));
+}
+
+#[test]
+fn a_worker_survives_a_model_that_does_not_fit() {
+    let scene = Scene::new();
+    scene.publish(
+        "large",
+        &SeededLlama::new(Shape {
+            intermediate: 32_768,
+            ..Shape::TINY
+        }),
+    );
+    let mut command = serve_with_gpus(&scene, &format!("{OTHER},{OURS}"));
+    let (_worker, mut plugin) = start(
+        &scene,
+        command.env(cuda::MEMORY_BYTES, (64 << 20).to_string()),
+    );
+
+    let failure = plugin
+        .run("large", work("hf://test/large", &["hello"]))
+        .failure
+        .unwrap();
+    assert_eq!(failure.reason, Reason::CudaOutOfMemory, "{failure}");
+    assert_eq!(plugin.run("tiny", work(TINY, &["hello"])).verdict(), Ok(()));
+}
+
+#[test]
+fn a_poisoned_context_is_reported_and_then_the_worker_exits() {
+    let scene = Scene::new();
+    let mut command = serve_with_gpus(&scene, OURS);
+    let (mut worker, mut plugin) = start(&scene, command.env(cuda::FAULT_AT_LAUNCH, "5"));
+    plugin.assign("task", work(TINY, &["hello"]));
+    let failure = plugin
+        .wait_for("task", Report::is_finished)
+        .failure
+        .unwrap();
+    assert_eq!(failure.reason, Reason::DeviceError);
+    assert_eq!(plugin.residency, []);
+
+    plugin.acknowledge("task");
+    assert_eq!(worker.exit_status().code(), Some(1));
+}

@@ -141,7 +141,7 @@ impl Batch {
     }
 
     pub fn spawn(mut self) -> Process {
-        Process(self.complete().spawn().unwrap())
+        Process(self.complete().stderr(Stdio::null()).spawn().unwrap())
     }
 
     #[track_caller]
