@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::cluster::{self, Claim};
 use crate::process::{Run, cargo, cmd};
-use crate::{conda, paths, progress};
+use crate::{conda, kernels, paths, progress};
 
 const LINTERS: [&str; 3] = ["shellcheck=0.11", "ruff=0.16", "mypy=2.3"];
 
@@ -19,6 +19,9 @@ pub fn test(filters: &[String]) -> Result<()> {
     }
     // One build for the images and the tests. Any narrower one would choose other features.
     cluster::build_workspace(&["--all-targets"])?;
+    if filters.is_empty() {
+        kernels::check()?;
+    }
     let cluster = claim.start()?;
     cluster.deploy()?;
     progress::step("Testing", || {

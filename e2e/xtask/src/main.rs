@@ -1,15 +1,19 @@
 //! Builds, tests, demonstrates and benchmarks Warmset. Run it as `cargo xtask`.
 
+mod bench;
 mod check;
 mod cluster;
 mod conda;
 mod daemon;
 mod demo;
+mod gpu_bundle;
 mod interrupt;
+mod kernels;
 mod offline;
 mod paths;
 mod process;
 mod progress;
+mod release;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -46,6 +50,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Runs a benchmark beside its peer, and prints a table
+    Bench(bench::Options),
+    /// Makes a folder whose run.sh checks and times the CUDA and NVML paths on a GPU host
+    GpuBundle,
+    /// Compiles the CUDA kernels to the PTX that the engine embeds
+    Kernels,
     /// Carries connections from the socket on standard input to the private engine's network
     #[command(hide = true)]
     Forward,
@@ -66,6 +76,9 @@ impl Task {
             Self::Up { no_build, bare } => cluster::up(!no_build && !bare, !bare),
             Self::Down => cluster::down(),
             Self::Exec { program, arguments } => cluster::exec(&program, &arguments),
+            Self::Bench(options) => options.run(),
+            Self::GpuBundle => gpu_bundle::run(),
+            Self::Kernels => kernels::generate(),
             Self::Forward => cluster::forward::serve(),
             Self::Reap => cluster::claim::reap(),
         }

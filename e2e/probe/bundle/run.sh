@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Checks and times Warmset's CUDA and NVML paths on this host's first GPU, and changes none of the
+# GPU's settings. It needs only the NVIDIA driver. With Python it also prints a table of speeds,
+# and with PyTorch and transformers it measures them beside it.
+#
+# usage: run.sh [SIZE...]    the shapes to time: tiny, 1b or 8b. Default: 1b, and 8b if it fits
+set -euo pipefail
+cd "$(dirname "$0")"
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+failures=0
+
+# Goes on after a failure, so that one run tells all that is wrong.
+check() {
+  printf '\n== %s\n' "$1"
+  shift
+  "$@" || { echo "FAILED"; failures=$((failures + 1)); }
+}
+
+nvml_and_cuda_see_the_same_gpus() {
+  ./warmset-device-plugin discover || return
+  ./warmset-device-plugin discover --json >"$scratch/gpus.json" || return
+  ./warmset-probe uuids >"$scratch/uuids" || return
+  while read -r uuid; do
+    grep -q "\"$uuid\"" "$scratch/gpus.json" || { echo "NVML does not list $uuid"; return 1; }
+    echo "  ok  CUDA shows $uuid too"
+  done <"$scratch/uuids"
+}
+
+the_worker_runs_a_batch() {
+  ./warmset-probe write-model tiny "$scratch/tiny" || return
+  for id in $(seq 40); do
+    printf '{"custom_id":"%s","method":"POST","url":"/v1/chat/completions","body":%s}\n' "$id" \
+      '{"messages":[{"role":"user","content":"Hello"}],"max_tokens":8,"top_p":0.9}'
+  done >"$scratch/in.jsonl"
+  ./warmset-worker batch --device cuda:0 --model "$scratch/tiny" \
+    --input "$scratch/in.jsonl" --output "$scratch/out.jsonl" || return
+  [ "$(grep -c '"status_code":200' "$scratch/out.jsonl")" = 40 ]
+}
+
+time_the_engine() {
+  local model=$scratch/$1
+  ./warmset-probe write-model "$1" "$model" || return
+  ./warmset-probe speed --gpu 0 "$model" 1x128+128 16x128+128 64x128+128 256x128+128 4x384+0 \
+    >"$scratch/speed.json" || return
+  if command -v python3 >/dev/null; then
+    python3 compare.py "$model" "$scratch/speed.json"
+  else
+    cat "$scratch/speed.json"
+  fi
+}
+
+check "NVML discovery" nvml_and_cuda_see_the_same_gpus
+check "Answers on the CPU" ./warmset-probe agree --large
+check "Answers on the GPU" ./warmset-probe agree --large --gpu 0
+check "warmset-worker batch" the_worker_runs_a_batch
+
+sizes=("$@")
+if [ ${#sizes[@]} = 0 ]; then
+  sizes=(1b)
+  free_bytes=$(grep -som1 '"memoryFreeBytes": *[0-9]*' "$scratch/gpus.json" | head -n1 | tr -dc 0-9) || true
+  if [ "${free_bytes:-0}" -gt $((32 << 30)) ]; then sizes+=(8b); fi
+fi
+for size in "${sizes[@]}"; do
+  check "Speed, with seeded $size weights" time_the_engine "$size"
+done
+check "Running out of GPU memory" ./warmset-probe exhaust "$scratch/${sizes[-1]}"
+
+printf '\nchecks failed: %s\n' "$failures"
+[ "$failures" = 0 ]

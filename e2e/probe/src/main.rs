@@ -1,0 +1,96 @@
+//! Checks and times the engine on a device. It needs no network, and makes its own models.
+
+mod agree;
+mod cases;
+mod exhaust;
+mod speed;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand, ValueEnum};
+use warmset_engine::{Completion, Device, Engine, Request, default_threads};
+use warmset_test_models::{SeededLlama, Shape};
+
+#[derive(Parser)]
+#[command(about)]
+struct Options {
+    /// The GPU's ordinal; without it, the CPU
+    #[arg(long, global = true)]
+    gpu: Option<usize>,
+    #[arg(long, global = true, default_value_t = default_threads())]
+    threads: NonZeroUsize,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Compares answers with transformers' stored ones, and a GPU's with the CPU's
+    Agree {
+        /// Adds a model that is too large for emulation
+        #[arg(long)]
+        large: bool,
+    },
+    /// Loads a model until the GPU's memory runs out, then checks that it still answers
+    Exhaust { model: PathBuf },
+    /// Times prefill and decode, and prints JSON
+    Speed(speed::Options),
+    /// Prints each GPU's UUID as CUDA gives it
+    Uuids,
+    /// Writes the models and prompts that reference.py answers
+    WriteCases { folder: PathBuf },
+    /// Writes seeded BF16 weights in a real model's shape
+    WriteModel { size: Size, folder: PathBuf },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Size {
+    Tiny,
+    #[value(name = "1b")]
+    Llama1b,
+    #[value(name = "8b")]
+    Llama8b,
+}
+
+fn main() -> Result<()> {
+    let Options {
+        gpu,
+        threads,
+        command,
+    } = Options::parse();
+    let cpu = Device::cpu(threads);
+    let open = || gpu.map_or_else(|| Ok(cpu.clone()), Device::cuda);
+    match command {
+        Command::Agree { large } => agree::run(&open()?, gpu.map(|_| &cpu), large)?,
+        Command::Exhaust { model } => exhaust::run(&Device::cuda(gpu.unwrap_or(0))?, &model)?,
+        Command::Speed(options) => options.run(open)?,
+        Command::Uuids => println!("{}", Device::cuda_uuids()?.join("\n")),
+        Command::WriteCases { folder } => cases::write_all(&folder)?,
+        Command::WriteModel { size, folder } => {
+            let shape = match size {
+                Size::Tiny => Shape::TINY,
+                Size::Llama1b => Shape::LLAMA_1B,
+                Size::Llama8b => Shape::LLAMA_8B,
+            };
+            SeededLlama::new(shape)
+                .shards(shape.layers / 2)
+                .write(&folder)?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs the requests as one batch. The answers are in the requests' order.
+fn answer(engine: &mut Engine, requests: &[Request]) -> Result<Vec<Completion>> {
+    for (id, request) in (0..).zip(requests) {
+        engine.submit(id, request.clone())?;
+    }
+    let mut answers = Vec::new();
+    while !engine.is_idle() {
+        answers.extend(engine.step()?);
+    }
+    answers.sort_by_key(|answer| answer.id);
+    Ok(answers)
+}
