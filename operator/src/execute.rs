@@ -151,7 +151,11 @@ async fn publish(client: Client, job: ObjectReference, event: Event) {
         reporting_instance: Some(NAME.to_owned()),
         ..events::Event::default()
     };
-    if let Err(error) = create(&client, &event).await {
-        tracing::warn!("cannot record an Event: {error}");
+    match create(&client, &event).await {
+        Ok(()) => {}
+        Err(kube::Error::Api(status)) => {
+            tracing::warn!("cannot record an Event: {}", status.message)
+        }
+        Err(error) => tracing::warn!("cannot record an Event: {error}"),
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
+use warmset_crds::condition::COMPLETE;
 use warmset_crds::{Gpu, Holder, InferenceJob, InferenceJobStatus, InferenceTask};
 
 use crate::table::{Id, id};
@@ -82,7 +83,11 @@ impl fmt::Display for Write {
         } = self.target();
         let object = format!("{namespace}/{name}");
         match self {
-            Self::SetStatus { status, .. } => write!(f, "mark job {object} {:?}", status.phase),
+            Self::SetStatus { status, .. } => {
+                let shown = status.conditions.iter().find(|c| c.type_ == COMPLETE);
+                let reason = shown.map_or("", |condition| &condition.reason);
+                write!(f, "mark job {object} {:?}: {reason}", status.phase)
+            }
             Self::CreateTask(task) => {
                 write!(f, "create task {object} on {}", task.spec.gpus.join(","))
             }

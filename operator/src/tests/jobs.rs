@@ -87,7 +87,7 @@ fn a_task_that_no_watch_has_shown_yet_keeps_its_gpu_busy() {
     cluster.submit(SECOND);
     cluster.deliver(0);
     let writes: Vec<_> = cluster.decide().iter().map(ToString::to_string).collect();
-    assert_eq!(writes, ["mark job team/second Pending"]);
+    assert_eq!(writes, ["mark job team/second Pending: NoGpuAvailable"]);
 }
 
 #[test]
