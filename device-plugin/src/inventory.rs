@@ -67,7 +67,8 @@ impl Inventory {
 
     pub fn gpus(cards: BTreeMap<u32, Card>, problem: Option<String>) -> Self {
         let occupied = (cards.into_iter()).map(|(slot, card)| (slot, Occupant::Gpu(card)));
-        let why = problem.unwrap_or_else(|| "the NVIDIA driver no longer lists it".to_owned());
+        let why =
+            problem.unwrap_or_else(|| "the NVIDIA driver no longer lists this GPU".to_owned());
         Self {
             occupied: occupied.collect(),
             elsewhere: Occupant::Missing(why),
@@ -123,7 +124,12 @@ fn log(cards: &BTreeMap<u32, Card>, problems: &[String]) {
         warn!("{problem}");
     }
     for (slot, card) in cards {
-        info!(slot, card.uuid, card.product, "found a GPU");
+        info!(
+            slot,
+            uuid = card.uuid,
+            product = card.product,
+            "found a GPU"
+        );
     }
     if cards.is_empty() {
         warn!("found no GPU, so none is advertised; looking again every {SCAN_INTERVAL:?}");

@@ -76,7 +76,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
 
 async fn run(options: Options) -> anyhow::Result<Infallible> {
     info!(
-        options.node,
+        node = options.node,
         version = env!("CARGO_PKG_VERSION"),
         "starting"
     );

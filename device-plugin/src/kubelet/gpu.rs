@@ -59,7 +59,7 @@ impl<L: Leases> Resource for GpuResource<L> {
         let response = self.equip(&holder, device).map_err(|error| {
             Status::internal(format!("cannot prepare the mounts for {name}: {error}"))
         })?;
-        info!(holder.namespace, holder.pod, "allocated {name}");
+        info!("allocated {name} for {}/{}", holder.namespace, holder.pod);
         Ok(response)
     }
 }

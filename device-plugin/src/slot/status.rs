@@ -42,7 +42,7 @@ pub fn update(
         Occupant::Missing(why) => GpuStatus {
             state: GpuState::Unhealthy,
             reason: Some("DeviceMissing".to_owned()),
-            message: Some(format!("the GPU was not found: {why}")),
+            message: Some(why.clone()),
             active_model: None,
             active_since: None,
             resident_models: Vec::new(),

@@ -22,7 +22,7 @@ impl Worker {
     pub fn follow(&mut self, holder: Option<&Holder>, state_dir: &StateDir, slot: u32) {
         if self.holder.as_ref() != holder {
             if let Some(former) = std::mem::take(self).holder {
-                info!(former.namespace, former.pod, "the lease ended");
+                info!("the lease of {}/{} ended", former.namespace, former.pod);
                 if let Err(error) = state_dir.remove_socket_folder(slot, &former) {
                     warn!("cannot remove the former worker's socket: {error}");
                 }
@@ -38,7 +38,7 @@ impl Worker {
             (folder.map_err(Into::into)).and_then(|_| Link::open(&state_dir.socket(slot, holder)));
         match opened {
             Ok(link) => {
-                info!(holder.namespace, holder.pod, "listening for the worker");
+                info!("listening for {}/{}", holder.namespace, holder.pod);
                 self.link = Some(link);
             }
             Err(error) if !self.has_warned => {
