@@ -12,14 +12,14 @@ use crate::{conda, kernels, paths, progress};
 
 const LINTERS: [&str; 3] = ["shellcheck=0.11", "ruff=0.16", "mypy=2.3"];
 
-pub fn test(filters: &[String]) -> Result<()> {
+pub fn test(filter: Option<&str>) -> Result<()> {
     let mut claim = Claim::take()?;
-    if filters.is_empty() {
+    if filter.is_none() {
         lint()?;
     }
     // One build for the images and the tests. Any narrower one would choose other features.
     cluster::build_workspace(&["--all-targets"])?;
-    if filters.is_empty() {
+    if filter.is_none() {
         kernels::check()?;
     }
     let cluster = claim.start()?;
@@ -28,7 +28,7 @@ pub fn test(filters: &[String]) -> Result<()> {
         cluster
             .command(cargo().get_program())
             .args(["test", "--workspace", "--no-fail-fast", "--"])
-            .args(filters)
+            .args(filter)
             .current_dir(paths::root())
             .run()
     })

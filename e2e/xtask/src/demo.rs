@@ -67,8 +67,18 @@ impl<'a> Namespace<'a> {
     fn run_job(&self) -> Result<Finished> {
         let started = Instant::now();
         self.kubectl(&["apply", "-f", MANIFEST]).quietly()?;
-        let mut job = Value::Null;
+        let (mut job, mut elapsed) = (Value::Null, Duration::ZERO);
         interrupt::wait_for("the job to end", PATIENCE, || {
+            // A watch leaves the processors to the model. It times out so that a failure is seen.
+            let watch = [
+                "wait",
+                "-f",
+                MANIFEST,
+                "--for=condition=Complete",
+                "--timeout=5s",
+            ];
+            self.kubectl(&watch).quietly().ok();
+            elapsed = started.elapsed();
             job = serde_json::from_str(&self.kubectl(&["get", "-f", MANIFEST, "-ojson"]).read()?)?;
             let status = &job["status"];
             ensure!(
@@ -78,7 +88,6 @@ impl<'a> Namespace<'a> {
             );
             Ok(status["phase"] == "Succeeded")
         })?;
-        let elapsed = started.elapsed();
         Ok(Finished { job, elapsed })
     }
 }

@@ -28,8 +28,8 @@ enum Task {
     Demo,
     /// Checks format and lints, and runs every test, the cluster suite included
     Test {
-        /// Runs only the tests whose names contain one of these, and no lints
-        filters: Vec<String>,
+        /// Runs only the tests whose names contain this, and no lints
+        filter: Option<String>,
     },
     /// Checks format and lints
     Lint,
@@ -71,7 +71,7 @@ impl Task {
         }
         match self {
             Self::Demo => demo::run(),
-            Self::Test { filters } => check::test(&filters),
+            Self::Test { filter } => check::test(filter.as_deref()),
             Self::Lint => check::lint(),
             Self::Up { no_build, bare } => cluster::up(!no_build && !bare, !bare),
             Self::Down => cluster::down(),

@@ -54,9 +54,9 @@ impl Devices {
 
 fn await_slots(node: &Node, count: usize) {
     let selector = format!("--field-selector=spec.node={}", node.name);
-    let is_free = |gpu: &Value| gpu["status"]["state"] == "Idle";
+    let is_free = |gpu: &Value| gpu["status"]["state"] == "Idle" && gpu["spec"]["holder"].is_null();
     eventually(
-        &format!("{} has {count} idle Gpus", node.name),
+        &format!("{} has {count} free Gpus", node.name),
         || Kubectl::system().list(&["gpus", &selector]),
         |gpus| gpus.len() == count && gpus.iter().all(is_free),
     );

@@ -6,9 +6,11 @@ mod node;
 mod shell;
 mod tenant;
 
-use std::env;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Once;
+use std::{env, thread};
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -24,6 +26,8 @@ const MODELS_VARIABLE: &str = "WARMSET_TEST_HUB_MODELS";
 
 const HOW_TO_RUN: &str = "The cluster suite needs its kind cluster. Run `cargo xtask test`, \
     or `cargo xtask up` and then `cargo xtask exec -- cargo test --workspace --test cluster`.";
+
+static CLEARED: Once = Once::new();
 
 pub struct Scenario {
     pub name: &'static str,
@@ -45,6 +49,7 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
             if !has_cluster {
                 return Err(HOW_TO_RUN.into());
             }
+            CLEARED.call_once(clear_cluster);
             let tenant = Tenant::create();
             scenario.devices.install();
             (scenario.play)(&tenant);
@@ -53,10 +58,27 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
         Trial::test(scenario.name, play).with_ignored_flag(!must_run)
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
-    if has_cluster && conclusion.num_passed + conclusion.num_failed > 0 {
+    if CLEARED.is_completed() {
         Devices::CpuSlots.install();
     }
     conclusion.exit_code()
+}
+
+/// Frees every GPU of a kept cluster, and mends what an interrupted run of the suite left broken.
+fn clear_cluster() {
+    let system = Kubectl::system();
+    let ours = format!("--selector={}", tenant::LABEL);
+    system.run(&["delete", "namespaces", &ours]);
+    system.run(&[
+        "delete",
+        "pods",
+        "--all-namespaces",
+        Component::Worker.selector(),
+    ]);
+    node::set_unschedulable(&node::gpu_names(), false);
+    for node in Node::all() {
+        node.reconnect_hub();
+    }
 }
 
 /// The folder whose `ORG/NAME` subfolders the test hub serves.
@@ -82,7 +104,12 @@ impl Fault {
 impl Drop for Fault {
     fn drop(&mut self) {
         if let Some(mend) = self.0.take() {
-            mend();
+            // A second panic would end the whole suite, and hide the first.
+            if thread::panicking() {
+                panic::catch_unwind(AssertUnwindSafe(mend)).ok();
+            } else {
+                mend();
+            }
         }
     }
 }

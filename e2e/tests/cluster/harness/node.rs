@@ -71,22 +71,21 @@ impl Node {
 
     /// Has the node refuse its pods' connections to the hub.
     pub fn cut_off_hub(&self) -> Fault {
-        let hub = text(&install::values()["hub"]["endpoint"]).replace("http://", "");
+        self.hub_rule("--insert").expect("the node takes the rule");
         let node = self.clone();
-        let change_rule = move |action| {
-            let (address, port) = hub.split_once(':').expect("the hub has a port");
-            let to_hub = ["FORWARD", "-p", "tcp", "-d", address, "--dport", port];
-            node.run(
-                &[
-                    &["iptables", "--wait", action],
-                    &to_hub[..],
-                    &["-j", "REJECT"],
-                ]
-                .concat(),
-            );
-        };
-        change_rule("--insert");
-        Fault::until_dropped(move || change_rule("--delete"))
+        Fault::until_dropped(move || node.reconnect_hub())
+    }
+
+    pub(super) fn reconnect_hub(&self) {
+        while self.hub_rule("--delete").is_ok() {}
+    }
+
+    fn hub_rule(&self, action: &str) -> Result<String, String> {
+        let hub = text(&install::values()["hub"]["endpoint"]).replace("http://", "");
+        let (address, port) = hub.split_once(':').expect("the hub has a port");
+        let iptables = ["exec", &self.name, "iptables", "--wait", action, "FORWARD"];
+        let rule = ["-p", "tcp", "-d", address, "--dport", port, "-j", "REJECT"];
+        shell::attempt("docker", &[&iptables[..], &rule].concat(), "")
     }
 
     pub(super) fn fit_gpus(&self, gpus: &[nvml::Gpu]) {
@@ -104,19 +103,21 @@ pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
 
 /// Leaves placement one choice, as an admin would, with `spec.unschedulable`.
 pub fn close_all_gpus_but(chosen: &str) -> Fault {
-    let gpus =
-        Kubectl::system().run(&["get", "gpus", "--output=jsonpath={.items[*].metadata.name}"]);
-    let others: Vec<_> = gpus
-        .split(' ')
-        .filter(|gpu| *gpu != chosen)
-        .map(String::from)
-        .collect();
-    let set = move |unschedulable: bool| {
-        let patch = json!({"spec": {"unschedulable": unschedulable}}).to_string();
-        for gpu in &others {
-            Kubectl::system().run(&["patch", "gpu", gpu, "--type=merge", "--patch", &patch]);
-        }
-    };
-    set(true);
-    Fault::until_dropped(move || set(false))
+    let mut others = gpu_names();
+    others.retain(|gpu| gpu != chosen);
+    set_unschedulable(&others, true);
+    Fault::until_dropped(move || set_unschedulable(&others, false))
+}
+
+pub(super) fn gpu_names() -> Vec<String> {
+    let gpus = Kubectl::system().list(&["gpus"]);
+    let names = gpus.iter().map(|gpu| text(&gpu["metadata"]["name"]));
+    names.map(String::from).collect()
+}
+
+pub(super) fn set_unschedulable(gpus: &[String], unschedulable: bool) {
+    let patch = json!({"spec": {"unschedulable": unschedulable}}).to_string();
+    for gpu in gpus {
+        Kubectl::system().run(&["patch", "gpu", gpu, "--type=merge", "--patch", &patch]);
+    }
 }

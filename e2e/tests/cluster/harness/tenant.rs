@@ -8,6 +8,9 @@ use warmset_test_models::SeededLlama;
 
 use super::{Component, Job, Kubectl, Node, hub_models, manifest, shell, text};
 
+/// Marks the namespaces that the suite made.
+pub const LABEL: &str = "warmset.dev/cluster-suite";
+
 pub struct Tenant {
     pub kubectl: Kubectl,
 }
@@ -19,7 +22,7 @@ impl Tenant {
             "kind": "Namespace",
             "metadata": {
                 "generateName": "e2e-",
-                "labels": {"pod-security.kubernetes.io/enforce": "restricted"},
+                "labels": {"pod-security.kubernetes.io/enforce": "restricted", LABEL: ""},
             },
         });
         let arguments = [

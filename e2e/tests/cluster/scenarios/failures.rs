@@ -5,7 +5,9 @@ use std::fs::{self, File};
 use serde_json::{Value, json};
 
 use super::{SMOLLM2, assert_unharmed};
-use crate::harness::{Job, Tenant, assert_mentions, eventually, manifest, text};
+use crate::harness::{
+    Job, Tenant, assert_mentions, close_all_gpus_but, eventually, manifest, text,
+};
 
 pub fn a_bad_spec_is_refused_with_its_mend(tenant: &Tenant) {
     let mistakes = [
@@ -131,6 +133,7 @@ fn assert_fails(tenant: &Tenant, doomed: &Value, reason: &str, cause: &str) {
         |warnings| warnings.contains(reason),
     );
 
+    let _others_closed = close_all_gpus_but(job.gpu());
     let (sound, _) = tenant.publish("sound");
     assert_eq!(tenant.run("next", &sound).worker(), job.worker());
     assert_unharmed(tenant, &job);

@@ -1,13 +1,13 @@
 //! Parts that stop, and come back.
 
+use std::thread;
+
 use serde_json::{Value, json};
 
 use super::{SMOLLM2, assert_unharmed, running};
 use crate::harness::{
     Component, Job, Kubectl, Node, Tenant, close_all_gpus_but, eventually, manifest, text,
 };
-
-const LONG_JOB_PROMPTS: usize = 48;
 
 pub fn a_cached_model_works_with_the_hub_down(tenant: &Tenant) {
     let (cached, _) = tenant.publish("cached");
@@ -72,7 +72,7 @@ pub fn a_killed_worker_is_replaced_and_its_job_succeeds(tenant: &Tenant) {
     let status = tenant.succeeded("long").status;
     assert_eq!(status["attempts"][0]["reason"], "WorkerLost");
     assert_ne!(status["attempts"][1]["worker"], killed.worker());
-    assert_eq!(status["requests"]["completed"], LONG_JOB_PROMPTS);
+    assert_eq!(status["requests"]["completed"], long_job_prompts());
 }
 
 pub fn the_plugin_registers_again_after_a_kubelet_restart(tenant: &Tenant) {
@@ -116,8 +116,15 @@ fn start_long_job(tenant: &Tenant) -> (Job, Node, String) {
     (job, node, container)
 }
 
+/// Enough for many seconds of work, however many processors the worker has.
+fn long_job_prompts() -> usize {
+    let processors = thread::available_parallelism().map_or(1, usize::from);
+    (24 * processors).min(500)
+}
+
 fn long_job() -> Value {
-    let mut job = manifest("long", SMOLLM2, &["Write a long story."; LONG_JOB_PROMPTS]);
+    let prompts = vec!["Write a long story."; long_job_prompts()];
+    let mut job = manifest("long", SMOLLM2, &prompts);
     job["spec"]["parameters"]["maxTokens"] = json!(64);
     job
 }
@@ -127,7 +134,7 @@ fn long_job() -> Value {
 fn assert_done_once(tenant: &Tenant, started: &Job) {
     let job = tenant.succeeded("long");
     assert_eq!(job.worker(), started.worker());
-    assert_eq!(job.status["requests"]["completed"], LONG_JOB_PROMPTS);
+    assert_eq!(job.status["requests"]["completed"], long_job_prompts());
     let next = tenant.run("next", SMOLLM2);
     assert_eq!(next.worker(), started.worker());
     assert_eq!(next.attempt()["start"], "Warm");

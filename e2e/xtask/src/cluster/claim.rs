@@ -10,6 +10,7 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::fs::Mode;
 
 use super::{Cluster, Provider, destroy, state};
 use crate::daemon::Daemon;
@@ -32,6 +33,8 @@ impl Claim {
     /// Fails at once, before anything is built, on a machine that cannot have a cluster.
     pub fn take() -> Result<Self> {
         let lock = lock()?;
+        // What goes into the images must be readable by the users that they run as.
+        rustix::process::umask(Mode::WGRP | Mode::WOTH);
         let is_kept = !is_temporary() && Cluster::find()?.is_some_and(|kept| kept.is_ready());
         // An interrupted probe says nothing about the cluster.
         interrupt::check()?;
