@@ -33,8 +33,9 @@
 //! # What a plugin watches
 //!
 //! `Gpu`s and tasks with the field selector from [`on_node`]. It creates each `Gpu` with its Node
-//! as owner, and after that writes only status. `status.residentModels` describes the worker that
-//! is connected, so it is empty when there is none.
+//! as owner, and after that writes only status. If a slot gets another device, it deletes the `Gpu`
+//! and creates it anew. `status.residentModels` describes the worker that is connected, so it is
+//! empty when there is none.
 
 mod columns;
 mod gpu;

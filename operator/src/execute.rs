@@ -154,7 +154,7 @@ async fn publish(client: Client, job: ObjectReference, event: Event) {
     match create(&client, &event).await {
         Ok(()) => {}
         Err(kube::Error::Api(status)) => {
-            tracing::warn!("cannot record an Event: {}", status.message)
+            tracing::warn!("cannot record an Event: {}", status.message);
         }
         Err(error) => tracing::warn!("cannot record an Event: {error}"),
     }

@@ -11,7 +11,7 @@ metadata:
   labels:
     {{- include "warmset.labels" $operator | nindent 4 }}
 spec:
-  # The operator elects no leader, so the old pod must be gone before the new one starts.
+  # The operator elects no leader, so an upgrade stops the old pod before it starts the new one.
   replicas: 1
   strategy:
     type: Recreate
