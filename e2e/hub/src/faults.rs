@@ -16,6 +16,8 @@ pub enum Fault {
     Status(u16),
     /// The repository's terms have not been accepted.
     Gated,
+    /// A redirect to the same path on the same host.
+    Redirect,
     /// The connection closes after part of the body.
     Cut { after_bytes: u64 },
     /// The connection stays open and silent after part of the body, until the client gives up.
@@ -43,6 +45,7 @@ impl Fault {
             }
             Self::Status(status) => Response::empty(status),
             Self::Gated => Response::empty(401).header("X-Error-Code", "GatedRepo"),
+            Self::Redirect => Response::empty(307).header("Location", &request.path),
             Self::Cut { after_bytes } => answer(request).map_body(|body| body.take(after_bytes)),
             // The client sends nothing more, so reading from it blocks until it hangs up.
             Self::Stall { after_bytes } => {

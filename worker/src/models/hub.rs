@@ -8,7 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::{AUTHORIZATION, HeaderValue, LINK, RANGE};
+use reqwest::header::{AUTHORIZATION, HeaderValue, RANGE};
+use reqwest::redirect::Policy;
 use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -22,9 +23,10 @@ use super::retry::requested_wait;
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REDIRECTS: usize = 10;
 const MAX_REPLY_BYTES: u64 = 64 << 20;
-/// The hub lists 1,000 files a page, and allows 10,000 in a folder.
-const MAX_PAGES: usize = 100;
+/// The hub allows 10,000 files in a folder, which take far fewer pages than this.
+const MAX_PAGES: usize = 1000;
 
 pub struct Hub {
     endpoint: Url,
@@ -77,37 +79,21 @@ impl Hub {
             sha: String,
         }
 
-        let url = self.url(&[
-            "api",
-            "models",
-            uri.org(),
-            uri.name(),
-            "revision",
-            uri.revision(),
-        ]);
-        let request = self
-            .get(url)?
-            .timeout(timeout.unwrap_or(self.stall_timeout));
-        let revision: Revision = self.parse(self.send(request, uri)?)?;
+        let url = self.api_url(uri, "revision", uri.revision());
+        let timeout = timeout.unwrap_or(self.stall_timeout);
+        let revision: Revision = self.parse(self.get(url, uri, |get| get.timeout(timeout))?)?;
         Commit::parse(&revision.sha).ok_or_else(|| self.unavailable("named no commit"))
     }
 
     pub fn list(&self, uri: &ModelUri, commit: &Commit) -> Result<Listing, ModelError> {
-        let mut url = self.url(&[
-            "api",
-            "models",
-            uri.org(),
-            uri.name(),
-            "tree",
-            commit.as_str(),
-        ]);
+        let mut url = self.api_url(uri, "tree", commit.as_str());
         let mut listing = Listing::default();
         for _ in 0..MAX_PAGES {
-            let reply = self.send(self.get(url.clone())?, uri)?;
+            let reply = self.get(url.clone(), uri, |get| get)?;
             let next = next_page(&reply);
             listing.extend(self.parse(reply)?);
             match next {
-                // Only the cursor is taken, so that a link cannot lead the token to another host.
+                // Only the cursor is taken, because a mirror may pass on links to the hub behind it.
                 Some(next) => url.set_query(next.query()),
                 None => return Ok(listing),
             }
@@ -116,7 +102,6 @@ impl Hub {
     }
 
     /// Asks for a file from `first_byte` on. The hub may send all of it instead, with status 200.
-    /// A redirect to another origin, as to the hub's CDN, is followed without the token.
     pub fn open(
         &self,
         uri: &ModelUri,
@@ -124,12 +109,11 @@ impl Hub {
         name: &str,
         first_byte: u64,
     ) -> Result<Response, ModelError> {
-        let mut request =
-            self.get(self.url(&[uri.org(), uri.name(), "resolve", commit.as_str(), name]))?;
-        if first_byte > 0 {
-            request = request.header(RANGE, format!("bytes={first_byte}-"));
-        }
-        self.send(request, uri)
+        let url = self.url(&[uri.org(), uri.name(), "resolve", commit.as_str(), name]);
+        self.get(url, uri, |get| match first_byte {
+            0 => get,
+            _ => get.header(RANGE, format!("bytes={first_byte}-")),
+        })
     }
 
     /// A failure that may pass. `what` continues "the hub at HOST ...".
@@ -154,19 +138,45 @@ impl Hub {
         url
     }
 
-    fn get(&self, url: Url) -> Result<RequestBuilder, ModelError> {
-        let client = if let Some(client) = self.client.get() {
-            client
-        } else {
-            let client = self
-                .build_client()
-                .map_err(|error| self.unreachable(&error))?;
-            self.client.get_or_init(|| client)
-        };
-        Ok(match &self.authorization {
-            Some(secret) => client.get(url).header(AUTHORIZATION, secret),
-            None => client.get(url),
-        })
+    fn api_url(&self, uri: &ModelUri, resource: &str, revision: &str) -> Url {
+        self.url(&["api", "models", uri.org(), uri.name(), resource, revision])
+    }
+
+    /// Follows redirects itself, so that only the endpoint sees the token. reqwest drops it on the
+    /// way to a CDN, but sends it again if the CDN redirects to itself.
+    fn get(
+        &self,
+        mut url: Url,
+        uri: &ModelUri,
+        refine: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, ModelError> {
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = refine(self.client()?.get(url.clone()));
+            if let Some(secret) = self.authorization.as_ref().filter(|_| self.owns(&url)) {
+                request = request.header(AUTHORIZATION, secret);
+            }
+            let reply = request.send().map_err(|error| self.unreachable(&error))?;
+            match header(&reply, "location").and_then(|next| url.join(next).ok()) {
+                _ if reply.status().is_success() => return Ok(reply),
+                Some(next) if reply.status().is_redirection() => url = next,
+                _ => return Err(self.refusal(&reply, uri)),
+            }
+        }
+        Err(self.unavailable(&format!("redirected more than {MAX_REDIRECTS} times")))
+    }
+
+    fn owns(&self, url: &Url) -> bool {
+        url.origin() == self.endpoint.origin()
+    }
+
+    fn client(&self) -> Result<&Client, ModelError> {
+        if let Some(client) = self.client.get() {
+            return Ok(client);
+        }
+        let client = self
+            .build_client()
+            .map_err(|error| self.unreachable(&error))?;
+        Ok(self.client.get_or_init(|| client))
     }
 
     fn build_client(&self) -> reqwest::Result<Client> {
@@ -179,6 +189,7 @@ impl Hub {
         let builder = || {
             Client::builder()
                 .user_agent(concat!("warmset/", env!("CARGO_PKG_VERSION")))
+                .redirect(Policy::none())
                 .connect_timeout(CONNECT_TIMEOUT)
                 // The blocking client applies this to each read, not to the whole body.
                 .timeout(self.stall_timeout)
@@ -192,35 +203,20 @@ impl Hub {
             })
     }
 
-    fn send(&self, request: RequestBuilder, uri: &ModelUri) -> Result<Response, ModelError> {
-        let reply = request.send().map_err(|error| self.unreachable(&error))?;
-        if reply.status().is_success() {
-            Ok(reply)
-        } else {
-            Err(self.refusal(&reply, uri))
-        }
-    }
-
     fn unreachable(&self, error: &reqwest::Error) -> ModelError {
         self.unavailable(&format!("cannot be reached ({})", root_cause(error)))
     }
 
     fn refusal(&self, reply: &Response, uri: &ModelUri) -> ModelError {
-        let header = |name| {
-            reply
-                .headers()
-                .get(name)
-                .and_then(|value| value.to_str().ok())
-        };
         let status = reply.status();
-        let is_from_hub = reply.url().origin() == self.endpoint.origin();
-        match (status, header("x-error-code")) {
+        let is_from_hub = self.owns(reply.url());
+        match (status, header(reply, "x-error-code")) {
             (_, Some("GatedRepo")) => ModelError::Gated,
             (_, Some("RevisionNotFound")) => {
                 ModelError::RevisionNotFound(uri.revision().to_owned())
             }
             (StatusCode::UNAUTHORIZED, _)
-                if header("x-error-message")
+                if header(reply, "x-error-message")
                     == Some("Invalid credentials in Authorization header") =>
             {
                 ModelError::BadToken
@@ -256,8 +252,12 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
+fn header<'a>(reply: &'a Response, name: &str) -> Option<&'a str> {
+    reply.headers().get(name)?.to_str().ok()
+}
+
 fn next_page(reply: &Response) -> Option<Url> {
-    let links = reply.headers().get(LINK)?.to_str().ok()?;
+    let links = header(reply, "link")?;
     let next = links
         .split(',')
         .find(|link| link.contains("rel=\"next\""))?;

@@ -78,6 +78,8 @@ fn each_refusal_is_explained_and_not_retried() {
 #[test]
 fn the_token_goes_to_the_hub_and_nowhere_else() {
     let scene = Scene::with_hub(|hub| hub.require_token("hf_secret"));
+    scene.hub.inject("/config.json", Fault::Redirect, 1);
+    scene.hub.inject("/cdn/", Fault::Redirect, 1);
     scene.batch(TINY).fails_with("set HF_TOKEN");
     let refused = scene
         .batch(TINY)
@@ -94,8 +96,16 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
         .into_iter()
         .map(|request| request.token)
         .collect();
-    assert_eq!(at_cdn, [None]);
+    assert_eq!(at_cdn, [None, None]);
     assert!(!refused.contains("hf_other") && !outcome.stderr.contains("hf_secret"));
+}
+
+#[test]
+fn a_loop_of_redirects_is_left() {
+    let scene = Scene::new();
+    scene.hub.inject("/revision/", Fault::Redirect, 15);
+    let stderr = scene.batch(TINY).succeeds().stderr;
+    assert!(stderr.contains("redirected more than"), "{stderr}");
 }
 
 #[test]
