@@ -42,7 +42,7 @@ impl Hub {
         }
     }
 
-    /// Serves every other name from `upstream`, keeping what it fetches in the folder `cache`.
+    /// Serves every organisation that has no folder from `upstream`, keeping what it fetches in the folder `cache`.
     pub fn relay(self, upstream: &str, cache: impl Into<PathBuf>) -> Result<Self> {
         Ok(Self {
             relay: Some(Relay::new(upstream, cache.into())?),
@@ -83,7 +83,10 @@ impl Hub {
 
         let repository = format!("{org}/{name}");
         let folder = self.models.join(org).join(name);
-        let relay = self.relay.as_ref().filter(|_| !folder.is_dir());
+        let relay = self
+            .relay
+            .as_ref()
+            .filter(|_| !self.models.join(org).is_dir());
         let snapshot = match relay {
             Some(relay) => relay.snapshot(&repository, revision)?,
             None if folder.is_dir() => Some(folders::snapshot(&folder)?),
