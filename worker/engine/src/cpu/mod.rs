@@ -13,6 +13,8 @@ mod matmul;
 mod matrix;
 mod pool;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 use std::num::NonZeroUsize;

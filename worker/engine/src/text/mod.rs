@@ -2,6 +2,8 @@
 
 mod settings;
 mod template;
+#[cfg(test)]
+mod tests;
 mod transcript;
 
 use std::path::Path;

@@ -1,0 +1,89 @@
+//! Each instruction set that this processor has, against the portable one.
+//! `e2e/probe` checks the widest against transformers.
+
+use warmset_test_models::{Dtype, SeededLlama, Shape};
+
+use super::*;
+use crate::device::Kind;
+use crate::{Completion, Device, Engine, Prompt, Request};
+
+const ODD: Shape = Shape {
+    hidden: 70,
+    intermediate: 101,
+    heads: 4,
+    kv_heads: 2,
+    head_dim: 22,
+    vocab: 263,
+    ..Shape::TINY
+};
+
+fn answers(
+    model: &SeededLlama,
+    instructions: InstructionSet,
+    threads: usize,
+    lengths: &[u32],
+) -> Vec<Completion> {
+    let folder = tempfile::tempdir().unwrap();
+    model.write(folder.path()).unwrap();
+    let device = Device(Kind::Cpu(instructions, threads.try_into().unwrap()));
+    let mut engine = Engine::load(&device, folder.path()).unwrap();
+    for &length in lengths {
+        let prompt = Prompt::Tokens((0..length).map(|at| (at * at + length) % 256).collect());
+        let request = Request {
+            max_tokens: Some(3),
+            top_logprobs: Some(3),
+            ignore_eos: true,
+            ..Request::greedy(prompt)
+        };
+        engine.submit(length.into(), request).unwrap();
+    }
+    let mut answers = Vec::new();
+    while !engine.is_idle() {
+        answers.extend(engine.step().unwrap());
+    }
+    answers.sort_by_key(|answer| answer.id);
+    answers
+}
+
+const LENGTHS: [u32; 7] = [1, 2, 11, 31, 32, 47, 300];
+
+#[test]
+fn every_instruction_set_gives_the_same_answers() {
+    for shape in [Shape::TINY, ODD] {
+        for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
+            let model = SeededLlama::new(shape).dtype(dtype);
+            let expected = answers(&model, InstructionSet::Portable, 1, &LENGTHS);
+            for instructions in InstructionSet::available() {
+                let actual = answers(&model, instructions, 2, &LENGTHS);
+                let steps = |answers: &[Completion]| -> Vec<_> {
+                    answers
+                        .iter()
+                        .flat_map(|answer| answer.logprobs.clone())
+                        .map(|step| step.chosen)
+                        .collect()
+                };
+                assert_eq!(steps(&actual).len(), 3 * LENGTHS.len());
+                for (actual, expected) in steps(&actual).into_iter().zip(steps(&expected)) {
+                    let close = (actual.logprob - expected.logprob).abs() < 2e-3;
+                    assert!(
+                        actual.id == expected.id && close,
+                        "{instructions:?} {dtype:?}: {actual:?} vs {expected:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn an_answer_is_the_same_to_the_bit_in_any_batch_on_any_threads() {
+    let model = SeededLlama::new(ODD);
+    for instructions in InstructionSet::available() {
+        let alone = LENGTHS.map(|length| answers(&model, instructions, 1, &[length]).remove(0));
+        assert_eq!(
+            answers(&model, instructions, 3, &LENGTHS),
+            alone,
+            "{instructions:?}"
+        );
+    }
+}

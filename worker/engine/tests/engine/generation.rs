@@ -1,0 +1,134 @@
+use std::fs;
+
+use warmset_engine::{Engine, FinishReason, Prompt, Request, RequestError};
+use warmset_test_models::SeededLlama;
+
+use crate::{answer, folder_of, load, request};
+
+fn tiny() -> Engine {
+    load(&folder_of(&SeededLlama::tiny())).unwrap()
+}
+
+#[test]
+fn a_seed_repeats_an_answer_and_no_seed_does_not() {
+    let mut engine = tiny();
+    let mut draw = |seed| {
+        let request = Request {
+            temperature: 2.0,
+            top_p: 0.95,
+            seed,
+            ignore_eos: true,
+            ..request("Once", 24)
+        };
+        answer(&mut engine, request).tokens
+    };
+    assert_eq!(draw(Some(1)), draw(Some(1)));
+    assert_ne!(draw(Some(1)), draw(Some(2)));
+    assert_ne!(draw(None), draw(None));
+}
+
+#[test]
+fn any_end_token_of_the_generation_config_ends_the_answer() {
+    let folder = folder_of(&SeededLlama::tiny());
+    let free = answer(&mut load(&folder).unwrap(), request("Once", 8));
+    assert_eq!(
+        (free.finish_reason, free.tokens.len()),
+        (FinishReason::Length, 8)
+    );
+
+    let config = format!(r#"{{"eos_token_id": [257, {}]}}"#, free.tokens[0]);
+    fs::write(folder.path().join("generation_config.json"), config).unwrap();
+    let ended = answer(&mut load(&folder).unwrap(), request("Once", 8));
+    assert_eq!(
+        (ended.finish_reason, ended.text.as_str()),
+        (FinishReason::Stop, "")
+    );
+    assert_eq!(ended.tokens, free.tokens[..1]);
+}
+
+#[test]
+fn a_prompt_and_its_answer_may_fill_the_context_but_not_pass_it() {
+    let mut engine = tiny();
+    let prompt = "x".repeat(engine.context_length() - 2);
+    let to_the_end = Request {
+        max_tokens: None,
+        ignore_eos: true,
+        ..request(&prompt, 0)
+    };
+    assert_eq!(answer(&mut engine, to_the_end).tokens.len(), 2);
+
+    let too_long = RequestError::PromptTooLong {
+        prompt_tokens: 510,
+        max_tokens: 3,
+        context_length: 512,
+    };
+    assert_eq!(engine.submit(0, request(&prompt, 3)), Err(too_long));
+    let huge = engine.submit(0, request(&"x".repeat(1 << 20), 1));
+    assert!(
+        matches!(huge, Err(RequestError::PromptTooLarge { .. })),
+        "{huge:?}"
+    );
+}
+
+#[test]
+fn a_bad_request_is_refused_by_its_field() {
+    let mut engine = tiny();
+    let good = || request("Once", 1);
+    for (field, request) in [
+        ("max_tokens", request("Once", 0)),
+        ("prompt", request("", 1)),
+        ("prompt", Request::greedy(Prompt::Chat(Vec::new()))),
+        ("prompt", Request::greedy(Prompt::Tokens(vec![258]))),
+        (
+            "temperature",
+            Request {
+                temperature: f32::NAN,
+                ..good()
+            },
+        ),
+        (
+            "top_p",
+            Request {
+                top_p: 1.5,
+                ..good()
+            },
+        ),
+        (
+            "stop",
+            Request {
+                stop: vec![String::new()],
+                ..good()
+            },
+        ),
+        (
+            "top_logprobs",
+            Request {
+                top_logprobs: Some(21),
+                ..good()
+            },
+        ),
+    ] {
+        let refusal = engine.submit(0, request).unwrap_err();
+        assert!(
+            matches!(refusal, RequestError::Invalid { param, .. } if param == field),
+            "{refusal}"
+        );
+    }
+    assert!(engine.is_idle());
+}
+
+#[test]
+fn an_aborted_batch_leaves_no_trace() {
+    let mut engine = tiny();
+    let before = answer(&mut engine, request("Once", 8));
+    for id in 0.. {
+        if !engine.has_room() {
+            break;
+        }
+        engine.submit(id, request("Other", 100)).unwrap();
+    }
+    engine.step().unwrap();
+    engine.abort_all();
+    assert!(engine.is_idle());
+    assert_eq!(answer(&mut engine, request("Once", 8)), before);
+}
