@@ -164,8 +164,12 @@ API cuMemFree_v2(char* start) {
   return allocated_bytes -= block.mapped(), SUCCESS;
 }
 
-API cuMemHostAlloc(void** start, size_t bytes, unsigned) { return (*start = std::malloc(bytes)) ? SUCCESS : OUT_OF_MEMORY; }
-API cuMemFreeHost(void* start) { return std::free(start), SUCCESS; }
+API cuMemHostRegister_v2(void*, size_t, unsigned) {
+  IN_CONTEXT;
+  return SUCCESS;
+}
+
+API cuMemHostUnregister(void*) { return SUCCESS; }
 
 API cuMemcpyHtoDAsync_v2(char* device, const void* host, size_t bytes, Stream* stream) {
   IN_CONTEXT;

@@ -65,7 +65,7 @@ fi
 for size in "${sizes[@]}"; do
   check "Speed, with seeded $size weights" time_the_engine "$size"
 done
-check "Running out of GPU memory" ./warmset-probe exhaust "$scratch/${sizes[-1]}"
+check "Parking, and running out of memory" ./warmset-probe memory "$scratch/${sizes[-1]}"
 
 printf '\nchecks failed: %s\n' "$failures"
 [ "$failures" = 0 ]

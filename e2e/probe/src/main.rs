@@ -2,7 +2,7 @@
 
 mod agree;
 mod cases;
-mod exhaust;
+mod memory;
 mod speed;
 
 use std::num::NonZeroUsize;
@@ -33,8 +33,8 @@ enum Command {
         #[arg(long)]
         large: bool,
     },
-    /// Loads a model until the GPU's memory runs out, then checks that it still answers
-    Exhaust { model: PathBuf },
+    /// Rests and parks a model, fills the GPU, and checks that the answer stays the same
+    Memory { model: PathBuf },
     /// Times prefill and decode, and prints JSON
     Speed(speed::Options),
     /// Prints each GPU's UUID as CUDA gives it
@@ -64,7 +64,7 @@ fn main() -> Result<()> {
     let open = || gpu.map_or_else(|| Ok(cpu.clone()), Device::cuda);
     match command {
         Command::Agree { large } => agree::run(&open()?, gpu.map(|_| &cpu), large)?,
-        Command::Exhaust { model } => exhaust::run(&Device::cuda(gpu.unwrap_or(0))?, &model)?,
+        Command::Memory { model } => memory::run(&Device::cuda(gpu.unwrap_or(0))?, &model)?,
         Command::Speed(options) => options.run(open)?,
         Command::Uuids => println!("{}", Device::cuda_uuids()?.join("\n")),
         Command::WriteCases { folder } => cases::write_all(&folder)?,

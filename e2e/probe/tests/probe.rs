@@ -88,10 +88,10 @@ fn the_plain_kernels_agree_in_both_thread_orders() {
 }
 
 #[test]
-fn running_out_of_gpu_memory_harms_no_loaded_model() {
+fn a_model_survives_resting_parking_and_a_full_gpu() {
     let model = tempfile::tempdir().unwrap();
     SeededLlama::tiny().write(model.path()).unwrap();
-    let arguments = ["exhaust", model.path().to_str().unwrap()];
+    let arguments = ["memory", model.path().to_str().unwrap()];
     let report = succeeds(&arguments, &[(cuda::MEMORY_BYTES, "100000000")]);
     assert!(
         report.contains("CUDA_ERROR_OUT_OF_MEMORY while allocating"),

@@ -38,7 +38,24 @@ pub(crate) trait Backend: Send + 'static {
     /// The most pages, in each of the model's layers, that there is room for.
     fn kv_pages_available(&self) -> Result<usize, DeviceError>;
     fn kv_cache(&mut self, pages: usize) -> Result<Self::KvCache, DeviceError>;
-    fn allocated_bytes(&self) -> usize;
+    /// The sum of every allocation so far, freed or not.
+    fn bytes_ever_allocated(&self) -> usize;
+
+    /// Lets go of all that it keeps for loading, or for the present buffers and caches.
+    fn rest(&mut self) {}
+    /// Moves the matrices to host memory, if they are not there anyway.
+    fn park(&mut self) -> OpResult {
+        Ok(())
+    }
+    /// Copies parked matrices back. [`Self::settle`] must follow.
+    fn unpark(&mut self) -> OpResult {
+        Ok(())
+    }
+    /// Keeps one of the two copies that [`Self::unpark`] leaves.
+    fn settle(&mut self, _on_device: bool) {}
+    fn parked_bytes(&self) -> usize {
+        0
+    }
 
     /// Runs a forward pass. `pass` may depend only on the batch's sizes, because a back end may
     /// replay what an earlier pass of the same sizes did instead of calling it.

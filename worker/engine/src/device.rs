@@ -18,6 +18,12 @@ pub(crate) enum Kind {
     Cuda(Arc<Gpu>),
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DeviceMemory {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
 impl Device {
     /// This machine's processor, with the widest vector instructions that it has.
     pub fn cpu(threads: NonZeroUsize) -> Self {
@@ -32,6 +38,14 @@ impl Device {
     /// The UUID (`GPU-…`, as NVML writes it) of each GPU that CUDA shows, by ordinal.
     pub fn cuda_uuids() -> Result<Vec<String>, DeviceError> {
         crate::cuda::uuids()
+    }
+
+    /// A GPU's own memory, now. The CPU has none apart from the host's.
+    pub fn memory(&self) -> Result<Option<DeviceMemory>, DeviceError> {
+        match &self.0 {
+            Kind::Cpu(..) => Ok(None),
+            Kind::Cuda(gpu) => gpu.memory().map(Some),
+        }
     }
 }
 

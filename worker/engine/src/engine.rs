@@ -3,30 +3,36 @@
 use std::path::Path;
 
 use crate::answer::Answer;
+use crate::backend::Backend;
 use crate::cpu::Cpu;
 use crate::cuda::Cuda;
 use crate::device::Kind;
 use crate::model::config::Config;
-use crate::model::weights::Checkpoint;
-use crate::model::{Llama, Model, files};
+use crate::model::weights::{Checkpoint, Precision};
+use crate::model::{self, Loaded, Model, files};
 use crate::sampling::NO_TOKEN;
 use crate::schedule::{Batch, PAGE_TOKENS, Scheduler};
 use crate::text::Codec;
-use crate::{CONFIG_FILE, Completion, Device, DeviceError, LoadError, Request, RequestError};
+use crate::{
+    CONFIG_FILE, Completion, Device, DeviceError, Footprint, LoadError, Request, RequestError,
+};
 
 /// One model on one device. Dropping it frees the model's memory.
+///
+/// An engine that is awake takes much of the free memory for its KV cache. To keep several models
+/// on a device, [`Self::rest`] the one before loading or waking the next.
 pub struct Engine {
     model: Box<dyn Model>,
     codec: Codec,
     scheduler: Scheduler<Answer>,
     batch: Batch,
     context_length: usize,
+    awake: bool,
 }
 
 impl Engine {
     pub fn load(device: &Device, folder: &Path) -> Result<Self, LoadError> {
-        let config = Config::parse(files::read_text(folder, CONFIG_FILE)?.as_bytes())?;
-        let checkpoint = Checkpoint::open(folder)?;
+        let (config, checkpoint) = open(folder)?;
         // A small model's tokenizer takes as long to read as its weights.
         let (model, codec) = std::thread::scope(|scope| {
             let codec = scope.spawn(|| Codec::load(folder, &config));
@@ -39,10 +45,12 @@ impl Engine {
                 "it cannot be parsed",
             ))
         };
-        let (codec, model) = (codec.unwrap_or_else(unreadable)?, model?);
+        let (codec, mut model) = (codec.unwrap_or_else(unreadable)?, model?);
+        let kv_pages = model.wake(1)?;
         Ok(Self {
-            scheduler: Scheduler::new(model.limits(), model.kv_pages()),
-            context_length: config.max_positions.min(model.kv_pages() * PAGE_TOKENS),
+            scheduler: Scheduler::new(model.limits(), kv_pages),
+            context_length: config.max_positions.min(kv_pages * PAGE_TOKENS),
+            awake: true,
             batch: Batch::default(),
             model,
             codec,
@@ -56,7 +64,35 @@ impl Engine {
 
     /// The device memory set aside for weights, buffers and the KV cache.
     pub fn resident_bytes(&self) -> u64 {
-        self.model.allocated_bytes() as u64
+        self.model.resident_bytes() as u64
+    }
+
+    /// The host memory that holds the weights while they are parked.
+    pub fn parked_bytes(&self) -> u64 {
+        self.model.parked_bytes() as u64
+    }
+
+    /// Frees the KV cache and the buffers, and keeps the weights on the device.
+    pub fn rest(&mut self) {
+        self.awake = false;
+        self.model.rest();
+    }
+
+    /// Rests, and moves the weights from a GPU to host memory.
+    pub fn park(&mut self) -> Result<(), DeviceError> {
+        self.awake = false;
+        self.model.park()
+    }
+
+    /// Undoes [`Self::rest`] and [`Self::park`], as [`Self::step`] does by itself. It needs room for
+    /// the same context length as before; without it, the model stays as it was.
+    pub fn wake(&mut self) -> Result<(), DeviceError> {
+        if !self.awake {
+            let kv_pages = self.model.wake(self.context_length.div_ceil(PAGE_TOKENS))?;
+            self.scheduler.use_new_cache(kv_pages);
+            self.awake = true;
+        }
+        Ok(())
     }
 
     /// Queues a request. Its [`Completion`] will carry `id`.
@@ -105,6 +141,7 @@ impl Engine {
     }
 
     fn advance(&mut self) -> Result<(), DeviceError> {
+        self.wake()?;
         self.scheduler.plan(&mut self.batch);
         let tokens = self.model.forward(&self.batch)?;
         if tokens.contains(&NO_TOKEN) {
@@ -118,17 +155,34 @@ impl Engine {
     }
 }
 
+/// What the model in `folder` would need on `device`. No weights are read.
+pub fn footprint(device: &Device, folder: &Path) -> Result<Footprint, LoadError> {
+    let (config, checkpoint) = open(folder)?;
+    let weights = model::precision(&config, &checkpoint)?;
+    Ok(match device.0 {
+        Kind::Cpu(..) => Footprint::new(&config, weights, Precision::F32, Cpu::LIMITS),
+        Kind::Cuda(_) => Footprint::new(&config, weights, weights, Cuda::LIMITS),
+    })
+}
+
+fn open(folder: &Path) -> Result<(Config, Checkpoint), LoadError> {
+    let config = Config::parse(files::read_text(folder, CONFIG_FILE)?.as_bytes())?;
+    Ok((config, Checkpoint::open(folder)?))
+}
+
 fn load_model(
     device: &Device,
     config: &Config,
     checkpoint: &Checkpoint,
 ) -> Result<Box<dyn Model>, LoadError> {
     Ok(match &device.0 {
-        &Kind::Cpu(instructions, threads) => Box::new(Llama::load(config, checkpoint, |_| {
-            Ok(Cpu::new(instructions, threads, config))
-        })?),
-        Kind::Cuda(gpu) => Box::new(Llama::load(config, checkpoint, |precision| {
-            Cuda::new(gpu, config, precision)
-        })?),
+        &Kind::Cpu(instructions, threads) => {
+            let cpu = Cpu::new(instructions, threads, config);
+            Box::new(Loaded::new(cpu, config, checkpoint)?)
+        }
+        Kind::Cuda(gpu) => {
+            let cuda = Cuda::new(gpu, config, model::precision(config, checkpoint)?)?;
+            Box::new(Loaded::new(cuda, config, checkpoint)?)
+        }
     })
 }

@@ -87,3 +87,12 @@ pub enum DeviceError {
     #[error("the model's output is not a number, so its weights are damaged; replace them")]
     NotANumber,
 }
+
+impl DeviceError {
+    pub(crate) fn host_out_of_memory(bytes: usize, error: &io::Error) -> Self {
+        Self::OutOfMemory {
+            device: "the host".into(),
+            detail: format!("cannot allocate {bytes} bytes: {error}"),
+        }
+    }
+}

@@ -18,10 +18,8 @@ pub(crate) struct Buffer<T> {
 impl<T: Pod> Buffer<T> {
     pub(super) fn zeroed(items: usize) -> Result<Self, DeviceError> {
         let bytes = items * size_of::<T>();
-        let map = MmapMut::map_anon(bytes).map_err(|error| DeviceError::OutOfMemory {
-            device: "the CPU".into(),
-            detail: format!("cannot allocate {bytes} bytes: {error}"),
-        })?;
+        let map = MmapMut::map_anon(bytes)
+            .map_err(|error| DeviceError::host_out_of_memory(bytes, &error))?;
         Ok(Self {
             map,
             item: PhantomData,

@@ -44,7 +44,7 @@ pub(crate) struct Cpu {
     config: Config,
     /// The sine and cosine of each frequency, for each token of the step.
     rotations: Vec<(f32, f32)>,
-    allocated_bytes: usize,
+    bytes_ever_allocated: usize,
 }
 
 impl Cpu {
@@ -58,7 +58,7 @@ impl Cpu {
             instructions,
             config: config.clone(),
             rotations: Vec::new(),
-            allocated_bytes: 0,
+            bytes_ever_allocated: 0,
         }
     }
 
@@ -92,21 +92,22 @@ impl Backend for Cpu {
 
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix, LoadError> {
         Matrix::stacked(&self.pool, self.instructions.lanes(), parts)
-            .inspect(|matrix| self.allocated_bytes += matrix.packed.len())
+            .inspect(|matrix| self.bytes_ever_allocated += matrix.packed.len())
     }
 
     fn gated_matrix(&mut self, gate_and_up: &[Tensor; 2]) -> Result<Matrix, LoadError> {
         Matrix::gated(&self.pool, self.instructions.lanes(), gate_and_up)
-            .inspect(|matrix| self.allocated_bytes += matrix.packed.len())
+            .inspect(|matrix| self.bytes_ever_allocated += matrix.packed.len())
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
-        self.allocated_bytes += size_of_val(values);
+        self.bytes_ever_allocated += size_of_val(values);
         Ok(values.to_vec())
     }
 
     fn floats(&mut self, rows: usize, width: usize) -> Result<Rows, DeviceError> {
-        Rows::zeroed(rows, width).inspect(|rows| self.allocated_bytes += size_of_val(&*rows.values))
+        Rows::zeroed(rows, width)
+            .inspect(|rows| self.bytes_ever_allocated += size_of_val(&*rows.values))
     }
 
     fn operand(&mut self, rows: usize, width: usize) -> Result<Rows, DeviceError> {
@@ -118,12 +119,12 @@ impl Backend for Cpu {
     }
 
     fn kv_cache(&mut self, pages: usize) -> Result<KvCache, DeviceError> {
-        self.allocated_bytes += pages * KvCache::page_bytes(self.config.heads);
+        self.bytes_ever_allocated += pages * KvCache::page_bytes(self.config.heads);
         KvCache::new(self.config.heads, pages)
     }
 
-    fn allocated_bytes(&self) -> usize {
-        self.allocated_bytes
+    fn bytes_ever_allocated(&self) -> usize {
+        self.bytes_ever_allocated
     }
 
     fn run(&mut self, batch: &Batch, pass: impl FnOnce(&Self) -> OpResult) -> OpResult {

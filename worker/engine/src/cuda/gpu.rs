@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute}
 use cudarc::driver::{result as driver, sys};
 
 use super::error::During;
-use crate::DeviceError;
+use crate::{DeviceError, DeviceMemory};
 
 /// Made from `kernels/` by `cargo xtask kernels`. The driver compiles them for the GPU at hand.
 const PLAIN_PTX: &str = concat!(include_str!("../../kernels/ptx/plain.ptx"), "\0");
@@ -129,9 +129,13 @@ impl Gpu {
         unsafe { driver::ctx::set_current(self.context.0) }.during("entering the context")
     }
 
-    pub(super) fn free_bytes(&self) -> Result<usize, DeviceError> {
+    pub(crate) fn memory(&self) -> Result<DeviceMemory, DeviceError> {
         self.bind()?;
-        Ok(driver::mem_get_info().during("measuring free memory")?.0)
+        let (free, total) = driver::mem_get_info().during("measuring free memory")?;
+        Ok(DeviceMemory {
+            free_bytes: free as u64,
+            total_bytes: total as u64,
+        })
     }
 
     /// Finds a kernel, and allows it `shared_bytes` of dynamic shared memory.

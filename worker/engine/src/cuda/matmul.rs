@@ -1,8 +1,7 @@
 //! Chooses and launches the kernel for a matrix product.
 
-use super::args::{Finish, Product};
+use super::args::Product;
 use super::gpu::{Gpu, Kernel};
-use super::memory::Memory;
 use super::stream::Stream;
 use crate::DeviceError;
 use crate::backend::OpResult;
@@ -16,13 +15,6 @@ const STREAMING_ROWS: [usize; 2] = [8, 16];
 
 /// Each tiled kernel's side and its stages of shared memory, smallest first.
 const TILES: [(usize, usize); 3] = [(32, 6), (64, 4), (128, 3)];
-
-/// Row-major, as stored.
-pub(crate) struct Matrix {
-    pub(super) memory: Memory,
-    pub(super) outputs: usize,
-    pub(super) inputs: usize,
-}
 
 pub(super) struct Matmul {
     plain: Kernel,
@@ -65,45 +57,28 @@ impl Matmul {
         Ok(matmul)
     }
 
-    pub(super) fn launch(
-        &self,
-        stream: &Stream,
-        rows: usize,
-        x: &Memory,
-        w: &Matrix,
-        finish: Finish,
-        out: &Memory,
-    ) -> OpResult {
-        let (kernel, grid, threads) = self.choose(rows, w);
-        let product = Product {
-            x: x.address,
-            w: w.memory.address,
-            out: out.address,
-            rows: rows as u32,
-            inputs: w.inputs as u32,
-            outputs: w.outputs as u32,
-            finish: finish as u32,
-        };
+    pub(super) fn launch(&self, stream: &Stream, product: Product) -> OpResult {
+        let (kernel, grid, threads) = self.choose(
+            product.rows as usize,
+            product.inputs as usize,
+            product.outputs as usize,
+        );
         stream.launch(kernel, grid, threads, product)
     }
 
-    fn choose(&self, rows: usize, w: &Matrix) -> (Kernel, [usize; 3], usize) {
+    fn choose(&self, rows: usize, inputs: usize, outputs: usize) -> (Kernel, [usize; 3], usize) {
         let Some(smallest) = self
             .tiled
             .first()
-            .filter(|_| w.inputs.is_multiple_of(SLICE_INPUTS))
+            .filter(|_| inputs.is_multiple_of(SLICE_INPUTS))
         else {
-            return (
-                self.plain,
-                [w.outputs.div_ceil(8), rows.div_ceil(8), 1],
-                128,
-            );
+            return (self.plain, [outputs.div_ceil(8), rows.div_ceil(8), 1], 128);
         };
         if let Some(&(_, kernel)) = self.streaming.iter().find(|(most, _)| rows <= *most) {
-            return (kernel, [w.outputs.div_ceil(16), 1, 1], 256);
+            return (kernel, [outputs.div_ceil(16), 1, 1], 256);
         }
         // Larger tiles read less, but only pay if they are over half full and busy most of the GPU.
-        let grid = |side: usize| [rows.div_ceil(side), w.outputs.div_ceil(side), 1];
+        let grid = |side: usize| [rows.div_ceil(side), outputs.div_ceil(side), 1];
         let pays = |side: usize| {
             2 * rows > side && 4 * grid(side)[0] * grid(side)[1] >= 3 * self.multiprocessors
         };

@@ -1,11 +1,13 @@
 //! Device memory, and the pinned host memory that feeds it.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use cudarc::driver::result as driver;
+use cudarc::driver::{result as driver, sys};
+use memmap2::{Advice, MmapMut};
 
 use super::error::During;
-use super::gpu::{Gpu, Handle};
+use super::gpu::Gpu;
 use crate::DeviceError;
 
 /// An address on the device.
@@ -22,7 +24,10 @@ impl Memory {
         gpu.bind()?;
         // SAFETY: only kernels read this memory, and any bits are valid to them.
         let address = unsafe { driver::malloc_sync(bytes) }.or_else(|error| {
-            let (wanted, free) = (bytes.div_ceil(1 << 20), gpu.free_bytes().unwrap_or(0) >> 20);
+            let (wanted, free) = (
+                bytes.div_ceil(1 << 20),
+                gpu.memory().map_or(0, |memory| memory.free_bytes >> 20),
+            );
             Err(error).during(&format!("allocating {wanted} MiB with {free} MiB free"))
         })?;
         Ok(Self {
@@ -50,33 +55,47 @@ impl Drop for Memory {
 /// Host memory that the GPU reads at the bus's full speed.
 pub(super) struct Pinned {
     gpu: Arc<Gpu>,
-    start: Handle<u8>,
-    bytes: usize,
+    map: MmapMut,
 }
 
 impl Pinned {
+    /// Pins huge pages of its own, which is much faster than having the driver allocate small ones.
     pub(super) fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self, DeviceError> {
+        let mut map = MmapMut::map_anon(bytes)
+            .map_err(|error| DeviceError::host_out_of_memory(bytes, &error))?;
+        let _ = map.advise(Advice::HugePage);
+        // Here the pages are made outside the driver's lock, so threads make them side by side.
+        let _ = map.advise(Advice::PopulateWrite);
         gpu.bind()?;
-        // SAFETY: the block is zeroed before anything reads it.
-        let start =
-            unsafe { driver::malloc_host(bytes, 0).inspect(|start| start.write_bytes(0, bytes)) };
+        // SAFETY: the range is the mapping, which `Drop` unpins before it is unmapped.
+        unsafe { sys::cuMemHostRegister_v2(map.as_mut_ptr().cast(), bytes, 0) }
+            .result()
+            .during("pinning host memory")?;
         Ok(Self {
-            start: Handle(start.during("pinning host memory")?.cast()),
             gpu: Arc::clone(gpu),
-            bytes,
+            map,
         })
     }
+}
 
-    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: `self` owns this many initialised bytes.
-        unsafe { std::slice::from_raw_parts_mut(self.start.0, self.bytes) }
+impl Deref for Pinned {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map
+    }
+}
+
+impl DerefMut for Pinned {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.map
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
         let _ = self.gpu.bind();
-        // SAFETY: allocated in `new`, and every copy from it was waited for.
-        let _ = unsafe { driver::free_host(self.start.0.cast()) };
+        // SAFETY: pinned in `new`, and every copy was waited for.
+        let _ = unsafe { sys::cuMemHostUnregister(self.map.as_mut_ptr().cast()) };
     }
 }

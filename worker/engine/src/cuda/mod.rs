@@ -13,7 +13,7 @@ mod matmul;
 mod memory;
 mod step;
 mod stream;
-mod upload;
+mod weights;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,11 +23,11 @@ pub(crate) use gpu::{Gpu, uuids};
 use self::args::{Finish, precision_code};
 use self::attention::Attention;
 use self::gpu::Kernel;
-use self::matmul::{Matmul, Matrix};
+use self::matmul::Matmul;
 use self::memory::Memory;
 use self::step::{Layout, StepData};
 use self::stream::{Graph, Stream};
-use self::upload::Uploader;
+use self::weights::Weights;
 use crate::backend::{Backend, OpResult, Select};
 use crate::model::config::Config;
 use crate::model::weights::{Precision, Tensor};
@@ -41,6 +41,13 @@ const MAX_KV_PAGES: usize = 1 << 16;
 /// Recording costs about as much as this many small steps save, so a layout must first recur.
 const STEPS_BEFORE_RECORDING: usize = 4;
 const MAX_GRAPHS: usize = 64;
+
+/// Row-major, as stored.
+pub(crate) struct Matrix {
+    number: usize,
+    outputs: usize,
+    inputs: usize,
+}
 
 pub(crate) struct RowBuffer {
     memory: Memory,
@@ -61,9 +68,8 @@ pub(crate) struct Cuda {
     drawn_tokens: Memory,
     graphs: HashMap<Layout, Graph>,
     steps_with_this_layout: usize,
-    /// Held only while weights are loaded.
-    uploader: Option<Uploader>,
-    allocated_bytes: usize,
+    weights: Weights,
+    bytes_ever_allocated: usize,
 }
 
 impl Cuda {
@@ -95,18 +101,20 @@ impl Cuda {
             rms_norm: gpu.kernel("rms_norm", 0)?,
             sample: gpu.kernel("sample", 0)?,
             matmul: Matmul::new(gpu, precision)?,
-            allocated_bytes: attention.allocated_bytes() + step.memory.bytes + drawn_tokens.bytes,
+            bytes_ever_allocated: attention.allocated_bytes()
+                + step.memory.bytes
+                + drawn_tokens.bytes,
             attention,
             step,
             drawn_tokens,
             graphs: HashMap::new(),
             steps_with_this_layout: 0,
-            uploader: None,
+            weights: Weights::new(gpu),
         })
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Memory, DeviceError> {
-        Memory::new(&self.gpu, bytes).inspect(|_| self.allocated_bytes += bytes)
+        Memory::new(&self.gpu, bytes).inspect(|_| self.bytes_ever_allocated += bytes)
     }
 
     fn rows(
@@ -117,6 +125,26 @@ impl Cuda {
     ) -> Result<RowBuffer, DeviceError> {
         let memory = self.allocate(rows * width * item_bytes)?;
         Ok(RowBuffer { memory, width })
+    }
+
+    fn multiply(
+        &self,
+        rows: usize,
+        x: &RowBuffer,
+        w: &Matrix,
+        finish: Finish,
+        out: &RowBuffer,
+    ) -> OpResult {
+        let product = args::Product {
+            x: x.memory.address,
+            w: self.weights.address(w.number),
+            out: out.memory.address,
+            rows: rows as u32,
+            inputs: w.inputs as u32,
+            outputs: w.outputs as u32,
+            finish: finish as u32,
+        };
+        self.matmul.launch(&self.stream, product)
     }
 
     fn page_bytes(&self) -> usize {
@@ -142,14 +170,9 @@ impl Backend for Cuda {
     };
 
     fn matrix(&mut self, parts: &[Tensor]) -> Result<Matrix, LoadError> {
-        let memory = self.allocate(parts.iter().map(Tensor::bytes).sum())?;
-        let uploader = self
-            .uploader
-            .take()
-            .map_or_else(|| Uploader::new(&self.gpu), Ok)?;
-        self.uploader.insert(uploader).upload(parts, &memory)?;
+        self.bytes_ever_allocated += parts.iter().map(Tensor::bytes).sum::<usize>();
         Ok(Matrix {
-            memory,
+            number: self.weights.load(parts)?,
             outputs: parts.iter().map(|part| part.rows).sum(),
             inputs: parts[0].columns,
         })
@@ -173,19 +196,38 @@ impl Backend for Cuda {
     }
 
     fn kv_pages_available(&self) -> Result<usize, DeviceError> {
-        let bytes = self.gpu.free_bytes()? / 100 * KV_PERCENT_OF_FREE;
+        let bytes = self.gpu.memory()?.free_bytes as usize / 100 * KV_PERCENT_OF_FREE;
         Ok(MAX_KV_PAGES.min(bytes / (self.config.layers * self.page_bytes())))
     }
 
     fn kv_cache(&mut self, pages: usize) -> Result<Memory, DeviceError> {
-        // The cache is sized last, after the weights.
-        self.uploader = None;
         let memory = self.allocate(pages * self.page_bytes())?;
         self.stream.zero(&memory).map(|()| memory)
     }
 
-    fn allocated_bytes(&self) -> usize {
-        self.allocated_bytes
+    fn bytes_ever_allocated(&self) -> usize {
+        self.bytes_ever_allocated
+    }
+
+    fn rest(&mut self) {
+        self.graphs.clear();
+        self.weights.end_loading();
+    }
+
+    fn park(&mut self) -> OpResult {
+        self.weights.park()
+    }
+
+    fn unpark(&mut self) -> OpResult {
+        self.weights.unpark()
+    }
+
+    fn settle(&mut self, on_device: bool) {
+        self.weights.settle(on_device);
+    }
+
+    fn parked_bytes(&self) -> usize {
+        self.weights.parked_bytes()
     }
 
     fn run(&mut self, batch: &Batch, pass: impl FnOnce(&Self) -> OpResult) -> OpResult {
@@ -214,7 +256,7 @@ impl Backend for Cuda {
     fn embed(&self, batch: &Batch, table: &Matrix, out: &mut RowBuffer) -> OpResult {
         let args = args::Embed {
             tokens: self.step.layout.tokens,
-            table: table.memory.address,
+            table: self.weights.address(table.number),
             out: out.memory.address,
             width: out.width as u32,
             precision: precision_code(self.precision),
@@ -258,13 +300,11 @@ impl Backend for Cuda {
     }
 
     fn project(&self, rows: usize, x: &RowBuffer, w: &Matrix, out: &mut RowBuffer) -> OpResult {
-        self.matmul
-            .launch(&self.stream, rows, &x.memory, w, Finish::Store, &out.memory)
+        self.multiply(rows, x, w, Finish::Store, out)
     }
 
     fn project_add(&self, rows: usize, x: &RowBuffer, w: &Matrix, out: &mut RowBuffer) -> OpResult {
-        self.matmul
-            .launch(&self.stream, rows, &x.memory, w, Finish::Add, &out.memory)
+        self.multiply(rows, x, w, Finish::Add, out)
     }
 
     fn project_gated(
@@ -274,8 +314,7 @@ impl Backend for Cuda {
         w: &Matrix,
         out: &mut RowBuffer,
     ) -> OpResult {
-        self.matmul
-            .launch(&self.stream, rows, &x.memory, w, Finish::Gate, &out.memory)
+        self.multiply(rows, x, w, Finish::Gate, out)
     }
 
     fn attend(
@@ -308,11 +347,17 @@ impl Backend for Cuda {
             threads_for(logits.width, 8, 1024),
             args,
         )?;
-        self.stream.download(&self.drawn_tokens, 0, rows)
+        let mut tokens = vec![0; rows];
+        self.stream
+            .download(&self.drawn_tokens, 0, &mut tokens)
+            .map(|()| tokens)
     }
 
     fn read_row(&self, floats: &RowBuffer, row: usize) -> Result<Vec<f32>, DeviceError> {
+        let mut values = vec![0.0; floats.width];
+        let offset_bytes = row * size_of_val(values.as_slice());
         self.stream
-            .download(&floats.memory, row * floats.width, floats.width)
+            .download(&floats.memory, offset_bytes, &mut values)
+            .map(|()| values)
     }
 }

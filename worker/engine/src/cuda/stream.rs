@@ -79,15 +79,14 @@ impl Stream {
     pub(super) fn download<T: Pod>(
         &self,
         from: &Memory,
-        first: usize,
-        count: usize,
-    ) -> Result<Vec<T>, DeviceError> {
-        let mut values = vec![T::zeroed(); count];
-        let address = from.at(first * size_of::<T>(), count * size_of::<T>());
+        offset_bytes: usize,
+        values: &mut [T],
+    ) -> OpResult {
+        let address = from.at(offset_bytes, size_of_val(values));
         // SAFETY: both ranges are whole, and the wait below ends the driver's use of `values`.
-        unsafe { driver::memcpy_dtoh_async(&mut values, address, self.raw.0) }
-            .during("running the model")?;
-        self.wait().map(|()| values)
+        unsafe { driver::memcpy_dtoh_async(values, address, self.raw.0) }
+            .during("waiting for results")?;
+        self.wait()
     }
 
     pub(super) fn zero(&self, memory: &Memory) -> OpResult {

@@ -1,14 +1,10 @@
 //! The Llama architecture, written once for every back end.
 
-use super::Model;
 use super::config::Config;
 use super::weights::{Checkpoint, Precision, Tensor};
 use crate::backend::{Backend, OpResult, Select};
-use crate::schedule::{Batch, PAGE_TOKENS, StepLimits};
+use crate::schedule::{Batch, StepLimits};
 use crate::{DeviceError, LoadError};
-
-/// The KV cache stops at this many tokens, unless one sequence can be longer.
-const KV_TOKENS_WANTED: usize = 256 * 1024;
 
 struct Layer<B: Backend> {
     attention_norm: B::Vector,
@@ -19,7 +15,7 @@ struct Layer<B: Backend> {
     down: B::Matrix,
 }
 
-struct Weights<B: Backend> {
+pub(super) struct Llama<B: Backend> {
     embedding: B::Matrix,
     layers: Vec<Layer<B>>,
     final_norm: B::Vector,
@@ -27,25 +23,17 @@ struct Weights<B: Backend> {
     head: Option<B::Matrix>,
 }
 
-struct Buffers<B: Backend> {
+pub(super) struct Buffers<B: Backend> {
     residual: B::Floats,
     normed: B::Operand,
     qkv: B::Floats,
     attended: B::Operand,
     gated: B::Operand,
-    logits: B::Floats,
+    pub logits: B::Floats,
 }
 
-pub(crate) struct Llama<B: Backend> {
-    backend: B,
-    weights: Weights<B>,
-    buffers: Buffers<B>,
-    caches: Vec<B::KvCache>,
-    kv_pages: usize,
-}
-
-impl<B: Backend> Weights<B> {
-    fn forward(
+impl<B: Backend> Llama<B> {
+    pub(super) fn forward(
         &self,
         ops: &B,
         batch: &Batch,
@@ -84,7 +72,15 @@ impl<B: Backend> Weights<B> {
         ops.project(batch.outputs.len(), &x.normed, head, &mut x.logits)
     }
 
-    fn load(backend: &mut B, config: &Config, source: &Source) -> Result<Self, LoadError> {
+    pub(super) fn load(
+        backend: &mut B,
+        config: &Config,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self, LoadError> {
+        let source = Source {
+            checkpoint,
+            precision: precision(config, checkpoint)?,
+        };
         let Config {
             hidden,
             intermediate,
@@ -156,74 +152,22 @@ impl Source<'_> {
     }
 }
 
-impl<B: Backend> Llama<B> {
-    pub(crate) fn load(
-        config: &Config,
-        checkpoint: &Checkpoint,
-        new_backend: impl FnOnce(Precision) -> Result<B, LoadError>,
-    ) -> Result<Self, LoadError> {
-        let precision = checkpoint
-            .tensor(EMBEDDING, &[config.vocab, config.hidden])?
-            .precision;
-        let mut backend = new_backend(precision)?;
-        let weights = Weights::load(
-            &mut backend,
-            config,
-            &Source {
-                checkpoint,
-                precision,
-            },
-        )?;
-
+impl<B: Backend> Buffers<B> {
+    pub(super) fn new(backend: &mut B, config: &Config) -> Result<Self, DeviceError> {
         let StepLimits { tokens, sequences } = B::LIMITS;
-        let buffers = Buffers {
+        Ok(Self {
             residual: backend.floats(tokens, config.hidden)?,
             normed: backend.operand(tokens, config.hidden)?,
             qkv: backend.floats(tokens, config.heads.qkv_width())?,
             attended: backend.operand(tokens, config.heads.query_width())?,
             gated: backend.operand(tokens, config.intermediate)?,
             logits: backend.floats(sequences, config.vocab)?,
-        };
-
-        let sequence_pages = config.max_positions.div_ceil(PAGE_TOKENS);
-        let wanted =
-            (KV_TOKENS_WANTED / PAGE_TOKENS).clamp(sequence_pages, sequence_pages * sequences);
-        // With no room at all, asking for one page gives the device's own refusal.
-        let kv_pages = wanted.min(backend.kv_pages_available()?).max(1);
-        let caches = (0..config.layers).map(|_| backend.kv_cache(kv_pages));
-        let caches = caches.collect::<Result<_, _>>()?;
-        Ok(Self {
-            backend,
-            weights,
-            buffers,
-            caches,
-            kv_pages,
         })
     }
 }
 
-impl<B: Backend> Model for Llama<B> {
-    fn limits(&self) -> StepLimits {
-        B::LIMITS
-    }
-
-    fn kv_pages(&self) -> usize {
-        self.kv_pages
-    }
-
-    fn allocated_bytes(&self) -> usize {
-        self.backend.allocated_bytes()
-    }
-
-    fn forward(&mut self, batch: &Batch) -> Result<Vec<u32>, DeviceError> {
-        self.backend.run(batch, |ops| {
-            self.weights
-                .forward(ops, batch, &mut self.buffers, &mut self.caches)
-        })?;
-        self.backend.sample(batch, &self.buffers.logits)
-    }
-
-    fn logits(&self, output: usize) -> Result<Vec<f32>, DeviceError> {
-        self.backend.read_row(&self.buffers.logits, output)
-    }
+pub(crate) fn precision(config: &Config, checkpoint: &Checkpoint) -> Result<Precision, LoadError> {
+    Ok(checkpoint
+        .tensor(EMBEDDING, &[config.vocab, config.hidden])?
+        .precision)
 }

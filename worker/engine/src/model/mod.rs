@@ -2,11 +2,15 @@
 
 pub(crate) mod config;
 pub(crate) mod files;
+mod footprint;
 mod llama;
+mod loaded;
 mod rope;
 pub(crate) mod weights;
 
-pub(crate) use llama::Llama;
+pub use footprint::Footprint;
+pub(crate) use llama::precision;
+pub(crate) use loaded::Loaded;
 pub use weights::weight_files;
 
 use crate::schedule::{Batch, StepLimits};
@@ -21,8 +25,12 @@ pub fn check_config(config_json: &[u8]) -> Result<(), LoadError> {
 /// A model loaded on a device.
 pub(crate) trait Model: Send {
     fn limits(&self) -> StepLimits;
-    fn kv_pages(&self) -> usize;
-    fn allocated_bytes(&self) -> usize;
+    fn resident_bytes(&self) -> usize;
+    fn parked_bytes(&self) -> usize;
+    fn rest(&mut self);
+    fn park(&mut self) -> Result<(), DeviceError>;
+    /// Makes the model ready to run, and returns its KV cache's pages. A failure changes nothing.
+    fn wake(&mut self, least_kv_pages: usize) -> Result<usize, DeviceError>;
     /// Runs a step, and draws a token for each of its outputs.
     fn forward(&mut self, batch: &Batch) -> Result<Vec<u32>, DeviceError>;
     /// The logits behind one output of the last step.

@@ -38,11 +38,21 @@ fn pages_for(sequence: &impl Sequence) -> usize {
 
 impl<S: Sequence> Scheduler<S> {
     pub(crate) fn new(limits: StepLimits, pages: usize) -> Self {
-        Self {
+        let mut scheduler = Self {
             limits,
-            free_pages: (0..pages as u32).rev().collect(),
+            free_pages: Vec::new(),
             waiting: VecDeque::new(),
             running: Vec::new(),
+        };
+        scheduler.use_new_cache(pages);
+        scheduler
+    }
+
+    /// Sequences that were running are computed again.
+    pub(crate) fn use_new_cache(&mut self, pages: usize) {
+        self.free_pages = (0..pages as u32).rev().collect();
+        for running in self.running.drain(..).rev() {
+            self.waiting.push_front(running.sequence);
         }
     }
 

@@ -1,6 +1,8 @@
 use std::fs;
 
-use warmset_engine::{Engine, FinishReason, Prompt, Request, RequestError};
+use warmset_engine::{
+    Device, Engine, FinishReason, Prompt, Request, RequestError, default_threads, footprint,
+};
 use warmset_test_models::SeededLlama;
 
 use crate::{answer, folder_of, load, request};
@@ -131,4 +133,23 @@ fn an_aborted_batch_leaves_no_trace() {
     engine.abort_all();
     assert!(engine.is_idle());
     assert_eq!(answer(&mut engine, request("Once", 8)), before);
+}
+
+#[test]
+fn resting_frees_all_but_the_weights_and_loses_no_request() {
+    let folder = folder_of(&SeededLlama::tiny());
+    let mut engine = load(&folder).unwrap();
+    let expected = answer(&mut engine, request("Once", 8));
+    let needs = footprint(&Device::cpu(default_threads()), folder.path()).unwrap();
+    let least_awake = needs.weight_bytes + needs.workspace_bytes + 512 * needs.kv_bytes_per_token;
+    assert!(engine.resident_bytes() >= least_awake);
+
+    engine.submit(0, request("Once", 8)).unwrap();
+    engine.step().unwrap();
+    engine.rest();
+    assert!(
+        (needs.weight_bytes..needs.weight_bytes * 101 / 100).contains(&engine.resident_bytes())
+    );
+    let finished = (0..8).flat_map(|_| engine.step().unwrap());
+    assert_eq!(finished.collect::<Vec<_>>(), [expected]);
 }

@@ -1,0 +1,124 @@
+//! A model on a device, and how much of the device it holds.
+
+use super::Model;
+use super::config::Config;
+use super::llama::{Buffers, Llama};
+use super::weights::Checkpoint;
+use crate::backend::{Backend, OpResult};
+use crate::schedule::{Batch, PAGE_TOKENS, StepLimits};
+use crate::{DeviceError, LoadError};
+
+/// The KV cache stops at this many tokens, unless one sequence can be longer.
+const KV_TOKENS_WANTED: usize = 256 * 1024;
+
+/// What a model needs only while it runs.
+struct Workspace<B: Backend> {
+    buffers: Buffers<B>,
+    caches: Vec<B::KvCache>,
+    kv_pages: usize,
+    bytes: usize,
+}
+
+pub(crate) struct Loaded<B: Backend> {
+    backend: B,
+    config: Config,
+    llama: Llama<B>,
+    weight_bytes: usize,
+    workspace: Option<Workspace<B>>,
+}
+
+impl<B: Backend> Loaded<B> {
+    /// The model starts at rest.
+    pub(crate) fn new(
+        mut backend: B,
+        config: &Config,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self, LoadError> {
+        let llama = Llama::load(&mut backend, config, checkpoint)?;
+        backend.rest();
+        Ok(Self {
+            weight_bytes: backend.bytes_ever_allocated(),
+            backend,
+            config: config.clone(),
+            llama,
+            workspace: None,
+        })
+    }
+
+    fn new_workspace(&mut self, least_kv_pages: usize) -> Result<Workspace<B>, DeviceError> {
+        let bytes_before = self.backend.bytes_ever_allocated();
+        let buffers = Buffers::new(&mut self.backend, &self.config)?;
+        let sequence_pages = self.config.max_positions.div_ceil(PAGE_TOKENS);
+        let wanted = (KV_TOKENS_WANTED / PAGE_TOKENS)
+            .clamp(sequence_pages, sequence_pages * B::LIMITS.sequences);
+        // Where even the least does not fit, asking for it gives the device's own refusal.
+        let kv_pages = wanted
+            .min(self.backend.kv_pages_available()?)
+            .max(least_kv_pages);
+        let caches = (0..self.config.layers).map(|_| self.backend.kv_cache(kv_pages));
+        Ok(Workspace {
+            buffers,
+            caches: caches.collect::<Result<_, _>>()?,
+            kv_pages,
+            bytes: self.backend.bytes_ever_allocated() - bytes_before,
+        })
+    }
+}
+
+fn at_rest() -> DeviceError {
+    DeviceError::Failed("the model was run while at rest".into())
+}
+
+impl<B: Backend> Model for Loaded<B> {
+    fn limits(&self) -> StepLimits {
+        B::LIMITS
+    }
+
+    fn resident_bytes(&self) -> usize {
+        let workspace_bytes = self
+            .workspace
+            .as_ref()
+            .map_or(0, |workspace| workspace.bytes);
+        self.weight_bytes - self.parked_bytes() + workspace_bytes
+    }
+
+    fn parked_bytes(&self) -> usize {
+        self.backend.parked_bytes()
+    }
+
+    fn rest(&mut self) {
+        self.backend.rest();
+        self.workspace = None;
+    }
+
+    fn park(&mut self) -> OpResult {
+        self.rest();
+        self.backend.park()
+    }
+
+    fn wake(&mut self, least_kv_pages: usize) -> Result<usize, DeviceError> {
+        if let Some(workspace) = &self.workspace {
+            return Ok(workspace.kv_pages);
+        }
+        let woken = self
+            .backend
+            .unpark()
+            .and_then(|()| self.new_workspace(least_kv_pages));
+        self.backend.settle(woken.is_ok());
+        Ok(self.workspace.insert(woken?).kv_pages)
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<Vec<u32>, DeviceError> {
+        let Workspace {
+            buffers, caches, ..
+        } = self.workspace.as_mut().ok_or_else(at_rest)?;
+        self.backend
+            .run(batch, |ops| self.llama.forward(ops, batch, buffers, caches))?;
+        self.backend.sample(batch, &buffers.logits)
+    }
+
+    fn logits(&self, output: usize) -> Result<Vec<f32>, DeviceError> {
+        let workspace = self.workspace.as_ref().ok_or_else(at_rest)?;
+        self.backend.read_row(&workspace.buffers.logits, output)
+    }
+}
