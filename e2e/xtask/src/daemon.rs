@@ -60,7 +60,9 @@ fn identity(pid: Pid) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     // The fields that follow the program's name, from the third on: see proc_pid_stat(5).
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-    let (state, start_ticks) = (*fields.first()?, fields.get(19)?);
+    let (state, threads, start_ticks) = (*fields.first()?, *fields.get(17)?, fields.get(19)?);
+    // A zombie's sockets stay open until its other threads have gone too.
+    let has_ended = state == "Z" && threads == "1";
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    (state != "Z").then(|| format!("{pid} {start_ticks} {boot}"))
+    (!has_ended).then(|| format!("{pid} {start_ticks} {boot}"))
 }
