@@ -25,12 +25,15 @@ pub fn test(filter: Option<&str>) -> Result<()> {
     let cluster = claim.start()?;
     cluster.deploy()?;
     progress::step("Testing", || {
-        cluster
-            .command(cargo().get_program())
-            .args(["test", "--workspace", "--no-fail-fast", "--"])
-            .args(filter)
-            .current_dir(paths::root())
-            .run()
+        // The examples in the docs go first, so that the run closes on the tests proper.
+        ["--doc", "--tests"].into_iter().try_for_each(|targets| {
+            cluster
+                .command(cargo().get_program())
+                .args(["test", "--workspace", targets, "--no-fail-fast", "--"])
+                .args(filter)
+                .current_dir(paths::root())
+                .run()
+        })
     })
 }
 
