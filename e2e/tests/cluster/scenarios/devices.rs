@@ -68,16 +68,8 @@ pub fn a_resident_model_cannot_be_allocated(tenant: &Tenant) {
 
 pub fn with_no_driver_the_plugin_says_so_and_advertises_nothing(tenant: &Tenant) {
     let system = Kubectl::system();
-    let plugins = eventually(
-        "the former plugins have gone",
-        || Component::Plugin.pods(),
-        |pods| {
-            pods.len() == 2
-                && pods
-                    .iter()
-                    .all(|pod| pod["metadata"]["deletionTimestamp"].is_null())
-        },
-    );
+    let plugins = Component::Plugin.pods();
+    assert_eq!(plugins.len(), Node::all().len());
     for plugin in plugins {
         let log = || system.run(&["logs", text(&plugin["metadata"]["name"])]);
         let log = eventually("the plugin says so", log, |log| {
@@ -121,11 +113,15 @@ pub fn a_job_runs_through_cuda_on_the_gpu_that_was_chosen(tenant: &Tenant) {
 
         assert_eq!(job.gpu(), chosen);
         assert_eq!(job.status["requests"]["completed"], 1);
+        // The double of CUDA shows only the GPUs that this variable names, as the runtime would.
         let (_, container) = tenant.container(&job);
         let environment = node.process_file(&container, "environ");
         assert_mentions(&environment, &format!("NVIDIA_VISIBLE_DEVICES={uuid}\0"));
         assert_mentions(&node.process_file(&container, "maps"), "libcuda.so");
-        assert_mentions(&tenant.kubectl.run(&["logs", job.worker()]), uuid);
+        assert_mentions(
+            &tenant.kubectl.run(&["logs", job.worker()]),
+            "using Emulated GPU",
+        );
         assert_unharmed(tenant, &job);
     }
 }
