@@ -26,13 +26,22 @@ enum End {
 }
 
 impl Answer {
-    pub(crate) fn new(id: u64, request: Request, prompt: Vec<u32>, max_tokens: usize) -> Self {
-        let continues_prompt = !matches!(request.prompt, Prompt::Chat(_));
+    pub(crate) fn new(
+        id: u64,
+        request: Request,
+        prompt: Vec<u32>,
+        max_tokens: usize,
+        codec: &Codec,
+    ) -> Self {
+        let transcript = match request.prompt {
+            Prompt::Chat(_) => Transcript::after(&prompt),
+            Prompt::Text(_) | Prompt::Tokens(_) => Transcript::continuing(&prompt, codec),
+        };
         Self {
             id,
             seed: request.seed.unwrap_or_else(rand::random),
             request,
-            transcript: Transcript::new(prompt.len(), continues_prompt),
+            transcript,
             prompt_tokens: prompt.len(),
             tokens: prompt,
             max_tokens,

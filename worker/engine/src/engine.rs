@@ -109,7 +109,7 @@ impl Engine {
             });
         }
         self.scheduler
-            .push(Answer::new(id, request, prompt, max_tokens));
+            .push(Answer::new(id, request, prompt, max_tokens, &self.codec));
         Ok(())
     }
 

@@ -64,7 +64,10 @@ pub enum RequestError {
         param: &'static str,
         message: String,
     },
-    /// The model has no chat template, or its template refuses these messages.
+    /// The model has no chat template that can be read.
+    #[error("{0}")]
+    NoTemplate(String),
+    /// The template refuses these messages. Its words are the one place that may quote them.
     #[error("{0}")]
     Template(String),
 }

@@ -75,12 +75,14 @@ pub fn of_request(error: &RequestError) -> Failure {
         RequestError::PromptTooLong { .. } | RequestError::PromptTooLarge { .. } => {
             Failure::new(Reason::PromptTooLong, error.to_string())
         }
-        RequestError::Invalid { .. } => Failure::new(Reason::InvalidRequest, error.to_string()),
+        RequestError::Invalid { .. } | RequestError::NoTemplate(_) => {
+            Failure::new(Reason::InvalidRequest, error.to_string())
+        }
         // A template's own words may quote the prompt, and this message reaches Events.
         RequestError::Template(_) => Failure::new(
             Reason::InvalidRequest,
-            "the model has no chat template, or its template refuses these messages; choose an \
-             instruction-tuned model, or remove parameters.system",
+            "the model's chat template refuses these messages; some templates allow no \
+             parameters.system, so try without it",
         ),
     }
 }

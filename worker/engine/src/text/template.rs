@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 
 use crate::{Message, RequestError};
@@ -32,7 +33,7 @@ impl ChatTemplate {
         let environment = self
             .0
             .as_ref()
-            .map_err(|why| RequestError::Template(why.clone()))?;
+            .map_err(|why| RequestError::NoTemplate(why.clone()))?;
         let message =
             |m: &Message| context! { role => m.role.as_str(), content => m.content.as_str() };
         let variables = context! {
@@ -76,12 +77,40 @@ fn compile(
         jiff::fmt::strtime::format(format, &now)
             .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
     });
+    environment.add_filter("tojson", to_json);
     for (name, token) in named_tokens {
         environment.add_global(name, token);
     }
     // Jinja reads any line ending as a newline.
-    environment.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
+    let source = without_generation_tags(&source.replace("\r\n", "\n"));
+    environment.add_template_owned(NAME, source)?;
     Ok(environment)
+}
+
+/// transformers' `generation` block marks text for training, and renders what it holds.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |piece: &str| {
+        let tag = piece.split("%}").next().unwrap_or_default();
+        match tag.trim_matches(['-', '+', ' ']) {
+            name @ "generation" => piece.replacen(name, "if true", 1),
+            name @ "endgeneration" => piece.replacen(name, "endif", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split_inclusive("{%").map(rewrite).collect()
+}
+
+/// Unlike Jinja's own filter, transformers' does not escape text for HTML.
+#[expect(clippy::needless_pass_by_value, reason = "a filter's signature")]
+fn to_json(value: &Value, options: Kwargs) -> Result<Value, Error> {
+    if let Some(text) = value.as_str() {
+        return Ok(serde_json::Value::from(text).to_string().into());
+    }
+    minijinja::filters::tojson(
+        value,
+        options.get("indent")?,
+        Kwargs::from_iter::<[(&str, Value); 0]>([]),
+    )
 }
 
 #[cfg(test)]
@@ -105,6 +134,13 @@ mod tests {
         let source = "{{ bos_token }}{% for m in messages %}\r\n  {% if tools is none %}\r\n\
                       {{ m.role.upper() }}:{{ m['content'].strip() }}\r\n  {% endif %}\r\n{% endfor %}";
         assert_eq!(render(Some(source), " hi ").unwrap(), "<s>USER:hi\n");
+    }
+
+    #[test]
+    fn transformers_own_tag_and_filter_work() {
+        let source = "{%- generation %}{{ messages[0].content | tojson(ensure_ascii=False) }}\
+                      {% endgeneration -%} {{ [1, 2] | tojson }}";
+        assert_eq!(render(Some(source), "<é>\n").unwrap(), r#""<é>\n"[1, 2]"#);
     }
 
     #[test]

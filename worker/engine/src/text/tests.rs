@@ -29,7 +29,7 @@ fn bytes(text: &str) -> Vec<u32> {
 fn transcribe(text: &str, stops: &[&str]) -> (String, usize) {
     let (codec, tokens) = (codec_with(|_| {}), bytes(text));
     let stops: Vec<String> = stops.iter().map(|&stop| stop.into()).collect();
-    let mut transcript = Transcript::new(0, false);
+    let mut transcript = Transcript::after(&[]);
     let stopped =
         (1..=tokens.len()).find(|&end| transcript.reaches_stop(&tokens[..end], &stops, &codec));
     let end = stopped.unwrap_or(tokens.len());
@@ -104,7 +104,22 @@ fn only_a_continuation_keeps_the_space_that_its_first_word_starts_with() {
         tokenizer["decoder"] =
             json!({"type": "Sequence", "decoders": [tokenizer["decoder"], strip]});
     });
-    let text = |continues| Transcript::new(5, continues).finish(&bytes("Hello world"), &codec);
-    assert_eq!((text(true), text(false)), (" world".into(), "world".into()));
+    let (prompt, whole) = (bytes("Hello"), bytes("Hello world"));
+    assert_eq!(
+        Transcript::continuing(&prompt, &codec).finish(&whole, &codec),
+        " world"
+    );
+    assert_eq!(Transcript::after(&prompt).finish(&whole, &codec), "world");
     assert_eq!(codec.token_text(32), " ");
+}
+
+#[test]
+fn byte_tokens_after_a_prompt_that_ends_in_some_are_read_whole() {
+    let codec = codec_with(|tokenizer| {
+        let vocab = (0..256).map(|byte| (format!("<0x{byte:02X}>"), Value::from(byte)));
+        tokenizer["model"]["vocab"] = vocab.collect();
+        tokenizer["decoder"] = json!({"type": "ByteFallback"});
+    });
+    let transcript = Transcript::continuing(&bytes("hi 😀\n"), &codec);
+    assert_eq!(transcript.finish(&bytes("hi 😀\n\n猫"), &codec), "\n猫");
 }

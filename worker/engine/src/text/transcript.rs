@@ -15,13 +15,27 @@ pub(crate) struct Transcript {
 }
 
 impl Transcript {
-    /// An answer that continues its prompt keeps the space that its first word starts with.
-    pub(crate) fn new(prompt_tokens: usize, continues_prompt: bool) -> Self {
-        let context = if continues_prompt { CONTEXT_TOKENS } else { 0 };
+    /// For an answer that is a text of its own.
+    pub(crate) fn after(prompt: &[u32]) -> Self {
         Self {
             text: String::new(),
-            context_start: prompt_tokens.saturating_sub(context),
-            decoded_end: prompt_tokens,
+            context_start: prompt.len(),
+            decoded_end: prompt.len(),
+        }
+    }
+
+    /// For an answer that continues its prompt, and so keeps the space before its first word.
+    pub(crate) fn continuing(prompt: &[u32], codec: &Codec) -> Self {
+        // A context that began inside a character would spoil every byte token that follows it.
+        let is_whole = |&start: &usize| {
+            !codec
+                .decode(&prompt[start..])
+                .contains(char::REPLACEMENT_CHARACTER)
+        };
+        let mut starts = prompt.len().saturating_sub(CONTEXT_TOKENS)..prompt.len();
+        Self {
+            context_start: starts.find(is_whole).unwrap_or(prompt.len()),
+            ..Self::after(prompt)
         }
     }
 
