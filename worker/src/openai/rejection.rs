@@ -39,7 +39,9 @@ impl From<RequestError> for Rejection {
                 ("context_length_exceeded", None)
             }
             RequestError::Invalid { param, .. } => ("invalid_value", Some((*param).to_owned())),
-            RequestError::Template(_) => ("invalid_value", Some("messages".to_owned())),
+            RequestError::NoTemplate(_) | RequestError::Template(_) => {
+                ("invalid_value", Some("messages".to_owned()))
+            }
         };
         Self::Body {
             code,
