@@ -1,7 +1,6 @@
 """Writes reference.json: transformers' greedy answers, in float32, for the seeded cases.
 
-    warmset-probe write-cases FOLDER
-    python3 reference.py FOLDER > reference.json
+usage: warmset-probe write-cases FOLDER && python3 reference.py FOLDER > reference.json
 """
 
 import json

@@ -7,8 +7,9 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
 use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
 
-/// Each source file, and the oldest GPU that it is for.
-const MODULES: [(&str, &str); 2] = [("plain", "compute_60"), ("tensor", "compute_80")];
+/// Each source file, and the oldest GPU that it is for. Naming a real GPU makes NVRTC assemble the
+/// PTX too, which is the only check of inline assembly.
+const MODULES: [(&str, &str); 2] = [("plain", "sm_60"), ("tensor", "sm_80")];
 
 #[derive(Parser)]
 struct Options {

@@ -63,7 +63,8 @@ DEVICE uint4 load_matrices(const uint4* shared_row) {
 
 #define DEFINE_MMA(name, type)                                                            \
   DEVICE void name(float4& c, uint4 a, unsigned b0, unsigned b1) {                        \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
+    asm volatile(                                                                         \
+        "mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
         : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                      \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                      \
