@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::llama_cpp::{self, LlamaCpp};
-use super::{Report, Row, median};
+use super::{Report, Table, median};
 use crate::process::{Run, cmd};
 use crate::{progress, release};
 
@@ -51,7 +51,8 @@ pub(super) fn run() -> Result<Report> {
     let model = peer.fetch_and_convert(MODEL)?;
     let threads = thread::available_parallelism()?.get();
 
-    let (mut device, mut rows) = (String::new(), Vec::new());
+    let mut device = String::new();
+    let mut table = Table::new("tokens a second", &["Warmset", "llama.cpp", "ratio"]);
     for workload in &WORKLOADS {
         let (mut ours, mut theirs) = (Vec::new(), [Vec::new(), Vec::new()]);
         progress::silent_step(&format!("Timing {}", workload.name), || {
@@ -72,21 +73,14 @@ pub(super) fn run() -> Result<Report> {
         })?;
         let [with_flash, without] = theirs.map(median);
         let (warmset, peer) = (median(ours), with_flash.max(without));
-        rows.push(Row {
-            name: workload.name.into(),
-            warmset,
-            peer,
-            ratio: warmset / peer,
-        });
+        table.row(workload.name, &[warmset, peer, warmset / peer]);
     }
     Ok(Report {
         setting: format!(
             "{MODEL} in BF16 on {device}; llama.cpp from {}",
             llama_cpp::SOURCE
         ),
-        peer: "llama.cpp".into(),
-        unit: "tokens a second",
-        rows,
+        tables: vec![table],
     })
 }
 

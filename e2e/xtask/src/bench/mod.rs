@@ -2,9 +2,11 @@
 
 mod engine;
 mod llama_cpp;
+mod report;
 
 use anyhow::Result;
-use serde::Serialize;
+
+use report::{Report, Table};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,46 +22,15 @@ enum Benchmark {
     Engine,
 }
 
-#[derive(Serialize)]
-struct Report {
-    /// What was run, and on what.
-    setting: String,
-    peer: String,
-    unit: &'static str,
-    rows: Vec<Row>,
-}
-
-#[derive(Serialize)]
-struct Row {
-    name: String,
-    warmset: f64,
-    peer: f64,
-    ratio: f64,
-}
-
 impl Options {
     pub fn run(self) -> Result<()> {
         let report = match self.name {
             Benchmark::Engine => engine::run()?,
         };
         if self.json {
-            println!("{}", serde_json::to_string_pretty(&report)?);
-            return Ok(());
-        }
-        println!("{}\n", report.setting);
-        println!(
-            "| {:<28} | {:>10} | {:>10} | {:>6} |",
-            report.unit, "Warmset", report.peer, "ratio"
-        );
-        println!("| {0:-<28} | {0:-<9}: | {0:-<9}: | {0:-<5}: |", "");
-        for Row {
-            name,
-            warmset,
-            peer,
-            ratio,
-        } in report.rows
-        {
-            println!("| {name:<28} | {warmset:>10.0} | {peer:>10.0} | {ratio:>5.2}× |");
+            println!("{:#}", report.to_json());
+        } else {
+            print!("{report}");
         }
         Ok(())
     }
