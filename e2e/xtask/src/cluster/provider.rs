@@ -73,9 +73,13 @@ fn check_host_engine() -> Result<()> {
         is_installed("docker"),
         "it is not installed: install `docker.io` and `docker-buildx`, or Docker's own packages"
     );
-    cmd!("docker", "info")
-        .quietly()
+    let description = cmd!("docker", "info", "--format={{.Name}} {{.SecurityOptions}}")
+        .read()
         .context("`docker info` fails: start the engine, and join the `docker` group")?;
+    check_shares_network(
+        &description,
+        &rustix::system::uname().nodename().to_string_lossy(),
+    )?;
     cmd!("docker", "buildx", "version")
         .quietly()
         .context("it has no buildx: install `docker-buildx`")?;
@@ -88,4 +92,33 @@ fn check_host_engine() -> Result<()> {
             })
         })
         .with_context(|| format!("it cannot pull {image}: give it a way to the registry"))
+}
+
+/// The test hub listens on the nodes' gateway, so the engine must be in this machine's network.
+fn check_shares_network(description: &str, hostname: &str) -> Result<()> {
+    let (name, security) = description.split_once(' ').unwrap_or((description, ""));
+    ensure!(
+        name == hostname,
+        "it runs on {name}, not on this machine: use a local one, and not Docker Desktop"
+    );
+    ensure!(
+        !security.contains("rootless"),
+        "it is rootless: use one that runs as root"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_local_engine_that_runs_as_root_will_do() {
+        let will_do = |description| check_shares_network(description, "here").is_ok();
+        assert!(will_do("here [name=seccomp,profile=builtin]"));
+        assert!(!will_do("docker-desktop [name=seccomp,profile=builtin]"));
+        assert!(!will_do(
+            "here [name=seccomp,profile=builtin name=rootless]"
+        ));
+    }
 }
