@@ -70,7 +70,10 @@ pub struct GpuStatus {
     /// When the task that is running began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub active_since: Option<Time>,
-    /// The models that the worker holds in the device's memory.
+    /// The most models that a worker keeps in the device's memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_resident_models: Option<u32>,
+    /// The models in the worker's memory, and then those in the node's disk cache. At most 64.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resident_models: Vec<ResidentModel>,
 }

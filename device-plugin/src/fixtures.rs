@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use tempfile::TempDir;
-use warmset_core::ResidentModel;
+use warmset_core::{ResidentModel, Tier};
 use warmset_crds::Holder;
 
 use crate::nvml::Card;
@@ -31,7 +31,9 @@ pub fn resident(name: &str) -> ResidentModel {
     ResidentModel {
         uri: format!("hf://org/{name}").parse().unwrap(),
         revision: "abc".to_owned(),
+        tier: Tier::Gpu,
         bytes: 1,
+        namespace: None,
     }
 }
 

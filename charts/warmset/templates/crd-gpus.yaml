@@ -72,6 +72,11 @@ spec:
               computeCapability:
                 description: The CUDA compute capability, such as "9.0".
                 type: string
+              maxResidentModels:
+                description: The most models that a worker keeps in the device's memory.
+                format: int64
+                minimum: 0.0
+                type: integer
               memory:
                 description: The device's memory.
                 properties:
@@ -99,17 +104,27 @@ spec:
                 description: Why the device is Unhealthy, as one word.
                 type: string
               residentModels:
-                description: The models that the worker holds in the device's memory.
+                description: The models in the worker's memory, and then those in the node's disk cache. At most 64.
                 items:
-                  description: A model that a worker holds in its device's memory.
+                  description: A model that a device can start without a download. It is listed once, in its quickest tier.
                   properties:
                     bytes:
-                      description: The memory that it takes.
+                      description: What the model takes of that tier while it is not running.
                       format: int64
                       minimum: 0.0
                       type: integer
+                    namespace:
+                      description: For the Disk tier, the one namespace that can use this copy. The others are the holder's.
+                      type: string
                     revision:
-                      description: The hub commit that was loaded.
+                      description: The hub commit that is held.
+                      type: string
+                    tier:
+                      description: Gpu for the device's memory, Host for the worker's host memory, Disk for the node's cache.
+                      enum:
+                      - Gpu
+                      - Host
+                      - Disk
                       type: string
                     uri:
                       description: The model, as the job that loaded it named it.
@@ -117,6 +132,7 @@ spec:
                   required:
                   - bytes
                   - revision
+                  - tier
                   - uri
                   type: object
                 type: array

@@ -44,6 +44,12 @@ spec:
               work:
                 description: What the worker is asked to do.
                 properties:
+                  evict:
+                    description: The keys of the models to evict if room is needed, least wanted first. After these the worker evicts the least recently used.
+                    items:
+                      description: 'A short, stable name for a model: at most 49 lower-case letters, digits and hyphens, so that `gpu15-<key>` is a valid device ID.'
+                      type: string
+                    type: array
                   model:
                     description: The model to run.
                     type: string
@@ -78,7 +84,7 @@ spec:
                         type: number
                     type: object
                   prompts:
-                    description: Each is one user message in a conversation of its own.
+                    description: Each is one user message in a conversation of its own. With none, the task only loads the model, ahead of the jobs that are expected to need it.
                     items:
                       type: string
                     type: array
@@ -118,10 +124,46 @@ spec:
                 - message
                 - reason
                 type: object
+              footprint:
+                description: What the model needs on this device. A model that does not fit has one too.
+                properties:
+                  kvBytesPerToken:
+                    description: The KV cache for one token of context.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  maxContextLength:
+                    description: The model's own limit on a prompt and its answer, in tokens.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  weightBytes:
+                    description: The weights. A resident model that is not running takes only these.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  workspaceBytes:
+                    description: The buffers of a running model.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                required:
+                - kvBytesPerToken
+                - maxContextLength
+                - weightBytes
+                - workspaceBytes
+                type: object
               loadSeconds:
                 description: The time spent fetching and loading the model.
                 format: double
                 type: number
+              loadedFrom:
+                description: The tier that the loaded model came from. A model that had to be downloaded has none.
+                enum:
+                - Gpu
+                - Host
+                - Disk
+                type: string
               model:
                 description: The model, once it is loaded.
                 properties:
@@ -212,7 +254,7 @@ spec:
                 - Finished
                 type: string
               start:
-                description: Warm if the model was already in memory, otherwise Cold.
+                description: Warm if the model was already in the device's memory, otherwise Cold.
                 enum:
                 - Warm
                 - Cold

@@ -18,5 +18,18 @@ pub const MAX_MESSAGE_BYTES: usize = 1024;
 /// The most bytes in a model's URI.
 pub const MAX_URI_BYTES: usize = 330;
 
-/// The most models that one GPU lists as resident.
+/// The most models that one GPU lists as resident, in all tiers together.
 pub const MAX_RESIDENT_MODELS: usize = 64;
+
+/// The most models that one worker holds, in its device's memory and in host memory together.
+pub const MAX_MODELS_IN_MEMORY: usize = 32;
+
+/// The most unfinished tasks on one GPU, with the one that is running.
+pub const MAX_QUEUED_TASKS: usize = 4;
+
+/// The largest count or size that is stored. Any JSON reader holds it exactly, and sums of a
+/// thousand of them stay within the API's 64-bit integers.
+pub const MAX_COUNT: u64 = 1 << 53;
+
+/// The longest time that a report may claim: ten years.
+pub const MAX_SECONDS: f64 = 315_360_000.0;

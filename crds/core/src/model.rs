@@ -133,7 +133,9 @@ impl From<ModelUri> for String {
 
 /// A short, stable name for a model: at most 49 lower-case letters, digits and hyphens, so that
 /// `gpu15-<key>` is a valid device ID.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(transparent)]
 pub struct ModelKey(String);
 
@@ -148,24 +150,6 @@ impl ModelKey {
 impl fmt::Display for ModelKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
-    }
-}
-
-/// A model that a worker holds in its device's memory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ResidentModel {
-    /// The model, as the job that loaded it named it.
-    pub uri: ModelUri,
-    /// The hub commit that was loaded.
-    pub revision: String,
-    /// The memory that it takes.
-    pub bytes: u64,
-}
-
-impl ResidentModel {
-    pub fn key(&self) -> ModelKey {
-        self.uri.key()
     }
 }
 

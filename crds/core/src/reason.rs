@@ -63,7 +63,7 @@ reasons! {
     PromptTooLong => UserFault,
     /// A request or its parameters cannot be run as written.
     InvalidRequest => UserFault,
-    /// The worker's container was killed for passing its memory limit.
+    /// The model does not fit the worker's memory limit, or the worker was killed for passing it.
     HostOutOfMemory => Final,
     /// The hub did not answer, or kept sending wrong bytes.
     HubUnavailable => Retried,
@@ -77,6 +77,8 @@ reasons! {
     WorkerLost => Retried,
     /// The worker's pod was evicted, as when its node is drained.
     WorkerEvicted => Retried,
+    /// The worker's queue of tasks was full.
+    WorkerBusy => Retried,
     /// kubelet refused the worker's pod, or the pod did not start in time.
     WorkerNotStarted => Retried,
 }

@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_PROMPTS, MAX_RESULT_BYTES};
-use crate::{Failure, Reason, text};
+use crate::limits::{MAX_COUNT, MAX_PROMPTS, MAX_RESULT_BYTES, MAX_SECONDS};
+use crate::{Failure, Footprint, Reason, Tier, text};
 
 /// More failed requests than this share fail the whole job.
 const MAX_FAILED_PERCENT: u64 = 10;
@@ -18,7 +18,13 @@ pub struct Report {
     /// The model, once it is loaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<LoadedModel>,
-    /// Warm if the model was already in memory, otherwise Cold.
+    /// What the model needs on this device. A model that does not fit has one too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub footprint: Option<Footprint>,
+    /// The tier that the loaded model came from. A model that had to be downloaded has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loaded_from: Option<Tier>,
+    /// Warm if the model was already in the device's memory, otherwise Cold.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<Start>,
     /// The time spent fetching and loading the model.
@@ -153,6 +159,11 @@ impl Report {
         self.stage == Stage::Finished
     }
 
+    /// The time spent on the prompts, once the model is loaded.
+    pub fn run_seconds(&self) -> Option<f64> {
+        Some((self.usage.gpu_seconds - self.load_seconds?).max(0.0))
+    }
+
     /// Why a finished task is not a success: its own failure, or too many failed requests.
     pub fn verdict(&self) -> Result<(), Failure> {
         if let Some(failure) = &self.failure {
@@ -182,6 +193,7 @@ impl Report {
             model.revision = text::one_line(&model.revision, MAX_REVISION_BYTES);
         }
         self.results.truncate(MAX_PROMPTS);
+        self.clamp_numbers();
         for result in &mut self.results {
             result.error = result.error.take().map(Failure::bounded);
         }
@@ -193,6 +205,37 @@ impl Report {
             result.truncated |= cuts.filter(|&cut| cut).count() > 0;
         }
         self
+    }
+
+    fn clamp_numbers(&mut self) {
+        let (requests, usage) = (&mut self.requests, &mut self.usage);
+        let mut counts = vec![
+            &mut requests.total,
+            &mut requests.completed,
+            &mut requests.failed,
+            &mut usage.prompt_tokens,
+            &mut usage.completion_tokens,
+        ];
+        counts.extend(self.model.as_mut().map(|model| &mut model.context_length));
+        counts.extend(self.results.iter_mut().map(|result| &mut result.index));
+        if let Some(footprint) = &mut self.footprint {
+            counts.extend([
+                &mut footprint.weight_bytes,
+                &mut footprint.workspace_bytes,
+                &mut footprint.kv_bytes_per_token,
+                &mut footprint.max_context_length,
+            ]);
+        }
+        for count in counts {
+            *count = MAX_COUNT.min(*count);
+        }
+        for seconds in self.load_seconds.iter_mut().chain([&mut usage.gpu_seconds]) {
+            *seconds = if seconds.is_nan() {
+                0.0
+            } else {
+                seconds.clamp(0.0, MAX_SECONDS)
+            };
+        }
     }
 }
 
@@ -229,6 +272,37 @@ mod tests {
         let message = "1 of 9 requests failed; the first is prompt 3: shorten it";
         let failure = Failure::new(Reason::PromptTooLong, message);
         assert_eq!(finished(results).verdict(), Err(failure));
+    }
+
+    #[test]
+    fn wild_numbers_are_brought_within_what_the_api_stores() {
+        let report = |count, seconds: [f64; 2]| Report {
+            model: Some(LoadedModel {
+                revision: "c".to_owned(),
+                context_length: count,
+            }),
+            footprint: Some(Footprint {
+                weight_bytes: count,
+                workspace_bytes: count,
+                kv_bytes_per_token: count,
+                max_context_length: count,
+            }),
+            load_seconds: Some(seconds[0]),
+            requests: Requests {
+                total: count,
+                completed: count,
+                failed: count,
+            },
+            usage: Usage {
+                prompt_tokens: count,
+                completion_tokens: count,
+                gpu_seconds: seconds[1],
+            },
+            ..finished(vec![answer(count, "yes")])
+        };
+        let huge = report(u64::MAX, [f64::INFINITY, f64::MAX]);
+        assert_eq!(huge.bounded(), report(MAX_COUNT, [MAX_SECONDS; 2]));
+        assert_eq!(report(1, [f64::NAN, -1.0]).bounded(), report(1, [0.0; 2]));
     }
 
     #[test]

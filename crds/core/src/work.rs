@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ModelUri, text};
+use crate::{ModelKey, ModelUri, text};
 
 /// The requests of one task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -11,14 +11,29 @@ use crate::{ModelUri, text};
 pub struct Work {
     /// The model to run.
     pub model: ModelUri,
-    /// Each is one user message in a conversation of its own.
+    /// Each is one user message in a conversation of its own. With none, the task only loads the
+    /// model, ahead of the jobs that are expected to need it.
     pub prompts: Vec<String>,
     /// How every prompt is answered.
     #[serde(default)]
     pub parameters: Parameters,
+    /// The keys of the models to evict if room is needed, least wanted first. After these the
+    /// worker evicts the least recently used.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub evict: Vec<ModelKey>,
 }
 
 impl Work {
+    /// Work that only loads `model`.
+    pub fn load(model: ModelUri) -> Self {
+        Self {
+            model,
+            prompts: Vec::new(),
+            parameters: Parameters::default(),
+            evict: Vec::new(),
+        }
+    }
+
     /// The most bytes that its text takes when stored.
     pub fn stored_bytes(&self) -> usize {
         let Parameters { system, stop, .. } = &self.parameters;

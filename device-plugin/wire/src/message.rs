@@ -65,7 +65,7 @@ mod tests {
     fn the_lines_of_protocol_1_keep_their_spelling() {
         for line in [
             r#"{"hello":{"protocol":1,"tasks":["t"]}}"#,
-            r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","bytes":1}]}}"#,
+            r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","tier":"Gpu","bytes":1}]}}"#,
             r#"{"report":{"task":"t","report":{"stage":"Finished","requests":{"total":1,"completed":1,"failed":0},"usage":{"promptTokens":2,"completionTokens":3,"gpuSeconds":0.5},"results":[{"index":0,"text":"hi","finishReason":"stop"}]}}}"#,
         ] {
             let message: ToPlugin = decode(line.as_bytes()).unwrap();

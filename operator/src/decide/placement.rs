@@ -79,6 +79,7 @@ fn work(job: &InferenceJob, model: &ModelUri) -> Result<Work, Failure> {
         model: model.clone(),
         prompts: job.spec.input.prompts.clone(),
         parameters: job.spec.parameters.clone().unwrap_or_default(),
+        evict: Vec::new(),
     };
     // The schema counts characters, and a character may take six bytes.
     match work.stored_bytes() {

@@ -82,7 +82,9 @@ impl Cluster {
         let model = task.map(|task| ResidentModel {
             uri: task.spec.work.model.clone(),
             revision: "commit".to_owned(),
+            tier: warmset_core::Tier::Gpu,
             bytes: 1,
+            namespace: None,
         });
         self.gpus.edit(id(gpu), |gpu| {
             gpu.status.as_mut().unwrap().resident_models = model.into_iter().collect();

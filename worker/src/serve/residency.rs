@@ -72,7 +72,9 @@ impl<'a> Residency<'a> {
         self.ledger.set_residency(vec![ResidentModel {
             uri: uri.clone(),
             revision: commit.to_string(),
+            tier: warmset_core::Tier::Gpu,
             bytes: engine.resident_bytes(),
+            namespace: None,
         }]);
         Ok((
             self.resident.insert(Resident {

@@ -38,6 +38,7 @@ pub fn start_on_cpu(scene: &Scene) -> (Process, Plugin) {
 pub fn work(model: &str, prompts: &[&str]) -> Work {
     Work {
         model: model.parse().unwrap(),
+        evict: Vec::new(),
         prompts: prompts.iter().map(|&prompt| prompt.to_owned()).collect(),
         parameters: Parameters {
             max_tokens: Some(8),

@@ -92,6 +92,7 @@ impl Rig {
             why: String::new(),
             work: Work {
                 model: resident("model").uri,
+                evict: Vec::new(),
                 prompts: vec!["hello".to_owned()],
                 parameters: Parameters::default(),
             },

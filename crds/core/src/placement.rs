@@ -1,0 +1,109 @@
+//! Where a job may run, and how the choice among those GPUs is made.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Which GPUs a job may use, and how one of them is chosen.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Placement {
+    /// How a GPU is chosen. The default is the cluster's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Policy>,
+    /// Only these GPUs, by name, as in node-a.0.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<String>,
+    /// Only nodes that have all of these labels.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: BTreeMap<String, String>,
+    /// The node taints that the job accepts, as in a pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// For the Custom policy: a CEL expression over gpu and job. The highest value wins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expression: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Policy {
+    #[default]
+    Fastest,
+    Residency,
+    RoundRobin,
+    LeastLoaded,
+    MostMemoryFree,
+    BestCompute,
+    WeightedRandom,
+    Custom,
+}
+
+impl Policy {
+    pub const ALL: [Self; 8] = [
+        Self::Fastest,
+        Self::Residency,
+        Self::RoundRobin,
+        Self::LeastLoaded,
+        Self::MostMemoryFree,
+        Self::BestCompute,
+        Self::WeightedRandom,
+        Self::Custom,
+    ];
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the policies are {}", Policy::ALL.map(|policy| policy.to_string()).join(", "))]
+pub struct UnknownPolicy;
+
+impl FromStr for Policy {
+    type Err = UnknownPolicy;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        (Self::ALL.into_iter())
+            .find(|policy| policy.to_string().eq_ignore_ascii_case(name))
+            .ok_or(UnknownPolicy)
+    }
+}
+
+/// Accepts the taints that it matches.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Toleration {
+    /// The taint's key. With none, and the operator Exists, every key matches.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub key: String,
+    /// Equal, the default, compares the value. Exists accepts any.
+    #[serde(default)]
+    pub operator: TolerationOperator,
+    /// The taint's value.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub value: String,
+    /// The taint's effect. With none, every effect matches.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub effect: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum TolerationOperator {
+    #[default]
+    Equal,
+    Exists,
+}
+
+impl Toleration {
+    pub fn tolerates(&self, key: &str, value: &str, effect: &str) -> bool {
+        (self.effect.is_empty() || self.effect == effect)
+            && match self.operator {
+                TolerationOperator::Equal => self.key == key && self.value == value,
+                TolerationOperator::Exists => self.key.is_empty() || self.key == key,
+            }
+    }
+}
