@@ -15,5 +15,9 @@ pub fn build<const N: usize>(binaries: [&str; N]) -> Result<[PathBuf; N]> {
             .args(binaries.map(|binary| format!("--bin={binary}")))
             .run()
     })?;
-    Ok(binaries.map(|binary| paths::target().join("release").join(binary)))
+    Ok(binaries.map(|binary| folder().join(binary)))
+}
+
+pub fn folder() -> PathBuf {
+    paths::target().join("release")
 }

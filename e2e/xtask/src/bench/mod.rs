@@ -1,12 +1,11 @@
 //! `cargo xtask bench`: Warmset beside a fair peer, in one run.
 
+mod control_plane;
 mod engine;
 mod llama_cpp;
-mod report;
 
 use anyhow::Result;
-
-use report::{Report, Table};
+use warmset_bench_report::{Report, Table};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,18 +19,20 @@ pub struct Options {
 enum Benchmark {
     /// The CPU engine against llama.cpp built for this machine
     Engine,
+    /// A warm job against a batch/v1 Job on kind, and the idle installation
+    Warm,
+    /// 5,000 GPUs and 10,000 jobs on fake nodes, and placement against kube-scheduler
+    Scale,
 }
 
 impl Options {
     pub fn run(self) -> Result<()> {
         let report = match self.name {
             Benchmark::Engine => engine::run()?,
+            Benchmark::Warm => return control_plane::warm(self.json),
+            Benchmark::Scale => return control_plane::scale(self.json),
         };
-        if self.json {
-            println!("{:#}", report.to_json());
-        } else {
-            print!("{report}");
-        }
+        report.print(self.json);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Installs the chart, with a CPU slot on each node.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -15,7 +16,12 @@ const PATIENCE: Duration = Duration::from_mins(3);
 impl Cluster {
     /// Puts the binaries as they were last built on the cluster, and waits until it takes work.
     pub fn deploy(&self) -> Result<()> {
-        let tag = images::load(self)?;
+        self.deploy_from(&paths::binary(""))
+    }
+
+    /// Deploys the product's binaries from another folder.
+    pub fn deploy_from(&self, binaries: &Path) -> Result<()> {
+        let tag = images::load(self, binaries)?;
         progress::silent_step("Installing the chart", || {
             let hub = hub::restart(self)?;
             let installed = self

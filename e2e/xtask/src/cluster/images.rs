@@ -1,7 +1,7 @@
-//! Builds Warmset's images from the dev binaries, and loads them into the nodes.
+//! Builds Warmset's images from binaries built here, and loads them into the nodes.
 //!
 //! It is the product's own Dockerfile, with two stages replaced by folders: the binaries are those
-//! that the tests run, and the system is the host's libraries that they were linked against.
+//! that cargo has built, and the system is the host's libraries that they were linked against.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
@@ -30,9 +30,9 @@ fn context(name: &str) -> PathBuf {
 }
 
 /// Returns the images' tag, which changes when their contents do.
-pub fn load(cluster: &Cluster) -> Result<String> {
+pub fn load(cluster: &Cluster, binaries: &Path) -> Result<String> {
     progress::silent_step("Loading the images", || {
-        let tag = gather()?;
+        let tag = gather(binaries)?;
         paths::cached(&state("images"), &tag, || {
             let names = build(cluster, &tag)?;
             let loaded = cluster
@@ -51,7 +51,7 @@ pub fn load(cluster: &Cluster) -> Result<String> {
 }
 
 /// Fills the build contexts, and returns a fingerprint of what goes into the images.
-fn gather() -> Result<String> {
+fn gather(binaries: &Path) -> Result<String> {
     for name in ["binaries", "system", "doubles"] {
         paths::empty(&context(name))?;
     }
@@ -59,7 +59,7 @@ fn gather() -> Result<String> {
     for program in PROGRAMS {
         let name = format!("warmset-{program}");
         let stripped = context("binaries").join(&name);
-        cmd!("strip", "-o", stripped, paths::binary(&name)).quietly()?;
+        cmd!("strip", "-o", stripped, binaries.join(&name)).quietly()?;
         inputs.push(stripped);
     }
     cmd!(paths::binary("warmset-doubles"), context("doubles")).quietly()?;

@@ -28,7 +28,7 @@ use crate::offline::{Packages, node_image};
 use crate::process::{self, Run};
 use crate::{conda, paths, progress};
 
-const KUBERNETES_VERSION: &str = "1.34.3";
+pub const KUBERNETES_VERSION: &str = "1.34.3";
 
 /// A file that lasts as long as the cluster does.
 fn state(name: &str) -> PathBuf {

@@ -17,7 +17,15 @@ pub struct Table {
 }
 
 impl Report {
-    pub fn to_json(&self) -> Value {
+    pub fn print(&self, as_json: bool) {
+        if as_json {
+            println!("{:#}", self.to_json());
+        } else {
+            print!("{self}");
+        }
+    }
+
+    fn to_json(&self) -> Value {
         let tables: Vec<_> = self.tables.iter().map(Table::to_json).collect();
         json!({"setting": self.setting, "tables": tables})
     }
@@ -40,12 +48,11 @@ impl Table {
         }
     }
 
+    /// # Panics
+    ///
+    /// Unless there is one value for each column.
     pub fn row(&mut self, name: impl Into<String>, values: &[f64]) {
-        assert_eq!(
-            values.len(),
-            self.columns.len(),
-            "one value for each column"
-        );
+        assert_eq!(values.len(), self.columns.len(),);
         self.rows.push((name.into(), values.to_vec()));
     }
 

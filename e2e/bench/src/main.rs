@@ -1,0 +1,64 @@
+//! The benchmarks that talk to an API server. `cargo xtask bench` prepares what each needs.
+
+mod api;
+mod process;
+mod sample;
+mod scale;
+mod warm;
+mod writes;
+
+use anyhow::{Result, bail};
+use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+use warmset_bench_report::Report;
+
+#[derive(Parser)]
+#[command(about)]
+struct Args {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// Prints JSON instead of tables
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// A warm job against a batch/v1 Job, on the kind cluster that KUBECONFIG names
+    Warm(warm::Options),
+    /// The planner and the operator on a large fleet of fake nodes, and against kube-scheduler
+    Scale(scale::Options),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut report: Report = match args.benchmark {
+        Benchmark::Warm(options) => warm::run(&options).await?,
+        Benchmark::Scale(options) => until_interrupted(scale::run(&options)).await?,
+    };
+    let cores = std::thread::available_parallelism()?;
+    report.setting = format!("{}; {cores} cores in all", report.setting);
+    report.print(args.json);
+    Ok(())
+}
+
+/// Turns Ctrl-C into an error. `work` is dropped, and with it its processes and folders.
+async fn until_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    tokio::select! {
+        biased;
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+        _ = hangup.recv() => {}
+        result = Box::pin(work) => return result,
+    }
+    bail!("interrupted")
+}
+
+/// Says what is going on, as xtask does.
+fn announce(step: &str) {
+    eprintln!("==> {step}");
+}

@@ -1,0 +1,142 @@
+//! The planner and the operator on a large fleet and a tenth of it, and against kube-scheduler.
+
+mod backlog;
+mod control_plane;
+mod fleet;
+mod shape;
+
+use anyhow::Result;
+use warmset_bench_report::{Report, Table};
+
+use self::backlog::{Backlog, Drained, Placed};
+use self::control_plane::{ControlPlane, Product, SCHEDULER_QPS};
+use self::shape::GPUS_PER_NODE;
+use crate::announce;
+
+const JOBS_PER_GPU: u32 = 2;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    product: Product,
+    /// The large fleet's GPUs. Twice as many jobs are pending
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(20..=100_000))]
+    gpus: u32,
+    /// The GPUs, and the jobs or pods, in the race against kube-scheduler
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(2..=100_000))]
+    race_gpus: u32,
+    /// Runs one part alone
+    #[arg(long)]
+    only: Option<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    Planner,
+    Operator,
+    Race,
+}
+
+pub async fn run(options: &Options) -> Result<Report> {
+    let wants = |part| options.only.is_none_or(|only| only == part);
+    let sizes = [options.gpus / 10, options.gpus];
+    let mut tables = Vec::new();
+    if wants(Part::Race) {
+        tables.push(race(&options.product, options.race_gpus).await?);
+    }
+    if wants(Part::Operator) {
+        let small = operator_costs(&options.product, sizes[0]).await?;
+        let large = operator_costs(&options.product, sizes[1]).await?;
+        tables.push(growth("the operator", sizes, &small, &large));
+    }
+    Ok(Report {
+        setting: format!(
+            "Fake nodes of {GPUS_PER_NODE} GPUs, with {JOBS_PER_GPU} pending jobs a GPU, or one in \
+             the race; kube-scheduler may make {SCHEDULER_QPS} requests a second"
+        ),
+        tables,
+    })
+}
+
+/// Named figures, at one size.
+type Costs = Vec<(String, f64)>;
+
+fn growth(title: &str, sizes: [u32; 2], small: &Costs, large: &Costs) -> Table {
+    let [few, many] = sizes.map(|gpus| format!("{gpus} GPUs"));
+    let mut table = Table::new(title, &[&few, &many, "growth"]);
+    for ((name, small), (_, large)) in small.iter().zip(large) {
+        table.row(name, &[*small, *large, large / small]);
+    }
+    table
+}
+
+/// From its start until each GPU has a job and a bound worker, and it has nothing left to write.
+async fn operator_costs(product: &Product, gpus: u32) -> Result<Costs> {
+    let jobs = gpus * JOBS_PER_GPU;
+    let plane = populate(product, gpus, jobs).await?;
+    announce("Running the operator");
+    let backlog = Backlog::watch(&plane.client).await?;
+    let mut operator = plane.start_operator(product).await?;
+    let drained = backlog.drain(&mut operator, gpus, Placed::BoundPod).await?;
+    plane.settle().await?;
+    operator.check()?;
+    let process = operator.process();
+    Ok(vec![
+        ("peak memory, MiB".into(), process.peak_mib()?),
+        ("processor time, s".into(), process.cpu_seconds()?),
+        ("time to fill every GPU, s".into(), drained.seconds),
+    ])
+}
+
+/// Each side has a new control plane of its own, with the same nodes.
+async fn race(product: &Product, gpus: u32) -> Result<Table> {
+    let peer = run_scheduler(product, gpus).await?;
+    let [cold, warm] = run_operator(product, gpus).await?;
+    let title = format!("{gpus} jobs on as many GPUs");
+    let mut table = Table::new(title, &["a second", "ratio", "API writes each"]);
+    let count = f64::from(gpus);
+    for (name, side) in [
+        ("kube-scheduler: binds a pod that exists", &peer),
+        ("Warmset, workers there: creates a task", &warm),
+        ("Warmset, no workers: task, lease, pod and binding", &cold),
+    ] {
+        let (rate, ratio) = (count / side.seconds, peer.seconds / side.seconds);
+        table.row(name, &[rate, ratio, side.writes / count]);
+    }
+    Ok(table)
+}
+
+async fn run_scheduler(product: &Product, gpus: u32) -> Result<Drained> {
+    announce(&format!("Running kube-scheduler on {gpus} pods"));
+    let plane = ControlPlane::start(product).await?;
+    fleet::create_nodes(&plane.client, gpus).await?;
+    fleet::create_pods(&plane.client, gpus).await?;
+    let backlog = Backlog::watch(&plane.client).await?;
+    let mut scheduler = plane.start_scheduler()?;
+    backlog.drain(&mut scheduler, gpus, Placed::BoundPod).await
+}
+
+/// First with no workers, and then with those that the first run has left.
+async fn run_operator(product: &Product, gpus: u32) -> Result<[Drained; 2]> {
+    let plane = populate(product, gpus, gpus).await?;
+    let drain = async |goal| {
+        let backlog = Backlog::watch(&plane.client).await?;
+        let mut operator = plane.start_operator(product).await?;
+        backlog.drain(&mut operator, gpus, goal).await
+    };
+    announce("Running the operator with no workers");
+    let cold = drain(Placed::BoundPod).await?;
+    announce("Running the operator with a warm worker on each GPU");
+    let orders = fleet::warm_the_workers(&plane.client).await?;
+    fleet::create_jobs(&plane.client, orders.into_iter()).await?;
+    Ok([cold, drain(Placed::Task).await?])
+}
+
+async fn populate(product: &Product, gpus: u32, jobs: u32) -> Result<ControlPlane> {
+    announce(&format!("Creating {gpus} Gpus and {jobs} jobs"));
+    let plane = ControlPlane::start(product).await?;
+    fleet::create_nodes(&plane.client, gpus).await?;
+    fleet::create_gpus(&plane.client, gpus).await?;
+    fleet::create_jobs(&plane.client, fleet::orders(jobs)).await?;
+    Ok(plane)
+}

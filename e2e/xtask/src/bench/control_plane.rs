@@ -1,0 +1,37 @@
+//! Prepares the benchmarks that talk to an API server. `e2e/bench` runs them, and prints the report.
+
+use std::env;
+
+use anyhow::Result;
+
+use crate::cluster::{self, Claim, KUBERNETES_VERSION};
+use crate::process::{Run, cmd};
+use crate::{conda, paths, release};
+
+pub(super) fn warm(json: bool) -> Result<()> {
+    let mut claim = Claim::take()?;
+    let [bench, ..] = release::build([
+        "warmset-bench",
+        "warmset-operator",
+        "warmset-device-plugin",
+        "warmset-worker",
+    ])?;
+    cluster::build_workspace(&["--bin=warmset-test-hub", "--bin=warmset-doubles"])?;
+    let cluster = claim.start()?;
+    cluster.deploy_from(&release::folder())?;
+    let mut bench = cluster.command(bench);
+    bench.arg("warm").args(json.then_some("--json")).run()
+}
+
+pub(super) fn scale(json: bool) -> Result<()> {
+    let [bench, operator] = release::build(["warmset-bench", "warmset-operator"])?;
+    let server = format!("kubernetes-server={KUBERNETES_VERSION}");
+    let servers = conda::environment("servers", &[&server, "etcd=3.4.16"])?;
+    let mut folders = vec![servers.join("bin"), cluster::tools()?];
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    cmd!(bench, "scale", "--operator", operator, "--chart")
+        .arg(paths::root().join("charts/warmset"))
+        .args(json.then_some("--json"))
+        .env("PATH", env::join_paths(folders)?)
+        .run()
+}
