@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use kube::api::{DeleteParams, PostParams};
-use kube::core::Request;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
 use serde::Serialize;
@@ -40,8 +39,7 @@ pub async fn delete<K: Object>(api: &Api<K>, name: &str) -> Result<()> {
 }
 
 pub async fn get_text(client: &Client, path: &str) -> Result<String> {
-    let mut request = Request::new("").list(&kube::api::ListParams::default())?;
-    *request.uri_mut() = path.parse()?;
+    let request = http::Request::get(path).body(Vec::new())?;
     Ok(client.request_text(request).await?)
 }
 

@@ -7,6 +7,8 @@ mod scale;
 mod warm;
 mod writes;
 
+use std::process::ExitCode;
+
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
@@ -31,8 +33,17 @@ enum Benchmark {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::parse();
+async fn main() -> ExitCode {
+    match run(Args::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(args: Args) -> Result<()> {
     let mut report: Report = match args.benchmark {
         Benchmark::Warm(options) => warm::run(&options).await?,
         Benchmark::Scale(options) => until_interrupted(scale::run(&options)).await?,

@@ -183,6 +183,8 @@ fn start_api_server(folder: &Path, etcd_port: u16, port: u16) -> Result<Service>
                 "--service-account-key-file=apiserver.key",
                 "--service-account-signing-key-file=apiserver.key",
                 "--service-account-issuer=https://127.0.0.1",
+                // With conda-forge's etcd, which is 3.4, the estimates only time out.
+                "--feature-gates=SizeBasedListCostEstimate=false",
                 // These wait for controllers: to make an account, and to lift a new node's taint.
                 "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             ])

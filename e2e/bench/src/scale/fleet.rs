@@ -10,7 +10,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use warmset_crds::{Gpu, InferenceJob, InferenceTask, gpu_resource};
 
-use super::shape::{self, GPUS_PER_NODE, MODEL_BYTES};
+use super::shape::{self, GPUS_PER_NODE, MODEL_BYTES, RESIDENT_MODELS};
 use crate::api::{self, Object};
 
 const WRITES_IN_FLIGHT: usize = 32;
@@ -62,11 +62,13 @@ pub async fn create_gpus(client: &Client, count: u32) -> Result<()> {
         let gpu = Gpu::in_slot(&shape::node(node), index % GPUS_PER_NODE);
         let gpu = api::create(&gpus, serde_json::to_value(gpu)?).await?;
         let product = shape::product(node);
+        let (major, minor) = product.compute_capability;
         let status = json!({
             "uuid": format!("GPU-00000000-0000-0000-0000-{index:012}"),
             "product": product.name,
             "memory": {"totalBytes": product.memory_bytes, "freeBytes": product.memory_bytes},
-            "computeCapability": product.compute_capability,
+            "computeCapability": format!("{major}.{minor}"),
+            "maxResidentModels": RESIDENT_MODELS,
             "state": "Idle",
         });
         set_status(&gpus, &gpu.name_any(), status).await
@@ -115,7 +117,8 @@ pub async fn warm_the_workers(client: &Client) -> Result<Vec<Order>> {
         let running = json!({"phase": "Running", "containerStatuses": [container]});
         set_status(&pods, &holder.pod, running).await?;
         let model = json!({
-            "uri": task.spec.work.model, "revision": "0".repeat(40), "bytes": MODEL_BYTES,
+            "uri": task.spec.work.model, "revision": "0".repeat(40),
+            "tier": "Gpu", "bytes": MODEL_BYTES,
         });
         set_status(&gpus, gpu, json!({"residentModels": [model]})).await
     })

@@ -10,10 +10,8 @@ use warmset_bench_report::{Report, Table};
 
 use self::backlog::{Backlog, Drained, Placed};
 use self::control_plane::{ControlPlane, Product, SCHEDULER_QPS};
-use self::shape::GPUS_PER_NODE;
+use self::shape::{GPUS_PER_NODE, JOBS_PER_GPU};
 use crate::announce;
-
-const JOBS_PER_GPU: u32 = 2;
 
 #[derive(clap::Args)]
 pub struct Options {

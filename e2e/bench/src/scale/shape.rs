@@ -2,21 +2,24 @@
 
 pub const GPUS_PER_NODE: u32 = 8;
 pub const NAMESPACES: u32 = 20;
-const MODELS: u32 = 100;
+pub const MODELS: u32 = 100;
+pub const PRODUCTS: u32 = 3;
+pub const JOBS_PER_GPU: u32 = 2;
+pub const RESIDENT_MODELS: u32 = 3;
 const GIB: u64 = 1 << 30;
 pub const MODEL_BYTES: u64 = 6 * GIB;
 
 pub struct Product {
     pub name: &'static str,
     pub memory_bytes: u64,
-    pub compute_capability: &'static str,
+    pub compute_capability: (u32, u32),
 }
 
 pub fn product(node: u32) -> Product {
-    let (name, memory_gib, compute_capability) = match node % 3 {
-        0 => ("NVIDIA H100", 80, "9.0"),
-        1 => ("NVIDIA A100", 40, "8.0"),
-        _ => ("NVIDIA L4", 24, "8.9"),
+    let (name, memory_gib, compute_capability) = match node % PRODUCTS {
+        0 => ("NVIDIA H100", 80, (9, 0)),
+        1 => ("NVIDIA A100", 40, (8, 0)),
+        _ => ("NVIDIA L4", 24, (8, 9)),
     };
     Product {
         name,

@@ -45,8 +45,8 @@ pub async fn stop_counting(client: &Client) -> Result<()> {
 }
 
 /// A running count of their writes.
-pub async fn writes(client: &Client) -> Result<f64> {
-    Ok(Metrics::scrape(client).await?.requests_in(FLOW_SCHEMA))
+pub fn writes(metrics: &Metrics) -> f64 {
+    metrics.requests_in(FLOW_SCHEMA)
 }
 
 /// The highest peak among a component's pods.

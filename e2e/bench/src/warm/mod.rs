@@ -54,6 +54,8 @@ struct Side {
     first_token: Sample,
     end: Sample,
     writes: Writes,
+    /// Those of the writes that the operator and the plugins made.
+    installation_writes: f64,
 }
 
 impl Side {
@@ -66,6 +68,11 @@ impl Side {
         self.first_token.push(timing.first_token);
         self.end.push(timing.end);
         Ok(())
+    }
+
+    fn count_writes(&mut self, before: &Metrics, after: &Metrics) {
+        self.writes.add(before, after);
+        self.installation_writes += installation::writes(after) - installation::writes(before);
     }
 
     fn per_job(&self, count: f64) -> f64 {
@@ -102,8 +109,8 @@ async fn measure(client: &Client, namespace: &str, options: &Options) -> Result<
         let between = scrape_when_quiet(client).await?;
         theirs.time(batch_jobs.time_one()).await?;
         let after = scrape_when_quiet(client).await?;
-        ours.writes.add(&before, &between);
-        theirs.writes.add(&between, &after);
+        ours.count_writes(&before, &between);
+        theirs.count_writes(&between, &after);
         before = after;
     }
 
@@ -126,10 +133,10 @@ async fn scrape_when_quiet(client: &Client) -> Result<Metrics> {
 
 async fn watch_idle(client: &Client, seconds: u64) -> Result<Table> {
     announce(&format!("Leaving the installation idle for {seconds} s"));
-    let before = installation::writes(client).await?;
+    let before = installation::writes(&Metrics::scrape(client).await?);
     ensure!(before > 0.0, "the installation's writes are not counted");
     sleep(Duration::from_secs(seconds)).await;
-    let made = installation::writes(client).await? - before;
+    let made = installation::writes(&Metrics::scrape(client).await?) - before;
 
     let mut table = Table::new("idle, with a warm worker", &["Warmset"]);
     let name = format!("API writes by the operator and the plugins in {seconds} s");
@@ -158,8 +165,11 @@ fn times(ours: &Side, theirs: &Side) -> Table {
 
 fn writes(ours: &Side, theirs: &Side) -> Table {
     let sides = [ours, theirs];
-    let mut table = Table::new("API writes a job, by anyone", &SIDES[..2]);
-    table.row("all", &sides.map(|side| side.per_job(side.writes.total())));
+    let mut table = Table::new("API writes a job", &SIDES[..2]);
+    let own = sides.map(|side| side.per_job(side.installation_writes));
+    table.row("by the operator and the plugins", &own);
+    let all = sides.map(|side| side.per_job(side.writes.total()));
+    table.row("by anyone, which are:", &all);
     let kinds: BTreeSet<_> = sides.iter().flat_map(|side| side.writes.kinds()).collect();
     for kind in kinds {
         table.row(kind, &sides.map(|side| side.per_job(side.writes.of(kind))));
