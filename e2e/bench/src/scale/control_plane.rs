@@ -105,12 +105,12 @@ impl ControlPlane {
         let (started, mut last) = (Instant::now(), None);
         loop {
             // Any list carries etcd's revision, which every write raises.
-            let list = namespaces.list(&ListParams::default().limit(1)).await?;
-            if list.metadata.resource_version == last {
+            let page = namespaces.list(&ListParams::default().limit(1)).await?;
+            if page.metadata.resource_version == last {
                 return Ok(());
             }
             ensure!(started.elapsed() < QUIET_PATIENCE, "the writes never end");
-            last = list.metadata.resource_version;
+            last = page.metadata.resource_version;
             sleep(QUIET).await;
         }
     }

@@ -40,7 +40,7 @@ pub async fn run(options: &Options) -> Result<Report> {
     let sizes = [options.gpus / 10, options.gpus];
     let mut tables = Vec::new();
     if wants(Part::Race) {
-        tables.push(race(&options.product, options.race_gpus).await?);
+        tables.extend(race(&options.product, options.race_gpus).await?);
     }
     if wants(Part::Operator) {
         let small = operator_costs(&options.product, sizes[0]).await?;
@@ -86,32 +86,61 @@ async fn operator_costs(product: &Product, gpus: u32) -> Result<Costs> {
     ])
 }
 
-/// Each side has a new control plane of its own, with the same nodes.
-async fn race(product: &Product, gpus: u32) -> Result<Table> {
-    let peer = run_scheduler(product, gpus).await?;
+/// Each side has new control planes of its own, with the same nodes.
+async fn race(product: &Product, gpus: u32) -> Result<[Table; 2]> {
+    let bound = run_scheduler(product, gpus, Pods::Exist).await?;
+    let created = run_scheduler(product, gpus, Pods::AreCreated).await?;
     let [cold, warm] = run_operator(product, gpus).await?;
-    let title = format!("{gpus} jobs on as many GPUs");
-    let mut table = Table::new(title, &["a second", "ratio", "API writes each"]);
+
+    let sides = ["Warmset", "kube-scheduler", "ratio"];
+    let mut rates = Table::new(format!("placed a second, of {gpus}"), &sides);
+    let mut writes = Table::new("API writes each, by the last placement", &sides[..2]);
     let count = f64::from(gpus);
-    for (name, side) in [
-        ("kube-scheduler: binds a pod that exists", &peer),
-        ("Warmset, workers there: creates a task", &warm),
-        ("Warmset, no workers: task, lease, pod and binding", &cold),
+    for (name, pair) in [
+        ("workers there, against binding", [&warm, &bound]),
+        ("no workers, against binding", [&cold, &bound]),
+        (
+            "no workers, against creating and binding",
+            [&cold, &created],
+        ),
     ] {
-        let (rate, ratio) = (count / side.seconds, peer.seconds / side.seconds);
-        table.row(name, &[rate, ratio, side.writes / count]);
+        let [ours, theirs] = pair.map(|side| count / side.seconds);
+        rates.row(name, &[ours, theirs, ours / theirs]);
+        writes.row(name, &pair.map(|side| side.writes / count));
     }
-    Ok(table)
+    Ok([rates, writes])
 }
 
-async fn run_scheduler(product: &Product, gpus: u32) -> Result<Drained> {
-    announce(&format!("Running kube-scheduler on {gpus} pods"));
+#[derive(Clone, Copy)]
+enum Pods {
+    /// They are all there when the scheduler starts.
+    Exist,
+    /// A client creates them as fast as it can, while the scheduler runs.
+    AreCreated,
+}
+
+async fn run_scheduler(product: &Product, gpus: u32, pods: Pods) -> Result<Drained> {
+    let (early, late) = match pods {
+        Pods::Exist => (gpus, 0),
+        Pods::AreCreated => (0, gpus),
+    };
+    announce(&format!(
+        "Running kube-scheduler: {early} pods wait, and {late} follow"
+    ));
     let plane = ControlPlane::start(product).await?;
     fleet::create_nodes(&plane.client, gpus).await?;
-    fleet::create_pods(&plane.client, gpus).await?;
+    fleet::create_pods(&plane.client, early).await?;
     let backlog = Backlog::watch(&plane.client).await?;
     let mut scheduler = plane.start_scheduler()?;
-    backlog.drain(&mut scheduler, gpus, Placed::BoundPod).await
+    let create = async {
+        if late > 0 {
+            // The scheduler fills its caches meanwhile.
+            plane.settle().await?;
+        }
+        fleet::create_pods(&plane.client, late).await
+    };
+    let drain = backlog.drain(&mut scheduler, gpus, Placed::BoundPod);
+    Ok(tokio::try_join!(drain, create)?.0)
 }
 
 /// First with no workers, and then with those that the first run has left.
