@@ -3,6 +3,7 @@
 mod backlog;
 mod control_plane;
 mod fleet;
+mod planner;
 mod shape;
 
 use anyhow::Result;
@@ -39,6 +40,11 @@ pub async fn run(options: &Options) -> Result<Report> {
     let wants = |part| options.only.is_none_or(|only| only == part);
     let sizes = [options.gpus / 10, options.gpus];
     let mut tables = Vec::new();
+    if wants(Part::Planner) {
+        announce("Timing the planner");
+        let [small, large] = sizes.map(planner::costs);
+        tables.push(growth("the planner", sizes, &small?, &large?));
+    }
     if wants(Part::Race) {
         tables.extend(race(&options.product, options.race_gpus).await?);
     }
