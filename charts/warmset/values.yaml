@@ -32,6 +32,8 @@ devicePlugin:
   kubeletDir: /var/lib/kubelet
   # Holds the model cache, the workers' sockets and the record of which GPU is in which slot.
   stateDir: /var/lib/warmset
+  # The disk space on each node for the models of all namespaces. The least recently used go first.
+  cacheBudget: 100Gi
 
 operator:
   resources:
@@ -39,6 +41,8 @@ operator:
     limits: {memory: 512Mi}
 
 worker:
+  # The most models that a worker keeps in its device's memory, from 1 to 32.
+  maxResidentModels: 4
   # A worker's memory request is always its limit. On a CPU slot the model must fit within it.
   resources:
     requests: {cpu: 100m}

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::Node;
-use kube::api::{DeleteParams, PostParams, Preconditions};
+use futures::{Stream, StreamExt, future};
+use k8s_openapi::api::core::v1::{Namespace, Node};
+use kube::api::{DeleteParams, PartialObjectMeta, PostParams, Preconditions};
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use tracing::{debug, info, warn};
 use warmset_crds::{Gpu, InferenceTask, on_node};
 
+use crate::cache::{Doubt, Namespaces};
 use crate::kubelet::gpu::Leases;
 use crate::slot::{Outcome, Write};
 
@@ -99,6 +100,23 @@ impl Cluster {
             }
         });
         store
+    }
+
+    /// Watches the cluster's namespaces, and keeps none of them in memory.
+    pub fn namespace_doubts(&self) -> impl Stream<Item = Doubt> + use<> {
+        let namespaces = self.all::<PartialObjectMeta<Namespace>>();
+        let events = watcher(namespaces, watcher::Config::default()).default_backoff();
+        events.filter_map(|event| {
+            future::ready(match event {
+                Ok(watcher::Event::Delete(namespace)) => Some(Doubt::Deleted(namespace.name_any())),
+                Ok(watcher::Event::InitDone) => Some(Doubt::All),
+                Ok(_) => None,
+                Err(error) => {
+                    warn!("cannot watch namespaces: {error}");
+                    None
+                }
+            })
+        })
     }
 
     /// Tries `write` once.
@@ -191,5 +209,14 @@ impl Leases for Cluster {
         let (api, name) = (self.all::<Gpu>(), Gpu::name_for(&self.node, slot));
         let reply = timeout(REQUEST_TIMEOUT, api.get(&name)).await;
         Ok(reply.context("the API server did not reply")??)
+    }
+}
+
+impl Namespaces for Cluster {
+    async fn uid(&self, name: &str) -> anyhow::Result<Option<String>> {
+        let api = self.all::<Namespace>();
+        let reply = timeout(REQUEST_TIMEOUT, api.get_metadata_opt(name)).await;
+        let namespace = reply.context("the API server did not reply")??;
+        Ok(namespace.and_then(|namespace| namespace.metadata.uid))
     }
 }

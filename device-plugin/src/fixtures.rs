@@ -37,6 +37,21 @@ pub fn resident(name: &str) -> ResidentModel {
     }
 }
 
+pub fn parked(name: &str) -> ResidentModel {
+    ResidentModel {
+        tier: Tier::Host,
+        ..resident(name)
+    }
+}
+
+pub fn cached(namespace: &str, name: &str) -> ResidentModel {
+    ResidentModel {
+        tier: Tier::Disk,
+        namespace: Some(namespace.to_owned()),
+        ..resident(name)
+    }
+}
+
 /// Not under `TMPDIR`, whose path may be too long for a socket.
 pub fn short_folder() -> TempDir {
     tempfile::tempdir_in("/tmp").unwrap()

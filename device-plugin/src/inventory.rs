@@ -10,7 +10,8 @@ use tracing::{info, warn};
 use warmset_crds::GpuStatus;
 use warmset_wire::Device;
 
-use crate::nvml::{Card, Driver};
+use crate::nvml::{Card, Driver, Unreadable};
+use crate::sightings::{Look, Sightings};
 use crate::slot_record::SlotRecord;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
@@ -85,24 +86,29 @@ impl Inventory {
 }
 
 /// Looks for GPUs now and then, on a thread of its own so that a hung driver stalls nothing else.
-/// It returns after the first look.
+/// It returns once it is sure of what there is.
 pub async fn watch_gpus(record: PathBuf) -> anyhow::Result<watch::Receiver<Inventory>> {
     let (latest, mut inventory) = watch::channel(Inventory::cpu(0));
     thread::Builder::new().name("nvml".into()).spawn(move || {
         let mut driver = Driver::default();
+        let mut sightings = Sightings::default();
         let mut said = None;
         while !latest.is_closed() {
-            let (cards, problems) = scan(&mut driver, &record)
-                .unwrap_or_else(|error| (BTreeMap::new(), vec![format!("{error:#}")]));
+            let look = look(&mut driver, &record).unwrap_or_else(|error| Look {
+                problems: vec![format!("{error:#}")],
+                ..Look::default()
+            });
 
-            let uuids: Vec<_> = cards.values().map(|card| card.uuid.clone()).collect();
-            let news = Some((uuids, problems.clone()));
+            let uuids: Vec<_> = look.cards.values().map(|card| card.uuid.clone()).collect();
+            let news = Some((uuids, look.problems.clone()));
             if news != said {
-                log(&cards, &problems);
+                log(&look);
                 said = news;
             }
 
-            latest.send_replace(Inventory::gpus(cards, problems.into_iter().next()));
+            if let Some(cards) = sightings.record(&look) {
+                latest.send_replace(Inventory::gpus(cards, look.problems.into_iter().next()));
+            }
             thread::sleep(SCAN_INTERVAL);
         }
     })?;
@@ -110,16 +116,22 @@ pub async fn watch_gpus(record: PathBuf) -> anyhow::Result<watch::Receiver<Inven
     Ok(inventory)
 }
 
-/// The readable GPUs by slot, and what is wrong with the others.
-fn scan(driver: &mut Driver, record: &Path) -> anyhow::Result<(BTreeMap<u32, Card>, Vec<String>)> {
+fn look(driver: &mut Driver, record: &Path) -> anyhow::Result<Look> {
     let scan = driver.scan()?;
     let uuids: Vec<_> = scan.cards.iter().map(|card| card.uuid.as_str()).collect();
     let slots = SlotRecord::assign(record, &uuids)?;
-    let problems = scan.unreadable.iter().map(ToString::to_string).collect();
-    Ok((slots.into_iter().zip(scan.cards).collect(), problems))
+    Ok(Look {
+        cards: slots.into_iter().zip(scan.cards).collect(),
+        lost: (scan.unreadable.iter().filter_map(Unreadable::lost_index)).collect(),
+        problems: scan.unreadable.iter().map(ToString::to_string).collect(),
+    })
 }
 
-fn log(cards: &BTreeMap<u32, Card>, problems: &[String]) {
+fn log(
+    Look {
+        cards, problems, ..
+    }: &Look,
+) {
     for problem in problems {
         warn!("{problem}");
     }
@@ -132,6 +144,6 @@ fn log(cards: &BTreeMap<u32, Card>, problems: &[String]) {
         );
     }
     if cards.is_empty() {
-        warn!("found no GPU, so none is advertised; looking again every {SCAN_INTERVAL:?}");
+        warn!("found no GPU; looking again every {SCAN_INTERVAL:?}");
     }
 }

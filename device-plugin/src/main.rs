@@ -2,14 +2,15 @@
 //!
 //! ```text
 //!  NVML ──▶ inventory ─┐          ┌─▶ kubelet    devices, resident models, Allocate
-//!                      ├─▶ slot ──┼─▶ cluster    Gpu objects, task status
+//!  disk ◀─▶ cache ─────┼─▶ slot ──┼─▶ cluster    Gpu objects, task status
 //!  Gpus, tasks ────────┘          └─◀▶ worker    over the holder's socket
 //! ```
 //!
 //! [`node`] watches the inputs and runs one [`slot`] for each device. A slot decides in pure code and
-//! then acts. Only the slots' numbering is kept on disk: after a restart the API server and the
-//! workers supply the rest.
+//! then acts. Only the slots' numbering is recorded: after a restart the API server, the workers
+//! and the caches supply the rest.
 
+mod cache;
 mod cluster;
 mod discover;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod inventory;
 mod kubelet;
 mod node;
 mod nvml;
+mod sightings;
 mod slot;
 mod slot_record;
 mod state_dir;

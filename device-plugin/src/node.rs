@@ -10,13 +10,16 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{Instrument, info, info_span};
+use warmset_core::Tier;
+use warmset_core::limits::MAX_MODELS_IN_MEMORY;
 use warmset_wire::Environment;
 
+use crate::cache::{self, Cached, Disk, Keeper};
 use crate::cluster::{Cluster, Objects};
 use crate::inventory::{self, Inventory};
+use crate::kubelet::Endpoint;
 use crate::kubelet::gpu::Injection;
-use crate::kubelet::resident_model::ResidentModels;
-use crate::kubelet::{DeviceIds, Endpoint};
+use crate::kubelet::resident_model::{ResidentIds, ResidentModels};
 use crate::slot;
 use crate::state_dir::{Owner, StateDir};
 
@@ -34,12 +37,24 @@ pub struct Options {
     /// How a GPU reaches its worker's container.
     #[arg(long, value_enum, default_value_t = Injection::Env)]
     injection: Injection,
+    /// The most models that a worker keeps in its device's memory.
+    #[arg(long, default_value_t = 4, value_parser = parse_max_resident_models)]
+    max_resident_models: u32,
+    /// The disk space for the model caches of all namespaces together.
+    #[arg(long, default_value = "100Gi", value_parser = cache::parse_budget)]
+    cache_budget: u64,
     /// kubelet's root folder.
     #[arg(long, default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
     /// The folder for caches, sockets and slots. It must have the same path on the node.
     #[arg(long, default_value = "/var/lib/warmset")]
     state_dir: PathBuf,
+}
+
+fn parse_max_resident_models(text: &str) -> Result<u32, String> {
+    let is_allowed = |&count: &u32| (1..=MAX_MODELS_IN_MEMORY).contains(&(count as usize));
+    (text.parse().ok().filter(is_allowed))
+        .ok_or_else(|| format!("it must be from 1 to {MAX_MODELS_IN_MEMORY}"))
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -59,7 +74,9 @@ pub struct Node {
     pub injection: Injection,
     /// kubelet's `device-plugins` folder.
     pub plugins_dir: PathBuf,
-    pub resident_ids: watch::Sender<DeviceIds>,
+    pub resident_ids: ResidentIds,
+    pub max_resident_models: u32,
+    pub cached: Cached,
 }
 
 /// Runs until a signal. Nothing needs flushing then: a worker keeps each report until it is stored.
@@ -96,6 +113,14 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
     // A slot that saw half a list would cancel tasks that still exist, so this waits for all of it.
     let objects = cluster.watch(&mut tasks).await?;
     let mut changes = objects.changes();
+    let disk = Disk {
+        state_dir: state_dir.clone(),
+        budget_bytes: options.cache_budget,
+    };
+    let (keeper, cached) = Keeper::start(disk, cluster.clone()).await;
+    tasks.spawn(keeper.run(cluster.namespace_doubts()));
+    let mut cached_models = cached.models.clone();
+    cached_models.mark_changed();
     let node = Arc::new(Node {
         cluster,
         objects,
@@ -103,7 +128,9 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
         state_dir,
         injection: options.injection,
         plugins_dir: options.kubelet_dir.join("device-plugins"),
-        resident_ids: watch::Sender::default(),
+        resident_ids: ResidentIds::default(),
+        max_resident_models: options.max_resident_models,
+        cached,
     });
 
     let mut running = BTreeSet::new();
@@ -112,8 +139,10 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
         let mut wanted = node.objects.slots();
         wanted.extend(inventory.borrow().occupied_slots());
         if running.is_empty() && !wanted.is_empty() {
-            let ids = node.resident_ids.subscribe();
-            tasks.spawn(Endpoint::new(ResidentModels, &node.plugins_dir, ids).run());
+            for tier in [Tier::Gpu, Tier::Host, Tier::Disk] {
+                let ids = node.resident_ids.subscribe(tier);
+                tasks.spawn(Endpoint::new(ResidentModels(tier), &node.plugins_dir, ids).run());
+            }
         }
         for number in wanted.into_iter().filter(|&number| running.insert(number)) {
             let span = info_span!("slot", number);
@@ -123,6 +152,9 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
         tokio::select! {
             Ok(()) = changes.changed() => {}
             Ok(()) = inventory.changed() => {}
+            Ok(()) = cached_models.changed() => {
+                node.resident_ids.advertise_disk(&cached_models.borrow());
+            }
             Some(Err(error)) = tasks.join_next() => bail!(error),
         }
     }

@@ -32,6 +32,13 @@ pub struct Unreadable {
     cause: NvmlError,
 }
 
+impl Unreadable {
+    /// Its index, if the driver says that the GPU has fallen off the bus.
+    pub fn lost_index(&self) -> Option<u32> {
+        matches!(self.cause, NvmlError::GpuLost).then_some(self.index)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum DriverError {
     #[error(

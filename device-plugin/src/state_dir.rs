@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! slots.json                          which GPU has which slot
-//! v1/caches/<namespace>/              a worker's one writable mount; the plugin never looks inside
+//! v1/caches/<namespace>.<uid>/        a worker's one writable mount
+//! v1/trash/                           a repository that is being removed
 //! v1/locks/<device>                   mounted read-only
 //! v1/sockets/<slot>/<lease>/          mounted read-only, into that lease's pod alone
 //! ```
@@ -26,6 +27,30 @@ use warmset_wire::{Device, Environment};
 pub struct Owner {
     pub user: u32,
     pub group: u32,
+}
+
+/// One life of a namespace. One that is made again under the same name is another tenant.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tenant {
+    pub namespace: String,
+    pub uid: String,
+}
+
+impl Tenant {
+    pub fn from_folder_name(name: &str) -> Option<Self> {
+        let (namespace, uid) = name.split_once('.')?;
+        let tenant = Self {
+            namespace: namespace.to_owned(),
+            uid: uid.to_owned(),
+        };
+        tenant.is_well_formed().then_some(tenant)
+    }
+
+    fn is_well_formed(&self) -> bool {
+        let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        let is_label = |text: &str| !text.is_empty() && text.bytes().all(is_plain);
+        is_label(&self.namespace) && is_label(&self.uid)
+    }
 }
 
 #[derive(Clone)]
@@ -63,14 +88,25 @@ impl StateDir {
         self.root.join("slots.json")
     }
 
-    /// Creates the namespace's cache if need be.
-    pub fn prepare_cache(&self, namespace: &str) -> io::Result<PathBuf> {
-        let is_label = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
-        if namespace.is_empty() || !namespace.bytes().all(is_label) {
-            let message = format!("{namespace:?} is not the name of a namespace");
+    pub fn caches(&self) -> PathBuf {
+        self.part("caches")
+    }
+
+    pub fn cache(&self, Tenant { namespace, uid }: &Tenant) -> PathBuf {
+        self.caches().join(format!("{namespace}.{uid}"))
+    }
+
+    pub fn trash(&self) -> PathBuf {
+        self.part("trash")
+    }
+
+    /// Creates the tenant's cache if need be.
+    pub fn prepare_cache(&self, tenant: &Tenant) -> io::Result<PathBuf> {
+        if !tenant.is_well_formed() {
+            let message = format!("{:?} is not the name of a namespace", tenant.namespace);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        let cache = self.part("caches").join(namespace);
+        let cache = self.cache(tenant);
         create_folder(&cache)?;
         lchown(&cache, Some(self.worker.user), Some(self.worker.group))?;
         Ok(cache)
@@ -150,7 +186,11 @@ mod tests {
     fn a_namespace_cannot_name_a_path() {
         let (_folder, state_dir) = state_dir();
         for namespace in ["", "..", "../locks", "/tmp", "a/b"] {
-            assert!(state_dir.prepare_cache(namespace).is_err(), "{namespace}");
+            let tenant = Tenant {
+                namespace: namespace.to_owned(),
+                uid: "1".to_owned(),
+            };
+            assert!(state_dir.prepare_cache(&tenant).is_err(), "{namespace}");
         }
     }
 

@@ -7,8 +7,10 @@
 
 mod batch;
 mod cancel;
+mod host_memory;
 mod models;
 mod openai;
+mod panic;
 mod serve;
 
 use std::io::{self, IsTerminal};
@@ -32,6 +34,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    panic::print_only_location();
     match run(&Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -27,6 +27,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
+  # To clear the cache of a namespace that is deleted.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -10,6 +10,13 @@
 {{- if or (lt (int $devices.cpuSlots) 1) (gt (int $devices.cpuSlots) 256) }}
 {{- fail "devices.cpuSlots must be from 1 to 256" }}
 {{- end }}
+{{- $maxResidentModels := toString .Values.worker.maxResidentModels }}
+{{- if not (has $maxResidentModels (toStrings (untilStep 1 33 1))) }}
+{{- fail (printf "worker.maxResidentModels is %s; it must be from 1 to 32" $maxResidentModels) }}
+{{- end }}
+{{- if not (regexMatch "^[0-9]+(k|Ki|[MGT]i?)?$" (toString $plugin.cacheBudget)) }}
+{{- fail (printf "devicePlugin.cacheBudget is %q; write a whole number and a unit, such as 100Gi" (toString $plugin.cacheBudget)) }}
+{{- end }}
 {{- $pluginsDir := printf "%s/device-plugins" (clean $plugin.kubeletDir) }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -45,6 +52,8 @@ spec:
             - --source={{ $devices.source }}
             - --cpu-slots={{ int $devices.cpuSlots }}
             - --injection={{ $devices.injection }}
+            - --max-resident-models={{ $maxResidentModels }}
+            - --cache-budget={{ $plugin.cacheBudget }}
             - {{ printf "--kubelet-dir=%s" $plugin.kubeletDir | quote }}
             - {{ printf "--state-dir=%s" $plugin.stateDir | quote }}
           env:
@@ -59,10 +68,11 @@ spec:
           resources:
             {{- toYaml $plugin.resources | nindent 12 }}
           securityContext:
-            # kubelet's sockets belong to root, and each cache is handed to the workers' user.
+            # kubelet's sockets belong to root, and each cache is handed to the workers' user,
+            # whose files the plugin then measures and removes.
             runAsUser: 0
             runAsGroup: 0
-            capabilities: {drop: [ALL], add: [CHOWN]}
+            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE]}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}

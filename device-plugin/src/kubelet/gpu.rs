@@ -11,8 +11,9 @@ use warmset_wire::{Device, Environment};
 
 use super::endpoint::{DeviceIds, Resource};
 use super::proto::{CdiDevice, ContainerResponse, Mount};
+use crate::cache::Namespaces;
 use crate::inventory::{Inventory, Occupant};
-use crate::state_dir::StateDir;
+use crate::state_dir::{StateDir, Tenant};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Injection {
@@ -35,7 +36,7 @@ pub struct GpuResource<L> {
     pub injection: Injection,
 }
 
-impl<L: Leases> Resource for GpuResource<L> {
+impl<L: Leases + Namespaces> Resource for GpuResource<L> {
     fn name(&self) -> String {
         gpu_resource(self.slot)
     }
@@ -56,7 +57,15 @@ impl<L: Leases> Resource for GpuResource<L> {
             ))
         })?;
 
-        let response = self.equip(&holder, device).map_err(|error| {
+        let namespace = holder.namespace.clone();
+        let uid = self.leases.uid(&namespace).await.map_err(|error| {
+            Status::unavailable(format!("cannot read the namespace {namespace}: {error:#}"))
+        })?;
+        let uid =
+            uid.ok_or_else(|| Status::not_found(format!("the namespace {namespace} has gone")))?;
+        let tenant = Tenant { namespace, uid };
+
+        let response = self.equip(&holder, &tenant, device).map_err(|error| {
             Status::internal(format!("cannot prepare the mounts for {name}: {error}"))
         })?;
         info!("allocated {name} for {}/{}", holder.namespace, holder.pod);
@@ -65,8 +74,13 @@ impl<L: Leases> Resource for GpuResource<L> {
 }
 
 impl<L> GpuResource<L> {
-    fn equip(&self, holder: &Holder, device: Device) -> io::Result<ContainerResponse> {
-        let cache = self.state_dir.prepare_cache(&holder.namespace)?;
+    fn equip(
+        &self,
+        holder: &Holder,
+        tenant: &Tenant,
+        device: Device,
+    ) -> io::Result<ContainerResponse> {
+        let cache = self.state_dir.prepare_cache(tenant)?;
         let socket_folder = self.state_dir.prepare_socket_folder(self.slot, holder)?;
         let lock = self.state_dir.prepare_lock(self.slot, &device)?;
 
@@ -84,6 +98,11 @@ impl<L> GpuResource<L> {
         ];
 
         let mut variables = Vec::from(inside.variables());
+        if inside.device != Device::Cpu {
+            // The driver's own place for compiled kernels is under the read-only root.
+            let kernels = inside.cache_dir.join("cuda");
+            variables.push(("CUDA_CACHE_PATH", kernels.display().to_string()));
+        }
         let mut cdi_devices = Vec::new();
         match (inside.device, self.injection) {
             (Device::Cpu, _) => {}

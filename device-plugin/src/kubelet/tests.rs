@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::{Channel, Server};
 use tonic::{Request, Response, Status, Streaming};
+use warmset_core::Tier;
 use warmset_crds::{Gpu, GpuStatus};
 
 use super::endpoint::Resource;
@@ -22,9 +23,10 @@ use super::proto::registration_server::{Registration, RegistrationServer};
 use super::proto::{
     AllocateRequest, ContainerRequest, ContainerResponse, DeviceList, Empty, RegisterRequest,
 };
-use super::resident_model::{self, ResidentModels};
+use super::resident_model::{ResidentIds, ResidentModels};
 use super::{DeviceIds, Endpoint};
-use crate::fixtures::{card, holder, resident, short_folder, state_dir};
+use crate::cache::Namespaces;
+use crate::fixtures::{cached, card, holder, parked, resident, short_folder, state_dir};
 use crate::inventory::Inventory;
 use crate::unix_socket;
 
@@ -84,9 +86,9 @@ impl Kubelet {
     }
 }
 
-async fn serve(resource: impl Resource, ids: &watch::Sender<DeviceIds>) -> (TempDir, Kubelet) {
+async fn serve(resource: impl Resource, ids: watch::Receiver<DeviceIds>) -> (TempDir, Kubelet) {
     let folder = short_folder();
-    tokio::spawn(Endpoint::new(resource, folder.path(), ids.subscribe()).run());
+    tokio::spawn(Endpoint::new(resource, folder.path(), ids).run());
     let kubelet = Kubelet::start(folder.path()).await;
     (folder, kubelet)
 }
@@ -99,9 +101,16 @@ impl Leases for StoredGpu {
     }
 }
 
+impl Namespaces for StoredGpu {
+    async fn uid(&self, name: &str) -> anyhow::Result<Option<String>> {
+        Ok((name != "deleted").then(|| "1234".to_owned()))
+    }
+}
+
 struct Slot {
     kubelet: Kubelet,
     stored: StoredGpu,
+    _ids: watch::Sender<DeviceIds>,
     _folders: [TempDir; 2],
 }
 
@@ -116,10 +125,12 @@ impl Slot {
             state_dir,
             injection,
         };
-        let (folder, kubelet) = serve(resource, &watch::Sender::default()).await;
+        let ids = watch::Sender::default();
+        let (folder, kubelet) = serve(resource, ids.subscribe()).await;
         Self {
             kubelet,
             stored,
+            _ids: ids,
             _folders: [folder, state_folder],
         }
     }
@@ -148,16 +159,16 @@ impl Slot {
 
 #[tokio::test]
 async fn kubelet_follows_the_resident_models_across_its_own_restart() {
-    let ids = watch::Sender::default();
-    let (folder, mut kubelet) = serve(ResidentModels, &ids).await;
+    let ids = ResidentIds::default();
+    let (folder, mut kubelet) = serve(ResidentModels(Tier::Gpu), ids.subscribe(Tier::Gpu)).await;
     assert_eq!(kubelet.resource_name, "warmset.dev/resident-model");
     assert!(kubelet.next_list().await.is_empty());
 
     let id = |slot| format!("gpu{slot}-{}", resident("model").key());
-    resident_model::advertise(&ids, 1, &[resident("model")]);
-    resident_model::advertise(&ids, 10, &[resident("model")]);
+    ids.advertise_slot(1, &[resident("model")]);
+    ids.advertise_slot(10, &[resident("model")]);
     assert_eq!(kubelet.next_list().await, [id(1), id(10)]);
-    resident_model::advertise(&ids, 1, &[]);
+    ids.advertise_slot(1, &[]);
     assert_eq!(kubelet.next_list().await, [id(10)]);
 
     drop(kubelet);
@@ -166,10 +177,33 @@ async fn kubelet_follows_the_resident_models_across_its_own_restart() {
 }
 
 #[tokio::test]
-async fn a_resident_model_cannot_be_allocated() {
-    let (_folder, mut kubelet) = serve(ResidentModels, &watch::Sender::default()).await;
-    let refusal = kubelet.allocate().await.unwrap_err();
-    assert!(refusal.message().contains("create an InferenceJob"));
+async fn each_tier_is_a_resource_that_cannot_be_allocated() {
+    let ids = ResidentIds::default();
+    ids.advertise_slot(0, &[resident("a"), parked("b")]);
+    ids.advertise_disk(&[cached("team", "c"), cached("rival", "c")]);
+    for (tier, name, id) in [
+        (
+            Tier::Gpu,
+            "resident",
+            format!("gpu0-{}", resident("a").key()),
+        ),
+        (
+            Tier::Host,
+            "parked",
+            format!("gpu0-{}", resident("b").key()),
+        ),
+        (
+            Tier::Disk,
+            "cached",
+            format!("disk-{}", resident("c").key()),
+        ),
+    ] {
+        let (_folder, mut kubelet) = serve(ResidentModels(tier), ids.subscribe(tier)).await;
+        assert_eq!(kubelet.resource_name, format!("warmset.dev/{name}-model"));
+        assert_eq!(kubelet.next_list().await, [id]);
+        let refusal = kubelet.allocate().await.unwrap_err();
+        assert!(refusal.message().contains("create an InferenceJob"));
+    }
 }
 
 #[tokio::test]
@@ -216,6 +250,19 @@ async fn a_gpu_is_injected_in_the_one_way_that_was_chosen() {
 }
 
 #[tokio::test]
+async fn compiled_kernels_are_kept_in_the_cache() {
+    for injection in [Injection::Env, Injection::Cdi] {
+        let mut slot = Slot::with_gpu(injection).await;
+        let envs = slot
+            .allocate(Some("GPU-a"), Some("team"))
+            .await
+            .unwrap()
+            .envs;
+        assert!(Path::new(&envs["CUDA_CACHE_PATH"]).starts_with(&envs["WARMSET_CACHE_DIR"]));
+    }
+}
+
+#[tokio::test]
 async fn allocation_fails_closed() {
     let mut slot = Slot::with_gpu(Injection::Env).await;
     let unreadable = slot.kubelet.allocate().await.unwrap_err();
@@ -223,6 +270,7 @@ async fn allocation_fails_closed() {
 
     for (uuid, namespace, cause) in [
         (Some("GPU-a"), None, "is not leased"),
+        (Some("GPU-a"), Some("deleted"), "deleted has gone"),
         (Some("GPU-former"), Some("team"), "has gone"),
         (
             Some("GPU-a"),

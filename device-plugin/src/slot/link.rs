@@ -26,6 +26,7 @@ const MAX_MESSAGES_PER_SECOND: usize = 1000;
 const MAX_BYTES_PER_SECOND: usize = 8 * wire::MAX_MESSAGE_BYTES;
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum Event {
     /// What is sent here reaches this connection or nobody. Its `Hello` is the next event.
     Connected(mpsc::UnboundedSender<ToWorker>),

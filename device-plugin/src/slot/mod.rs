@@ -21,13 +21,14 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::watch;
 use tracing::warn;
+use warmset_wire::ToPlugin;
 
 use self::link::Event;
 use self::state::{State, View};
 use self::worker::Worker;
 pub use self::write::{Outcome, Write};
 use crate::kubelet::gpu::{self, GpuResource};
-use crate::kubelet::{DeviceIds, Endpoint, resident_model};
+use crate::kubelet::{DeviceIds, Endpoint};
 use crate::node::Node;
 
 /// How often to look for what has merely come due. Anything urgent is an event.
@@ -68,9 +69,12 @@ async fn drive(
         is_registered: *open_streams.borrow() > 0,
         gpu: node.objects.gpu(slot),
         tasks: node.objects.tasks(slot),
+        cached: node.cached.models.borrow().clone(),
+        max_resident_models: node.max_resident_models,
     };
     let mut objects = node.objects.changes();
     let mut inventory = node.inventory.clone();
+    let mut cached = node.cached.models.clone();
     let mut state = State::new(view(&open_streams), Instant::now());
     let mut worker = Worker::default();
     let mut writing = FuturesUnordered::new();
@@ -80,7 +84,7 @@ async fn drive(
         worker.follow(state.holder(), &node.state_dir, slot);
         worker.tell(state.next_messages(now));
         gpu::advertise(device_ids, slot, state.occupant());
-        resident_model::advertise(&node.resident_ids, slot, state.residents(now));
+        node.resident_ids.advertise_slot(slot, state.residents(now));
         if writing.is_empty()
             && let Some(write) = state.next_write(now)
         {
@@ -90,10 +94,16 @@ async fn drive(
         tokio::select! {
             Ok(()) = objects.changed() => state.observe(view(&open_streams)),
             Ok(()) = inventory.changed() => state.observe(view(&open_streams)),
+            Ok(()) = cached.changed() => state.observe(view(&open_streams)),
             Ok(()) = open_streams.changed() => state.observe(view(&open_streams)),
             event = worker.next_event() => match event {
                 Event::Connected(outbox) => worker.connected(outbox),
-                Event::Heard(message) => state.heard(message),
+                Event::Heard(message) => {
+                    if matches!(message, ToPlugin::Residency { .. }) {
+                        node.cached.changed.notify_one();
+                    }
+                    state.heard(message);
+                }
                 Event::Disconnected => state.disconnected(Instant::now()),
             },
             Some((outcome, write)) = writing.next() => state.wrote(write, outcome, Instant::now()),

@@ -107,7 +107,7 @@ impl Relay {
     }
 
     /// What the worker has yet to be told.
-    pub fn next_messages(&mut self, now: Instant) -> Vec<ToWorker> {
+    pub fn next_messages(&mut self, max_resident_models: u32, now: Instant) -> Vec<ToWorker> {
         let current = self.current().cloned();
         let Some(held) = &mut self.held else {
             return Vec::new();
@@ -129,7 +129,11 @@ impl Relay {
         {
             task.pace.hold_until(now + FIRST_PROGRESS);
             let work = task.object.get().spec.work.clone();
-            messages.push(ToWorker::Assign { task: id, work });
+            messages.push(ToWorker::Assign {
+                task: id,
+                work,
+                max_resident_models,
+            });
         }
         messages
     }

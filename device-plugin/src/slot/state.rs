@@ -27,6 +27,9 @@ pub struct View {
     pub is_registered: bool,
     pub gpu: Option<Arc<Gpu>>,
     pub tasks: Vec<Arc<InferenceTask>>,
+    /// The node's disk tier, most recently used first.
+    pub cached: Arc<[ResidentModel]>,
+    pub max_resident_models: u32,
 }
 
 pub struct State {
@@ -36,6 +39,9 @@ pub struct State {
     gpu_pace: Pace,
     holder: Option<Holder>,
     relay: Relay,
+    cached: Arc<[ResidentModel]>,
+    max_resident_models: u32,
+    /// The models in the worker's memory.
     residents: Vec<ResidentModel>,
     /// Set while no worker vouches for the residents.
     residents_expire: Option<Instant>,
@@ -52,13 +58,15 @@ impl State {
             gpu_pace: Pace::default(),
             holder: None,
             relay: Relay::default(),
+            cached: Arc::default(),
+            max_resident_models: 0,
             residents: Vec::new(),
             residents_expire: None,
         };
         state.observe(view);
         // The worker is about to reconnect, so a restart need not make its models look cold.
         if state.holder.is_some() {
-            state.residents = stored_residents.unwrap_or_default();
+            state.residents = status::bounded_residents(stored_residents.unwrap_or_default());
             state.residents_expire = Some(now + RECONNECT_GRACE);
         }
         state
@@ -84,6 +92,8 @@ impl State {
     pub fn observe(&mut self, view: View) {
         self.occupant = view.occupant;
         self.is_registered = view.is_registered;
+        self.cached = view.cached;
+        self.max_resident_models = view.max_resident_models;
         match (&mut self.gpu, view.gpu) {
             (Some(tracked), Some(gpu)) => tracked.watched(gpu),
             (None, None) => {}
@@ -127,7 +137,7 @@ impl State {
     }
 
     pub fn next_messages(&mut self, now: Instant) -> Vec<ToWorker> {
-        self.relay.next_messages(now)
+        self.relay.next_messages(self.max_resident_models, now)
     }
 
     /// The next write to start. Tell [`Self::wrote`] how it ended before asking for another.
@@ -155,7 +165,14 @@ impl State {
             return Some(Write::DeleteGpu(gpu.clone()));
         }
         let active = self.relay.long_running();
-        let status = status::update(stored, &self.occupant, active, self.residents(now))?;
+        let models = status::all_tiers(self.residents(now), self.holder(), &self.cached);
+        let status = status::update(
+            stored,
+            &self.occupant,
+            active,
+            models,
+            self.max_resident_models,
+        )?;
         Some(Write::GpuStatus(gpu.clone(), status))
     }
 

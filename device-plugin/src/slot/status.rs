@@ -1,9 +1,9 @@
 //! What a `Gpu`'s status should say, and when that is worth a write.
 
 use kube::ResourceExt;
-use warmset_core::ResidentModel;
-use warmset_core::limits::MAX_RESIDENT_MODELS;
-use warmset_crds::{GpuMemory, GpuState, GpuStatus, InferenceTask};
+use warmset_core::limits::{MAX_COUNT, MAX_MODELS_IN_MEMORY, MAX_RESIDENT_MODELS};
+use warmset_core::{ResidentModel, Tier};
+use warmset_crds::{GpuMemory, GpuState, GpuStatus, Holder, InferenceTask};
 
 use crate::inventory::Occupant;
 
@@ -15,13 +15,15 @@ pub fn update(
     stored: Option<&GpuStatus>,
     occupant: &Occupant,
     active: Option<&InferenceTask>,
-    residents: &[ResidentModel],
+    resident_models: Vec<ResidentModel>,
+    max_resident_models: u32,
 ) -> Option<GpuStatus> {
     let usable = || GpuStatus {
         state: active.map_or(GpuState::Idle, |_| GpuState::Generating),
         active_model: active.map(|task| task.spec.work.model.clone()),
         active_since: active.and_then(ResourceExt::creation_timestamp),
-        resident_models: residents.to_vec(),
+        max_resident_models: Some(max_resident_models),
+        resident_models,
         ..GpuStatus::default()
     };
     let status = match occupant {
@@ -64,17 +66,34 @@ fn is_as_good_as(stored: &GpuStatus, current: &GpuStatus) -> bool {
     *stored == current
 }
 
-/// A worker's list, made safe to store: whatever it holds, the API server takes it.
+/// The worker's models, and as many of the disk's as there is room for. Their order does not follow
+/// their use, or each warm job would cost a write.
+pub fn all_tiers(
+    in_memory: &[ResidentModel],
+    holder: Option<&Holder>,
+    cached: &[ResidentModel],
+) -> Vec<ResidentModel> {
+    let keys: Vec<_> = in_memory.iter().map(ResidentModel::key).collect();
+    let namespace = holder.map(|holder| &holder.namespace);
+    let only_on_disk = (cached.iter())
+        .filter(|model| model.namespace.as_ref() != namespace || !keys.contains(&model.key()));
+    let models = in_memory.iter().chain(only_on_disk);
+    let mut models: Vec<_> = models.take(MAX_RESIDENT_MODELS).cloned().collect();
+    models.sort_by_cached_key(|model| (model.tier, model.namespace.clone(), model.key()));
+    models
+}
+
+/// A worker's list, made safe to store. It speaks for its own memory, and for no namespace's disk.
 pub fn bounded_residents(mut models: Vec<ResidentModel>) -> Vec<ResidentModel> {
     const MAX_REVISION_BYTES: usize = 128;
-    models.truncate(MAX_RESIDENT_MODELS);
+    models.retain(|model| model.tier != Tier::Disk);
+    models.truncate(MAX_MODELS_IN_MEMORY);
     for model in &mut models {
         model.revision.retain(|c| c.is_ascii_graphic());
         model.revision.truncate(MAX_REVISION_BYTES);
-        model.bytes = model.bytes.min(i64::MAX.unsigned_abs());
+        model.bytes = model.bytes.min(MAX_COUNT);
+        model.namespace = None;
     }
-    // A worker may list them by last use, and that order is no change.
-    models.sort_by_cached_key(ResidentModel::key);
     models.shrink_to_fit();
     models
 }

@@ -1,5 +1,5 @@
-//! What the device plugin and a worker agree on: the worker's [`Environment`], and their
-//! conversation over a unix socket.
+//! What the device plugin and a worker agree on: the worker's [`Environment`], its [`cache`], and
+//! their conversation over a unix socket.
 //!
 //! A worker never talks to the API server. The plugin hands it tasks, and stores what it reports.
 //!
@@ -18,7 +18,7 @@
 //!   Residency, and a Report for each
 //!   task that it holds                ──▶
 //!                                     ◀──  Cancel, for each held task that no longer exists
-//!                                     ◀──  Assign {task, work}
+//!                                     ◀──  Assign {task, work, max resident models}
 //!   Report {task, report} …           ──▶
 //!   Residency {models}, on a change   ──▶
 //!   Report {task, a finished report}  ──▶  writes the task's status
@@ -27,7 +27,8 @@
 //!
 //! - A worker *holds* a task from its `Assign` until its `Acknowledge` or `Cancel`. It runs tasks in
 //!   the order they came, ignores an `Assign` for a task that it holds, and ignores an `Acknowledge`
-//!   or a `Cancel` for one that it does not.
+//!   or a `Cancel` for one that it does not. It fails a task at once, as `WorkerBusy`, if it has
+//!   [`MAX_QUEUED_TASKS`](warmset_core::limits::MAX_QUEUED_TASKS) unfinished ones.
 //! - Each report replaces the one before it, and a finished report is the last. The plugin decides
 //!   which progress is worth a write, so a worker may report a few times a second.
 //! - A model that a task loaded is named in a `Residency` before that task's finished report, so
@@ -54,6 +55,7 @@
 //! field that is safe to ignore needs no new version. A new message or enum value does, and so does
 //! a field that changes an answer; neither side sends one unless the agreed protocol has it.
 
+pub mod cache;
 mod connection;
 mod environment;
 mod frame;

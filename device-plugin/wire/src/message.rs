@@ -25,6 +25,7 @@ impl fmt::Display for TaskId {
 /// What a worker says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum ToPlugin {
     /// The first message on a connection, and only that.
     Hello {
@@ -35,20 +36,27 @@ pub enum ToPlugin {
     },
     /// A task's progress or its end. Send it [`Report::bounded`], so that it fits in a message.
     Report { task: TaskId, report: Report },
-    /// Every model that the worker has in its device's memory.
+    /// Every model that the worker has in its device's memory or has parked in host memory.
     Residency { models: Vec<ResidentModel> },
 }
 
 /// What the plugin says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum ToWorker {
     /// Accepts a `Hello`, and names the protocol for the rest of the connection.
     Welcome { protocol: u32 },
     /// Turns down a `Hello`.
     Refuse { message: String },
     /// Run this task.
-    Assign { task: TaskId, work: Work },
+    #[serde(rename_all = "camelCase")]
+    Assign {
+        task: TaskId,
+        work: Work,
+        /// It comes with each task, so that a new limit reaches a worker that is already running.
+        max_resident_models: u32,
+    },
     /// The task no longer exists: stop it and forget it.
     Cancel { task: TaskId },
     /// The task's finished report is stored: forget it.
@@ -74,7 +82,7 @@ mod tests {
         for line in [
             r#"{"welcome":{"protocol":1}}"#,
             r#"{"refuse":{"message":"no"}}"#,
-            r#"{"assign":{"task":"t","work":{"model":"hf://a/b","prompts":["hi"],"parameters":{"maxTokens":1}}}}"#,
+            r#"{"assign":{"task":"t","work":{"model":"hf://a/b","prompts":["hi"],"parameters":{"maxTokens":1},"evict":["c-1"]},"maxResidentModels":3}}"#,
             r#"{"cancel":{"task":"t"}}"#,
             r#"{"acknowledge":{"task":"t"}}"#,
         ] {

@@ -33,6 +33,8 @@ mod text;
 pub use device::{Device, DeviceMemory, default_threads};
 pub use engine::{Engine, footprint};
 pub use error::{DeviceError, LoadError, RequestError};
-pub use model::files::{CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE};
+pub use model::files::{
+    CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, TOKENIZER_FILE, WEIGHT_INDEX_FILE,
+};
 pub use model::{Footprint, check_config, weight_files};
 pub use request::{Candidate, Completion, FinishReason, Message, Prompt, Request, TokenLogprobs};

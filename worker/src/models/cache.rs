@@ -11,23 +11,24 @@
 //! ```
 //!
 //! Everything appears by a rename, so readers take no lock. Whatever cannot be read or does not
-//! match counts as absent, and is fetched again.
+//! match counts as absent, and is fetched again. The device plugin removes repositories that are
+//! not claimed, by the rules in [`warmset_wire::cache`].
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
 use warmset_core::ModelUri;
+use warmset_wire::cache::{MODELS_FOLDER, REFERENCES_FOLDER, reference_name};
 
 use super::digest::Commit;
 use super::error::ModelError;
 use super::listing::{Listing, RemoteFile};
 use crate::cancel::CancelToken;
 
-const LAYOUT_VERSION: &str = "v1";
 const LOCK_POLL: Duration = Duration::from_millis(100);
 /// A verified blob gets this modification time, 2000-01-01. Any later write changes it, so a
 /// `stat` shows whether the blob has been touched, with no need to read its gigabytes.
@@ -37,10 +38,21 @@ pub struct RepositoryCache {
     folder: PathBuf,
 }
 
+/// Keeps a repository in the cache until it is dropped.
+pub struct Claim(File);
+
+impl Claim {
+    /// Makes the repository the most recently used.
+    pub fn renew(&self) {
+        // A cache that is read-only or another user's can still be loaded from.
+        let _ = self.0.set_modified(SystemTime::now());
+    }
+}
+
 impl RepositoryCache {
     pub fn new(root: &Path, uri: &ModelUri) -> Self {
         Self {
-            folder: root.join(LAYOUT_VERSION).join(uri.org()).join(uri.name()),
+            folder: root.join(MODELS_FOLDER).join(uri.org()).join(uri.name()),
         }
     }
 
@@ -51,6 +63,24 @@ impl RepositoryCache {
                 ModelError::DiskFull { folder, cause }
             }
             _ => ModelError::Cache { folder, cause },
+        }
+    }
+
+    pub fn claim(&self) -> io::Result<Claim> {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        loop {
+            fs::create_dir_all(&self.folder)?;
+            let folder = match File::open(&self.folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            folder.lock_shared()?;
+            let in_place = fs::metadata(&self.folder).ok().map(identity);
+            if in_place == Some(identity(folder.metadata()?)) {
+                let claim = Claim(folder);
+                claim.renew();
+                return Ok(claim);
+            }
         }
     }
 
@@ -132,8 +162,7 @@ impl RepositoryCache {
     }
 
     fn reference_path(&self, revision: &str) -> PathBuf {
-        // No revision holds a '+', so two never share a file.
-        self.folder.join("refs").join(revision.replace('/', "+"))
+        (self.folder.join(REFERENCES_FOLDER)).join(reference_name(revision))
     }
 
     fn listing_path(&self, commit: &Commit) -> PathBuf {

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use warmset_core::ModelUri;
-use warmset_engine::{CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE};
+use warmset_engine::{
+    CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, TOKENIZER_FILE, WEIGHT_INDEX_FILE,
+};
 
 use super::cache::RepositoryCache;
 use super::digest::Commit;
@@ -69,6 +71,9 @@ impl Fetch<'_> {
         } else {
             return Err(ModelError::UnsupportedFormat(SINGLE_WEIGHT_FILE));
         };
+        if !listing.contains(TOKENIZER_FILE) {
+            return Err(ModelError::UnsupportedFormat(TOKENIZER_FILE));
+        }
         let support = SUPPORT_FILES
             .iter()
             .copied()

@@ -12,12 +12,13 @@ mod hub;
 mod listing;
 mod retry;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use warmset_core::ModelUri;
+use warmset_core::{Footprint, ModelUri};
 use warmset_engine::{Device, Engine, LoadError};
 
+pub use self::cache::Claim;
 use self::cache::RepositoryCache;
 pub use self::digest::Commit;
 pub use self::error::ModelError;
@@ -70,6 +71,7 @@ impl ModelStore {
         on_progress: OnProgress<'a>,
     ) -> Result<FetchedModel<'a>, ModelError> {
         let cache = RepositoryCache::new(&self.cache_dir, uri);
+        let claim = cache.claim().map_err(|error| cache.error(error))?;
         let fetch = Fetch {
             hub: &self.hub,
             cache,
@@ -84,7 +86,11 @@ impl ModelStore {
         cache
             .set_reference(uri.revision(), commit)
             .map_err(|error| cache.error(error))?;
-        Ok(FetchedModel { fetch, folder })
+        Ok(FetchedModel {
+            fetch,
+            folder,
+            claim,
+        })
     }
 }
 
@@ -92,17 +98,36 @@ impl ModelStore {
 pub struct FetchedModel<'a> {
     fetch: Fetch<'a>,
     folder: PathBuf,
+    claim: Claim,
 }
 
 impl FetchedModel<'_> {
-    pub fn load(mut self, device: &Device) -> Result<Engine, ModelError> {
-        match Engine::load(device, &self.folder) {
+    pub fn footprint(&mut self, device: &Device) -> Result<Footprint, ModelError> {
+        let terms = self.read(|folder| warmset_engine::footprint(device, folder))?;
+        Ok(Footprint {
+            weight_bytes: terms.weight_bytes,
+            workspace_bytes: terms.workspace_bytes,
+            kv_bytes_per_token: terms.kv_bytes_per_token,
+            max_context_length: terms.max_context_length,
+        })
+    }
+
+    pub fn load(&mut self, device: &Device) -> Result<Engine, ModelError> {
+        self.read(|folder| Engine::load(device, folder))
+    }
+
+    pub fn into_claim(self) -> Claim {
+        self.claim
+    }
+
+    fn read<T>(&mut self, read: impl Fn(&Path) -> Result<T, LoadError>) -> Result<T, ModelError> {
+        match read(&self.folder) {
             // The model is blamed only once the disk has been cleared of suspicion.
             Err(LoadError::Corrupt { .. } | LoadError::Io { .. }) => {
                 self.fetch.distrusts_cache = true;
-                Ok(Engine::load(device, &self.fetch.run()?)?)
+                Ok(read(&self.fetch.run()?)?)
             }
-            loaded => Ok(loaded?),
+            outcome => Ok(outcome?),
         }
     }
 }

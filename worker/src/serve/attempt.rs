@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use warmset_core::{Failure, FinishReason, Parameters, PromptResult, Reason, Report, Stage, Start};
+use warmset_core::{Failure, FinishReason, Parameters, PromptResult, Reason, Report, Stage};
 use warmset_engine::{Completion, Engine, Message, Prompt, Request, RequestError};
 use warmset_wire::Device;
 
@@ -33,10 +33,14 @@ pub fn run(
         Err(Interruption::Cancelled) => tracing::info!(task = %task.id, "cancelled"),
         Err(Interruption::Failed(failure)) => attempt.finish(Some(failure)),
         Err(Interruption::OutOfMemory(message)) => {
-            let reason = match device {
-                Device::Cpu => Reason::HostOutOfMemory,
-                Device::Gpu { .. } => Reason::CudaOutOfMemory,
+            let (reason, mend) = match device {
+                Device::Cpu => (
+                    Reason::HostOutOfMemory,
+                    "a higher worker.resources.limits.memory",
+                ),
+                Device::Gpu { .. } => (Reason::CudaOutOfMemory, "a larger GPU"),
             };
+            let message = format!("{message}; it takes a smaller model, or {mend}");
             attempt.finish(Some(Failure::new(reason, message)));
         }
         Err(Interruption::Poisoned(failure)) => {
@@ -59,21 +63,14 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     fn execute(&mut self, residency: &mut Residency) -> Result<(), Interruption> {
-        let Task { work, cancel, .. } = self.task;
-        let on_cold = || {
-            self.report.start = Some(Start::Cold);
-            self.publish();
-        };
-        let (resident, start) = (residency.acquire(&work.model, cancel, on_cold))
-            .map_err(|error| Interruption::from_model(&work.model, error))?;
+        // The hub may take minutes to answer, and silence would look like a worker that is not up.
+        self.publish();
+        let engine = residency.acquire(self.task, &mut self.report)?;
         self.report.stage = Stage::Generating;
-        self.report.model = Some(resident.describe());
-        self.report.start = Some(start);
         self.report.load_seconds = Some(self.started.elapsed().as_secs_f64());
         self.publish();
         // Whatever is left in the engine would turn up in the next task's results.
-        self.generate(&mut resident.engine)
-            .inspect_err(|_| resident.engine.abort_all())
+        self.generate(engine).inspect_err(|_| engine.abort_all())
     }
 
     fn generate(&mut self, engine: &mut Engine) -> Result<(), Interruption> {

@@ -19,7 +19,7 @@ pub enum Interruption {
 
 impl Interruption {
     pub fn from_model(uri: &ModelUri, error: ModelError) -> Self {
-        let message = format!("cannot load {uri}: {error}");
+        let message = format!("cannot load {uri}: {}", in_a_cluster(&error));
         let reason = match error {
             ModelError::Cancelled(_) => return Self::Cancelled,
             ModelError::Load(LoadError::Device(error)) => {
@@ -54,6 +54,28 @@ impl Interruption {
                 Self::Failed(Failure::new(Reason::DeviceError, message))
             }
         }
+    }
+}
+
+/// An error's own advice is for someone at a shell, who can set the worker's variables.
+fn in_a_cluster(error: &ModelError) -> String {
+    const PUBLIC_ONLY: &str = "jobs send the hub no token, so the model must be public";
+    match error {
+        ModelError::NotFound => format!(
+            "the model was not found on the hub; check the spelling of its name and of any \
+             revision; {PUBLIC_ONLY}"
+        ),
+        ModelError::Gated | ModelError::NoChecksum(_) => {
+            format!("the model is gated; {PUBLIC_ONLY} and ungated")
+        }
+        ModelError::Forbidden => format!(
+            "the hub refuses the model (403 Forbidden); check the spelling of its name, and that \
+             any mirror or proxy on the way allows it; {PUBLIC_ONLY}"
+        ),
+        ModelError::HubUnavailable { cause, .. } => {
+            format!("{cause}; check the network and the chart's hub.endpoint")
+        }
+        other => other.to_string(),
     }
 }
 

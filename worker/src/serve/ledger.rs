@@ -6,15 +6,17 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use warmset_core::{Report, ResidentModel, Work};
+use warmset_core::limits::MAX_QUEUED_TASKS;
+use warmset_core::{Failure, Reason, Report, ResidentModel, Work};
 use warmset_wire::{TaskId, ToPlugin};
 
 use crate::cancel::CancelToken;
 
-/// A task whose turn has come.
+/// A task as the plugin assigned it.
 pub struct Task {
     pub id: TaskId,
     pub work: Work,
+    pub max_resident_models: u32,
     pub cancel: CancelToken,
 }
 
@@ -36,7 +38,7 @@ struct State {
 struct Held {
     id: TaskId,
     /// Until the task starts.
-    work: Option<Work>,
+    waiting: Option<Task>,
     cancel: CancelToken,
     report: Option<Report>,
     owes_report: bool,
@@ -51,18 +53,25 @@ impl Ledger {
             .collect()
     }
 
-    pub fn assign(&self, id: TaskId, work: Work) {
+    /// Queues the task, or fails it if the queue is full.
+    pub fn assign(&self, task: Task) {
         self.update(|state| {
-            if state.find(&id).is_none() {
-                let cancel = CancelToken::default();
-                state.held.push(Held {
-                    id,
-                    work: Some(work),
-                    cancel,
-                    report: None,
-                    owes_report: false,
-                });
+            if state.find(&task.id).is_some() {
+                return;
             }
+            let is_open = |held: &&Held| !held.report.as_ref().is_some_and(Report::is_finished);
+            let is_full = state.held.iter().filter(is_open).count() >= MAX_QUEUED_TASKS;
+            let refusal = is_full.then(|| {
+                let message = format!("the worker has {MAX_QUEUED_TASKS} unfinished tasks already");
+                Report::failed(Failure::new(Reason::WorkerBusy, message))
+            });
+            state.held.push(Held {
+                id: task.id.clone(),
+                cancel: task.cancel.clone(),
+                waiting: (!is_full).then_some(task),
+                report: refusal,
+                owes_report: is_full,
+            });
         });
     }
 
@@ -135,15 +144,9 @@ impl Ledger {
     /// Waits for a task that has not started, for at most `patience`.
     pub fn next_task(&self, patience: Duration) -> Option<Task> {
         let mut state = self.wait_until(patience, |state| {
-            state.held.iter().any(|held| held.work.is_some())
+            state.held.iter().any(|held| held.waiting.is_some())
         });
-        state.held.iter_mut().find_map(|held| {
-            Some(Task {
-                work: held.work.take()?,
-                id: held.id.clone(),
-                cancel: held.cancel.clone(),
-            })
-        })
+        state.held.iter_mut().find_map(|held| held.waiting.take())
     }
 
     /// Waits, for at most `patience`, until the plugin has stored every report.

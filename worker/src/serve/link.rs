@@ -5,7 +5,8 @@ use std::thread;
 
 use warmset_wire::{Error, RECONNECT_INTERVAL, Receiver, Sender, ToWorker};
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Task};
+use crate::cancel::CancelToken;
 
 /// Connects, and connects again, for as long as the process lives.
 pub fn maintain(socket: &Path, ledger: &Ledger) -> ! {
@@ -43,7 +44,16 @@ fn converse(mut sender: Sender, mut receiver: Receiver, ledger: &Ledger) -> Erro
         });
         let error = loop {
             match receiver.receive() {
-                Ok(ToWorker::Assign { task, work }) => ledger.assign(task, work),
+                Ok(ToWorker::Assign {
+                    task,
+                    work,
+                    max_resident_models,
+                }) => ledger.assign(Task {
+                    id: task,
+                    work,
+                    max_resident_models,
+                    cancel: CancelToken::default(),
+                }),
                 Ok(ToWorker::Cancel { task } | ToWorker::Acknowledge { task }) => {
                     ledger.release(&task);
                 }

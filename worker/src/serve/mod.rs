@@ -1,7 +1,7 @@
 //! `warmset-worker serve`: the process in a worker pod.
 //!
 //! ```text
-//! device plugin ◀─▶ link ◀─▶ ledger ◀─▶ attempt ─▶ residency ─▶ models, engine
+//! device plugin ◀─▶ link ◀─▶ ledger ◀─▶ attempt ─▶ residency ─▶ models, shelf, engine
 //!                (own threads)          (this thread)
 //! ```
 
@@ -10,6 +10,7 @@ mod failure;
 mod ledger;
 mod link;
 mod residency;
+mod shelf;
 
 use std::sync::Arc;
 use std::thread;

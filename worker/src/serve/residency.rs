@@ -1,11 +1,14 @@
-//! The model that stays in the device's memory between tasks.
+//! Gets a task its model, from the quickest tier that has it.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use warmset_core::{LoadedModel, ModelUri, ResidentModel, Start};
+use warmset_core::{Footprint, LoadedModel, ModelUri, Report, Start, Tier};
 use warmset_engine::{Device, Engine};
 
-use super::ledger::Ledger;
+use super::failure::Interruption;
+use super::ledger::{Ledger, Task};
+use super::shelf::{Need, Resident, Shelf};
 use crate::cancel::CancelToken;
 use crate::models::{Commit, ModelError, ModelStore};
 
@@ -17,74 +20,47 @@ pub struct Residency<'a> {
     device: Device,
     store: ModelStore,
     ledger: &'a Ledger,
-    resident: Option<Resident>,
-}
-
-pub struct Resident {
-    pub engine: Engine,
-    uri: ModelUri,
-    commit: Commit,
-    resolved_at: Instant,
-}
-
-impl Resident {
-    pub fn describe(&self) -> LoadedModel {
-        let context_length = self.engine.context_length() as u64;
-        LoadedModel {
-            revision: self.commit.to_string(),
-            context_length,
-        }
-    }
+    shelf: Shelf,
 }
 
 impl<'a> Residency<'a> {
     pub fn new(device: Device, store: ModelStore, ledger: &'a Ledger) -> Self {
         Self {
+            shelf: Shelf::new(device.clone()),
             device,
             store,
             ledger,
-            resident: None,
         }
     }
 
-    /// Makes `uri` the resident model. If that takes a load, `on_cold` is called first.
+    /// Makes the task's model ready to run. What is learnt on the way goes in `report`.
     pub fn acquire(
         &mut self,
-        uri: &ModelUri,
-        cancel: &CancelToken,
-        on_cold: impl FnOnce(),
-    ) -> Result<(&mut Resident, Start), ModelError> {
-        let (commit, resolved_at) = self.resolve(uri, cancel)?;
-        let is_wanted = |held: &mut Resident| {
-            held.commit == commit && held.uri.repository() == uri.repository()
+        task: &Task,
+        report: &mut Report,
+    ) -> Result<&mut Engine, Interruption> {
+        let uri = &task.work.model;
+        let resolved = self.resolve(uri, &task.cancel);
+        let (commit, resolved_at) =
+            resolved.map_err(|error| Interruption::from_model(uri, error))?;
+
+        let taken = match self.shelf.take(uri, &commit) {
+            Some(resident) => self.wake(task, resident, report),
+            None => self.load(task, &commit, report),
         };
-        let (engine, start) = if let Some(resident) = self.resident.take_if(is_wanted) {
-            (resident.engine, Start::Warm)
-        } else {
-            on_cold();
-            // The old model goes only now, so that a misspelt or unsupported one costs it nothing.
-            let fetched = self.store.fetch(uri, &commit, cancel, &|_, _, _| ())?;
-            cancel.check()?;
-            self.resident = None;
-            self.ledger.set_residency(Vec::new());
-            (fetched.load(&self.device)?, Start::Cold)
-        };
-        self.ledger.set_residency(vec![ResidentModel {
-            uri: uri.clone(),
-            revision: commit.to_string(),
-            tier: warmset_core::Tier::Gpu,
-            bytes: engine.resident_bytes(),
-            namespace: None,
-        }]);
-        Ok((
-            self.resident.insert(Resident {
-                engine,
+        let outcome = taken.map(|resident| {
+            report.model = Some(LoadedModel {
+                revision: commit.to_string(),
+                context_length: resident.engine.context_length() as u64,
+            });
+            self.shelf.put(Resident {
                 uri: uri.clone(),
-                commit,
                 resolved_at,
-            }),
-            start,
-        ))
+                ..resident
+            });
+        });
+        self.ledger.set_residency(self.shelf.list());
+        outcome.map(|()| self.shelf.newest())
     }
 
     fn resolve(
@@ -92,11 +68,90 @@ impl<'a> Residency<'a> {
         uri: &ModelUri,
         cancel: &CancelToken,
     ) -> Result<(Commit, Instant), ModelError> {
-        match &self.resident {
-            Some(held) if held.uri == *uri && held.resolved_at.elapsed() < REVISION_LIFETIME => {
+        match self.shelf.named(uri) {
+            Some(held) if held.resolved_at.elapsed() < REVISION_LIFETIME => {
                 Ok((held.commit.clone(), held.resolved_at))
             }
             _ => Ok((self.store.resolve(uri, cancel)?, Instant::now())),
         }
     }
+
+    /// A model that cannot be woken is let go, so that its next task loads it to fit what is free.
+    fn wake(
+        &mut self,
+        task: &Task,
+        mut resident: Resident,
+        report: &mut Report,
+    ) -> Result<Resident, Interruption> {
+        let tier = resident.tier();
+        report.start = Some(if tier == Tier::Gpu {
+            Start::Warm
+        } else {
+            Start::Cold
+        });
+        report.footprint = Some(resident.footprint);
+        resident.claim.renew();
+
+        let need = Need::new(task, resident.footprint);
+        self.shelf
+            .make_room(&need, resident.engine.resident_bytes())?;
+        (self.shelf.insist(&need, || Ok(resident.engine.wake()?)))?;
+        self.shelf.make_room_to_run(&need, &resident.engine)?;
+        report.loaded_from = Some(tier);
+        Ok(resident)
+    }
+
+    /// Nothing is evicted until the model is on disk and known to fit, so one that is misspelt,
+    /// unsupported or too large costs the others nothing.
+    fn load(
+        &mut self,
+        task: &Task,
+        commit: &Commit,
+        report: &mut Report,
+    ) -> Result<Resident, Interruption> {
+        let uri = &task.work.model;
+        let failed = |error| Interruption::from_model(uri, error);
+        report.start = Some(Start::Cold);
+        self.ledger.report(&task.id, report.clone());
+
+        let source = Cell::new(Some(Tier::Disk));
+        let on_download = |_: &str, _, _| source.set(None);
+        let fetched = self.store.fetch(uri, commit, &task.cancel, &on_download);
+        let mut fetched = fetched.map_err(failed)?;
+        let footprint = fetched.footprint(&self.device).map_err(failed)?;
+        report.footprint = Some(footprint);
+        task.cancel.check()?;
+
+        let room_bytes = self.shelf.room_if_emptied()?;
+        if !footprint.fits(room_bytes) {
+            return Err(too_large(uri, footprint, room_bytes));
+        }
+        let need = Need::new(task, footprint);
+        self.shelf.forget(uri);
+        self.shelf.make_room(&need, 0)?;
+        self.ledger.set_residency(self.shelf.list());
+        let engine = (self.shelf).insist(&need, || fetched.load(&self.device).map_err(failed))?;
+        self.shelf.make_room_to_run(&need, &engine)?;
+        report.loaded_from = source.get();
+        Ok(Resident {
+            engine,
+            uri: uri.clone(),
+            commit: commit.clone(),
+            resolved_at: Instant::now(),
+            footprint,
+            claim: fetched.into_claim(),
+        })
+    }
+}
+
+fn too_large(uri: &ModelUri, footprint: Footprint, room_bytes: u64) -> Interruption {
+    const MIB: u64 = 1 << 20;
+    let least = footprint.least_bytes().div_ceil(MIB);
+    let weights = footprint.weight_bytes / MIB;
+    Interruption::OutOfMemory(format!(
+        "{uri} needs {least} MiB ({weights} MiB of weights, and {} MiB of buffers and KV cache), \
+         and the worker has {} MiB with every other model evicted",
+        least - weights,
+        room_bytes / MIB,
+    ))
 }

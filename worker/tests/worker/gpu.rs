@@ -6,13 +6,12 @@ use std::process::Command;
 use serde_json::json;
 use warmset_core::{Reason, Report};
 use warmset_doubles::{cuda, library_dir};
-use warmset_test_models::{SeededLlama, Shape};
 
 use crate::plugin::{serve_command, start, work};
 use crate::scene::{Batch, Scene, TINY, completion};
 
-const OURS: &str = "GPU-0a0a0a0a-0a0a-0a0a-0a0a-0a0a0a0a0a0a";
-const OTHER: &str = "GPU-1b1b1b1b-1b1b-1b1b-1b1b-1b1b1b1b1b1b";
+pub const OURS: &str = "GPU-0a0a0a0a-0a0a-0a0a-0a0a-0a0a0a0a0a0a";
+pub const OTHER: &str = "GPU-1b1b1b1b-1b1b-1b1b-1b1b-1b1b1b1b1b1b";
 
 /// One short request, since emulated kernels are slow.
 fn batch_with_gpus(scene: &Scene, visible: &str, device: &str) -> Batch {
@@ -22,7 +21,7 @@ fn batch_with_gpus(scene: &Scene, visible: &str, device: &str) -> Batch {
         .env(cuda::VISIBLE_DEVICES, visible)
 }
 
-fn serve_with_gpus(scene: &Scene, visible: &str) -> Command {
+pub fn serve_with_gpus(scene: &Scene, visible: &str) -> Command {
     let mut command = serve_command(scene, OURS);
     command
         .env("LD_LIBRARY_PATH", library_dir())
@@ -78,30 +77,6 @@ fn a_worker_whose_gpu_is_not_in_its_container_says_so_in_its_task_and_exits() {
         "{failure}"
     );
     assert_eq!(worker.exit_status().code(), Some(1));
-}
-
-#[test]
-fn a_worker_survives_a_model_that_does_not_fit() {
-    let scene = Scene::new();
-    scene.publish(
-        "large",
-        &SeededLlama::new(Shape {
-            intermediate: 32_768,
-            ..Shape::TINY
-        }),
-    );
-    let mut command = serve_with_gpus(&scene, &format!("{OTHER},{OURS}"));
-    let (_worker, mut plugin) = start(
-        &scene,
-        command.env(cuda::MEMORY_BYTES, (64 << 20).to_string()),
-    );
-
-    let failure = plugin
-        .run("large", work("hf://test/large", &["hello"]))
-        .failure
-        .unwrap();
-    assert_eq!(failure.reason, Reason::CudaOutOfMemory, "{failure}");
-    assert_eq!(plugin.run("tiny", work(TINY, &["hello"])).verdict(), Ok(()));
 }
 
 #[test]

@@ -7,5 +7,6 @@ mod gpu;
 mod hub;
 mod plugin;
 mod reference;
+mod residency;
 mod scene;
 mod serve;

@@ -55,6 +55,8 @@ pub struct Plugin {
     pub held: Vec<String>,
     /// The latest that the worker reported.
     pub residency: Vec<ResidentModel>,
+    /// What each assignment says.
+    pub max_resident_models: u32,
 }
 
 impl Plugin {
@@ -75,6 +77,7 @@ impl Plugin {
             stream,
             held,
             residency: Vec::new(),
+            max_resident_models: 3,
         };
         plugin.send(&ToWorker::Welcome { protocol: PROTOCOL });
         plugin
@@ -84,6 +87,7 @@ impl Plugin {
         self.send(&ToWorker::Assign {
             task: TaskId(task.into()),
             work,
+            max_resident_models: self.max_resident_models,
         });
     }
 

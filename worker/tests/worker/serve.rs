@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use rustix::process::Signal;
 use serde_json::json;
-use warmset_core::limits::MAX_PROMPTS;
+use warmset_core::limits::{MAX_PROMPTS, MAX_QUEUED_TASKS};
 use warmset_core::{FinishReason, Reason, Report, Requests, Stage, Start, Work};
 use warmset_test_hub::Fault;
 use warmset_test_models::SeededLlama;
@@ -86,6 +86,7 @@ fn warm_tasks_spare_the_hub_and_still_notice_a_push() {
     });
     assert_eq!(new.start, Some(Start::Cold));
     assert_ne!(new.results, old.results);
+    assert_eq!(plugin.residency.len(), 1);
     assert_eq!(plugin.residency[0].revision, new.model.unwrap().revision);
     assert!(tasks > 1 && scene.requests_to("/revision/").len() == 2);
 }
@@ -119,6 +120,7 @@ fn a_model_that_cannot_be_had_gives_its_reason_and_evicts_nothing() {
             failure.message.contains(&uri) && failure.message.contains(cause),
             "{failure}"
         );
+        assert!(!failure.message.contains("HF_"), "{failure}");
     }
     assert_eq!(
         plugin.run("last", work(TINY, &["hello"])).start,
@@ -143,8 +145,47 @@ fn weights_that_are_cut_off_at_the_hub_fail_the_task_and_not_the_worker() {
         .unwrap();
     assert_eq!(failure.reason, Reason::CorruptModel);
     assert!(failure.message.contains("model.safetensors"), "{failure}");
-    assert_eq!(plugin.residency, []);
-    assert_eq!(plugin.run("last", work(TINY, &["hello"])).verdict(), Ok(()));
+    let last = plugin.run("last", work(TINY, &["hello"]));
+    assert_eq!((last.verdict(), last.start), (Ok(()), Some(Start::Warm)));
+}
+
+#[test]
+fn a_model_with_no_tokenizer_costs_no_weights() {
+    let scene = Scene::new();
+    fs::remove_file(scene.path("hub/test/tiny/tokenizer.json")).unwrap();
+    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
+    assert_eq!(failure.reason, Reason::UnsupportedModel);
+    assert!(failure.message.contains("tokenizer.json"), "{failure}");
+    assert!(scene.weight_downloads().is_empty());
+}
+
+#[test]
+fn a_task_is_reported_while_the_hub_keeps_it_waiting() {
+    let scene = Scene::new();
+    (scene.hub).inject("/revision/", Fault::RateLimit { seconds: 300 }, 1);
+    let (_worker, mut plugin) = start_on_cpu(&scene);
+    plugin.assign("task", work(TINY, &["hello"]));
+    let first = plugin.wait_for("task", |_| true);
+    assert_eq!((first.stage, first.start), (Stage::Loading, None));
+}
+
+#[test]
+fn a_task_past_the_queues_bound_is_refused_and_the_rest_keep_their_turn() {
+    let scene = Scene::new();
+    let (_worker, mut plugin) = start_on_cpu(&scene);
+    plugin.assign("0", endless());
+    for task in 1..MAX_QUEUED_TASKS {
+        plugin.assign(&task.to_string(), work(TINY, &["hello"]));
+    }
+    let failure = plugin.run("extra", work(TINY, &["hello"])).failure.unwrap();
+    assert_eq!(failure.reason, Reason::WorkerBusy);
+
+    plugin.cancel("0");
+    for task in 1..MAX_QUEUED_TASKS {
+        let report = plugin.wait_for(&task.to_string(), Report::is_finished);
+        assert_eq!(report.verdict(), Ok(()));
+    }
 }
 
 #[test]

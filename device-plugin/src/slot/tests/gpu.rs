@@ -1,8 +1,8 @@
 use warmset_core::ResidentModel;
-use warmset_core::limits::MAX_RESIDENT_MODELS;
+use warmset_core::limits::{MAX_COUNT, MAX_MODELS_IN_MEMORY, MAX_RESIDENT_MODELS};
 
 use super::*;
-use crate::fixtures::card;
+use crate::fixtures::{cached, card, parked};
 use crate::nvml::Card;
 use crate::slot::state::{GPU_WRITE_INTERVAL, RECONNECT_GRACE};
 
@@ -108,16 +108,83 @@ fn a_workers_list_of_models_is_bounded() {
     let model = ResidentModel {
         revision: "\x1b\né".repeat(100) + &"a".repeat(1000),
         bytes: u64::MAX,
+        namespace: Some("rival".to_owned()),
         ..resident("model")
     };
-    let models = vec![model; 1000];
+    let mut models = vec![model; 1000];
+    models[0] = cached("rival", "invented");
     rig.state.heard(ToPlugin::Residency { models });
     rig.step();
 
     let stored = &rig.gpu_status().resident_models;
-    assert_eq!(stored.len(), MAX_RESIDENT_MODELS);
+    assert_eq!(stored.len(), MAX_MODELS_IN_MEMORY);
+    assert!(stored.iter().all(|model| model.namespace.is_none()));
     assert_eq!(stored[0].revision, "a".repeat(128));
-    assert_eq!(i64::try_from(stored[0].bytes), Ok(i64::MAX));
+    assert_eq!(stored[0].bytes, MAX_COUNT);
+}
+
+#[test]
+fn each_model_is_listed_in_its_quickest_tier_and_the_disk_outlasts_the_worker() {
+    let mut rig = Rig::warm(Occupant::Cpu);
+    let disk = [
+        cached("rival", "model"),
+        cached("team", "a"),
+        cached("team", "model"),
+    ];
+    rig.world.cached = disk.clone().into();
+    rig.watch();
+    let models = vec![parked("a"), resident("model")];
+    rig.state.heard(ToPlugin::Residency { models });
+    rig.step();
+    let listed = [resident("model"), parked("a"), cached("rival", "model")];
+    assert_eq!(rig.gpu_status().resident_models, listed);
+
+    rig.lease(None);
+    rig.step();
+    assert_eq!(rig.gpu_status().resident_models, disk);
+}
+
+#[test]
+fn neither_the_use_of_cached_models_nor_a_restart_costs_a_write() {
+    let mut rig = Rig::warm(Occupant::Cpu);
+    rig.world.cached = [cached("team", "a"), cached("team", "b")].into();
+    rig.watch();
+    assert_eq!(rig.wait(A_WHILE), ["gpu Idle"]);
+
+    rig.world.cached = [cached("team", "b"), cached("team", "a")].into();
+    rig.restart();
+    assert_eq!(rig.wait(RECONNECT_GRACE / 2), NOTHING);
+}
+
+#[test]
+fn a_full_disk_does_not_crowd_out_the_workers_models() {
+    let mut rig = Rig::warm(Occupant::Cpu);
+    let names = (0..MAX_RESIDENT_MODELS).map(|number| number.to_string());
+    rig.world.cached = names.map(|name| cached("rival", &name)).collect();
+    rig.watch();
+    rig.step();
+    let stored = &rig.gpu_status().resident_models;
+    assert_eq!(
+        (stored.len(), &stored[0]),
+        (MAX_RESIDENT_MODELS, &resident("model"))
+    );
+}
+
+#[test]
+fn a_new_limit_on_resident_models_reaches_the_status_and_a_running_worker() {
+    let mut rig = Rig::warm(Occupant::Cpu);
+    rig.world.max_resident_models = 7;
+    rig.create_task("team", "task");
+    let messages = rig.state.next_messages(rig.now);
+    assert!(matches!(
+        messages[..],
+        [ToWorker::Assign {
+            max_resident_models: 7,
+            ..
+        }]
+    ));
+    rig.step();
+    assert_eq!(rig.gpu_status().max_resident_models, Some(7));
 }
 
 #[test]

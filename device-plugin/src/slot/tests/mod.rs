@@ -39,6 +39,8 @@ impl Rig {
             is_registered: true,
             gpu: None,
             tasks: Vec::new(),
+            cached: Arc::default(),
+            max_resident_models: 3,
         };
         let now = Instant::now();
         Self {
@@ -90,6 +92,7 @@ impl Rig {
             gpus: vec![Gpu::name_for("node", 0)],
             worker: holder(namespace).pod,
             why: String::new(),
+            tolerations: Vec::new(),
             work: Work {
                 model: resident("model").uri,
                 evict: Vec::new(),

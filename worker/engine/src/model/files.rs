@@ -13,7 +13,7 @@ pub const CONFIG_FILE: &str = "config.json";
 pub const WEIGHT_INDEX_FILE: &str = "model.safetensors.index.json";
 pub const SINGLE_WEIGHT_FILE: &str = "model.safetensors";
 
-pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 pub(crate) const GENERATION_CONFIG_FILE: &str = "generation_config.json";

@@ -1,0 +1,183 @@
+//! Real folders, with the test in the part of the workers and of the API server.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use futures::channel::mpsc;
+use rustix::fs::{CWD, Mode};
+use tempfile::TempDir;
+use warmset_core::limits::MAX_RESIDENT_MODELS;
+
+use super::*;
+use crate::fixtures::state_dir;
+
+const MODEL_BYTES: u64 = 1000;
+
+struct Rig {
+    disk: Disk,
+    uses: u64,
+    folder: TempDir,
+}
+
+impl Rig {
+    fn with_room_for(models: u64) -> Self {
+        let (folder, state_dir) = state_dir();
+        let disk = Disk {
+            state_dir,
+            budget_bytes: models * MODEL_BYTES,
+        };
+        Self {
+            disk,
+            uses: 0,
+            folder,
+        }
+    }
+
+    /// `tenant` is `namespace.uid`.
+    fn cache(&self, tenant: &str) -> PathBuf {
+        let tenant = Tenant::from_folder_name(tenant).unwrap();
+        self.disk.state_dir.prepare_cache(&tenant).unwrap()
+    }
+
+    /// Leaves a model as a worker would, used later than any before it.
+    fn fetch(&mut self, tenant: &str, name: &str) -> PathBuf {
+        let repository = self.cache(tenant).join("v1/org").join(name);
+        for part in ["blobs", "refs"] {
+            fs::create_dir_all(repository.join(part)).unwrap();
+        }
+        fs::write(repository.join("refs/main"), "abc").unwrap();
+        let weights = File::create(repository.join("blobs/weights")).unwrap();
+        weights.set_len(MODEL_BYTES - 3).unwrap();
+        self.uses += 1;
+        let used = SystemTime::UNIX_EPOCH + Duration::from_secs(self.uses);
+        File::open(&repository).unwrap().set_modified(used).unwrap();
+        repository
+    }
+
+    fn trim(&self) -> Vec<String> {
+        names(&self.disk.trim().models)
+    }
+}
+
+fn names(models: &[ResidentModel]) -> Vec<String> {
+    let name = |model: &ResidentModel| {
+        format!("{}/{}", model.namespace.as_ref().unwrap(), model.uri.name())
+    };
+    models.iter().map(name).collect()
+}
+
+#[test]
+fn the_least_recently_used_go_first_whoever_owns_them() {
+    let mut rig = Rig::with_room_for(2);
+    rig.fetch("team.1", "a");
+    let oldest = rig.fetch("rival.2", "a");
+    assert_eq!(rig.trim(), ["rival/a", "team/a"]);
+
+    rig.fetch("team.1", "a");
+    rig.fetch("team.1", "b");
+    assert_eq!(rig.trim(), ["team/b", "team/a"]);
+    assert!(!oldest.exists() && !rig.disk.state_dir.trash().exists());
+}
+
+#[test]
+fn a_claimed_model_stays_until_it_is_let_go() {
+    let mut rig = Rig::with_room_for(0);
+    let claim = File::open(rig.fetch("team.1", "claimed")).unwrap();
+    claim.lock_shared().unwrap();
+    rig.fetch("team.1", "newer");
+    assert_eq!(rig.trim(), ["team/claimed"]);
+    assert_eq!(rig.disk.trim().excess_bytes, MODEL_BYTES);
+
+    claim.unlock().unwrap();
+    assert!(rig.trim().is_empty());
+}
+
+#[test]
+fn half_a_download_takes_its_share_but_is_not_listed() {
+    let mut rig = Rig::with_room_for(2);
+    rig.fetch("team.1", "a");
+    rig.fetch("team.1", "b");
+    fs::remove_file(rig.fetch("team.1", "half").join("refs/main")).unwrap();
+    assert_eq!(rig.trim(), ["team/b"]);
+}
+
+#[test]
+fn only_the_most_recently_used_are_listed() {
+    let mut rig = Rig::with_room_for(1000);
+    for number in 0..=MAX_RESIDENT_MODELS {
+        rig.fetch("team.1", &number.to_string());
+    }
+    let listed = rig.trim();
+    assert_eq!(listed.len(), MAX_RESIDENT_MODELS);
+    assert!(!listed.contains(&"team/0".to_owned()));
+}
+
+#[test]
+fn no_link_is_followed_to_read_to_measure_or_to_remove() {
+    let mut rig = Rig::with_room_for(2);
+    let outside = rig.folder.path().join("outside");
+    let kept = outside.join("org/model/refs/main");
+    fs::create_dir_all(kept.parent().unwrap()).unwrap();
+    fs::write(&kept, "f".repeat(9000)).unwrap();
+
+    let repository = rig.fetch("team.1", "a");
+    let cache = rig.cache("team.1");
+    symlink(&outside, rig.cache("rival.2").join("v1")).unwrap();
+    symlink(outside.join("org"), cache.join("v1/linked")).unwrap();
+    symlink(outside.join("org/model"), cache.join("v1/org/linked")).unwrap();
+    symlink(&outside, repository.join("blobs/linked")).unwrap();
+    symlink(&kept, repository.join("refs/linked")).unwrap();
+    rustix::fs::mkfifoat(CWD, repository.join("refs/pipe"), Mode::RWXU).unwrap();
+    assert_eq!(rig.trim(), ["team/a"]);
+
+    rig.disk.budget_bytes = 0;
+    assert!(rig.trim().is_empty());
+    for tenant in rig.disk.tenants() {
+        rig.disk.clear(&tenant).unwrap();
+    }
+    assert!(kept.exists() && !cache.exists());
+}
+
+/// The UID of each namespace. `None` while the API server is away.
+type Api = Arc<Mutex<Option<BTreeMap<&'static str, &'static str>>>>;
+
+impl Namespaces for Api {
+    async fn uid(&self, name: &str) -> anyhow::Result<Option<String>> {
+        let namespaces = self.lock().unwrap().clone().context("connection refused")?;
+        Ok(namespaces.get(name).map(|&uid| uid.to_owned()))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cache_goes_once_the_api_server_says_that_its_namespace_has() {
+    let mut rig = Rig::with_room_for(9);
+    rig.fetch("gone.1", "a");
+    rig.fetch("reborn.2", "former");
+    rig.fetch("reborn.3", "present");
+    rig.fetch("team.4", "a");
+    let api = Api::default();
+    let (keeper, cached) = Keeper::start(rig.disk.clone(), api.clone()).await;
+    let (doubts, stream) = mpsc::unbounded();
+    tokio::spawn(keeper.run(stream));
+    let listed_later = async || {
+        sleep(3 * SURVEY_INTERVAL).await;
+        names(&cached.models.borrow())
+    };
+
+    doubts.unbounded_send(Doubt::All).unwrap();
+    assert_eq!(listed_later().await.len(), 4);
+    *api.lock().unwrap() = Some([("reborn", "3"), ("team", "4")].into());
+    assert_eq!(listed_later().await, ["team/a", "reborn/present"]);
+
+    *api.lock().unwrap() = Some([("reborn", "3")].into());
+    doubts
+        .unbounded_send(Doubt::Deleted("team".into()))
+        .unwrap();
+    assert_eq!(listed_later().await, ["reborn/present"]);
+    assert_eq!(rig.disk.tenants().len(), 1);
+}

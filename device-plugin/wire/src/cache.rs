@@ -1,0 +1,48 @@
+//! What the plugin relies on in a namespace's cache. The rest of its layout is the worker's own.
+//!
+//! ```text
+//! <cache>/v1/<org>/<name>/                  a repository: the plugin removes it whole or not at all
+//! <cache>/v1/<org>/<name>/refs/<revision>   holds the commit of a revision that was fetched whole
+//! ```
+//!
+//! A worker holds a shared `flock` on a repository's folder while it fetches the model or has it in
+//! memory, and sets the folder's modification time at each use. The plugin moves a folder away only
+//! under an exclusive lock, so a worker that has got its lock checks that the folder is still there.
+
+use warmset_core::ModelUri;
+
+/// The folder that holds the repositories, named for the version of this layout.
+pub const MODELS_FOLDER: &str = "v1";
+
+/// The folder in a repository that has a file for each revision.
+pub const REFERENCES_FOLDER: &str = "refs";
+
+/// The name of a revision's file. No revision holds a '+', so two never share one.
+pub fn reference_name(revision: &str) -> String {
+    revision.replace('/', "+")
+}
+
+/// The model that a revision's file stands for, if these are names that a worker gives.
+pub fn referenced_model(org: &str, name: &str, reference_name: &str) -> Option<ModelUri> {
+    let plain: ModelUri = format!("hf://{org}/{name}").parse().ok()?;
+    if plain.revision() == reference_name {
+        return Some(plain);
+    }
+    let revision = reference_name.replace('+', "/");
+    format!("{plain}@{revision}").parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revisions_file_names_its_model() {
+        for uri in ["hf://a/b", "hf://a/b@v1", "hf://a/b@refs/pr/1"] {
+            let uri: ModelUri = uri.parse().unwrap();
+            let file = reference_name(uri.revision());
+            assert_eq!(referenced_model("a", "b", &file), Some(uri));
+        }
+        assert_eq!(referenced_model("a", "b", ".tmp1234"), None);
+    }
+}
