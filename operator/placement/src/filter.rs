@@ -2,30 +2,41 @@
 
 use std::fmt;
 
-use crate::{Gpu, NodeState, Worker};
+use warmset_core::Placement;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use crate::{Gpu, Node, NodeState, Taint, Worker};
+
+/// In the order of the checks, so that a GPU counts under its longest-lasting cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
-    Busy,
-    WorkerStopping,
+    NotPinned,
+    NodeNotSelected,
     Unhealthy,
     Unschedulable,
     NodeNotReady,
     NodeCordoned,
     NodeTainted,
     PluginNotReady,
+    NodeFull,
+    TooSmall,
+    WorkerStopping,
+    Busy,
 }
 
 impl Obstacle {
-    const ALL: [Self; 8] = [
-        Self::Busy,
-        Self::WorkerStopping,
+    pub const ALL: [Self; 12] = [
+        Self::NotPinned,
+        Self::NodeNotSelected,
         Self::Unhealthy,
         Self::Unschedulable,
         Self::NodeNotReady,
         Self::NodeCordoned,
         Self::NodeTainted,
         Self::PluginNotReady,
+        Self::NodeFull,
+        Self::TooSmall,
+        Self::WorkerStopping,
+        Self::Busy,
     ];
 }
 
@@ -33,55 +44,93 @@ impl Obstacle {
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Busy => "busy",
-            Self::WorkerStopping => "waiting for a worker to stop",
+            Self::NotPinned => "not in placement.gpus",
+            Self::NodeNotSelected => "on a node that placement.nodeSelector does not match",
             Self::Unhealthy => "unhealthy",
             Self::Unschedulable => "marked unschedulable",
             Self::NodeNotReady => "on a node that is not ready",
             Self::NodeCordoned => "on a cordoned node",
-            Self::NodeTainted => "on a node with a taint that workers do not tolerate",
+            Self::NodeTainted => "on a node with a taint that the job does not tolerate",
             Self::PluginNotReady => "on a node whose device plugin is not ready",
+            Self::NodeFull => "on a node with no room for a worker",
+            Self::TooSmall => "too small for the model",
+            Self::WorkerStopping => "waiting for a worker to stop",
+            Self::Busy => "busy",
         })
     }
 }
 
 impl Gpu<'_> {
-    /// Why the GPU would take no work even if it were idle.
-    pub fn out_of_service(&self) -> Option<Obstacle> {
-        match self.node {
+    /// Why the GPU would take no job at all, even if it were idle.
+    pub fn out_of_service(&self, node: &Node) -> Option<Obstacle> {
+        match node.state {
             _ if !self.healthy => Some(Obstacle::Unhealthy),
             _ if !self.schedulable => Some(Obstacle::Unschedulable),
             NodeState::NotReady => Some(Obstacle::NodeNotReady),
             NodeState::Cordoned => Some(Obstacle::NodeCordoned),
-            NodeState::Tainted => Some(Obstacle::NodeTainted),
-            NodeState::PluginNotReady => Some(Obstacle::PluginNotReady),
-            NodeState::Ready => None,
+            NodeState::Ready => (!self.offered).then_some(Obstacle::PluginNotReady),
         }
     }
 
-    /// What keeps every job off the GPU. The longest-lasting cause is the one worth telling.
-    pub(crate) fn obstacle(&self) -> Option<Obstacle> {
-        self.out_of_service()
-            .or(self.busy_for.map(|_| Obstacle::Busy))
-            .or((self.worker == Worker::Stopping).then_some(Obstacle::WorkerStopping))
+    /// What keeps jobs off the GPU, whatever their model, given what keeps them off its node.
+    pub(crate) fn obstacle(&self, node: &Node, refusal: Option<Obstacle>) -> Option<Obstacle> {
+        let needs_room = self.worker == Worker::None && self.tasks.is_empty();
+        let full = (needs_room && node.room == 0).then_some(Obstacle::NodeFull);
+        match (refusal, self.out_of_service(node).or(full)) {
+            (Some(first), Some(second)) => Some(first.min(second)),
+            (first, second) => first.or(second),
+        }
+    }
+
+    pub(crate) fn usable_bytes(&self) -> u64 {
+        self.memory.map_or(u64::MAX, |memory| memory.usable_bytes)
+    }
+}
+
+impl Node<'_> {
+    /// Why the node's labels or taints keep off a job with this placement.
+    pub(crate) fn refusal(&self, placement: Option<&Placement>) -> Option<Obstacle> {
+        let has = |(key, value)| self.labels.and_then(|labels| labels.get(key)) == Some(value);
+        let tolerated = |&Taint { key, value, effect }| {
+            placement.is_some_and(|p| {
+                p.tolerations
+                    .iter()
+                    .any(|t| t.tolerates(key, value, effect))
+            })
+        };
+        if placement.is_some_and(|placement| !placement.node_selector.iter().all(has)) {
+            Some(Obstacle::NodeNotSelected)
+        } else {
+            (!self.taints.iter().all(tolerated)).then_some(Obstacle::NodeTainted)
+        }
     }
 }
 
 /// How many GPUs each obstacle ruled out. Each GPU counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally([usize; Obstacle::ALL.len()]);
+pub struct Tally {
+    counts: [usize; Obstacle::ALL.len()],
+    pub(crate) shortfall: Option<Shortfall>,
+}
+
+/// By how much a model is too large for every GPU that its job may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shortfall {
+    pub needed_bytes: u64,
+    pub largest_bytes: u64,
+}
 
 impl Tally {
-    pub(crate) fn add(&mut self, obstacle: Obstacle) {
-        self.0[obstacle as usize] += 1;
+    pub(crate) fn add(&mut self, obstacle: Obstacle, gpus: usize) {
+        self.counts[obstacle as usize] += gpus;
     }
 
     pub fn count(&self, obstacle: Obstacle) -> usize {
-        self.0[obstacle as usize]
+        self.counts[obstacle as usize]
     }
 
     pub fn total(&self) -> usize {
-        self.0.iter().sum()
+        self.counts.iter().sum()
     }
 
     /// Whether some GPU will come free with nobody's help.
@@ -92,12 +141,20 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MIB: u64 = 1 << 20;
         write!(f, "0 of {} GPUs can take the job", self.total())?;
         let mut separator = ':';
-        for obstacle in Obstacle::ALL.into_iter().filter(|&o| self.count(o) > 0) {
+        for obstacle in (Obstacle::ALL.into_iter().rev()).filter(|&o| self.count(o) > 0) {
             write!(f, "{separator} {} {obstacle}", self.count(obstacle))?;
             separator = ',';
         }
-        Ok(())
+        self.shortfall.iter().try_for_each(|shortfall| {
+            write!(
+                f,
+                "; the model needs {} MiB, and the largest has {} MiB",
+                shortfall.needed_bytes.div_ceil(MIB),
+                shortfall.largest_bytes / MIB
+            )
+        })
     }
 }

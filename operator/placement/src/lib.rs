@@ -1,22 +1,37 @@
-//! The planner: a pure function from a snapshot and a time to decisions, each with its reason.
+//! The planner: a pure function from a snapshot, what has been learnt and a time to decisions, each
+//! with its reason. The [`simulator`] replays a trace through the same code.
 //!
-//! It has no clock, no I/O and no Kubernetes types. For each waiting job, [`plan`] goes through
-//! three steps, a module each:
+//! It has no clock, no I/O and no Kubernetes types. For each waiting job, [`plan`] asks
 //!
-//! 1. `queue` says whose turn it is;
-//! 2. `filter` rules GPUs out, and counts them by reason;
-//! 3. `policy` picks one of the rest.
+//! 1. `queue` whose turn it is;
+//! 2. `reach` which GPUs the job may use, with the rest counted by `filter`'s reasons;
+//! 3. `fastest` or `policy` which of those it gets.
 //!
-//! Setting out takes O(GPUs + jobs × log jobs). After that a placement looks once at each free GPU,
-//! and a job that must wait looks at none.
+//! Setting out takes O(n log n) in GPUs and jobs. After that a job that must wait looks at no GPU,
+//! `Fastest` prices a few dozen, and the other policies look once at each.
 
+#![expect(
+    clippy::cast_precision_loss,
+    reason = "counts and sizes become floats only to make estimates"
+)]
+
+mod decision;
+mod fastest;
 mod filter;
+mod fleet;
+mod learner;
 mod planner;
 mod policy;
 mod queue;
+mod reach;
+pub mod simulator;
 mod snapshot;
 
+pub use decision::{Assignment, Decision, LoadAhead, Outcome, Wait, Warmth, Why};
 pub use filter::{Obstacle, Tally};
-pub use planner::{Decision, Outcome, plan};
-pub use policy::Warmth;
-pub use snapshot::{Gpu, Job, NodeState, Snapshot, Time, Worker};
+pub use learner::{Learner, Observation};
+pub use planner::{Plan, REPLAN_AFTER, plan};
+pub use policy::{Expression, ExpressionError};
+pub use snapshot::{
+    Gpu, Job, Memory, Node, NodeState, Resident, Snapshot, Taint, Task, Time, Worker,
+};

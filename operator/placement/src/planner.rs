@@ -1,73 +1,149 @@
 //! Puts queue, filter and policy together.
 
+use warmset_core::Policy;
+
+use crate::fastest::{Choice, Forecast};
+use crate::fleet::{Fleet, Slot};
+use crate::learner::weight_bytes;
+use crate::policy::Policies;
 use crate::queue::Queue;
-use crate::{Job, Obstacle, Snapshot, Tally, Time, Warmth, policy};
+use crate::reach::Reaches;
+use crate::{
+    Assignment, Decision, Job, Learner, LoadAhead, Outcome, Snapshot, Time, Wait, Warmth, Why,
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Decision {
-    /// An index into the snapshot's jobs.
-    pub job: usize,
-    pub outcome: Outcome,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// The job gets the GPU at this index in the snapshot.
-    Place { gpu: usize, why: Warmth },
-    /// No GPU can take the job.
-    Wait(Tally),
-    /// The job's back-off has not ended.
-    BackOff,
-}
+/// While a job has [`Wait::Sooner`], plan again at least this often: a task that overruns changes
+/// the answer, and no event says so.
+pub const REPLAN_AFTER: Time = Time::from_secs(1);
 
 /// One decision for each job, in the order of their turns.
 ///
 /// Each takes those before it as carried out and is made only when asked for, so a caller may stop
 /// at any point and pays only for what it used.
-pub fn plan(snapshot: &Snapshot, now: Time) -> impl Iterator<Item = Decision> {
-    let mut queue = Queue::new(snapshot);
-    let mut fleet = Fleet::new(snapshot);
-    std::iter::from_fn(move || {
-        let job = queue.peek()?;
-        let outcome = fleet.offer(&snapshot.jobs[job], now);
-        queue.advance(matches!(outcome, Outcome::Place { .. }).then_some(now));
-        Some(Decision { job, outcome })
-    })
+pub fn plan<'a>(snapshot: &'a Snapshot<'a>, learner: &'a Learner, now: Time) -> Plan<'a> {
+    Plan {
+        snapshot,
+        learner,
+        now,
+        queue: Queue::new(snapshot),
+        fleet: Fleet::new(snapshot),
+        reaches: Reaches::new(snapshot),
+        policies: Policies::new(snapshot, now),
+        forecast: None,
+    }
 }
 
-/// The GPUs, as the decisions so far have left them.
-struct Fleet<'a> {
+pub struct Plan<'a> {
     snapshot: &'a Snapshot<'a>,
-    free: Vec<usize>,
-    ruled_out: Tally,
+    learner: &'a Learner,
+    now: Time,
+    queue: Queue,
+    fleet: Fleet<'a>,
+    reaches: Reaches<'a>,
+    policies: Policies,
+    /// Made only once there is an idle GPU to use it on.
+    forecast: Option<Forecast<'a>>,
 }
 
-impl<'a> Fleet<'a> {
-    fn new(snapshot: &'a Snapshot<'a>) -> Self {
-        let (mut free, mut ruled_out) = (Vec::new(), Tally::default());
-        for (index, gpu) in snapshot.gpus.iter().enumerate() {
-            match gpu.obstacle() {
-                Some(obstacle) => ruled_out.add(obstacle),
-                None => free.push(index),
-            }
+impl<'a> Iterator for Plan<'a> {
+    type Item = Decision<'a>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let job = self.queue.peek()?;
+        let outcome = self.decide(&self.snapshot.jobs[job]);
+        (self.queue).advance(matches!(outcome, Outcome::Place(_)).then_some(self.now));
+        Some(Decision { job, outcome })
+    }
+}
+
+impl<'a> Plan<'a> {
+    /// What the GPUs that no job took should load. There is none until every job has had its turn.
+    pub fn loads_ahead(self) -> Vec<LoadAhead<'a>> {
+        let (fleet, learner, now) = (&self.fleet, self.learner, self.now);
+        if self.queue.peek().is_some()
+            || !learner.expects_jobs(now)
+            || !fleet.slots.iter().any(Slot::is_idle)
+        {
+            return Vec::new();
         }
-        Self {
-            snapshot,
-            free,
-            ruled_out,
-        }
+        (self.forecast)
+            .unwrap_or_else(|| Forecast::new(self.snapshot, learner, now))
+            .loads_ahead(fleet)
     }
 
-    fn offer(&mut self, job: &Job, now: Time) -> Outcome {
+    fn decide(&mut self, job: &'a Job<'a>) -> Outcome<'a> {
+        let (snapshot, learner, now) = (self.snapshot, self.learner, self.now);
         if now < job.not_before {
             return Outcome::BackOff;
         }
-        let candidates = self.free.iter().map(|&index| &self.snapshot.gpus[index]);
-        let Some((position, why)) = policy::choose(job, candidates) else {
-            return Outcome::Wait(self.ruled_out);
+        let reach = self.reaches.of(job.placement);
+        if let Some(pin) = job.placement.and_then(|placement| placement.gpus.first())
+            && !reach.names_a_gpu()
+        {
+            let gpus = &snapshot.gpus;
+            return Outcome::Wait(Wait::UnknownGpu { pin, gpus });
+        }
+        let known = learner.known(job.namespace, job.model);
+        let footprint = known.and_then(|known| known.footprint.as_ref());
+        let fitting = reach.fitting(snapshot, footprint);
+        let unsearched = &reach.gpus[reach.exhausted.min(fitting)..fitting];
+
+        let slots = &mut self.fleet.slots;
+        let has_candidate = unsearched.iter().any(|&gpu| match job.policy {
+            Policy::Fastest => slots[gpu].is_idle(),
+            _ => slots[gpu].accepts(job),
+        });
+        if !has_candidate {
+            for &gpu in unsearched {
+                slots[gpu].awaited = true;
+            }
+            reach.exhausted = reach.exhausted.max(fitting);
+            return Outcome::Wait(Wait::RuledOut(reach.tally(snapshot, footprint)));
+        }
+
+        let (gpu, why, evict) = if job.policy == Policy::Fastest {
+            let forecast =
+                (self.forecast).get_or_insert_with(|| Forecast::new(snapshot, learner, now));
+            match forecast.choose(&self.fleet, job, &reach.gpus[..fitting]) {
+                Choice::Take { gpu, why, evict } => (gpu, why, evict),
+                Choice::Await { gpu } => {
+                    self.fleet.await_gpu(job, gpu);
+                    let gpu = snapshot.gpus[gpu].name;
+                    return Outcome::Wait(Wait::Sooner { gpu });
+                }
+            }
+        } else {
+            let model = (job.namespace, job.model);
+            let stays_warm = job.policy == Policy::Residency && job.failed_on.is_empty();
+            let behind = |gpu: usize| {
+                Outcome::Wait(Wait::Behind {
+                    gpu: snapshot.gpus[gpu].name,
+                })
+            };
+            if let Some(&gpu) = reach.behind.get(&model).filter(|_| stays_warm) {
+                return behind(gpu);
+            }
+            let (gpu, why) = match self.policies.choose(&self.fleet, job, known, unsearched) {
+                Ok(choice) => choice,
+                Err(error) => return Outcome::Reject(error),
+            };
+            if stays_warm
+                && why == Why::MostHeadroom
+                && let Some(&gpu) = (reach.gpus[..fitting].iter())
+                    .find(|&&gpu| self.fleet.slots[gpu].warmth(job) == Warmth::Warm)
+            {
+                self.fleet.slots[gpu].awaited = true;
+                reach.behind.insert(model, gpu);
+                return behind(gpu);
+            }
+            (gpu, why, Vec::new())
         };
-        self.ruled_out.add(Obstacle::Busy);
-        let gpu = self.free.remove(position);
-        Outcome::Place { gpu, why }
+        let model_bytes = weight_bytes(known);
+        Outcome::Place(Assignment {
+            warmth: self.fleet.assign(job, gpu, model_bytes),
+            gpu,
+            why,
+            evict,
+        })
     }
 }

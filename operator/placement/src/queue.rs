@@ -4,7 +4,9 @@
 //! fewest GPUs busy, then the one served longest ago. Within a namespace the oldest job goes first.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap, VecDeque};
+use std::collections::{BinaryHeap, VecDeque};
+
+use foldhash::HashMap;
 
 use crate::{Snapshot, Time};
 
@@ -21,14 +23,16 @@ struct Line {
 
 impl Queue {
     pub fn new(snapshot: &Snapshot) -> Self {
-        let mut lines: HashMap<&str, Line> = HashMap::new();
+        let mut lines: HashMap<&str, Line> = HashMap::default();
         for (index, job) in snapshot.jobs.iter().enumerate() {
             let line = lines.entry(job.namespace).or_default();
             line.jobs.push_back((job.created, index));
         }
-        for namespace in snapshot.gpus.iter().filter_map(|gpu| gpu.busy_for) {
+        let running = snapshot.gpus.iter().filter_map(|gpu| gpu.tasks.first());
+        // A load ahead is no job's, so it does not count against its namespace.
+        for task in running.filter(|task| task.size > 0) {
             lines
-                .entry(namespace)
+                .entry(task.namespace)
                 .and_modify(|line| line.busy_gpus += 1);
         }
         let ranked = lines.into_iter().map(|(namespace, mut line)| {

@@ -1,31 +1,38 @@
-//! All that the planner knows.
+//! All that the planner knows of the present. Nothing here can hold a job's true run time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use warmset_core::ModelKey;
+use warmset_core::{ModelKey, Placement, Policy, Tier};
+
+use crate::Expression;
 
 /// The time since an epoch of the caller's choosing.
 pub type Time = std::time::Duration;
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot<'a> {
+    pub nodes: Vec<Node<'a>>,
     /// Of equally good GPUs, the first is chosen.
     pub gpus: Vec<Gpu<'a>>,
     /// The jobs that need a GPU. Of equally old ones, the first goes first.
     pub jobs: Vec<Job<'a>>,
     /// When each namespace was last given a GPU.
     pub last_served: HashMap<&'a str, Time>,
+    /// The GPU that was last chosen [in turn](crate::Why::InTurn).
+    pub last_in_turn: Option<&'a str>,
+    /// With the time, it decides the draws of `WeightedRandom`.
+    pub seed: u64,
 }
 
 #[derive(Clone, Debug)]
-pub struct Gpu<'a> {
+pub struct Node<'a> {
     pub name: &'a str,
-    pub healthy: bool,
-    pub schedulable: bool,
-    pub node: NodeState,
-    /// The namespace of the task assigned to it, whether or not that task has started.
-    pub busy_for: Option<&'a str>,
-    pub worker: Worker<'a>,
+    pub state: NodeState,
+    /// How many more workers it has the CPU and memory for.
+    pub room: usize,
+    pub labels: Option<&'a BTreeMap<String, String>>,
+    /// Those that keep pods away, less those that every worker tolerates.
+    pub taints: Vec<Taint<'a>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,34 +40,107 @@ pub enum NodeState {
     Ready,
     NotReady,
     Cordoned,
-    /// It has a taint that workers do not tolerate.
-    Tainted,
-    /// Its kubelet does not offer this GPU.
-    PluginNotReady,
 }
 
-/// The worker that holds a GPU.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Taint<'a> {
+    pub key: &'a str,
+    pub value: &'a str,
+    pub effect: &'a str,
+}
+
+#[derive(Clone, Debug)]
+pub struct Gpu<'a> {
+    pub name: &'a str,
+    /// An index into the snapshot's nodes.
+    pub node: usize,
+    pub product: &'a str,
+    /// Major and minor. A CPU slot has (0, 0).
+    pub compute_capability: (u32, u32),
+    /// `None` for a CPU slot, on which every model is taken to fit.
+    pub memory: Option<Memory>,
+    pub weight: u32,
+    pub healthy: bool,
+    pub schedulable: bool,
+    /// Whether its node's kubelet offers it.
+    pub offered: bool,
+    /// The most models that its worker keeps on the GPU.
+    pub max_models: usize,
+    /// The most tasks that its worker takes at once, the running one included.
+    pub max_tasks: usize,
+    /// The worker that it has, or that its tasks are about to give it.
+    pub worker: Worker<'a>,
+    /// The tasks assigned to it, started or not, in the order in which they run.
+    pub tasks: Vec<Task<'a>>,
+    /// What its worker holds, and what its node keeps on disk.
+    pub resident: Vec<Resident<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// The total, less what processes other than the worker use.
+    pub usable_bytes: u64,
+    pub free_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Worker<'a> {
     None,
     /// It can run its namespace's jobs.
     Usable {
         namespace: &'a str,
-        resident: Vec<ModelKey>,
     },
-    /// It was made with other settings, so any job replaces it.
+    /// It was made with other settings, so any job replaces it once it is idle.
     Outdated,
     /// It is on its way out, and nothing says how long that takes.
     Stopping,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Resident<'a> {
+    pub model: ModelKey,
+    pub tier: Tier,
+    pub bytes: u64,
+    /// Whose copy on disk it is. With none, it is the worker's.
+    pub namespace: Option<&'a str>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Task<'a> {
+    pub namespace: &'a str,
+    pub model: ModelKey,
+    /// As [`Job::size`]. It is zero for a load ahead.
+    pub size: u64,
+    /// When it was assigned or, if later, when the task before it ended.
+    pub since: Time,
+    /// Whether it has, or had, to load its model. Until a report says, whether the GPU lacks it.
+    pub cold: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Job<'a> {
     pub namespace: &'a str,
     pub model: &'a ModelKey,
+    /// How much it asks for, at least 1, in a unit that run time grows with: prompts × `maxTokens`.
+    pub size: u64,
     pub created: Time,
     /// The end of its back-off after a failed attempt.
     pub not_before: Time,
     /// The GPUs on which its earlier attempts failed.
     pub failed_on: Vec<&'a str>,
+    /// Its own, or else the cluster's default.
+    pub policy: Policy,
+    /// Its pins, node selector and tolerations.
+    pub placement: Option<&'a Placement>,
+    /// Its expression, compiled once by the caller.
+    pub expression: Option<&'a Expression>,
+}
+
+impl Job<'_> {
+    pub(crate) fn failures_on(&self, gpu: &Gpu) -> usize {
+        self.failed_on
+            .iter()
+            .filter(|&&name| name == gpu.name)
+            .count()
+    }
 }

@@ -2,62 +2,158 @@
 
 use std::sync::LazyLock;
 
-use warmset_core::{ModelKey, ModelUri};
-use warmset_placement::{Gpu, Job, NodeState, Snapshot, Time, Worker};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier};
+use warmset_placement::{
+    Gpu, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot, Task,
+    Time, Worker, plan,
+};
 
-pub const NOW: Time = Time::from_secs(1000);
+pub const NOW: Time = Time::from_secs(10_000);
+pub const GIB: u64 = 1 << 30;
 
-pub static LLAMA: LazyLock<ModelKey> = LazyLock::new(|| key("hf://org/llama"));
-pub static QWEN: LazyLock<ModelKey> = LazyLock::new(|| key("hf://org/qwen"));
+pub static LLAMA: LazyLock<ModelKey> = LazyLock::new(|| uri("llama").key());
+pub static QWEN: LazyLock<ModelKey> = LazyLock::new(|| uri("qwen").key());
+pub static PHI: LazyLock<ModelKey> = LazyLock::new(|| uri("phi").key());
 
-fn key(uri: &str) -> ModelKey {
-    uri.parse::<ModelUri>().unwrap().key()
+pub fn uri(name: &str) -> ModelUri {
+    format!("hf://org/{name}").parse().unwrap()
 }
 
-pub fn empty(name: &str) -> Gpu<'_> {
-    Gpu {
-        name,
-        healthy: true,
-        schedulable: true,
-        node: NodeState::Ready,
-        busy_for: None,
-        worker: Worker::None,
+pub fn node() -> Node<'static> {
+    Node {
+        name: "node",
+        state: NodeState::Ready,
+        room: usize::MAX,
+        labels: None,
+        taints: Vec::new(),
     }
 }
 
+pub fn empty(name: &str) -> Gpu<'_> {
+    let gpu = Gpu {
+        name,
+        node: 0,
+        product: "A100",
+        compute_capability: (8, 0),
+        memory: None,
+        weight: 1,
+        healthy: true,
+        schedulable: true,
+        offered: true,
+        max_models: 2,
+        max_tasks: 3,
+        worker: Worker::None,
+        tasks: Vec::new(),
+        resident: Vec::new(),
+    };
+    sized(gpu, 40)
+}
+
+pub fn sized(gpu: Gpu, gib: u64) -> Gpu {
+    let memory = Some(Memory {
+        usable_bytes: gib * GIB,
+        free_bytes: gib * GIB,
+    });
+    Gpu { memory, ..gpu }
+}
+
+/// Each model takes 8 GiB.
 pub fn holding<'a>(name: &'a str, namespace: &'a str, models: &[&ModelKey]) -> Gpu<'a> {
-    let resident = models.iter().copied().cloned().collect();
+    let resident = models.iter().map(|&model| Resident {
+        model: model.clone(),
+        tier: Tier::Gpu,
+        bytes: 8 * GIB,
+        namespace: None,
+    });
     Gpu {
-        worker: Worker::Usable {
-            namespace,
-            resident,
-        },
+        worker: Worker::Usable { namespace },
+        resident: resident.collect(),
         ..empty(name)
     }
 }
 
-pub fn busy<'a>(gpu: Gpu<'a>, namespace: &'a str) -> Gpu<'a> {
-    Gpu {
-        busy_for: Some(namespace),
-        ..gpu
-    }
+/// With one more task, which was assigned just now.
+pub fn running<'a>(mut gpu: Gpu<'a>, namespace: &'a str, model: &ModelKey) -> Gpu<'a> {
+    gpu.worker = Worker::Usable { namespace };
+    let cold = gpu.resident.iter().all(|resident| resident.model != *model);
+    gpu.tasks.push(Task {
+        namespace,
+        model: model.clone(),
+        size: 1,
+        since: NOW,
+        cold,
+    });
+    gpu
 }
 
-/// A job for [`LLAMA`].
-pub fn job(namespace: &str, created_seconds: u64) -> Job<'_> {
+/// A job of namespace `a` for [`LLAMA`], created just now.
+pub fn job(policy: Policy) -> Job<'static> {
     Job {
-        namespace,
+        namespace: "a",
         model: &LLAMA,
-        created: Time::from_secs(created_seconds),
+        size: 1,
+        created: NOW,
         not_before: Time::ZERO,
         failed_on: Vec::new(),
+        policy,
+        placement: None,
+        expression: None,
     }
 }
 
 pub fn snapshot<'a>(gpus: &[Gpu<'a>], jobs: &[Job<'a>]) -> Snapshot<'a> {
     Snapshot {
+        nodes: vec![node()],
         gpus: gpus.to_vec(),
         jobs: jobs.to_vec(),
         ..Snapshot::default()
     }
+}
+
+pub fn footprint(gib: u64) -> Footprint {
+    Footprint {
+        weight_bytes: gib * GIB,
+        workspace_bytes: 0,
+        kv_bytes_per_token: 0,
+        max_context_length: 0,
+    }
+}
+
+/// It knows that namespace `a`'s [`LLAMA`] takes this much.
+pub fn measured(gib: u64) -> Learner {
+    let mut learner = Learner::default();
+    learner.measured("a", &LLAMA, footprint(gib));
+    learner
+}
+
+/// Teaches that a job of namespace `a` loaded for 20 s, and then ran for this long.
+pub fn ran(learner: &mut Learner, model: &ModelKey, product: &str, run_seconds: f64) {
+    let load = Some((None, 20.0));
+    learner.finished(&Observation {
+        namespace: "a",
+        model,
+        product,
+        size: 1,
+        load,
+        run_seconds,
+    });
+}
+
+/// For each job in the snapshot's order: its GPU's name, or why it has none.
+pub fn outcomes(snapshot: &Snapshot, learner: &Learner) -> Vec<String> {
+    let mut decisions: Vec<_> = plan(snapshot, learner, NOW).collect();
+    decisions.sort_by_key(|decision| decision.job);
+    (decisions.iter())
+        .map(|decision| match &decision.outcome {
+            Outcome::Place(assignment) => snapshot.gpus[assignment.gpu].name.to_owned(),
+            Outcome::Wait(wait) => wait.to_string(),
+            Outcome::BackOff => "back-off".to_owned(),
+            Outcome::Reject(error) => error.to_string(),
+        })
+        .collect()
+}
+
+/// The outcomes with nothing learnt.
+pub fn placed(gpus: &[Gpu], jobs: &[Job]) -> Vec<String> {
+    outcomes(&snapshot(gpus, jobs), &Learner::default())
 }

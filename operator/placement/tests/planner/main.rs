@@ -1,3 +1,9 @@
 mod builders;
-mod cases;
+mod custom;
+mod fastest;
+mod filter;
+mod policies;
 mod properties;
+mod residency;
+mod simulator;
+mod turns;

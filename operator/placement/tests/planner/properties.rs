@@ -1,103 +1,209 @@
-use std::collections::HashSet;
+//! Seeded fleets and jobs of every policy, stepped through time with the invariants checked.
 
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use warmset_placement::{Gpu, Job, NodeState, Outcome, Time, Warmth, Worker, plan};
+use warmset_core::{ModelKey, Placement, Policy, Tier};
+use warmset_placement::{
+    Expression, Gpu, Job, Learner, Outcome, Resident, Snapshot, Task, Time, Wait, Worker, plan,
+};
 
-use crate::builders::{LLAMA, NOW, QWEN, empty, holding, job, snapshot};
+use crate::builders::{GIB, LLAMA, PHI, QWEN, empty, footprint, job, ran, sized, snapshot, uri};
 
-const NAMESPACES: &[&str] = &["a", "b", "c", "d"];
+const NAMESPACES: [&str; 3] = ["a", "b", "c"];
+const STEP: Time = Time::from_secs(10);
 
-fn any_gpu() -> impl Strategy<Value = Gpu<'static>> {
-    (select(NAMESPACES), 0..3_usize, 0..12).prop_map(|(namespace, models, state)| {
-        let mut gpu = holding("gpu", namespace, &[&*LLAMA, &*QWEN][..models]);
-        match state {
-            0 => gpu.healthy = false,
-            1 => gpu.schedulable = false,
-            2 => gpu.node = NodeState::Cordoned,
-            3 => gpu.busy_for = Some(namespace),
-            4 => gpu.worker = Worker::Stopping,
-            5 => gpu.worker = Worker::None,
-            _ => {}
-        }
-        gpu
-    })
+fn models() -> [(&'static str, &'static ModelKey, u64); 3] {
+    [("llama", &LLAMA, 4), ("qwen", &QWEN, 10), ("phi", &PHI, 20)]
 }
 
-fn any_job() -> impl Strategy<Value = Job<'static>> {
-    (select(NAMESPACES), 0..10_u64, any::<bool>(), 0..1200_u64).prop_map(
-        |(namespace, created, llama, not_before)| Job {
-            model: if llama { &LLAMA } else { &QWEN },
-            not_before: Time::from_secs(not_before),
-            ..job(namespace, created)
-        },
+fn model_gib(key: &ModelKey) -> u64 {
+    models().iter().find(|model| model.1 == key).unwrap().2
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sketch {
+    namespace: &'static str,
+    model: usize,
+    policy: Policy,
+    pin: Option<usize>,
+}
+
+fn any_job() -> impl Strategy<Value = Sketch> {
+    let policy = prop_oneof![Just(Policy::Fastest), select(&Policy::ALL[..])];
+    (
+        select(&NAMESPACES[..]),
+        0..3_usize,
+        policy,
+        prop::option::weighted(0.2, 0..8_usize),
     )
+        .prop_map(|(namespace, model, policy, pin)| Sketch {
+            namespace,
+            model,
+            policy,
+            pin,
+        })
 }
 
-fn is_free(gpu: &Gpu) -> bool {
-    let in_service = gpu.healthy && gpu.schedulable && gpu.node == NodeState::Ready;
-    in_service && gpu.busy_for.is_none() && gpu.worker != Worker::Stopping
+fn could_run(job: &Job, gpu: &Gpu) -> bool {
+    gpu.healthy
+        && model_gib(job.model) * GIB <= gpu.memory.unwrap().usable_bytes
+        && job.placement.is_none_or(|p| p.gpus == [gpu.name])
 }
 
-fn is_warm(gpu: &Gpu, job: &Job) -> bool {
-    matches!(&gpu.worker, Worker::Usable { namespace, resident }
-        if *namespace == job.namespace && resident.contains(job.model))
+/// Whether the GPU could load the model once `evict` had gone.
+fn has_room(gpu: &Gpu, model: &ModelKey, evict: &[ModelKey]) -> bool {
+    let kept = gpu
+        .resident
+        .iter()
+        .filter(|r| r.model != *model && !evict.contains(&r.model));
+    kept.clone().count() < gpu.max_models
+        && kept.map(|r| r.bytes).sum::<u64>() + model_gib(model) * GIB
+            <= gpu.memory.unwrap().usable_bytes
+}
+
+/// Plans once, checks each decision against those before it, and carries them out.
+fn step<'a>(world: &mut Snapshot<'a>, learner: &Learner, now: Time) {
+    let before = world.clone();
+    let mut plan = plan(&before, learner, now);
+    let mut placed = vec![None; before.jobs.len()];
+    for decision in &mut plan {
+        let job = &before.jobs[decision.job];
+        let is_placed = matches!(decision.outcome, Outcome::Place(_));
+        assert!(
+            placed[decision.job].replace(is_placed).is_none(),
+            "decided twice"
+        );
+        match decision.outcome {
+            Outcome::Place(assignment) => {
+                let (gpu, namespace) = (&mut world.gpus[assignment.gpu], job.namespace);
+                assert!(could_run(job, gpu) && gpu.tasks.len() < gpu.max_tasks);
+                let keeps_worker = gpu.worker == Worker::Usable { namespace };
+                assert_eq!(assignment.warmth.keeps_worker(), keeps_worker);
+                if !keeps_worker {
+                    assert!(gpu.tasks.is_empty(), "leased twice");
+                    (gpu.worker, gpu.resident) = (Worker::Usable { namespace }, Vec::new());
+                }
+                if job.policy == Policy::Fastest {
+                    assert!(gpu.tasks.is_empty() && has_room(gpu, job.model, &assignment.evict));
+                }
+                assign(gpu, job.model, &assignment.evict, 1, now);
+                world.last_served.insert(namespace, now);
+            }
+            Outcome::Wait(Wait::RuledOut(tally)) => {
+                assert_eq!(tally.total(), world.gpus.len());
+                let mut usable = world.gpus.iter().filter(|gpu| could_run(job, gpu));
+                assert_eq!(tally.clears_by_itself(), usable.clone().count() > 0);
+                assert!(usable.all(|gpu| !gpu.tasks.is_empty()), "a GPU is wasted");
+            }
+            Outcome::Wait(_) => {}
+            other => panic!("{other:?}"),
+        }
+    }
+    for load in plan.loads_ahead() {
+        let (gpu, namespace) = (&mut world.gpus[load.gpu], load.namespace);
+        assert!(gpu.tasks.is_empty() && gpu.worker == Worker::Usable { namespace });
+        assert!(has_room(gpu, &load.model.key(), &load.evict));
+        assign(gpu, &load.model.key(), &load.evict, 0, now);
+    }
+    let mut placed = placed.into_iter();
+    world
+        .jobs
+        .retain(|_| !placed.next().flatten().expect("each job is decided"));
+}
+
+fn assign(gpu: &mut Gpu, model: &ModelKey, evict: &[ModelKey], size: u64, since: Time) {
+    let Worker::Usable { namespace } = gpu.worker else {
+        panic!("it has no worker")
+    };
+    let cold = gpu.resident.iter().all(|resident| resident.model != *model);
+    gpu.resident
+        .retain(|resident| !evict.contains(&resident.model));
+    gpu.tasks.push(Task {
+        namespace,
+        model: model.clone(),
+        size,
+        since,
+        cold,
+    });
+}
+
+/// Ends the GPU's first task, and leaves its model resident as a worker would.
+fn finish(gpu: &mut Gpu, now: Time) {
+    let model = gpu.tasks.remove(0).model;
+    gpu.resident.retain(|resident| resident.model != model);
+    while !has_room(gpu, &model, &[]) {
+        gpu.resident.remove(0);
+    }
+    let bytes = model_gib(&model) * GIB;
+    gpu.resident.push(Resident {
+        model,
+        tier: Tier::Gpu,
+        bytes,
+        namespace: None,
+    });
+    gpu.tasks.iter_mut().for_each(|task| task.since = now);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
+        cases: 64,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
 
+    /// The stream never lets up, so a job that could be overtaken for ever would be.
     #[test]
-    fn a_plan_wastes_no_gpu_and_gives_none_twice(
-        gpus in prop::collection::vec(any_gpu(), 0..12),
-        jobs in prop::collection::vec(any_job(), 0..16),
+    fn no_gpu_is_overcommitted_or_leased_twice_and_no_job_that_can_run_starves(
+        hardware in prop_oneof![4 => 1..6_usize, 1 => 90..100_usize].prop_flat_map(|count| {
+            prop::collection::vec((select(&[8, 24, 40][..]), prop::bool::weighted(0.9), 1..4_u32), count)
+        }),
+        watched in prop::collection::vec(any_job(), 1..12),
+        stream in prop::collection::vec(any_job(), 1..4),
     ) {
-        let mut free: HashSet<_> = (0..gpus.len()).filter(|&i| is_free(&gpus[i])).collect();
-        let mut undecided: HashSet<_> = (0..jobs.len()).collect();
+        const WATCHED_FROM: u32 = 10;
+        let names: Vec<_> = (0..hardware.len()).map(|n| n.to_string()).collect();
+        let pins: Vec<_> = (0..8).map(|n| Placement { gpus: vec![n.to_string()], ..Placement::default() }).collect();
+        let expression = Expression::compile("gpu.memoryBytes").unwrap();
+        let gpus: Vec<_> = (names.iter().zip(&hardware))
+            .map(|(name, &(gib, healthy, _))| Gpu { healthy, ..sized(empty(name), gib) })
+            .collect();
+        let mut world = snapshot(&gpus, &[]);
+        let mut learner = Learner::default();
+        for (_, key, gib) in models() {
+            for namespace in NAMESPACES {
+                learner.measured(namespace, key, footprint(gib));
+            }
+            ran(&mut learner, key, "A100", 5.0);
+        }
 
-        for decision in plan(&snapshot(&gpus, &jobs), NOW) {
-            let job = &jobs[decision.job];
-            prop_assert!(undecided.remove(&decision.job));
-            prop_assert_eq!(decision.outcome == Outcome::BackOff, job.not_before > NOW);
-            match decision.outcome {
-                Outcome::Place { gpu, why } => {
-                    let could_be_warm = free.iter().any(|&i| is_warm(&gpus[i], job));
-                    prop_assert_eq!(is_warm(&gpus[gpu], job), could_be_warm);
-                    prop_assert_eq!(why == Warmth::Warm, could_be_warm);
-                    prop_assert!(free.remove(&gpu));
+        for tick in 0..1000 {
+            let now = STEP * tick;
+            for sketch in stream.iter().chain(watched.iter().filter(|_| tick == WATCHED_FROM)) {
+                let (name, model, _) = models()[sketch.model];
+                let job = Job {
+                    namespace: sketch.namespace,
+                    model,
+                    created: now,
+                    placement: sketch.pin.map(|pin| &pins[pin]),
+                    expression: Some(&expression),
+                    ..job(sketch.policy)
+                };
+                learner.arrived(&job, &uri(name), now);
+                world.jobs.push(job);
+            }
+            step(&mut world, &learner, now);
+            let owed = |job: &Job| job.created <= STEP * WATCHED_FROM && gpus.iter().any(|gpu| could_run(job, gpu));
+            if tick > 3 * WATCHED_FROM && !world.jobs.iter().any(owed) {
+                return Ok(());
+            }
+            for (gpu, &(_, _, steps)) in world.gpus.iter_mut().zip(&hardware) {
+                if gpu.tasks.first().is_some_and(|task| task.since + STEP * steps <= now + STEP) {
+                    finish(gpu, now + STEP);
                 }
-                Outcome::Wait(tally) => {
-                    prop_assert!(free.is_empty());
-                    prop_assert_eq!(tally.total(), gpus.len());
-                }
-                Outcome::BackOff => {}
             }
         }
-        prop_assert!(undecided.is_empty());
-    }
-
-    #[test]
-    fn on_one_gpu_no_namespace_runs_twice_while_another_waits(
-        namespaces in prop::collection::vec(select(NAMESPACES), 1..40),
-    ) {
-        let jobs: Vec<_> = namespaces.iter().zip(0..).map(|(ns, at)| job(ns, at)).collect();
-        let mut snapshot = snapshot(&[empty("gpu")], &jobs);
-        let mut served = Vec::new();
-
-        for now in (0..).map(Time::from_secs).take(jobs.len()) {
-            let first = plan(&snapshot, now).next().unwrap();
-            let namespace = snapshot.jobs.remove(first.job).namespace;
-            if let Some(last_turn) = served.iter().rposition(|&ns| ns == namespace) {
-                let since = &served[last_turn..];
-                prop_assert!(snapshot.jobs.iter().all(|job| since.contains(&job.namespace)));
-            }
-            served.push(namespace);
-            snapshot.last_served.insert(namespace, now);
-        }
+        prop_assert!(false, "a job starved");
     }
 }

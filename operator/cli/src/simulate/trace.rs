@@ -1,0 +1,238 @@
+//! Reads a trace from a CSV file, as a program or a spreadsheet saved it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use csv::{Reader, ReaderBuilder, StringRecord, Trim};
+use warmset_placement::Time;
+use warmset_placement::simulator::{Request, Trace};
+
+use super::{MAX_JOBS, MAX_SECONDS};
+
+const COLUMNS: [&str; 3] = ["arrival_s", "model", "run_s"];
+const MAX_BYTES: u64 = 512 << 20;
+/// How far down the header may be, below a title or comments.
+const MAX_HEADER_LINE: usize = 32;
+/// Unix times fit, in seconds. In milliseconds they do not, and are refused rather than misread.
+const MAX_ARRIVAL_SECONDS: f64 = 1e11;
+
+pub fn read(path: &Path) -> Result<Trace> {
+    let source: Box<dyn Read> = match path.to_str() {
+        Some("-") => Box::new(io::stdin()),
+        _ => Box::new(File::open(path)?),
+    };
+    let mut bytes = Vec::new();
+    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "it is over the limit of {} MiB",
+        MAX_BYTES >> 20
+    );
+    parse(&decode(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// UTF-16 by its mark, else UTF-8, else one character a byte. Only names can be affected.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => (str::from_utf8(rest).map(str::to_owned))
+            .unwrap_or_else(|_| rest.iter().copied().map(char::from).collect()),
+    }
+}
+
+struct Header {
+    /// From 1.
+    line: usize,
+    delimiter: u8,
+    fields: StringRecord,
+    /// Where each of [`COLUMNS`] is.
+    positions: [usize; 3],
+}
+
+fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
+    (ReaderBuilder::new().has_headers(false).flexible(true))
+        .trim(Trim::All)
+        .delimiter(delimiter)
+        .from_reader(text.as_bytes())
+}
+
+fn find_header(text: &str) -> Result<Header> {
+    let letters = |name: &str| {
+        name.replace(|c: char| !c.is_alphanumeric(), "")
+            .to_lowercase()
+    };
+    for (text, line) in text.lines().zip(1..=MAX_HEADER_LINE) {
+        for &delimiter in b",;\t|" {
+            let Some(Ok(fields)) = reader(text, delimiter).records().next() else {
+                continue;
+            };
+            let found = COLUMNS.map(|column| {
+                let named = (0..fields.len()).filter(|&n| letters(&fields[n]) == letters(column));
+                named.collect::<Vec<_>>()
+            });
+            if found.iter().all(|found| !found.is_empty()) {
+                if let Some(twice) = found.iter().position(|found| found.len() > 1) {
+                    bail!("line {line}: two columns are named {}", COLUMNS[twice]);
+                }
+                let positions = found.map(|found| found[0]);
+                return Ok(Header {
+                    line,
+                    delimiter,
+                    fields,
+                    positions,
+                });
+            }
+        }
+    }
+    bail!(
+        "it needs a header line that names the columns {}",
+        COLUMNS.join(", ")
+    )
+}
+
+fn parse(text: &str) -> Result<Trace> {
+    let header = find_header(text)?;
+    let body = text
+        .splitn(header.line + 1, '\n')
+        .nth(header.line)
+        .unwrap_or_default();
+    let mut rows = Vec::new();
+    let mut ids = HashMap::new();
+    let mut models = Vec::new();
+    for record in reader(body, header.delimiter).records() {
+        let record = record?;
+        let is_comment = record[0].starts_with('#') && record.iter().skip(1).all(str::is_empty);
+        if is_comment || record.iter().all(str::is_empty) || record == header.fields {
+            continue;
+        }
+        let (arrival, model, run) = row(&header, &record).with_context(|| {
+            // The reader's position is before any empty lines that it skipped.
+            let start = record.position().map_or(0, csv::Position::byte);
+            let rest = body[start.try_into().unwrap_or(0)..].trim_start_matches('\n');
+            format!(
+                "line {}",
+                text[..text.len() - rest.len()].matches('\n').count() + 1
+            )
+        })?;
+        let model = *ids.entry(model.to_owned()).or_insert_with(|| {
+            models.push(model.to_owned());
+            models.len() - 1
+        });
+        rows.push(Request {
+            arrival,
+            model,
+            run,
+        });
+        ensure!(
+            rows.len() <= MAX_JOBS as usize,
+            "it has over {MAX_JOBS} jobs"
+        );
+    }
+    rows.sort_by_key(|request| request.arrival);
+    let first = rows.first().context("it has no jobs")?.arrival;
+    for request in &mut rows {
+        request.arrival -= first;
+    }
+    Ok(Trace {
+        models,
+        requests: rows,
+    })
+}
+
+fn row<'r>(header: &Header, record: &'r StringRecord) -> Result<(Time, &'r str, Time)> {
+    ensure!(
+        record.iter().skip(header.fields.len()).all(str::is_empty),
+        "it has more fields than the header: quote any field that holds the separator"
+    );
+    let field = |column: usize| {
+        let text = record.get(header.positions[column]).unwrap_or_default();
+        ensure!(!text.is_empty(), "{} is empty", COLUMNS[column]);
+        ensure!(
+            !text.contains('\n'),
+            "{} runs over the line: close its quote",
+            COLUMNS[column]
+        );
+        Ok(text)
+    };
+    let time = |column: usize, max: f64| {
+        let text = field(column)?;
+        seconds(text, max).with_context(|| {
+            format!(
+                "{} is {:?}: write seconds from 0 to {max}, as in 1234.5",
+                COLUMNS[column],
+                text.chars().take(40).collect::<String>()
+            )
+        })
+    };
+    Ok((
+        time(0, MAX_ARRIVAL_SECONDS)?,
+        field(1)?,
+        time(2, MAX_SECONDS)?,
+    ))
+}
+
+fn seconds(text: &str, max: f64) -> Option<Time> {
+    let number: f64 = match text.split_once(',') {
+        // With three digits after it, a comma may as well group thousands.
+        Some((whole, fraction)) if fraction.len() != 3 => format!("{whole}.{fraction}").parse(),
+        _ => text.parse(),
+    }
+    .ok()?;
+    (0.0..=max)
+        .contains(&number)
+        .then(|| Time::from_secs_f64(number.abs()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "arrival_s,model,run_s\n0,café,1.5\n7,b,2\n";
+
+    #[test]
+    fn a_file_as_people_save_it_reads_as_the_clean_one() {
+        let clean = parse(CLEAN).unwrap();
+        assert_eq!(clean.models, ["café", "b"]);
+        assert_eq!(clean.requests[0].run, Time::from_millis(1500));
+        assert_eq!(clean.requests[1].arrival, Time::from_secs(7));
+
+        let utf16 = format!("\u{feff}{CLEAN}");
+        let files: [Vec<u8>; 6] = [
+            utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            utf16.into(),
+            b"arrival_s,model,run_s\n0,caf\xe9,1.5\n7,b,2".into(),
+            "My jobs\n\nArrival (s);Model;Run (s)\n0;café;1,5\n;;\n7;b;2;\n".into(),
+            "user\trun_s\tmodel\tarrival_s\nx\t1.5\t\"café\"\t1700000000\ny\t2\tb\t1700000007"
+                .into(),
+            "arrival_s, model, run_s\n# a note\n0, café, 1.5\n\n7e0, b, 2.0\n".into(),
+        ];
+        for file in files {
+            assert_eq!(parse(&decode(&file)).unwrap(), clean);
+        }
+    }
+
+    #[test]
+    fn a_bad_row_is_refused_by_line_and_column() {
+        for (row, cause) in [
+            ("1,a,soon", "run_s is \"soon\""),
+            ("-1,a,1", "arrival_s is \"-1\""),
+            ("1,a,NaN", "run_s is \"NaN\""),
+            ("\"1,234\",a,1", "arrival_s is \"1,234\""),
+            ("1,,1", "model is empty"),
+            ("1,a", "run_s is empty"),
+            ("1,a,1,5", "it has more fields"),
+            ("1,\"a,1\n2,b\",1", "model runs over the line"),
+        ] {
+            let error = format!("{:#}", parse(&format!("{CLEAN}\n{row}\n")).unwrap_err());
+            assert!(error.starts_with(&format!("line 5: {cause}")), "{error}");
+        }
+    }
+}

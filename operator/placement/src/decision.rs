@@ -1,0 +1,189 @@
+//! What the planner decides, and why. Each reason reads as part of a job's status.
+
+use std::fmt;
+
+use warmset_core::{ModelKey, ModelUri};
+
+use crate::{ExpressionError, Gpu, Tally};
+
+/// How many GPUs' names a message lists.
+const MAX_NAMES: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct Decision<'a> {
+    /// An index into the snapshot's jobs.
+    pub job: usize,
+    pub outcome: Outcome<'a>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Outcome<'a> {
+    Place(Assignment),
+    Wait(Wait<'a>),
+    /// The job's back-off has not ended.
+    BackOff,
+    /// The job's expression is at fault, and the job fails.
+    Reject(ExpressionError),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    /// An index into the snapshot's GPUs.
+    pub gpu: usize,
+    pub warmth: Warmth,
+    pub why: Why,
+    /// The models that make room, least wanted first. With none named, the worker chooses.
+    pub evict: Vec<ModelKey>,
+}
+
+/// Reads on from "the GPU was chosen because".
+impl fmt::Display for Assignment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.why, self.warmth)
+    }
+}
+
+/// A model for an idle GPU's present worker to load before any job asks for it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadAhead<'a> {
+    /// An index into the snapshot's GPUs.
+    pub gpu: usize,
+    pub namespace: &'a str,
+    pub model: &'a ModelUri,
+    pub evict: Vec<ModelKey>,
+    /// The waiting that it should spare later jobs, less what it should cause.
+    pub saves_seconds: f64,
+}
+
+impl fmt::Display for LoadAhead<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let seconds = self.saves_seconds;
+        write!(f, "loading ahead should save {seconds:.1} s of waiting")
+    }
+}
+
+/// What a GPU offers a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Warmth {
+    Warm,
+    Parked,
+    EmptyWorker,
+    OtherModel,
+    NoWorker,
+    OutdatedWorker,
+    OtherNamespace,
+}
+
+impl Warmth {
+    /// Whether the job runs in the worker that the GPU has, or that its tasks are giving it.
+    pub fn keeps_worker(self) -> bool {
+        matches!(
+            self,
+            Self::Warm | Self::Parked | Self::EmptyWorker | Self::OtherModel
+        )
+    }
+}
+
+impl fmt::Display for Warmth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Warm => "its worker holds the model",
+            Self::Parked => "its worker has the model in host memory",
+            Self::EmptyWorker => "its worker holds no model",
+            Self::OtherModel => "its worker holds other models",
+            Self::NoWorker => "it is empty",
+            Self::OutdatedWorker => "its idle worker is out of date, and is replaced",
+            Self::OtherNamespace => "its idle worker is another namespace's, and is replaced",
+        })
+    }
+}
+
+/// What made the policy pick the GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Why {
+    EarliestFinish { seconds: f64 },
+    WarmAndIdle,
+    SmallestEmpty,
+    BehindWarm { tasks: usize },
+    MostHeadroom,
+    InTurn,
+    FewestTasks { tasks: usize },
+    MostMemoryFree,
+    BestCompute,
+    Drawn { weight: u32 },
+    HighestValue { value: f64 },
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::EarliestFinish { seconds } => {
+                write!(f, "Fastest: it should finish in {seconds:.1} s")
+            }
+            Self::WarmAndIdle => f.write_str("Residency: it is warm and idle"),
+            Self::SmallestEmpty => f.write_str("Residency: it is the smallest empty GPU that fits"),
+            Self::BehindWarm { tasks } => {
+                write!(f, "Residency: it is warm, with {tasks} in flight")
+            }
+            Self::MostHeadroom => f.write_str("Residency: it has the most headroom"),
+            Self::InTurn => f.write_str("RoundRobin: it is next in turn"),
+            Self::FewestTasks { tasks } => write!(f, "LeastLoaded: it has {tasks} in flight"),
+            Self::MostMemoryFree => f.write_str("MostMemoryFree: it has the most free memory"),
+            Self::BestCompute => f.write_str("BestCompute: it has the best compute capability"),
+            Self::Drawn { weight } => write!(f, "WeightedRandom: it was drawn at weight {weight}"),
+            Self::HighestValue { value } => write!(f, "Custom: its value, {value}, is the highest"),
+        }
+    }
+}
+
+/// Why a job stays pending. The text holds no time, so it changes only when the cause does.
+#[derive(Clone, Copy, Debug)]
+pub enum Wait<'a> {
+    /// No GPU can take the job.
+    RuledOut(Tally),
+    /// A GPU is idle, but this busy one should finish the job sooner.
+    Sooner { gpu: &'a str },
+    /// `Residency` keeps the job for this GPU, which holds its model and has a full queue.
+    Behind { gpu: &'a str },
+    /// None of the job's pins names a GPU.
+    UnknownGpu { pin: &'a str, gpus: &'a [Gpu<'a>] },
+}
+
+impl Wait<'_> {
+    /// Whether the job will get a GPU with nobody's help.
+    pub fn clears_by_itself(&self) -> bool {
+        match self {
+            Self::RuledOut(tally) => tally.clears_by_itself(),
+            Self::Sooner { .. } | Self::Behind { .. } => true,
+            Self::UnknownGpu { .. } => false,
+        }
+    }
+}
+
+impl fmt::Display for Wait<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::RuledOut(tally) => tally.fmt(f),
+            Self::Sooner { gpu } => write!(
+                f,
+                "waiting for {gpu}, which should finish the job sooner than any idle GPU"
+            ),
+            Self::Behind { gpu } => {
+                write!(f, "waiting for {gpu}, which is busy and holds the model")
+            }
+            Self::UnknownGpu { pin, gpus } => {
+                let names: Vec<_> = gpus.iter().take(MAX_NAMES).map(|gpu| gpu.name).collect();
+                write!(f, "no GPU is named {pin:?}: ")?;
+                match gpus.len() - names.len() {
+                    _ if names.is_empty() => f.write_str("the cluster has none"),
+                    0 => write!(f, "the GPUs are {}", names.join(", ")),
+                    rest => write!(
+                        f,
+                        "the GPUs are {} and {rest} more, which `kubectl get gpus` lists",
+                        names.join(", ")
+                    ),
+                }
+            }
+        }
+    }
+}

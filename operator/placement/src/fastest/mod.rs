@@ -1,0 +1,118 @@
+//! `Fastest`: the GPU on which a job should finish first, counting the delay to later jobs too.
+//!
+//! Everything is priced in seconds of waiting. A GPU's price for a job is
+//!
+//! ```text
+//! until it is free + a worker's start + the load + the run     the job's own time
+//! + the worth of the copies that are evicted                   later jobs must load them again
+//! + the waits for its other models while it is occupied        later jobs find them busy
+//! ```
+//!
+//! A job is only ever assigned to an idle GPU. If a busy one is cheaper the job stays in the queue,
+//! and the question is asked again with whatever has been learnt by then.
+
+mod ahead;
+mod forecast;
+mod shelves;
+mod worth;
+
+use std::cmp::Reverse;
+
+use warmset_core::ModelKey;
+
+pub use self::forecast::Forecast;
+use self::shelves::Shelves;
+use crate::fleet::Fleet;
+use crate::{Job, Time, Why};
+
+/// With more GPUs than this to choose from, only the most promising are priced.
+const PRICE_ALL_UP_TO: usize = 64;
+/// An older job waits only for a GPU that holds its model, and takes the first that is idle. So
+/// forecasts that keep changing cannot put it off for ever.
+const PATIENCE: Time = Time::from_mins(10);
+
+pub enum Choice {
+    Take {
+        gpu: usize,
+        why: Why,
+        evict: Vec<ModelKey>,
+    },
+    Await {
+        gpu: usize,
+    },
+}
+
+/// Its fields are in the order in which they rank it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Offer {
+    failures: usize,
+    price_seconds: f64,
+    compute_capability: Reverse<(u32, u32)>,
+    gpu: usize,
+    finish_seconds: f64,
+}
+
+impl<'a> Forecast<'a> {
+    /// At least one of `gpus`, which are all that the job may use, must be idle.
+    pub fn choose(&mut self, fleet: &Fleet<'a>, job: &'a Job<'a>, gpus: &[usize]) -> Choice {
+        self.catch_up(fleet);
+        let model = self.model_id(job.namespace, job.model);
+        let shortlist;
+        let gpus = if gpus.len() > PRICE_ALL_UP_TO {
+            let shelves = self.shelves.take().unwrap_or_else(|| Shelves::new(self));
+            shortlist = shelves.shortlist(self, fleet, job, model);
+            self.shelves = Some(shelves);
+            &shortlist
+        } else {
+            gpus
+        };
+        let best = |wanted: &dyn Fn(usize) -> bool| {
+            (gpus.iter().filter(|&&gpu| wanted(gpu)))
+                .map(|&gpu| self.offer(job, model, gpu))
+                .reduce(|best, offer| if offer < best { offer } else { best })
+        };
+        let holds = |gpu: usize| self.cards[gpu].holds(model);
+        let overdue = self.now > job.created + PATIENCE;
+
+        let idle = best(&|gpu| fleet.slots[gpu].is_idle()).expect("one is idle");
+        let busy = best(&|gpu| {
+            fleet.slots[gpu].tasks > 0 && (!overdue || (holds(gpu) && !holds(idle.gpu)))
+        });
+        match busy {
+            Some(busy)
+                if busy.failures <= idle.failures && busy.price_seconds < idle.price_seconds =>
+            {
+                Choice::Await { gpu: busy.gpu }
+            }
+            _ => Choice::Take {
+                gpu: idle.gpu,
+                why: Why::EarliestFinish {
+                    seconds: idle.finish_seconds,
+                },
+                // A worker that is replaced takes its models with it. Another tenant's are secret.
+                evict: if self.cards[idle.gpu].namespace == Some(job.namespace) {
+                    self.keys(&self.victims(idle.gpu, model))
+                } else {
+                    Vec::new()
+                },
+            },
+        }
+    }
+
+    fn offer(&self, job: &Job, model: usize, gpu: usize) -> Offer {
+        let card = &self.cards[gpu];
+        let (setup, run) = self.seconds_for(gpu, model, job.size);
+        let finish_seconds = card.free_in_seconds + setup + run;
+        let victims = self.victims(gpu, model);
+        Offer {
+            failures: job.failures_on(card.gpu),
+            price_seconds: finish_seconds
+                + setup * self.backlog
+                + self.worth_of_all(gpu, &victims)
+                + self.blocking(gpu, setup + run, &victims, model),
+            compute_capability: Reverse(card.gpu.compute_capability),
+            gpu,
+            finish_seconds,
+        }
+    }
+}

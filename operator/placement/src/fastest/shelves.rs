@@ -1,0 +1,137 @@
+//! An index of a large fleet, so that a decision prices a few GPUs and not thousands.
+//!
+//! GPUs of one product run a job equally fast. So the best is near the front of one of that
+//! product's shelves, each of which is sorted by the part of the price that is the GPU's own.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use warmset_core::Tier;
+
+use super::Forecast;
+use crate::Job;
+use crate::fleet::Fleet;
+
+/// How many GPUs that the job may use are taken from the front of each shelf.
+const DEPTH: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Shelf<'a> {
+    /// It holds this model. Sorted by when it is free.
+    Warm(usize),
+    /// It is idle, and has this model in host memory or on disk.
+    Near(usize),
+    /// It is idle, with this namespace's worker. Sorted by the worth of its least wanted copy.
+    Own(&'a str),
+    /// It is idle. Sorted by the worth of all that it holds.
+    Idle,
+    /// Sorted by when it is free.
+    Busy,
+}
+
+pub struct Shelves<'a> {
+    products: Vec<&'a str>,
+    /// Each GPU's rank and index, by product and shelf.
+    shelves: HashMap<(usize, Shelf<'a>), BTreeSet<(u64, usize)>>,
+    /// Where each GPU is shelved.
+    places: Vec<Vec<(usize, Shelf<'a>, u64)>>,
+}
+
+impl<'a> Shelves<'a> {
+    pub fn new(forecast: &Forecast<'a>) -> Self {
+        let mut shelves = Self {
+            products: Vec::new(),
+            shelves: HashMap::default(),
+            places: vec![Vec::new(); forecast.cards.len()],
+        };
+        for gpu in 0..forecast.cards.len() {
+            shelves.update(forecast, gpu);
+        }
+        shelves
+    }
+
+    pub fn update(&mut self, forecast: &Forecast<'a>, gpu: usize) {
+        for (product, shelf, rank) in self.places[gpu].drain(..) {
+            (self.shelves.entry((product, shelf)).or_default()).remove(&(rank, gpu));
+        }
+        let card = &forecast.cards[gpu];
+        if !card.in_service || (!card.idle && card.free_in_seconds == 0.0) {
+            return;
+        }
+        let known = self.products.iter().position(|&p| p == card.gpu.product);
+        let product = known.unwrap_or_else(|| {
+            self.products.push(card.gpu.product);
+            self.products.len() - 1
+        });
+        let mut shelve = |shelf, seconds: f64| {
+            // The bits of floats that are not negative sort as their values do.
+            let rank = seconds.abs().to_bits();
+            (self.shelves.entry((product, shelf)).or_default()).insert((rank, gpu));
+            self.places[gpu].push((product, shelf, rank));
+        };
+        for &(model, _) in &card.held {
+            shelve(Shelf::Warm(model), card.free_in_seconds);
+        }
+        if !card.idle {
+            return shelve(Shelf::Busy, card.free_in_seconds);
+        }
+        let worths = card
+            .held
+            .iter()
+            .map(|&(model, _)| forecast.worth(gpu, model));
+        shelve(Shelf::Idle, worths.sum());
+        let loss = forecast.least_loss(gpu);
+        if let Some(namespace) = card.namespace {
+            shelve(Shelf::Own(namespace), loss);
+        }
+        for resident in card.gpu.resident.iter().filter(|r| r.tier != Tier::Gpu) {
+            if let Some(namespace) = resident.namespace.or(card.namespace)
+                && let Some(model) = forecast.known_id(namespace, &resident.model)
+            {
+                shelve(Shelf::Near(model), loss);
+            }
+        }
+    }
+
+    /// It includes an idle GPU if the job may use any.
+    pub fn shortlist(
+        &self,
+        forecast: &Forecast<'a>,
+        fleet: &Fleet,
+        job: &Job<'a>,
+        model: usize,
+    ) -> Vec<usize> {
+        let footprint = (forecast.models[model].known).and_then(|known| known.footprint);
+        let may_use = |&index: &usize| {
+            let slot = &fleet.slots[index];
+            let gpu = slot.gpu;
+            let pinned = |pins: &[String]| pins.is_empty() || pins.iter().any(|p| p == gpu.name);
+            (slot.is_idle() || slot.tasks > 0)
+                && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
+                && forecast.snapshot.nodes[gpu.node]
+                    .refusal(job.placement)
+                    .is_none()
+                && job
+                    .placement
+                    .is_none_or(|placement| pinned(&placement.gpus))
+        };
+        let own = Shelf::Own(job.namespace);
+        let mut gpus = Vec::new();
+        for product in 0..self.products.len() {
+            for shelf in [
+                Shelf::Warm(model),
+                Shelf::Near(model),
+                own,
+                Shelf::Idle,
+                Shelf::Busy,
+            ] {
+                let shelved = self.shelves.get(&(product, shelf)).into_iter().flatten();
+                let usable = shelved.map(|&(_, gpu)| gpu).filter(may_use);
+                gpus.extend(usable.take(DEPTH + job.failed_on.len()));
+            }
+        }
+        gpus.sort_unstable();
+        gpus.dedup();
+        gpus
+    }
+}

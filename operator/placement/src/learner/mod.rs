@@ -1,0 +1,241 @@
+//! What the past says of the future: demand, footprints, and load and run times.
+//!
+//! It is fed only what has already happened. Each namespace's models are its own, so one tenant's
+//! reports cannot rule a GPU out for another. Nothing is stored: a restart costs a few guesses.
+
+mod demand;
+mod timing;
+
+use foldhash::HashMap;
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier};
+
+use self::demand::Demand;
+pub use self::timing::Source;
+use self::timing::{Mean, Timing};
+use crate::{Job, Time};
+
+/// Past this many, the quarter that was heard of longest ago is forgotten.
+const MAX_MODELS: usize = 8192;
+const MAX_PRODUCTS: usize = 16;
+
+pub const ASSUMED_MODEL_BYTES: u64 = 8 << 30;
+const ASSUMED_RUN_SECONDS: f64 = 10.0;
+const ASSUMED_START_SECONDS: f64 = 3.0;
+/// With no job for this long nothing is loaded ahead, so that an idle cluster comes to rest.
+const QUIET_AFTER: Time = Time::from_mins(5);
+
+#[derive(Clone, Debug, Default)]
+pub struct Learner {
+    namespaces: HashMap<String, HashMap<ModelKey, Known>>,
+    models: usize,
+    /// Counts events, to order models by when they were last heard of.
+    events: u64,
+    /// Of all models, for those that have no times of their own.
+    overall: Timings,
+    worker_start: Mean,
+    last_roaming_arrival: Option<Time>,
+}
+
+/// A task that succeeded.
+#[derive(Clone, Copy, Debug)]
+pub struct Observation<'a> {
+    pub namespace: &'a str,
+    pub model: &'a ModelKey,
+    pub product: &'a str,
+    /// As [`Task::size`](crate::Task::size).
+    pub size: u64,
+    /// Unless it started warm: the tier it loaded from, if it did not fetch, and the seconds taken.
+    pub load: Option<(Option<Tier>, f64)>,
+    pub run_seconds: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Known {
+    pub footprint: Option<Footprint>,
+    demand: Demand,
+    timings: Timings,
+    /// Set if its latest job could have run on any GPU that held it.
+    roaming: Option<ModelUri>,
+    /// Whether its latest task succeeded.
+    works: bool,
+    last_event: u64,
+}
+
+/// By GPU product, the latest heard of last.
+#[derive(Clone, Debug, Default)]
+struct Timings(Vec<(String, Timing)>);
+
+impl Learner {
+    /// Call it once for each job.
+    pub fn arrived(&mut self, job: &Job, model: &ModelUri, at: Time) {
+        let unconstrained =
+            (job.placement).is_none_or(|p| p.gpus.is_empty() && p.node_selector.is_empty());
+        let roams = job.policy == Policy::Fastest && unconstrained;
+        self.arrived_for(job.namespace, model, roams, at);
+    }
+
+    /// A job roams if it has the `Fastest` policy, no pins and no node selector.
+    pub fn arrived_for(&mut self, namespace: &str, model: &ModelUri, roams: bool, at: Time) {
+        let known = self.entry(namespace, &model.key());
+        known.demand.add(at);
+        known.roaming = roams.then(|| model.clone());
+        self.last_roaming_arrival = self.last_roaming_arrival.max(roams.then_some(at));
+    }
+
+    pub fn finished(&mut self, observation: &Observation) {
+        self.overall.add(observation);
+        let known = self.entry(observation.namespace, observation.model);
+        known.timings.add(observation);
+        known.works = true;
+    }
+
+    /// The model is not loaded ahead again until a job has succeeded with it.
+    pub fn failed(&mut self, namespace: &str, model: &ModelKey) {
+        self.entry(namespace, model).works = false;
+    }
+
+    pub fn measured(&mut self, namespace: &str, model: &ModelKey, footprint: Footprint) {
+        self.entry(namespace, model).footprint = Some(footprint);
+    }
+
+    /// How long a new worker took to be ready for its first task.
+    pub fn worker_started(&mut self, seconds: f64) {
+        self.worker_start.add(seconds);
+    }
+
+    fn entry(&mut self, namespace: &str, model: &ModelKey) -> &mut Known {
+        if self.known(namespace, model).is_none() {
+            if self.models == MAX_MODELS {
+                self.forget_oldest();
+            }
+            self.models += 1;
+        }
+        self.events += 1;
+        let models = self.namespaces.entry(namespace.to_owned()).or_default();
+        let known = models.entry(model.clone()).or_default();
+        known.last_event = self.events;
+        known
+    }
+
+    fn forget_oldest(&mut self) {
+        let mut events: Vec<_> = self.all().map(|(_, _, known)| known.last_event).collect();
+        let (_, &mut oldest_kept, _) = events.select_nth_unstable(MAX_MODELS / 4);
+        self.namespaces.retain(|_, models| {
+            models.retain(|_, known| known.last_event >= oldest_kept);
+            models.shrink_to_fit();
+            !models.is_empty()
+        });
+        self.models -= MAX_MODELS / 4;
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&str, &ModelKey, &Known)> {
+        self.namespaces.iter().flat_map(|(namespace, models)| {
+            (models.iter()).map(|(model, known)| (namespace.as_str(), model, known))
+        })
+    }
+
+    pub(crate) fn known(&self, namespace: &str, model: &ModelKey) -> Option<&Known> {
+        self.namespaces.get(namespace)?.get(model)
+    }
+
+    pub(crate) fn expects_jobs(&self, now: Time) -> bool {
+        (self.last_roaming_arrival).is_some_and(|at| now < at + QUIET_AFTER)
+    }
+
+    pub(crate) fn start_seconds(&self) -> f64 {
+        self.worker_start.get().unwrap_or(ASSUMED_START_SECONDS)
+    }
+
+    pub(crate) fn load_seconds(&self, known: Option<&Known>, product: &str, from: Source) -> f64 {
+        (self.estimate(known, product, |timing| timing.load_seconds(from)))
+            .unwrap_or(from.assumed_seconds())
+    }
+
+    /// What loading the model again would take, on the GPU that is quickest at it.
+    pub(crate) fn reload_seconds(&self, known: Option<&Known>) -> f64 {
+        self.load_seconds(known, "", Source::Disk)
+    }
+
+    /// For a job of this size, or for a usual one.
+    pub(crate) fn run_seconds(
+        &self,
+        known: Option<&Known>,
+        product: &str,
+        size: Option<u64>,
+    ) -> f64 {
+        (self.estimate(known, product, |timing| timing.run_seconds(size)))
+            .unwrap_or(ASSUMED_RUN_SECONDS)
+    }
+
+    fn estimate(
+        &self,
+        known: Option<&Known>,
+        product: &str,
+        read: impl Fn(&Timing) -> Option<f64> + Copy,
+    ) -> Option<f64> {
+        (known.and_then(|known| known.timings.estimate(product, read)))
+            .or_else(|| self.overall.estimate(product, read))
+    }
+}
+
+impl Known {
+    pub fn rate(&self, now: Time) -> f64 {
+        self.demand.rate(now)
+    }
+
+    /// Its URI, if it may be loaded ahead.
+    pub fn loadable(&self) -> Option<&ModelUri> {
+        self.roaming.as_ref().filter(|_| self.works)
+    }
+}
+
+/// What the model takes while it rests on a GPU: measured, or else assumed.
+pub(crate) fn weight_bytes(known: Option<&Known>) -> u64 {
+    (known.and_then(|known| known.footprint)).map_or(ASSUMED_MODEL_BYTES, |f| f.weight_bytes)
+}
+
+impl Timings {
+    fn add(&mut self, observation: &Observation) {
+        let position = self.0.iter().position(|(p, _)| p == observation.product);
+        let (product, mut timing) = match position {
+            Some(position) => self.0.remove(position),
+            None => (observation.product.to_owned(), Timing::default()),
+        };
+        if let Some((tier, seconds)) = observation.load {
+            timing.loaded(Source::of(tier), seconds);
+        }
+        if observation.size > 0 {
+            timing.ran(observation.size, observation.run_seconds);
+        }
+        if self.0.len() == MAX_PRODUCTS {
+            self.0.remove(0);
+        }
+        self.0.push((product, timing));
+    }
+
+    /// An untried product is taken to be as quick as the quickest, so that it gets tried.
+    fn estimate(&self, product: &str, read: impl Fn(&Timing) -> Option<f64>) -> Option<f64> {
+        let own = self.0.iter().find(|(p, _)| p == product);
+        (own.and_then(|(_, timing)| read(timing)))
+            .or_else(|| self.0.iter().filter_map(|(_, t)| read(t)).reduce(f64::min))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_bounded_and_the_models_in_use_are_kept() {
+        let uri = |n: usize| format!("hf://org/m{n}").parse::<ModelUri>().unwrap();
+        let mut learner = Learner::default();
+        for n in 1..2 * MAX_MODELS {
+            learner.arrived_for(&n.to_string(), &uri(n), true, Time::ZERO);
+            learner.arrived_for("steady", &uri(0), true, Time::ZERO);
+        }
+        assert_eq!(learner.all().count(), learner.models);
+        assert!(learner.models <= MAX_MODELS && learner.namespaces.len() <= MAX_MODELS);
+        assert!(learner.known("1", &uri(1).key()).is_none());
+        assert!(learner.known("steady", &uri(0).key()).is_some());
+    }
+}

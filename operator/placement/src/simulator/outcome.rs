@@ -1,0 +1,58 @@
+//! What a replay shows.
+
+use crate::Time;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Replay {
+    /// For each request: from its arrival until it began to run, a start and a load included.
+    pub waits: Vec<Time>,
+    /// Each GPU's are in order of time.
+    pub spans: Vec<Span>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub gpu: usize,
+    pub model: usize,
+    pub activity: Activity,
+    pub from: Time,
+    pub until: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// A load for a job, with its worker's start if it needed one.
+    Load,
+    LoadAhead,
+    Run,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Summary {
+    pub mean_wait_seconds: f64,
+    pub p99_wait_seconds: f64,
+    /// From arrival to finish. On a mixed fleet this, and not the wait, is what `Fastest` lowers.
+    pub mean_total_seconds: f64,
+    /// The share of jobs that had to load their model.
+    pub cold_share: f64,
+    pub loads_ahead: usize,
+}
+
+impl Replay {
+    pub fn summary(&self) -> Summary {
+        let mut waits: Vec<_> = self.waits.iter().map(Time::as_secs_f64).collect();
+        waits.sort_by(f64::total_cmp);
+        let jobs = waits.len().max(1) as f64;
+        let spans = |activity| self.spans.iter().filter(move |s| s.activity == activity);
+        let runs = spans(Activity::Run).map(|s| s.until.saturating_sub(s.from).as_secs_f64());
+        let mean_wait_seconds = waits.iter().sum::<f64>() / jobs;
+        let p99 = (waits.len() * 99).div_ceil(100).saturating_sub(1);
+        Summary {
+            mean_wait_seconds,
+            p99_wait_seconds: waits.get(p99).copied().unwrap_or_default(),
+            mean_total_seconds: mean_wait_seconds + runs.sum::<f64>() / jobs,
+            cold_share: spans(Activity::Load).count() as f64 / jobs,
+            loads_ahead: spans(Activity::LoadAhead).count(),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+use warmset_core::Policy::{Fastest, LeastLoaded};
+use warmset_placement::{Job, Learner, Outcome, Time, plan};
+
+use crate::builders::{LLAMA, NOW, empty, holding, job, outcomes, placed, running, snapshot};
+
+const ONE_BUSY: &str = "0 of 1 GPUs can take the job: 1 busy";
+
+fn of(namespace: &str, created_seconds: u64) -> Job<'_> {
+    Job {
+        namespace,
+        created: Time::from_secs(created_seconds),
+        ..job(Fastest)
+    }
+}
+
+#[test]
+fn the_older_job_goes_first_and_its_gpu_is_then_busy() {
+    assert_eq!(
+        placed(&[empty("gpu")], &[of("a", 2), of("a", 1)]),
+        [ONE_BUSY, "gpu"]
+    );
+}
+
+#[test]
+fn a_job_that_is_backing_off_blocks_nobody() {
+    let backing_off = Job {
+        not_before: NOW + Time::from_secs(1),
+        ..of("a", 0)
+    };
+    assert_eq!(
+        placed(&[empty("gpu")], &[backing_off, of("a", 1)]),
+        ["back-off", "gpu"]
+    );
+}
+
+#[test]
+fn the_namespace_with_fewer_busy_gpus_goes_first() {
+    let gpus = [running(empty("taken"), "a", &LLAMA), empty("free")];
+    assert_eq!(placed(&gpus, &[of("a", 0), of("b", 1)])[1], "free");
+}
+
+#[test]
+fn a_lone_job_overtakes_the_warm_backlog_of_the_namespace_served_last() {
+    let gpus = [holding("gpu", "a", &[&LLAMA])];
+    let mut snapshot = snapshot(&gpus, &[of("a", 0), of("a", 1), of("b", 2)]);
+    snapshot.last_served.insert("a", NOW);
+    assert_eq!(
+        outcomes(&snapshot, &Learner::default()),
+        [ONE_BUSY, ONE_BUSY, "gpu"]
+    );
+}
+
+#[test]
+fn a_workers_queue_is_left_to_drain_for_a_job_whose_turn_came_first() {
+    let gpus = [running(empty("gpu"), "a", &LLAMA)];
+    assert_eq!(placed(&gpus, &[job(LeastLoaded)]), ["gpu"]);
+    assert_eq!(
+        placed(&gpus, &[job(LeastLoaded), of("b", 0)]),
+        [ONE_BUSY, ONE_BUSY]
+    );
+}
+
+#[test]
+fn a_large_fleet_is_shared_evenly() {
+    let names: Vec<_> = (0..2000).map(|n| n.to_string()).collect();
+    let gpus: Vec<_> = names.iter().map(|name| empty(name)).collect();
+    let jobs: Vec<_> = (0..10_000).map(|n| of(&names[n / 100], 0)).collect();
+
+    let mut shares = [0; 100];
+    for decision in plan(&snapshot(&gpus, &jobs), &Learner::default(), NOW) {
+        shares[decision.job / 100] += usize::from(matches!(decision.outcome, Outcome::Place(_)));
+    }
+    assert_eq!(shares, [20; 100]);
+}
+
+#[test]
+fn on_one_gpu_no_namespace_runs_twice_while_another_waits() {
+    let jobs: Vec<_> = ["a", "a", "a", "b", "b", "c"]
+        .into_iter()
+        .zip(0..)
+        .map(|(ns, at)| of(ns, at))
+        .collect();
+    let mut snapshot = snapshot(&[empty("gpu")], &jobs);
+    let mut served = String::new();
+    for now in (0..6).map(Time::from_secs) {
+        let first = plan(&snapshot, &Learner::default(), now)
+            .next()
+            .unwrap()
+            .job;
+        let namespace = snapshot.jobs.remove(first).namespace;
+        snapshot.last_served.insert(namespace, now);
+        served += namespace;
+    }
+    assert_eq!(served, "abcaba");
+}
