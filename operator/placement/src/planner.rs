@@ -25,7 +25,7 @@ pub fn plan<'a>(snapshot: &'a Snapshot<'a>, learner: &'a Learner, now: Time) -> 
         snapshot,
         learner,
         now,
-        queue: Queue::new(snapshot),
+        queue: Queue::new(snapshot, learner, now),
         fleet: Fleet::new(snapshot),
         reaches: Reaches::new(snapshot),
         policies: Policies::new(snapshot, now),

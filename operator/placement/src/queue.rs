@@ -2,15 +2,22 @@
 //!
 //! Namespaces take turns, so that one's backlog cannot starve another: first the one that keeps the
 //! fewest GPUs busy, then the one served longest ago. Within a namespace the oldest job goes first.
+//!
+//! That alone could starve a job that can use few GPUs, since its namespace's later jobs spend the
+//! namespace's turns on the others. So an overdue job that has just been overtaken goes before all.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use foldhash::HashMap;
 
-use crate::{Snapshot, Time};
+use crate::{Learner, Snapshot, Time};
 
-pub struct Queue(BinaryHeap<Reverse<Line>>);
+pub struct Queue {
+    /// Each job's creation time and index, oldest last.
+    overtaken: Vec<(Time, usize)>,
+    lines: BinaryHeap<Reverse<Line>>,
+}
 
 /// One namespace's jobs. Its fields are in the order in which they rank it.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,12 +29,18 @@ struct Line {
 }
 
 impl Queue {
-    pub fn new(snapshot: &Snapshot) -> Self {
+    pub fn new(snapshot: &Snapshot, learner: &Learner, now: Time) -> Self {
+        let mut overtaken = Vec::new();
         let mut lines: HashMap<&str, Line> = HashMap::default();
         for (index, job) in snapshot.jobs.iter().enumerate() {
-            let line = lines.entry(job.namespace).or_default();
-            line.jobs.push_back((job.created, index));
+            if job.is_overdue(now) && learner.was_overtaken(job) {
+                overtaken.push((job.created, index));
+            } else {
+                let line = lines.entry(job.namespace).or_default();
+                line.jobs.push_back((job.created, index));
+            }
         }
+        overtaken.sort_unstable_by_key(|&job| Reverse(job));
         let running = snapshot.gpus.iter().filter_map(|gpu| gpu.tasks.first());
         // A load ahead is no job's, so it does not count against its namespace.
         for task in running.filter(|task| task.size > 0) {
@@ -40,18 +53,24 @@ impl Queue {
             line.jobs.make_contiguous().sort_unstable();
             Reverse(line)
         });
-        Self(ranked.collect())
+        Self {
+            overtaken,
+            lines: ranked.collect(),
+        }
     }
 
     /// The index of the job whose turn it is.
     pub fn peek(&self) -> Option<usize> {
-        let Reverse(line) = self.0.peek()?;
-        line.jobs.front().map(|&(_, index)| index)
+        let in_line = || self.lines.peek()?.0.jobs.front();
+        (self.overtaken.last().or_else(in_line)).map(|&(_, index)| index)
     }
 
     /// Ends that job's turn, with the time if it was given a GPU.
     pub fn advance(&mut self, served: Option<Time>) {
-        let Some(Reverse(mut line)) = self.0.pop() else {
+        if self.overtaken.pop().is_some() {
+            return;
+        }
+        let Some(Reverse(mut line)) = self.lines.pop() else {
             return;
         };
         line.jobs.pop_front();
@@ -60,7 +79,7 @@ impl Queue {
             line.last_served = served;
         }
         if !line.jobs.is_empty() {
-            self.0.push(Reverse(line));
+            self.lines.push(Reverse(line));
         }
     }
 }

@@ -137,6 +137,11 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
+    /// Whether it has waited so long that being fair to it counts for more than being efficient.
+    pub(crate) fn is_overdue(&self, now: Time) -> bool {
+        now > self.created + Time::from_mins(10)
+    }
+
     pub(crate) fn failures_on(&self, gpu: &Gpu) -> usize {
         self.failed_on
             .iter()

@@ -23,13 +23,10 @@ use warmset_core::ModelKey;
 pub use self::forecast::Forecast;
 use self::shelves::Shelves;
 use crate::fleet::Fleet;
-use crate::{Job, Time, Why};
+use crate::{Job, Why};
 
 /// With more GPUs than this to choose from, only the most promising are priced.
 const PRICE_ALL_UP_TO: usize = 64;
-/// An older job waits only for a GPU that holds its model, and takes the first that is idle. So
-/// forecasts that keep changing cannot put it off for ever.
-const PATIENCE: Time = Time::from_mins(10);
 
 pub enum Choice {
     Take {
@@ -72,7 +69,9 @@ impl<'a> Forecast<'a> {
                 .reduce(|best, offer| if offer < best { offer } else { best })
         };
         let holds = |gpu: usize| self.cards[gpu].holds(model);
-        let overdue = self.now > job.created + PATIENCE;
+        // An overdue job waits only for a GPU that holds its model, and takes the first that is
+        // idle. So forecasts that keep changing cannot put it off for ever.
+        let overdue = job.is_overdue(self.now);
 
         let idle = best(&|gpu| fleet.slots[gpu].is_idle()).expect("one is idle");
         let busy = best(&|gpu| {

@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use warmset_core::Tier;
 
 use super::Forecast;
-use crate::Job;
 use crate::fleet::Fleet;
+use crate::{Job, Worker};
 
 /// How many GPUs that the job may use are taken from the front of each shelf.
 const DEPTH: usize = 4;
@@ -23,7 +23,7 @@ enum Shelf<'a> {
     Near(usize),
     /// It is idle, with this namespace's worker. Sorted by the worth of its least wanted copy.
     Own(&'a str),
-    /// It is idle. Sorted by the worth of all that it holds.
+    /// It is idle. Sorted by what replacing its worker would cost.
     Idle,
     /// Sorted by when it is free.
     Busy,
@@ -79,7 +79,11 @@ impl<'a> Shelves<'a> {
             .held
             .iter()
             .map(|&(model, _)| forecast.worth(gpu, model));
-        shelve(Shelf::Idle, worths.sum());
+        let stop = match card.gpu.worker {
+            Worker::None => 0.0,
+            _ => forecast.learner.start_seconds(),
+        };
+        shelve(Shelf::Idle, stop + worths.sum::<f64>());
         let loss = forecast.least_loss(gpu);
         if let Some(namespace) = card.namespace {
             shelve(Shelf::Own(namespace), loss);

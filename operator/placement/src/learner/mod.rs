@@ -28,6 +28,8 @@ const QUIET_AFTER: Time = Time::from_mins(5);
 pub struct Learner {
     namespaces: HashMap<String, HashMap<ModelKey, Known>>,
     models: usize,
+    /// When the job that each namespace last had placed was created.
+    last_placed: HashMap<String, Time>,
     /// Counts events, to order models by when they were last heard of.
     events: u64,
     /// Of all models, for those that have no times of their own.
@@ -82,6 +84,13 @@ impl Learner {
         self.last_roaming_arrival = self.last_roaming_arrival.max(roams.then_some(at));
     }
 
+    /// Call it when a job that was created at that time is given a GPU.
+    pub fn placed(&mut self, namespace: &str, created: Time) {
+        if self.namespaces.contains_key(namespace) {
+            self.last_placed.insert(namespace.to_owned(), created);
+        }
+    }
+
     pub fn finished(&mut self, observation: &Observation) {
         self.overall.add(observation);
         let known = self.entry(observation.namespace, observation.model);
@@ -126,6 +135,7 @@ impl Learner {
             !models.is_empty()
         });
         self.models -= MAX_MODELS / 4;
+        (self.last_placed).retain(|namespace, _| self.namespaces.contains_key(namespace));
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = (&str, &ModelKey, &Known)> {
@@ -136,6 +146,11 @@ impl Learner {
 
     pub(crate) fn known(&self, namespace: &str, model: &ModelKey) -> Option<&Known> {
         self.namespaces.get(namespace)?.get(model)
+    }
+
+    /// Whether the last job of its namespace to be placed was a later one.
+    pub(crate) fn was_overtaken(&self, job: &Job) -> bool {
+        (self.last_placed.get(job.namespace)).is_some_and(|&created| created > job.created)
     }
 
     pub(crate) fn expects_jobs(&self, now: Time) -> bool {

@@ -164,7 +164,9 @@ impl<'a> Control<'a> {
 
         (self.is_deferring, self.last_in_turn) = (is_deferring, last_in_turn);
         for &position in placed.iter().rev() {
-            self.pending.remove(position);
+            if let Some(job) = self.pending.remove(position) {
+                self.learner.placed(NAMESPACE, job.created);
+            }
         }
         Ok(orders)
     }

@@ -1,4 +1,4 @@
-use warmset_core::Policy::{Custom, Fastest};
+use warmset_core::Policy::{Custom, LeastLoaded};
 use warmset_placement::{Expression, Gpu, Job};
 
 use crate::builders::{LLAMA, empty, holding, job, placed, sized};
@@ -26,7 +26,7 @@ fn outcome(source: &str) -> String {
                 expression: Some(&expression),
                 ..job(Custom)
             },
-            job(Fastest),
+            job(LeastLoaded),
         ],
     );
     assert!(gpus.iter().any(|gpu| gpu.name == outcomes[1]));

@@ -63,9 +63,10 @@ fn has_room(gpu: &Gpu, model: &ModelKey, evict: &[ModelKey]) -> bool {
 }
 
 /// Plans once, checks each decision against those before it, and carries them out.
-fn step<'a>(world: &mut Snapshot<'a>, learner: &Learner, now: Time) {
+fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
     let before = world.clone();
     let mut plan = plan(&before, learner, now);
+    let mut served = Vec::new();
     let mut placed = vec![None; before.jobs.len()];
     for decision in &mut plan {
         let job = &before.jobs[decision.job];
@@ -89,6 +90,7 @@ fn step<'a>(world: &mut Snapshot<'a>, learner: &Learner, now: Time) {
                 }
                 assign(gpu, job.model, &assignment.evict, 1, now);
                 world.last_served.insert(namespace, now);
+                served.push(job);
             }
             Outcome::Wait(Wait::RuledOut(tally)) => {
                 assert_eq!(tally.total(), world.gpus.len());
@@ -105,6 +107,9 @@ fn step<'a>(world: &mut Snapshot<'a>, learner: &Learner, now: Time) {
         assert!(gpu.tasks.is_empty() && gpu.worker == Worker::Usable { namespace });
         assert!(has_room(gpu, &load.model.key(), &load.evict));
         assign(gpu, &load.model.key(), &load.evict, 0, now);
+    }
+    for job in served {
+        learner.placed(job.namespace, job.created);
     }
     let mut placed = placed.into_iter();
     world
@@ -193,7 +198,7 @@ proptest! {
                 learner.arrived(&job, &uri(name), now);
                 world.jobs.push(job);
             }
-            step(&mut world, &learner, now);
+            step(&mut world, &mut learner, now);
             let owed = |job: &Job| job.created <= STEP * WATCHED_FROM && gpus.iter().any(|gpu| could_run(job, gpu));
             if tick > 3 * WATCHED_FROM && !world.jobs.iter().any(owed) {
                 return Ok(());

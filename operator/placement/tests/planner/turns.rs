@@ -1,7 +1,9 @@
 use warmset_core::Policy::{Fastest, LeastLoaded};
 use warmset_placement::{Job, Learner, Outcome, Time, plan};
 
-use crate::builders::{LLAMA, NOW, empty, holding, job, outcomes, placed, running, snapshot};
+use crate::builders::{
+    LLAMA, NOW, QWEN, empty, holding, job, outcomes, placed, running, snapshot, uri,
+};
 
 const ONE_BUSY: &str = "0 of 1 GPUs can take the job: 1 busy";
 
@@ -58,6 +60,18 @@ fn a_workers_queue_is_left_to_drain_for_a_job_whose_turn_came_first() {
         placed(&gpus, &[job(LeastLoaded), of("b", 0)]),
         [ONE_BUSY, ONE_BUSY]
     );
+}
+
+#[test]
+fn an_overdue_job_that_was_overtaken_goes_before_any_namespace() {
+    let gpus = [running(empty("taken"), "a", &QWEN), empty("free")];
+    let snapshot = snapshot(&gpus, &[of("a", 5), of("b", 0)]);
+    let mut learner = Learner::default();
+    learner.arrived(&snapshot.jobs[0], &uri("llama"), NOW);
+    for (last_placed_seconds, winner) in [(4, 1), (6, 0)] {
+        learner.placed("a", Time::from_secs(last_placed_seconds));
+        assert_eq!(outcomes(&snapshot, &learner)[winner], "free");
+    }
 }
 
 #[test]
