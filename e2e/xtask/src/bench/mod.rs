@@ -3,8 +3,11 @@
 mod control_plane;
 mod engine;
 mod llama_cpp;
+mod trace;
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
 use warmset_bench_report::{Report, Table};
 
 #[derive(clap::Args)]
@@ -13,6 +16,9 @@ pub struct Options {
     /// Prints JSON instead of a table
     #[arg(long)]
     json: bool,
+    /// For the trace benchmark: a CSV file to replay instead of a seeded synthetic one
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -23,11 +29,18 @@ enum Benchmark {
     Warm,
     /// 5,000 GPUs and 10,000 jobs on fake nodes, and placement against kube-scheduler
     Scale,
+    /// The placement policies against a pod for each job, in the simulator
+    Trace,
 }
 
 impl Options {
     pub fn run(self) -> Result<()> {
+        ensure!(
+            self.trace.is_none() || matches!(self.name, Benchmark::Trace),
+            "only the trace benchmark takes --trace"
+        );
         let report = match self.name {
+            Benchmark::Trace => trace::run(self.trace.as_deref())?,
             Benchmark::Engine => engine::run()?,
             Benchmark::Warm => return control_plane::warm(self.json),
             Benchmark::Scale => return control_plane::scale(self.json),
