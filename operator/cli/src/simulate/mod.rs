@@ -27,7 +27,7 @@ pub struct Options {
     /// A CSV file of arrival times, models and run times, or - for stdin [default: a synthetic one]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// A count, or groups of COUNTxNAME[:SPEED[:GIB]], as in 2xH100:2.5:80,4xL4:1:24
+    /// A count, or groups of `COUNTxNAME[:SPEED[:GIB]]`, as in `2xH100:2.5:80,4xL4:1:24`
     #[arg(long, default_value = "6")]
     gpus: Fleet,
     /// The most models that stay on one GPU

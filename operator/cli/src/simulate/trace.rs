@@ -43,8 +43,10 @@ fn decode(bytes: &[u8]) -> String {
     match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => (str::from_utf8(rest).map(str::to_owned))
-            .unwrap_or_else(|_| rest.iter().copied().map(char::from).collect()),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
+            Ok(text) => text.to_owned(),
+            Err(_) => rest.iter().copied().map(char::from).collect(),
+        },
     }
 }
 
@@ -164,6 +166,12 @@ fn row<'r>(header: &Header, record: &'r StringRecord) -> Result<(Time, &'r str, 
     };
     let time = |column: usize, max: f64| {
         let text = field(column)?;
+        ensure!(
+            !is_ambiguous(text, header.delimiter),
+            "{} is {text:?}, which may hold thousands or decimals: save the file with commas \
+             between fields, a decimal point and no thousands separator",
+            COLUMNS[column]
+        );
         seconds(text, max).with_context(|| {
             format!(
                 "{} is {:?}: write seconds from 0 to {max}, as in 1234.5",
@@ -179,13 +187,16 @@ fn row<'r>(header: &Header, record: &'r StringRecord) -> Result<(Time, &'r str, 
     ))
 }
 
+/// Whether a mark in the number may group thousands. Files with semicolons come from where the
+/// decimal mark is a comma, so there the point is in doubt, and elsewhere the comma.
+fn is_ambiguous(text: &str, delimiter: u8) -> bool {
+    let mark = if delimiter == b';' { '.' } else { ',' };
+    text.split_once(mark)
+        .is_some_and(|(whole, rest)| whole.len() <= 3 && !whole.starts_with('0') && rest.len() == 3)
+}
+
 fn seconds(text: &str, max: f64) -> Option<Time> {
-    let number: f64 = match text.split_once(',') {
-        // With three digits after it, a comma may as well group thousands.
-        Some((whole, fraction)) if fraction.len() != 3 => format!("{whole}.{fraction}").parse(),
-        _ => text.parse(),
-    }
-    .ok()?;
+    let number: f64 = text.replace(',', ".").parse().ok()?;
     (0.0..=max)
         .contains(&number)
         .then(|| Time::from_secs_f64(number.abs()))
@@ -217,6 +228,14 @@ mod tests {
         for file in files {
             assert_eq!(parse(&decode(&file)).unwrap(), clean);
         }
+    }
+
+    #[test]
+    fn beside_semicolons_a_comma_is_decimal_and_a_point_may_be_thousands() {
+        let run =
+            |text| parse(&format!("arrival_s;model;run_s\n0;a;{text}")).map(|t| t.requests[0].run);
+        assert_eq!(run("1,250").unwrap(), Time::from_millis(1250));
+        assert!(run("1.250").is_err());
     }
 
     #[test]

@@ -32,7 +32,7 @@ enum Shelf<'a> {
 pub struct Shelves<'a> {
     products: Vec<&'a str>,
     /// Each GPU's rank and index, by product and shelf.
-    shelves: HashMap<(usize, Shelf<'a>), BTreeSet<(u64, usize)>>,
+    ranked: HashMap<(usize, Shelf<'a>), BTreeSet<(u64, usize)>>,
     /// Where each GPU is shelved.
     places: Vec<Vec<(usize, Shelf<'a>, u64)>>,
 }
@@ -41,7 +41,7 @@ impl<'a> Shelves<'a> {
     pub fn new(forecast: &Forecast<'a>) -> Self {
         let mut shelves = Self {
             products: Vec::new(),
-            shelves: HashMap::default(),
+            ranked: HashMap::default(),
             places: vec![Vec::new(); forecast.cards.len()],
         };
         for gpu in 0..forecast.cards.len() {
@@ -52,7 +52,7 @@ impl<'a> Shelves<'a> {
 
     pub fn update(&mut self, forecast: &Forecast<'a>, gpu: usize) {
         for (product, shelf, rank) in self.places[gpu].drain(..) {
-            (self.shelves.entry((product, shelf)).or_default()).remove(&(rank, gpu));
+            (self.ranked.entry((product, shelf)).or_default()).remove(&(rank, gpu));
         }
         let card = &forecast.cards[gpu];
         if !card.in_service || (!card.idle && card.free_in_seconds == 0.0) {
@@ -66,7 +66,7 @@ impl<'a> Shelves<'a> {
         let mut shelve = |shelf, seconds: f64| {
             // The bits of floats that are not negative sort as their values do.
             let rank = seconds.abs().to_bits();
-            (self.shelves.entry((product, shelf)).or_default()).insert((rank, gpu));
+            (self.ranked.entry((product, shelf)).or_default()).insert((rank, gpu));
             self.places[gpu].push((product, shelf, rank));
         };
         for &(model, _) in &card.held {
@@ -129,7 +129,7 @@ impl<'a> Shelves<'a> {
                 Shelf::Idle,
                 Shelf::Busy,
             ] {
-                let shelved = self.shelves.get(&(product, shelf)).into_iter().flatten();
+                let shelved = self.ranked.get(&(product, shelf)).into_iter().flatten();
                 let usable = shelved.map(|&(_, gpu)| gpu).filter(may_use);
                 gpus.extend(usable.take(DEPTH + job.failed_on.len()));
             }
