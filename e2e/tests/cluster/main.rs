@@ -9,7 +9,7 @@ mod scenarios;
 use std::process::ExitCode;
 
 use harness::{Devices, Scenario};
-use scenarios::{devices, failures, jobs, outages};
+use scenarios::{devices, failures, jobs, outages, residency};
 
 /// Lists scenarios, with the devices that they need the chart to offer.
 macro_rules! scenarios {
@@ -38,6 +38,10 @@ fn main() -> ExitCode {
             failures::an_over_long_prompt_is_too_long,
             devices::the_node_shows_its_slot_and_its_resident_model,
             devices::a_resident_model_cannot_be_allocated,
+            residency::two_models_share_a_device_and_both_are_warm,
+            residency::past_the_limit_a_model_is_evicted_to_disk,
+            residency::the_cache_keeps_to_its_budget_and_spares_what_is_in_use,
+            residency::a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down,
             outages::a_cached_model_works_with_the_hub_down,
             outages::work_goes_on_while_the_operator_is_down,
             outages::work_goes_on_while_the_plugin_is_down,
@@ -49,6 +53,7 @@ fn main() -> ExitCode {
         ]
         EmulatedGpus: [
             devices::a_job_runs_through_cuda_on_the_gpu_that_was_chosen,
+            residency::a_gpu_parks_a_model_in_host_memory_and_wakes_it,
         ]
     })
 }

@@ -35,21 +35,43 @@ impl Devices {
         };
         let values = values();
         if values["devices"]["source"] != source || values["image"]["registry"] != registry {
-            let chart = repository_file("charts/warmset");
-            let set = format!("--set=devices.source={source},image.registry={registry}");
-            let options = [
-                &chart,
-                &set,
-                "--reuse-values",
-                "--force-conflicts",
-                "--wait",
-            ];
-            shell::run("helm", &[&["upgrade"], &RELEASE[..], &options].concat());
+            upgrade(&format!(
+                "devices.source={source},image.registry={registry}"
+            ));
         }
         for (node, count) in slots {
             await_slots(&node, count);
         }
     }
+}
+
+/// Sets chart values, written as for `helm --set`, until the scenario ends.
+pub fn override_values(settings: &str) -> Fault {
+    let await_plugins = || {
+        let plugins = "daemonset/warmset-device-plugin";
+        Kubectl::system().run(&["rollout", "status", plugins, "--timeout=3m"]);
+    };
+    upgrade(settings);
+    let overridden = Fault::until_dropped(move || {
+        let options = ["--force-conflicts", "--wait"];
+        shell::run("helm", &[&["rollback"], &RELEASE[..], &options].concat());
+        await_plugins();
+    });
+    await_plugins();
+    overridden
+}
+
+fn upgrade(settings: &str) {
+    let chart = repository_file("charts/warmset");
+    let options = [
+        &chart,
+        "--set",
+        settings,
+        "--reuse-values",
+        "--force-conflicts",
+        "--wait",
+    ];
+    shell::run("helm", &[&["upgrade"], &RELEASE[..], &options].concat());
 }
 
 fn await_slots(node: &Node, count: usize) {

@@ -14,7 +14,7 @@ use std::{env, thread};
 
 use libtest_mimic::{Arguments, Trial};
 
-pub use install::{Component, Devices};
+pub use install::{Component, Devices, override_values};
 pub use job::{Job, manifest};
 pub use node::{Node, close_all_gpus_but, emulated_gpus};
 pub use shell::{Kubectl, assert_mentions, eventually, text};

@@ -18,18 +18,19 @@ pub fn the_node_shows_its_slot_and_its_resident_model(tenant: &Tenant) {
     let gpu = tenant.kubectl.get(&["gpu", job.gpu()]);
     assert_eq!(gpu["status"]["residentModels"][0]["uri"], model);
     assert_eq!(gpu["spec"]["holder"]["pod"], job.worker());
-    let both = BTreeMap::from([("gpu-0".into(), 1), ("resident-model".into(), 1)]);
     eventually(
         "the node offers both",
         || node.offers(),
-        |offers| *offers == both,
+        |offers| ["gpu-0", "resident-model"].map(|name| offers.get(name)) == [Some(&1); 2],
     );
 
     tenant.kubectl.run(&["delete", "pod", job.worker()]);
     eventually(
-        "the model and the lease have gone with their worker",
+        "the lease has gone with its worker, and only the disk has models",
         || tenant.kubectl.get(&["gpu", job.gpu()]),
-        |gpu| gpu["status"]["residentModels"].is_null() && gpu["spec"]["holder"].is_null(),
+        |gpu| {
+            gpu["status"]["residentModels"][0]["tier"] == "Disk" && gpu["spec"]["holder"].is_null()
+        },
     );
 }
 
@@ -80,9 +81,9 @@ pub fn with_no_driver_the_plugin_says_so_and_advertises_nothing(tenant: &Tenant)
     eventually("there is no Gpu", || system.list(&["gpus"]), Vec::is_empty);
     for node in Node::all() {
         eventually(
-            "the node offers nothing",
+            "the node offers no device",
             || node.offers(),
-            BTreeMap::is_empty,
+            |offers| offers.keys().all(|name| name == "cached-model"),
         );
     }
 
