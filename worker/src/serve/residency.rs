@@ -93,10 +93,11 @@ impl<'a> Residency<'a> {
         resident.claim.renew();
 
         let need = Need::new(task, resident.footprint);
-        self.shelf
-            .make_room(&need, resident.engine.resident_bytes())?;
+        let held_bytes = resident.engine.resident_bytes();
+        self.shelf.make_room(&need, held_bytes)?;
         (self.shelf.insist(&need, || Ok(resident.engine.wake()?)))?;
-        self.shelf.make_room_to_run(&need, &resident.engine)?;
+        let new_bytes = resident.engine.resident_bytes().saturating_sub(held_bytes);
+        self.shelf.make_room_to_fill(&need, new_bytes)?;
         report.loaded_from = Some(tier);
         Ok(resident)
     }
@@ -131,7 +132,10 @@ impl<'a> Residency<'a> {
         self.shelf.make_room(&need, 0)?;
         self.ledger.set_residency(self.shelf.list());
         let engine = (self.shelf).insist(&need, || fetched.load(&self.device).map_err(failed))?;
-        self.shelf.make_room_to_run(&need, &engine)?;
+        let new_bytes = engine
+            .resident_bytes()
+            .saturating_sub(footprint.weight_bytes);
+        self.shelf.make_room_to_fill(&need, new_bytes)?;
         report.loaded_from = source.get();
         Ok(Resident {
             engine,

@@ -133,13 +133,16 @@ impl Shelf {
         self.evict_until_free(need, wanted_bytes.saturating_sub(held_bytes))
     }
 
-    /// On the CPU a KV cache takes memory only as it fills, so room is made for all of it.
-    pub fn make_room_to_run(&mut self, need: &Need, awake: &Engine) -> Result<(), DeviceError> {
+    /// On the CPU a new KV cache takes memory only as it fills, so room is made for all of it.
+    pub fn make_room_to_fill(
+        &mut self,
+        need: &Need,
+        untouched_bytes: u64,
+    ) -> Result<(), DeviceError> {
         if self.device.memory()?.is_some() {
             return Ok(());
         }
-        let working_bytes = (awake.resident_bytes()).saturating_sub(need.footprint.weight_bytes);
-        self.evict_until_free(need, working_bytes)
+        self.evict_until_free(need, untouched_bytes)
     }
 
     /// A footprint leaves out alignment and the driver's own use. So while `attempt` runs out of
