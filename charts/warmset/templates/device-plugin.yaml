@@ -60,6 +60,8 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            # Has the buffers of a large task go back to the system once they are freed.
+            - {name: GLIBC_TUNABLES, value: glibc.malloc.mmap_threshold=65536}
             {{- if eq $devices.source "nvml" }}
             # Has NVIDIA's container runtime mount NVML, and show it every GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
