@@ -81,21 +81,36 @@ pub(super) fn accumulate<S: Simd, F: Format, const ROWS: usize>(
     let width = 2 * S::LANES;
     assert!(depth > 0 && (ROWS - 1) * x.stride + depth <= x.items.len());
     assert!((depth - 1) * panel.stride + width <= panel.items.len());
-    for step in 0..depth {
-        if let Some(ahead) = ahead {
-            simd.prefetch(ahead.start.wrapping_add(step * ahead.step_bytes));
-        }
-        let start = step * panel.stride;
-        // SAFETY: the second assertion covers the last step.
-        let weights = F::load(simd, unsafe {
-            panel.items.get_unchecked(start..start + width)
-        });
-        for (row, sum) in sums.iter_mut().enumerate() {
-            // SAFETY: the first assertion covers the last step of the last row.
-            let value = simd.splat(unsafe { *x.items.get_unchecked(row * x.stride + step) });
-            sum[0] = simd.mul_add(value, weights[0], sum[0]);
-            sum[1] = simd.mul_add(value, weights[1], sum[1]);
-        }
+    let mut fetch = ahead.map(|ahead| ahead.start);
+    macro_rules! add_step {
+        ($step:expr) => {
+            let step = $step;
+            if let (Some(address), Some(ahead)) = (&mut fetch, ahead) {
+                simd.prefetch(*address);
+                *address = address.wrapping_add(ahead.step_bytes);
+            }
+            let start = step * panel.stride;
+            // SAFETY: the second assertion covers the last step.
+            let weights = F::load(simd, unsafe {
+                panel.items.get_unchecked(start..start + width)
+            });
+            for (row, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: the first assertion covers the last step of the last row.
+                let value = simd.splat(unsafe { *x.items.get_unchecked(row * x.stride + step) });
+                sum[0] = simd.mul_add(value, weights[0], sum[0]);
+                sum[1] = simd.mul_add(value, weights[1], sum[1]);
+            }
+        };
+    }
+    // Four steps at a time share the work of finding each row, which otherwise starves the multipliers.
+    for four in 0..depth / 4 {
+        add_step!(4 * four);
+        add_step!(4 * four + 1);
+        add_step!(4 * four + 2);
+        add_step!(4 * four + 3);
+    }
+    for step in depth / 4 * 4..depth {
+        add_step!(step);
     }
     sums
 }
