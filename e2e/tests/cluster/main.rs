@@ -40,6 +40,7 @@ fn main() -> ExitCode {
             devices::a_resident_model_cannot_be_allocated,
             residency::two_models_share_a_device_and_both_are_warm,
             residency::past_the_limit_a_model_is_evicted_to_disk,
+            residency::a_model_past_the_containers_limit_is_refused_and_evicts_nothing,
             residency::the_cache_keeps_to_its_budget_and_spares_what_is_in_use,
             residency::a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down,
             outages::a_cached_model_works_with_the_hub_down,

@@ -4,9 +4,10 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::assert_unharmed;
+use super::{SMOLLM2, assert_unharmed};
 use crate::harness::{
-    Component, Job, Kubectl, Node, Tenant, eventually, manifest, override_values, text,
+    Component, Job, Kubectl, Node, Tenant, assert_mentions, eventually, manifest, override_values,
+    text,
 };
 
 const CACHES: &str = "/var/lib/warmset/v1/caches";
@@ -40,6 +41,23 @@ pub fn past_the_limit_a_model_is_evicted_to_disk(tenant: &Tenant) {
     tenant.kubectl.run(&["delete", "pod", again.worker()]);
     await_tiers(tenant, &gpu, &["a Disk", "b Disk"]);
     assert!(node.offers().contains_key("cached-model"));
+}
+
+pub fn a_model_past_the_containers_limit_is_refused_and_evicts_nothing(tenant: &Tenant) {
+    let _limit = override_values("worker.resources.limits.memory=200Mi");
+    let gpu = first_gpu();
+    let first = run_on(tenant, &gpu, &tenant.publish("tiny").0);
+
+    let mut large = manifest("large", SMOLLM2, &["Hello"]);
+    large["spec"]["placement"] = json!({"gpus": [gpu]});
+    tenant.submit(&large);
+    let large = Job::once(&tenant.kubectl, "large", "fails", |job| job.is("Failed"));
+    let failed = large.condition("Failed");
+    assert_eq!(failed["reason"], "HostOutOfMemory");
+    assert_mentions(text(&failed["message"]), "256 MiB of weights");
+
+    await_tiers(tenant, &gpu, &["tiny Gpu", "SmolLM2-135M-Instruct Disk"]);
+    assert_unharmed(tenant, &first);
 }
 
 pub fn a_gpu_parks_a_model_in_host_memory_and_wakes_it(tenant: &Tenant) {
