@@ -35,18 +35,28 @@ devicePlugin:
   # The disk space on each node for the models of all namespaces. The least recently used go first.
   cacheBudget: 100Gi
 
+placement:
+  # For jobs that name none: Fastest, Residency, RoundRobin, LeastLoaded, MostMemoryFree,
+  # BestCompute or WeightedRandom. A change restarts nothing.
+  defaultPolicy: Fastest
+
 operator:
+  # Its memory grows with the cluster's GPUs and pods, and with the prompts of unfinished jobs.
   resources:
-    requests: {cpu: 50m, memory: 64Mi}
-    limits: {memory: 512Mi}
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
 
 worker:
+  # A worker goes this long after its last job, and its models leave memory with it. With 0 it
+  # stays only while jobs queue for it. A change restarts nothing.
+  idleSeconds: 3600
   # The most models that a worker keeps in its device's memory, from 1 to 32.
   maxResidentModels: 4
   # A worker's memory request is always its limit. On a CPU slot the model must fit within it.
   resources:
     requests: {cpu: 100m}
     limits: {memory: 4Gi}
-  # A node with a NoSchedule or NoExecute taint that is not listed here takes no work.
+  # A node with a NoSchedule or NoExecute taint that is not listed here takes only the jobs that
+  # tolerate it.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

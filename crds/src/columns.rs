@@ -34,6 +34,7 @@ pub fn gpu() -> Vec<Value> {
         column("Resident", "string", ".status.residentModels[*].uri"),
         age(),
         wide(column("Unschedulable", "boolean", ".spec.unschedulable")),
+        wide(column("Weight", "integer", ".spec.weight")),
         wide(column("Worker", "string", ".spec.holder.pod")),
         wide(column("UUID", "string", ".status.uuid")),
     ]

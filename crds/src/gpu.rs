@@ -27,6 +27,10 @@ pub struct GpuSpec {
     /// Set by an admin to keep new work off the device. Work already on it goes on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unschedulable: bool,
+    /// Set by an admin: the device's share of the jobs that are placed at random, from 0 to
+    /// 1000000. Default: 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight: Option<u32>,
     /// The lease: the one worker that may use the device. Only the operator writes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
@@ -96,6 +100,8 @@ pub enum GpuState {
 }
 
 impl Gpu {
+    pub const DEFAULT_WEIGHT: u32 = 1;
+
     pub fn name_for(node: &str, slot: u32) -> String {
         format!("{node}.{slot}")
     }
@@ -106,6 +112,7 @@ impl Gpu {
             node: node.to_owned(),
             slot,
             unschedulable: false,
+            weight: None,
             holder: None,
         };
         Self::new(&Self::name_for(node, slot), spec)

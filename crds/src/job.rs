@@ -4,9 +4,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{LoadedModel, Parameters, PromptResult, Requests, Start, Usage};
+use warmset_core::{LoadedModel, Parameters, Placement, PromptResult, Requests, Start, Usage};
 
-/// The model, the prompts and how to answer them. None can change after creation.
+/// What to run, and where. Only the placement and the TTL can change after creation.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "warmset.dev",
@@ -19,6 +19,7 @@ use warmset_core::{LoadedModel, Parameters, PromptResult, Requests, Start, Usage
     derive = "PartialEq",
     doc = "A batch of prompts for one model. It runs on a worker that already holds the model, if one is free."
 )]
+#[serde(rename_all = "camelCase")]
 pub struct InferenceJobSpec {
     /// The model to run.
     pub model: Model,
@@ -27,6 +28,13 @@ pub struct InferenceJobSpec {
     /// How every prompt is answered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parameters: Option<Parameters>,
+    /// Which GPUs the job may use, and how one is chosen. A change does not move an attempt that
+    /// has been placed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Placement>,
+    /// The job, with its answers, is deleted this long after it succeeds or fails. Default: never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds_after_finished: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -13,7 +13,7 @@
 //! | `InferenceJob.spec` | the user |
 //! | `InferenceJob.status`, `InferenceTask.spec`, `Gpu.spec.holder` | the operator |
 //! | `Gpu.spec.node` and `slot` (once), `Gpu.status`, `InferenceTask.status` | the device plugin |
-//! | `Gpu.spec.unschedulable` | an admin |
+//! | `Gpu.spec.unschedulable` and `weight` | an admin |
 //!
 //! # The life of a task
 //!
@@ -30,12 +30,15 @@
 //! while the worker is still cancelling, or before a finished task is deleted: the plugin hands
 //! over unfinished tasks one at a time, oldest first.
 //!
+//! A load ahead is a task with no prompts and no job. Its `Gpu` owns it, it goes to the worker that
+//! is there already, and it is deleted when it ends.
+//!
 //! # What a plugin watches
 //!
 //! `Gpu`s and tasks with the field selector from [`on_node`]. It creates each `Gpu` with its Node
 //! as owner, and after that writes only status. If a slot gets another device, it deletes the `Gpu`
-//! and creates it anew. `status.residentModels` describes the worker that is connected, so it is
-//! empty when there is none.
+//! and creates it anew. `status.residentModels` describes the worker that is connected and the
+//! node's disk, so with no worker it has only the Disk tier.
 
 mod columns;
 mod gpu;

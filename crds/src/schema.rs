@@ -62,6 +62,11 @@ impl Schema<'_> {
         Schema(field.unwrap_or_else(|| panic!("the schema has no field {path}")))
     }
 
+    /// The schema of each item of this list.
+    pub fn items(&mut self) -> Schema<'_> {
+        Schema(&mut self.0["items"])
+    }
+
     pub fn set(&mut self, keyword: &str, value: impl Into<Value>) -> &mut Self {
         self.0[keyword] = value.into();
         self

@@ -3,7 +3,7 @@
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{Report, Work};
+use warmset_core::{Report, Toleration, Work};
 
 use crate::{Gpu, Holder};
 
@@ -17,12 +17,12 @@ use crate::{Gpu, Holder};
     category = "warmset",
     status = "Report",
     derive = "PartialEq",
-    doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status.",
+    doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status. A task with no prompts has no job: it loads a model ahead of demand.",
     selectable = ".spec.node"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceTaskSpec {
-    /// Which attempt at its job this is, from 1.
+    /// Which attempt at its job this is, from 1. A load ahead has no job, and has 0.
     pub attempt: u32,
     /// The node that has the GPUs.
     pub node: String,
@@ -32,6 +32,9 @@ pub struct InferenceTaskSpec {
     pub worker: String,
     /// Why these GPUs were chosen.
     pub why: String,
+    /// The job's tolerations, which the worker's pod is given.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
     /// What the worker is asked to do.
     pub work: Work,
 }
@@ -48,7 +51,22 @@ impl InferenceTask {
     /// Whether the task belongs to the worker that holds `gpu` now. Handing it to any other would
     /// show one namespace's prompts to another's process.
     pub fn is_for(&self, gpu: &Gpu) -> bool {
-        self.spec.gpus.contains(&gpu.name_any()) && gpu.spec.holder == Some(self.holder())
+        let is_ours = |holder: &Holder| {
+            self.metadata.namespace.as_ref() == Some(&holder.namespace)
+                && self.spec.worker == holder.pod
+        };
+        (gpu.metadata.name.as_ref()).is_some_and(|name| self.spec.gpus.contains(name))
+            && gpu.spec.holder.as_ref().is_some_and(is_ours)
+    }
+
+    /// The name of its one GPU.
+    pub fn gpu(&self) -> &str {
+        self.spec.gpus.first().map_or("", String::as_str)
+    }
+
+    /// Whether it belongs to no job, and only loads a model that jobs are expected to need.
+    pub fn is_load_ahead(&self) -> bool {
+        self.spec.work.prompts.is_empty()
     }
 
     pub fn is_finished(&self) -> bool {

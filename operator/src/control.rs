@@ -1,35 +1,35 @@
 //! The loop: take in what has happened, decide, and start the writes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
+use futures::StreamExt;
 use jiff::Timestamp;
 use kube::Client;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{Instant, sleep_until};
 
 use crate::decide::decide;
+use crate::pace::Pace;
 use crate::world::World;
-use crate::{WorkerTemplate, execute, watch};
+use crate::{SettingsSource, WorkerTemplate, execute, watch};
 
-/// Bounds the load on the API server, and the work of one decision.
+/// Bounds the load on the API server. Further writes wait their turn, in order.
 const MAX_WRITES_IN_FLIGHT: usize = 64;
 /// A burst of changes is decided on together, but an endless one must not put deciding off.
 const MAX_CHANGES_AT_ONCE: usize = 1024;
-/// Changes wake the loop at once. The ticks only notice back-offs and deadlines that have passed.
-const BUSY_TICK: Duration = Duration::from_millis(250);
-const QUIET_TICK: Duration = Duration::from_mins(1);
+/// Alarms are set by the wall clock, which may be stepped.
+const MAX_SLEEP: Duration = Duration::from_mins(1);
 
 /// Runs the operator until the future is dropped.
-pub async fn run(client: Client, template: WorkerTemplate) {
-    let mut changes = watch::changes(&client).ready_chunks(MAX_CHANGES_AT_ONCE);
+pub async fn run(client: Client, template: WorkerTemplate, settings: SettingsSource) {
+    let mut changes = watch::changes(&client, &settings).ready_chunks(MAX_CHANGES_AT_ONCE);
+    let (finish, mut finished) = mpsc::unbounded_channel();
+    let turns = Arc::new(Semaphore::new(MAX_WRITES_IN_FLIGHT));
     let mut world = World::default();
-    let mut in_flight = FuturesUnordered::new();
+    let mut pace = Pace::new(Instant::now());
+    let mut alarm = Instant::now();
     loop {
-        let tick = if world.is_quiet() {
-            QUIET_TICK
-        } else {
-            BUSY_TICK
-        };
         tokio::select! {
             batch = changes.next() => {
                 let Some(batch) = batch else { return };
@@ -37,21 +37,37 @@ pub async fn run(client: Client, template: WorkerTemplate) {
                     world.apply(change, Timestamp::now());
                 }
             }
-            Some((target, outcome)) = in_flight.next() => {
+            Some((target, outcome)) = finished.recv() => {
                 world.ledger.finish(&target, outcome, Timestamp::now());
             }
-            () = tokio::time::sleep(tick) => {}
+            () = sleep_until(alarm) => {}
         }
-        while let Some(Some((target, outcome))) = in_flight.next().now_or_never() {
+        while let Ok((target, outcome)) = finished.try_recv() {
             world.ledger.finish(&target, outcome, Timestamp::now());
         }
-
-        let now = Timestamp::now();
-        world.forget_old(now);
-        let room = MAX_WRITES_IN_FLIGHT - in_flight.len();
-        for write in decide(&world, &template, now, room) {
-            let (client, write) = (client.clone(), world.begin(write, now));
-            in_flight.push(async move { (write.target(), execute::execute(client, &write).await) });
+        for (object, complaint) in world.complaints.drain(..) {
+            tracing::warn!("{}", complaint.note);
+            tokio::spawn(execute::publish(client.clone(), object, complaint));
         }
+
+        let (started, now) = (Instant::now(), Timestamp::now());
+        if started < pace.next() {
+            alarm = pace.next();
+            continue;
+        }
+        world.forget_old(now);
+        let decided = decide(&world, &template, now);
+        let sleep = now.duration_until(decided.alarm).unsigned_abs();
+        alarm = started + sleep.min(MAX_SLEEP);
+        for write in world.begin(decided, now) {
+            let (client, turns, finish) = (client.clone(), turns.clone(), finish.clone());
+            tokio::spawn(async move {
+                let _turn = turns.acquire().await;
+                let outcome = execute::execute(client, &write).await;
+                finish.send((write.target(), outcome)).ok();
+            });
+        }
+        pace.spend(started, started.elapsed());
+        tracing::debug!("decided in {:?}", started.elapsed());
     }
 }

@@ -57,8 +57,10 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
             }
             Ok(())
         }
+        // On its version, since its TTL may have been raised.
+        Write::DeleteJob(job) => delete(client, &**job, job.resource_version()).await,
         Write::CreateTask(task) => create(client, &**task).await,
-        Write::DeleteTask(task) => delete(client, &**task).await,
+        Write::DeleteTask(task) => delete(client, &**task, None).await,
         Write::SetHolder(gpu, holder) => {
             let swap = Patch::Merge(json!({
                 "metadata": {"resourceVersion": gpu.resource_version()},
@@ -85,7 +87,15 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
             let reply = pods.create_subresource("binding", id(&**pod).1, &params, &binding);
             reply.await.map(|IgnoredAny| ())
         }
-        Write::DeletePod(pod) => delete(client, &**pod).await,
+        Write::SetTolerations(pod, tolerations) => {
+            let swap = Patch::Merge(json!({
+                "metadata": {"resourceVersion": pod.resource_version()},
+                "spec": {"tolerations": tolerations},
+            }));
+            let (pods, params) = (api(client, &**pod), PatchParams::apply(NAME));
+            pods.patch(id(&**pod).1, &params, &swap).await.map(drop)
+        }
+        Write::DeletePod(pod) => delete(client, &**pod, None).await,
     }
 }
 
@@ -123,25 +133,29 @@ async fn create<K: Namespaced>(client: &Client, object: &K) -> kube::Result<()> 
     objects.create(&post_params(), object).await.map(drop)
 }
 
-async fn delete<K: Namespaced>(client: &Client, object: &K) -> kube::Result<()> {
+async fn delete<K: Namespaced>(
+    client: &Client,
+    object: &K,
+    resource_version: Option<String>,
+) -> kube::Result<()> {
     let params = DeleteParams::default().preconditions(Preconditions {
         uid: object.uid(),
-        resource_version: None,
+        resource_version,
     });
     let objects = api(client, object);
     objects.delete(id(object).1, &params).await.map(drop)
 }
 
-/// An Event only repeats the status, so one that is lost is not tried again. kube's `Recorder` would
+/// An Event only repeats a status or the log, so one that is lost is not tried again. kube's `Recorder` would
 /// fold two failures of one reason into the first one's note.
-async fn publish(client: Client, job: ObjectReference, event: Event) {
+pub async fn publish(client: Client, object: ObjectReference, event: Event) {
     let event = events::Event {
         metadata: ObjectMeta {
             generate_name: Some("warmset-".to_owned()),
-            namespace: job.namespace.clone(),
+            namespace: object.namespace.clone(),
             ..ObjectMeta::default()
         },
-        regarding: Some(job),
+        regarding: Some(object),
         type_: Some(if event.warning { "Warning" } else { "Normal" }.to_owned()),
         reason: Some(event.reason),
         note: Some(event.note),

@@ -117,7 +117,13 @@ impl Ledger {
         self.0.retain(|_, entry| entry.blocks(now - FAILURE_MEMORY));
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// How many writes have had no answer yet.
+    pub fn unanswered(&self) -> usize {
+        self.0.values().filter(|e| e.finished.is_none()).count()
+    }
+
+    /// When each answered write stops blocking its object.
+    pub fn expiries(&self) -> impl Iterator<Item = Timestamp> {
+        (self.0.values()).filter_map(|entry| Some(entry.finished.as_ref()?.1))
     }
 }

@@ -10,23 +10,36 @@
 //! yet. `decide` is a pure function of those and the time. It keeps no state of its own and takes
 //! one step for each object, so a restart between any two writes resumes from the next.
 //!
+//! A decision follows a change, or the end of a wait that the last one noted on its `clock`. In a
+//! large and busy cluster `pace` lets the changes collect, so that many share one decision.
+//!
 //! The world is always a little stale, and each kind lags by its own amount. So an update is
 //! conditional on the version that it was decided from, a delete on a UID, and a create has a name
 //! that makes a repeat fail.
 
+mod cache;
+mod clock;
 mod control;
 mod decide;
+mod essentials;
 mod execute;
+mod facts;
+mod history;
 mod ledger;
 mod meta;
+mod pace;
+mod room;
+mod settings;
 mod table;
 mod template;
 #[cfg(test)]
 mod tests;
+mod tolerations;
 mod watch;
 mod worker;
 mod world;
 mod write;
 
 pub use control::run;
+pub use settings::SettingsSource;
 pub use template::WorkerTemplate;

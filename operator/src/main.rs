@@ -4,7 +4,7 @@ use anyhow::Context;
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
-use warmset_operator::WorkerTemplate;
+use warmset_operator::{SettingsSource, WorkerTemplate};
 
 /// Turns inference jobs into tasks, leases and worker pods.
 #[derive(Parser)]
@@ -12,6 +12,8 @@ use warmset_operator::WorkerTemplate;
 struct Args {
     #[command(flatten)]
     worker: WorkerTemplate,
+    #[command(flatten)]
+    settings: SettingsSource,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -29,7 +31,7 @@ async fn main() -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     // Every write is safe to cut off, so there is nothing to wind down.
     tokio::select! {
-        () = warmset_operator::run(client, args.worker) => anyhow::bail!("the watches ended"),
+        () = warmset_operator::run(client, args.worker, args.settings) => anyhow::bail!("the watches ended"),
         _ = terminate.recv() => Ok(()),
     }
 }

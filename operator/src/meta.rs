@@ -34,3 +34,8 @@ pub fn created(object: &impl Resource) -> Timestamp {
     let time = object.meta().creation_timestamp.as_ref();
     time.map_or(Timestamp::UNIX_EPOCH, |time| time.0)
 }
+
+/// The time as the planner counts it.
+pub fn since_epoch(time: Timestamp) -> warmset_placement::Time {
+    time.as_duration().try_into().unwrap_or_default()
+}

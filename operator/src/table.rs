@@ -51,8 +51,4 @@ impl<V> Table<V> {
     pub fn values(&self) -> impl Iterator<Item = &V> {
         self.0.values().flat_map(BTreeMap::values)
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
 }

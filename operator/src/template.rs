@@ -14,6 +14,7 @@ use serde_json::json;
 use warmset_crds::{Gpu, Holder, gpu_resource};
 
 use crate::meta::{controlled_by, digest};
+use crate::room::Amounts;
 
 const LABELS: [(&str, &str); 2] = [
     ("app.kubernetes.io/name", "warmset"),
@@ -23,6 +24,8 @@ const LABELS: [(&str, &str); 2] = [
 pub const GPU_ANNOTATION: &str = "warmset.dev/gpu";
 pub const PROFILE_ANNOTATION: &str = "warmset.dev/profile";
 pub const CONTAINER: &str = "worker";
+/// No scheduler has this name, so a pod waits for the operator's binding.
+pub const SCHEDULER: &str = "warmset";
 const USER_ID: i64 = 65532;
 /// A worker has nothing to save, and its GPU is idle until it is gone.
 const GRACE_SECONDS: i64 = 5;
@@ -81,6 +84,11 @@ impl WorkerTemplate {
         digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string())
     }
 
+    /// What a worker takes of its node.
+    pub(crate) fn takes(&self) -> Amounts {
+        Amounts::of_pod_with(&self.resources)
+    }
+
     pub(crate) fn tolerates(&self, taint: &Taint) -> bool {
         fn text(field: Option<&String>) -> &str {
             field.map_or("", String::as_str)
@@ -111,8 +119,7 @@ impl WorkerTemplate {
         };
         let spec = PodSpec {
             containers: vec![self.container(gpu)],
-            // No scheduler has this name, so the pod waits for the operator's binding.
-            scheduler_name: Some("warmset".to_owned()),
+            scheduler_name: Some(SCHEDULER.to_owned()),
             // A worker that dies is replaced through placement, with a reason: never a crash loop.
             restart_policy: Some("Never".to_owned()),
             termination_grace_period_seconds: Some(GRACE_SECONDS),

@@ -5,71 +5,44 @@ use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, future};
-use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::core::DeserializeGuard;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-use warmset_crds::{Gpu, InferenceJob, InferenceTask};
 
+use crate::cache::Delta;
+use crate::essentials::Watched;
 use crate::table::id;
-use crate::world::{Change, Delta};
-use crate::{template, worker};
+use crate::world::Change;
+use crate::{SettingsSource, template};
 
 /// A page of finished jobs with full results must fit the operator's memory.
 const JOBS_PER_PAGE: u32 = 50;
 
 /// Never ends: a watch that breaks is started again, after a back-off.
-pub fn changes(client: &Client) -> BoxStream<'static, Change> {
+pub fn changes(client: &Client, settings: &SettingsSource) -> BoxStream<'static, Change> {
     let all = watcher::Config::default;
-    let workers = all().labels(&template::selector());
+    let neighbours = format!(
+        "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed,spec.schedulerName!={}",
+        template::SCHEDULER
+    );
     stream::select_all([
-        watch(client, all().page_size(JOBS_PER_PAGE), Change::Job),
-        watch(client, all(), Change::Task),
-        watch(client, all(), Change::Gpu),
-        watch(client, workers, Change::Pod),
-        watch(client, all(), Change::Node),
+        watch_all(client, all().page_size(JOBS_PER_PAGE), Change::Job),
+        watch_all(client, all(), Change::Task),
+        watch_all(client, all(), Change::Gpu),
+        watch_all(client, all().labels(&template::selector()), Change::Pod),
+        watch_all(client, all(), Change::Node),
+        watch_all(client, all().fields(&neighbours), Change::Neighbour),
+        watch(
+            Api::namespaced(client.clone(), &settings.namespace),
+            all().fields(&format!("metadata.name={}", settings.name)),
+            Change::Settings,
+        ),
     ])
     .boxed()
 }
 
-/// A kind that the operator watches.
-pub trait Watched: Resource<DynamicType = ()> + Sized {
-    /// The object without the bulk that no decision reads, or `None` if it is as good as gone.
-    fn essentials(self) -> Option<Self> {
-        Some(self)
-    }
-}
-
-impl Watched for InferenceJob {
-    fn essentials(mut self) -> Option<Self> {
-        // `kubectl apply` keeps a second copy of the prompts here.
-        self.metadata.annotations = None;
-        (self.metadata.deletion_timestamp.is_none() && !self.phase().is_finished()).then_some(self)
-    }
-}
-
-impl Watched for InferenceTask {}
-
-impl Watched for Gpu {}
-
-impl Watched for Pod {
-    fn essentials(self) -> Option<Self> {
-        worker::gpu_of(&self).is_some().then_some(self)
-    }
-}
-
-impl Watched for Node {
-    fn essentials(mut self) -> Option<Self> {
-        self.metadata.annotations = None;
-        if let Some(status) = &mut self.status {
-            status.images = None;
-        }
-        Some(self)
-    }
-}
-
-fn watch<K>(
+fn watch_all<K>(
     client: &Client,
     config: watcher::Config,
     change: fn(Delta<K>) -> Change,
@@ -77,8 +50,19 @@ fn watch<K>(
 where
     K: Watched + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {
+    watch(Api::all(client.clone()), config, change)
+}
+
+fn watch<K>(
+    api: Api<DeserializeGuard<K>>,
+    config: watcher::Config,
+    change: fn(Delta<K>) -> Change,
+) -> BoxStream<'static, Change>
+where
+    K: Watched + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
     let mut translator = Translator::default();
-    watcher(Api::<DeserializeGuard<K>>::all(client.clone()), config)
+    watcher(api, config)
         .default_backoff()
         .filter_map(move |event| {
             let event = event.inspect_err(|error| {

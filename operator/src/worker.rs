@@ -6,6 +6,9 @@ use warmset_core::{Failure, Reason};
 use crate::table::id;
 use crate::template::{CONTAINER, GPU_ANNOTATION, PROFILE_ANNOTATION};
 
+/// The type of the condition that says why a pod was evicted.
+pub const EVICTION: &str = "DisruptionTarget";
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum State<'a> {
     Unbound,
@@ -56,7 +59,7 @@ pub fn last_word(pod: &Pod) -> Failure {
     let detail = status.message.as_deref().unwrap_or_default();
     let exit = container_state(pod).and_then(|state| state.terminated.as_ref());
     let eviction = (status.conditions.iter().flatten())
-        .find(|condition| condition.type_ == "DisruptionTarget" && condition.status == "True");
+        .find(|condition| condition.type_ == EVICTION && condition.status == "True");
 
     if exit.is_some_and(|exit| exit.reason.as_deref() == Some("OOMKilled")) {
         let what = "passed its memory limit: \

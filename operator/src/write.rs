@@ -3,11 +3,23 @@
 use std::fmt;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, Toleration};
+use warmset_core::message;
 use warmset_crds::condition::COMPLETE;
 use warmset_crds::{Gpu, Holder, InferenceJob, InferenceJobStatus, InferenceTask};
 
 use crate::table::{Id, id};
+
+/// What comes of one decision.
+pub struct Decided {
+    /// The most urgent first.
+    pub writes: Vec<Write>,
+    /// The last GPU that it chose in turn.
+    pub last_in_turn: Option<String>,
+    /// When to decide again if nothing changes.
+    pub alarm: Timestamp,
+}
 
 /// An object that is not being created is the version that the write was decided from.
 #[derive(Debug)]
@@ -17,6 +29,7 @@ pub enum Write {
         status: Box<InferenceJobStatus>,
         event: Option<Event>,
     },
+    DeleteJob(Arc<InferenceJob>),
     CreateTask(Arc<InferenceTask>),
     DeleteTask(Arc<InferenceTask>),
     SetHolder(Arc<Gpu>, Option<Holder>),
@@ -25,15 +38,25 @@ pub enum Write {
         pod: Arc<Pod>,
         node: String,
     },
+    SetTolerations(Arc<Pod>, Vec<Toleration>),
     DeletePod(Arc<Pod>),
 }
 
-/// An Event about a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     pub warning: bool,
     pub reason: String,
     pub note: String,
+}
+
+impl Event {
+    pub fn new(warning: bool, reason: &str, note: &str) -> Self {
+        Self {
+            warning,
+            reason: reason.to_owned(),
+            note: message(note),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,12 +88,15 @@ impl Target {
 impl Write {
     pub fn target(&self) -> Target {
         match self {
-            Self::SetStatus { job, .. } => Target::new(Kind::Job, id(&**job)),
+            Self::SetStatus { job, .. } | Self::DeleteJob(job) => {
+                Target::new(Kind::Job, id(&**job))
+            }
             Self::CreateTask(task) | Self::DeleteTask(task) => Target::new(Kind::Task, id(&**task)),
             Self::SetHolder(gpu, _) => Target::new(Kind::Gpu, id(&**gpu)),
-            Self::CreatePod(pod) | Self::BindPod { pod, .. } | Self::DeletePod(pod) => {
-                Target::new(Kind::Pod, id(&**pod))
-            }
+            Self::CreatePod(pod)
+            | Self::BindPod { pod, .. }
+            | Self::SetTolerations(pod, _)
+            | Self::DeletePod(pod) => Target::new(Kind::Pod, id(&**pod)),
         }
     }
 }
@@ -88,6 +114,7 @@ impl fmt::Display for Write {
                 let reason = shown.map_or("", |condition| &condition.reason);
                 write!(f, "mark job {object} {:?}: {reason}", status.phase)
             }
+            Self::DeleteJob(_) => write!(f, "delete job {object}, whose TTL has passed"),
             Self::CreateTask(task) => {
                 write!(f, "create task {object} on {}", task.spec.gpus.join(","))
             }
@@ -98,6 +125,7 @@ impl fmt::Display for Write {
             Self::SetHolder(_, None) => write!(f, "release {name}"),
             Self::CreatePod(_) => write!(f, "create pod {object}"),
             Self::BindPod { node, .. } => write!(f, "bind pod {object} to {node}"),
+            Self::SetTolerations(..) => write!(f, "add tolerations to pod {object}"),
             Self::DeletePod(_) => write!(f, "delete pod {object}"),
         }
     }

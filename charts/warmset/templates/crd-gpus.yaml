@@ -55,6 +55,14 @@ spec:
               unschedulable:
                 description: Set by an admin to keep new work off the device. Work already on it goes on.
                 type: boolean
+              weight:
+                description: 'Set by an admin: the device''s share of the jobs that are placed at random, from 0 to 1000000. Default: 1.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 0 && self <= 1000000
+                  message: set weight between 0 and 1000000, or leave it out for 1
             required:
             - node
             - slot
@@ -180,6 +188,10 @@ spec:
     - name: Unschedulable
       type: boolean
       jsonPath: .spec.unschedulable
+      priority: 1
+    - name: Weight
+      type: integer
+      jsonPath: .spec.weight
       priority: 1
     - name: Worker
       type: string

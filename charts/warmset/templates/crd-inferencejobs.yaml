@@ -23,7 +23,7 @@ spec:
         description: A batch of prompts for one model. It runs on a worker that already holds the model, if one is free.
         properties:
           spec:
-            description: The model, the prompts and how to answer them. None can change after creation.
+            description: What to run, and where. Only the placement and the TTL can change after creation.
             properties:
               input:
                 description: The requests.
@@ -110,6 +110,103 @@ spec:
                     - rule: self > 0.0 && self <= 1.0
                       message: set topP above 0 and at most 1
                 type: object
+              placement:
+                description: Which GPUs the job may use, and how one is chosen. A change does not move an attempt that has been placed.
+                properties:
+                  expression:
+                    description: 'For the Custom policy: a CEL expression over gpu and job. The highest value wins.'
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: size(self) > 0 && size(self) <= 1024
+                      message: write an expression of 1 to 1024 characters
+                  gpus:
+                    description: Only these GPUs, by name, as in node-a.0.
+                    items:
+                      type: string
+                      maxLength: 253
+                    type: array
+                    maxItems: 10240
+                    x-kubernetes-validations:
+                    - rule: size(self) <= 256
+                      message: name at most 256 GPUs, or label their nodes and use nodeSelector
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Only nodes that have all of these labels.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: size(self) <= 32
+                      message: select by at most 32 labels
+                  policy:
+                    description: How a GPU is chosen. The default is the cluster's.
+                    enum:
+                    - Fastest
+                    - Residency
+                    - RoundRobin
+                    - LeastLoaded
+                    - MostMemoryFree
+                    - BestCompute
+                    - WeightedRandom
+                    - Custom
+                    type: string
+                  tolerations:
+                    description: The node taints that the job accepts, as in a pod.
+                    items:
+                      description: Accepts the taints that it matches.
+                      properties:
+                        effect:
+                          description: The taint's effect. With none, every effect matches.
+                          type: string
+                          maxLength: 317
+                          x-kubernetes-validations:
+                          - rule: self in ['', 'NoSchedule', 'PreferNoSchedule', 'NoExecute']
+                            message: set the effect to NoSchedule, PreferNoSchedule or NoExecute, or leave it out for all
+                        key:
+                          description: The taint's key. With none, and the operator Exists, every key matches.
+                          type: string
+                          maxLength: 317
+                          x-kubernetes-validations:
+                          - rule: self.matches('^(([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
+                            message: write the key as on the node's taint, such as example.com/dedicated
+                        operator:
+                          default: Equal
+                          description: Equal, the default, compares the value. Exists accepts any.
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                        value:
+                          description: The taint's value.
+                          type: string
+                          maxLength: 317
+                          x-kubernetes-validations:
+                          - rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
+                            message: 'write the value as on the node''s taint: at most 63 letters, digits, ''-'', ''_'' and ''.'''
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: (has(self.operator) && self.operator == 'Exists') || (has(self.key) && size(self.key) > 0)
+                        message: give the toleration a key, or set its operator to Exists to accept every taint
+                      - rule: '!(has(self.operator) && self.operator == ''Exists'') || !has(self.value) || size(self.value) == 0'
+                        message: 'the operator Exists accepts any value: remove the value, or use Equal'
+                    type: array
+                    maxItems: 160
+                    x-kubernetes-validations:
+                    - rule: size(self) <= 16
+                      message: list at most 16 tolerations
+                type: object
+                x-kubernetes-validations:
+                - rule: '!(has(self.policy) && self.policy == ''Custom'') || has(self.expression)'
+                  message: 'the Custom policy needs an expression: set placement.expression, or choose another policy'
+                - rule: (has(self.policy) && self.policy == 'Custom') || !has(self.expression)
+                  message: 'only the Custom policy reads an expression: set placement.policy to Custom, or remove placement.expression'
+              ttlSecondsAfterFinished:
+                description: 'The job, with its answers, is deleted this long after it succeeds or fails. Default: never.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 0 && self <= 2147483647
+                  message: set ttlSecondsAfterFinished between 0 and 2147483647, or leave it out to keep the job
             required:
             - input
             - model

@@ -18,13 +18,13 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status.
+        description: 'One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job''s status. A task with no prompts has no job: it loads a model ahead of demand.'
         properties:
           spec:
             description: The placement decision and the work. It never changes.
             properties:
               attempt:
-                description: Which attempt at its job this is, from 1.
+                description: Which attempt at its job this is, from 1. A load ahead has no job, and has 0.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -38,6 +38,29 @@ spec:
               node:
                 description: The node that has the GPUs.
                 type: string
+              tolerations:
+                description: The job's tolerations, which the worker's pod is given.
+                items:
+                  description: Accepts the taints that it matches.
+                  properties:
+                    effect:
+                      description: The taint's effect. With none, every effect matches.
+                      type: string
+                    key:
+                      description: The taint's key. With none, and the operator Exists, every key matches.
+                      type: string
+                    operator:
+                      default: Equal
+                      description: Equal, the default, compares the value. Exists accepts any.
+                      enum:
+                      - Equal
+                      - Exists
+                      type: string
+                    value:
+                      description: The taint's value.
+                      type: string
+                  type: object
+                type: array
               why:
                 description: Why these GPUs were chosen.
                 type: string

@@ -17,7 +17,7 @@ metadata:
 rules:
   - apiGroups: [warmset.dev]
     resources: [inferencejobs]
-    verbs: [list, watch]
+    verbs: [list, watch, delete]
   - apiGroups: [warmset.dev]
     resources: [inferencejobs/status]
     verbs: [update]
@@ -27,10 +27,10 @@ rules:
   - apiGroups: [warmset.dev]
     resources: [gpus]
     verbs: [list, watch, patch]
-  # Workers run in their jobs' namespaces.
+  # Workers run in their jobs' namespaces. Other pods are read for the room that they take.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [pods/binding]
     verbs: [create]
@@ -50,6 +50,35 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: {{ $name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $name }}
+    namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "warmset.labels" $operator | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ $name }}]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "warmset.labels" $operator | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: {{ $name }}
 subjects:
   - kind: ServiceAccount

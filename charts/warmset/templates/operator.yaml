@@ -38,6 +38,8 @@ spec:
           image: {{ include "warmset.image" $operator | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
+            - {{ printf "--settings-namespace=%s" .Release.Namespace | quote }}
+            - {{ printf "--settings-name=%s" (include "warmset.name" $operator) | quote }}
             - {{ printf "--worker-image=%s" (include "warmset.image" $worker) | quote }}
             - {{ printf "--worker-pull-policy=%s" .Values.image.pullPolicy | quote }}
             - {{ printf "--worker-resources=%s" (toJson .Values.worker.resources) | quote }}

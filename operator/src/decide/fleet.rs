@@ -1,43 +1,70 @@
-//! A `Gpu`, its node and its worker in the planner's terms.
+//! The GPUs, their nodes and their workers in the planner's terms.
+
+use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::{Node, Pod};
-use warmset_core::ResidentModel;
+use warmset_core::limits::MAX_QUEUED_TASKS;
+use warmset_core::{Start, Tier, Toleration};
 use warmset_crds::{Gpu, GpuState, gpu_resource};
-use warmset_placement::{self as planner, NodeState, Worker};
+use warmset_placement::{
+    self as planner, Memory, NodeState, Obstacle, Resident, Snapshot, Taint, Worker,
+};
 
+use super::claims::Claim;
 use super::progress::START_DEADLINE;
 use super::{Claims, View};
-use crate::meta::created;
-use crate::table::id;
+use crate::facts::{self, CachedGpu};
+use crate::meta::{created, since_epoch};
+use crate::table::{Id, id};
 use crate::worker::{self, State};
 use crate::write::{Kind, Target};
 
-/// Every GPU, in the world's order.
-pub fn snapshot<'a>(view: View<'a>, claims: &Claims<'a>) -> Vec<planner::Gpu<'a>> {
-    let profile = view.template.profile();
-    let gpus = view.world.gpus.iter().map(|cached| {
+/// Every GPU in the world's order, and the nodes that have them. It has no jobs.
+pub fn snapshot<'a>(view: View<'a>, claims: &Claims<'a>) -> Snapshot<'a> {
+    let (profile, worker_takes) = (view.template.profile(), view.template.takes());
+    let mut snapshot = Snapshot::default();
+    let mut indices = HashMap::new();
+    for cached in view.world.gpus.iter() {
         let gpu = &*cached.object;
-        let mut described = describe(view, gpu);
-        match claims.on(described.name).first() {
-            Some(&task) => described.busy_for = Some(id(task).0),
-            None => described.worker = idle_worker(view, gpu, &profile),
+        let (index, node) = *indices.entry(&gpu.spec.node).or_insert_with(|| {
+            let node = node_of(view, gpu);
+            snapshot.nodes.push(planner::Node {
+                room: node.map_or(0, |node| view.world.occupancy.room(node, worker_takes)),
+                ..describe_node(view, &gpu.spec.node, node)
+            });
+            (snapshot.nodes.len() - 1, node)
+        });
+        let line = claims.on(id(gpu).1);
+        if gpu.spec.holder.is_some() || !line.is_empty() {
+            let room = &mut snapshot.nodes[index].room;
+            *room = room.saturating_sub(1);
         }
-        described
-    });
-    gpus.collect()
+        let worker = next_worker(view, gpu, line, &profile);
+        let resident = resident(cached, worker, line);
+        snapshot.gpus.push(planner::Gpu {
+            node: index,
+            worker,
+            tasks: tasks(view, line, &resident),
+            resident,
+            ..describe(gpu, node)
+        });
+    }
+    snapshot
 }
 
-/// The GPU as if it were empty.
-pub fn describe<'a>(view: View, gpu: &'a Gpu) -> planner::Gpu<'a> {
-    let node = view.world.nodes.get(("", &gpu.spec.node));
-    planner::Gpu {
-        name: id(gpu).1,
-        healthy: !is_unhealthy(gpu),
-        schedulable: !gpu.spec.unschedulable,
-        node: node.map_or(NodeState::NotReady, |node| node_state(view, node, gpu)),
-        busy_for: None,
-        worker: Worker::None,
-    }
+pub fn node_of<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Node> {
+    Some(view.world.nodes.get(("", &gpu.spec.node))?)
+}
+
+/// Why the GPU may not get a new worker that has these tolerations.
+pub fn obstacle(view: View, gpu: &Gpu, tolerations: &[Toleration]) -> Option<Obstacle> {
+    let node = node_of(view, gpu);
+    let described = describe_node(view, &gpu.spec.node, node);
+    let is_tolerated = |taint: &Taint| {
+        (tolerations.iter()).any(|t| t.tolerates(taint.key, taint.value, taint.effect))
+    };
+    let is_tainted = !described.taints.iter().all(is_tolerated);
+    (describe(gpu, node).out_of_service(&described)).or(is_tainted.then_some(Obstacle::NodeTainted))
 }
 
 pub fn is_unhealthy(gpu: &Gpu) -> bool {
@@ -48,51 +75,130 @@ pub fn is_unhealthy(gpu: &Gpu) -> bool {
 pub fn is_worth_keeping(view: View, pod: &Pod) -> bool {
     match worker::state(pod) {
         State::Running => true,
-        State::Starting => view.now.duration_since(created(pod)) <= START_DEADLINE,
+        State::Starting => !view.clock.has_reached(created(pod) + START_DEADLINE),
         State::Unbound | State::Stuck { .. } | State::Ended(_) => false,
     }
 }
 
-fn node_state(view: View, node: &Node, gpu: &Gpu) -> NodeState {
-    let (Some(spec), Some(status)) = (&node.spec, &node.status) else {
-        return NodeState::NotReady;
-    };
-    let mut conditions = status.conditions.iter().flatten();
-    let mut taints = spec.taints.iter().flatten();
-    // A `Gpu` outlives its plugin. kubelet's count falls to zero when the plugin hangs up.
-    let offered = (status.allocatable.as_ref())
-        .and_then(|allocatable| allocatable.get(&gpu_resource(gpu.spec.slot)))
-        .is_some_and(|count| count.0 != "0");
+pub fn is_ready(node: &Node) -> bool {
+    let status = node.status.iter();
+    let mut conditions = status.flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
 
-    if !conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True") {
-        NodeState::NotReady
-    } else if spec.unschedulable == Some(true) {
-        NodeState::Cordoned
-    } else if !taints.all(|taint| view.template.tolerates(taint)) {
-        NodeState::Tainted
-    } else if !offered || gpu.status.is_none() {
-        NodeState::PluginNotReady
-    } else {
-        NodeState::Ready
+/// A `Gpu` outlives its plugin. kubelet's count falls to zero when the plugin hangs up.
+pub fn is_offered(gpu: &Gpu, node: &Node) -> bool {
+    let allocatable = node.status.as_ref().and_then(|s| s.allocatable.as_ref());
+    let count = allocatable.and_then(|all| all.get(&gpu_resource(gpu.spec.slot)));
+    gpu.status.is_some() && count.is_some_and(|count| count.0 != "0")
+}
+
+/// The node as if it were empty.
+fn describe_node<'a>(view: View, name: &'a str, node: Option<&'a Node>) -> planner::Node<'a> {
+    let spec = node.and_then(|node| node.spec.as_ref());
+    let taints = (spec.iter().flat_map(|spec| spec.taints.iter().flatten()))
+        .filter(|taint| !view.template.tolerates(taint))
+        .map(|taint| Taint {
+            key: &taint.key,
+            value: taint.value.as_deref().unwrap_or_default(),
+            effect: &taint.effect,
+        });
+    planner::Node {
+        name,
+        state: match spec.and_then(|spec| spec.unschedulable) {
+            _ if !node.is_some_and(is_ready) => NodeState::NotReady,
+            Some(true) => NodeState::Cordoned,
+            _ => NodeState::Ready,
+        },
+        room: usize::MAX,
+        labels: node.and_then(|node| node.metadata.labels.as_ref()),
+        taints: taints.collect(),
     }
 }
 
-fn idle_worker<'a>(view: View, gpu: &'a Gpu, profile: &str) -> Worker<'a> {
-    let Some(holder) = &gpu.spec.holder else {
-        return Worker::None;
-    };
-    let pod_id = (holder.namespace.as_str(), holder.pod.as_str());
-    let being_deleted = (view.world.ledger).is_unsettled(&Target::new(Kind::Pod, pod_id), view.now);
-    match view.world.pods.get(pod_id) {
-        Some(pod) if being_deleted || !is_worth_keeping(view, pod) => Worker::Stopping,
-        Some(pod) if worker::profile_of(pod) != Some(profile) => Worker::Outdated,
-        Some(_) => {
-            let models = gpu.status.iter().flat_map(|status| &status.resident_models);
-            Worker::Usable {
-                namespace: &holder.namespace,
-                resident: models.map(ResidentModel::key).collect(),
-            }
-        }
-        None => Worker::Stopping,
+/// The GPU as if it were empty.
+fn describe<'a>(gpu: &'a Gpu, node: Option<&Node>) -> planner::Gpu<'a> {
+    let status = gpu.status.as_ref();
+    let capability = status.and_then(|status| {
+        let (major, minor) = status.compute_capability.as_ref()?.split_once('.')?;
+        Some((major.parse().ok()?, minor.parse().ok()?))
+    });
+    let max_models = status.and_then(|status| status.max_resident_models);
+    planner::Gpu {
+        name: id(gpu).1,
+        node: 0,
+        product: status.map_or("", |status| &status.product),
+        compute_capability: capability.unwrap_or_default(),
+        memory: status.and_then(|s| s.memory).map(|memory| Memory {
+            usable_bytes: memory.total_bytes,
+            free_bytes: memory.free_bytes,
+        }),
+        weight: gpu.spec.weight.unwrap_or(Gpu::DEFAULT_WEIGHT),
+        healthy: !is_unhealthy(gpu),
+        schedulable: !gpu.spec.unschedulable,
+        offered: node.is_some_and(|node| is_offered(gpu, node)),
+        max_models: max_models.unwrap_or(1).max(1) as usize,
+        max_tasks: MAX_QUEUED_TASKS,
+        worker: Worker::None,
+        tasks: Vec::new(),
+        resident: Vec::new(),
     }
+}
+
+/// The worker that one more task would find.
+fn next_worker<'a>(view: View, gpu: &'a Gpu, line: &[Claim<'a>], profile: &str) -> Worker<'a> {
+    let pod_id: Id = match (line.last(), &gpu.spec.holder) {
+        (Some(last), _) => (id(last.task).0, &last.task.spec.worker),
+        (None, Some(holder)) => (&holder.namespace, &holder.pod),
+        (None, None) => return Worker::None,
+    };
+    let pod = view.world.pods.get(pod_id);
+    let is_leaving = if line.is_empty() {
+        let target = Target::new(Kind::Pod, pod_id);
+        view.world.ledger.is_unsettled(&target, view.clock.now)
+            || pod.is_none_or(|pod| !is_worth_keeping(view, pod))
+    } else {
+        pod.is_some_and(|pod| worker::state(pod) != State::Unbound && !is_worth_keeping(view, pod))
+    };
+    match pod {
+        _ if is_leaving => Worker::Stopping,
+        Some(pod) if worker::profile_of(pod) != Some(profile) => Worker::Outdated,
+        _ => Worker::Usable {
+            namespace: pod_id.0,
+        },
+    }
+}
+
+/// What the holder has in memory dies with it, so it counts only if the next task finds the holder.
+fn resident<'a>(cached: &'a CachedGpu, worker: Worker, line: &[Claim]) -> Vec<Resident<'a>> {
+    let gpu = &*cached.object;
+    let holder_stays = matches!(worker, Worker::Usable { .. })
+        && line.last().is_none_or(|last| last.task.is_for(gpu));
+    let models = gpu.status.iter().flat_map(|status| &status.resident_models);
+    (models.zip(&cached.facts.model_keys))
+        .filter(|(model, _)| holder_stays || model.tier == Tier::Disk)
+        .map(|(model, key)| Resident {
+            model: key.clone(),
+            tier: model.tier,
+            bytes: model.bytes,
+            namespace: model.namespace.as_deref(),
+        })
+        .collect()
+}
+
+fn tasks<'a>(view: View, line: &[Claim<'a>], resident: &[Resident]) -> Vec<planner::Task<'a>> {
+    let tasks = line.iter().map(|&Claim { task, first_seen }| {
+        let work = &task.spec.work;
+        let model = work.model.key();
+        let is_held = (resident.iter()).any(|held| held.model == model && held.tier == Tier::Gpu);
+        let start = task.status.as_ref().and_then(|report| report.start);
+        planner::Task {
+            namespace: id(task).0,
+            size: facts::size(&work.prompts, Some(&work.parameters)),
+            since: since_epoch(first_seen.max(view.world.history.last_ends(task.gpu()).task)),
+            cold: start.map_or(!is_held, |start| start == Start::Cold),
+            model,
+        }
+    });
+    tasks.collect()
 }

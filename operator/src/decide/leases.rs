@@ -11,10 +11,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use warmset_crds::{Gpu, InferenceTask};
+use k8s_openapi::api::core::v1::Pod;
+use warmset_crds::{Gpu, Holder};
 
+use super::claims::Claim;
 use super::{Claims, View, Writes, fleet};
 use crate::table::id;
+use crate::tolerations;
 use crate::worker::{self, State};
 use crate::write::{Kind, Target, Write};
 
@@ -26,6 +29,17 @@ pub fn tend(view: View, claims: &Claims, writes: &mut Writes) {
         let step = next_step(view, &cached.object, tasks, occupied.contains(name));
         writes.extend(step);
     }
+}
+
+/// The worker of a GPU with no task, once it has been idle for too long.
+pub fn overstayed<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Arc<Pod>> {
+    let (world, holder) = (view.world, gpu.spec.holder.as_ref()?);
+    let pod = world.pods.cached((&holder.namespace, &holder.pod))?;
+    let idle_since = (pod.first_seen).max(world.history.last_ends(id(gpu).1).job);
+    let is_due = (view.clock).has_reached(idle_since + world.settings.worker_idle);
+    // Any other has been deleted already.
+    (is_due && !fleet::is_unhealthy(gpu) && fleet::is_worth_keeping(view, &pod.object))
+        .then_some(&pod.object)
 }
 
 /// Deletes each worker that holds no lease, as when its `Gpu` was deleted or made anew. Returns the
@@ -48,18 +62,12 @@ fn remove_strays<'a>(view: View<'a>, writes: &mut Writes) -> HashSet<&'a str> {
     occupied
 }
 
-fn next_step(
-    view: View,
-    gpu: &Arc<Gpu>,
-    tasks: &[&InferenceTask],
-    occupied: bool,
-) -> Option<Write> {
-    let View { world, now, .. } = view;
+fn next_step(view: View, gpu: &Arc<Gpu>, line: &[Claim], occupied: bool) -> Option<Write> {
+    let (world, now) = (view.world, view.clock.now);
     let is_unsettled = |kind, id| world.ledger.is_unsettled(&Target::new(kind, id), now);
-    // A task that is only reserved may yet be refused, so no worker starts or stops for it.
-    let exists = |task: &InferenceTask| task.metadata.uid.is_some();
-    let next = tasks.iter().find(|task| exists(task) && !occupied);
-    let next_holder = || next.map(|task| task.holder());
+    // No worker starts or stops for a task that is only reserved.
+    let next = line.iter().find(|claim| claim.exists() && !occupied);
+    let next_holder = || next.map(|claim| claim.task.holder());
 
     let Some(holder) = &gpu.spec.holder else {
         return next_holder().map(|holder| Write::SetHolder(gpu.clone(), Some(holder)));
@@ -68,16 +76,10 @@ fn next_step(
     if is_unsettled(Kind::Gpu, id(&**gpu)) || is_unsettled(Kind::Pod, pod_id) {
         return None;
     }
-    match (
-        tasks.iter().find(|task| task.is_for(gpu)),
-        world.pods.get(pod_id),
-    ) {
-        (Some(task), _) if !exists(task) => None,
-        (Some(_), None) => Some(Write::CreatePod(view.template.pod(gpu, holder).into())),
-        (Some(_), Some(pod)) => (worker::state(pod) == State::Unbound).then(|| Write::BindPod {
-            pod: pod.clone(),
-            node: gpu.spec.node.clone(),
-        }),
+    let pod = world.pods.get(pod_id);
+    match (line.iter().find(|claim| claim.task.is_for(gpu)), pod) {
+        (Some(claim), _) if !claim.exists() => None,
+        (Some(_), _) => equip(view, gpu, holder, pod, line),
         (None, Some(pod)) => {
             let keep =
                 next.is_none() && !fleet::is_unhealthy(gpu) && fleet::is_worth_keeping(view, pod);
@@ -85,4 +87,30 @@ fn next_step(
         }
         (None, None) => Some(Write::SetHolder(gpu.clone(), next_holder())),
     }
+}
+
+/// Makes the holder the worker that its tasks need. A running pod can gain tolerations, so they are
+/// no reason to replace one that is warm.
+fn equip(
+    view: View,
+    gpu: &Gpu,
+    holder: &Holder,
+    pod: Option<&Arc<Pod>>,
+    line: &[Claim],
+) -> Option<Write> {
+    let tasks = (line.iter().map(|claim| claim.task)).filter(|task| task.is_for(gpu));
+    let Some(pod) = pod else {
+        let mut pod = view.template.pod(gpu, holder);
+        if let Some(widened) = tolerations::widened(&pod, tasks) {
+            pod.spec.get_or_insert_default().tolerations = Some(widened);
+        }
+        return Some(Write::CreatePod(pod.into()));
+    };
+    if worker::state(pod) == State::Unbound {
+        return Some(Write::BindPod {
+            pod: pod.clone(),
+            node: gpu.spec.node.clone(),
+        });
+    }
+    tolerations::widened(pod, tasks).map(|all| Write::SetTolerations(pod.clone(), all))
 }

@@ -1,129 +1,177 @@
 //! Asks the planner about the jobs that have no task, and turns its decisions into writes.
 
-use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use warmset_core::limits::MAX_WORK_BYTES;
-use warmset_core::{Failure, ModelUri, Reason, Work};
-use warmset_crds::{Gpu, InferenceJob, InferenceTask, InferenceTaskSpec};
-use warmset_placement::{self as planner, Decision, Outcome, Snapshot, Warmth};
+use std::collections::HashMap;
 
-use super::{Claims, View, Writes, fleet, retry, status};
-use crate::meta::{controlled_by, created, digest, uid};
+use warmset_core::ModelUri;
+use warmset_crds::Gpu;
+use warmset_placement::{
+    self as planner, Assignment, Decision, Outcome, REPLAN_AFTER, Snapshot, Wait, Why,
+};
+
+use super::{Claims, View, Writes, fleet, leases, retry, status, task};
+use crate::facts::{self, CachedJob};
+use crate::meta::{created, since_epoch};
 use crate::table::id;
-use crate::world::Cached;
 use crate::write::Write;
 
-/// Leaves room for a digest and a number within a name's 253 characters.
-const MAX_TASK_PREFIX_CHARS: usize = 200;
+const INVALID_EXPRESSION: &str = "InvalidExpression";
 
-pub fn place(view: View, claims: &Claims, unplaced: &[&Cached<InferenceJob>], writes: &mut Writes) {
-    let View { world, now, .. } = view;
-    let mut queue = Vec::new();
-    for &cached in unplaced {
-        match cached.object.spec.model.uri.parse::<ModelUri>() {
-            Ok(model) => queue.push((cached, model.key(), model)),
-            Err(error) => {
-                let failure = Failure::new(Reason::InvalidRequest, error.to_string());
-                writes.extend(status::reject(&cached.object, &failure, now));
+/// Then finds a use for the GPUs that are left idle. Returns the last GPU that was chosen in turn.
+pub fn place(
+    view: View,
+    claims: &Claims,
+    unplaced: &[&CachedJob],
+    writes: &mut Writes,
+) -> Option<String> {
+    let (history, now) = (&view.world.history, view.clock.now);
+    if writes.is_full() {
+        return None;
+    }
+    let (queue, jobs): (Vec<_>, _) = (unplaced.iter())
+        .filter_map(|&cached| {
+            let (model, job) = describe(view, cached)
+                .map_err(|(reason, why)| {
+                    writes.extend(status::reject(&cached.object, reason, &why, now));
+                })
+                .ok()?;
+            Some(((cached, model), job))
+        })
+        .unzip();
+    let snapshot = Snapshot {
+        jobs,
+        last_served: (history.last_served.iter())
+            .map(|(namespace, &at)| (namespace.as_str(), since_epoch(at)))
+            .collect(),
+        last_in_turn: history.last_in_turn.as_deref(),
+        ..fleet::snapshot(view, claims)
+    };
+    let mut placer = Placer {
+        view,
+        claims,
+        gpus: view.world.gpus.iter().map(|gpu| &*gpu.object).collect(),
+        workers: HashMap::new(),
+        last_in_turn: None,
+    };
+
+    let mut plan = planner::plan(&snapshot, &history.learner, since_epoch(now));
+    while !writes.is_full() {
+        let Some(Decision { job, outcome }) = plan.next() else {
+            placer.use_idle_gpus(plan.loads_ahead(), writes);
+            break;
+        };
+        let (cached, model) = queue[job];
+        match outcome {
+            Outcome::Place(assignment) => placer.assign(cached, model, &assignment, writes),
+            Outcome::Wait(wait) => {
+                if matches!(wait, Wait::Sooner { .. }) {
+                    view.clock.wake_at(now + REPLAN_AFTER);
+                }
+                writes.chore(|| status::wait(cached, &wait, queue.len(), view.clock));
+            }
+            // The status of the failed attempt already says so.
+            Outcome::BackOff => view.clock.wake_at(retry::not_before(&cached.object)),
+            Outcome::Reject(error) => {
+                let why = error.to_string();
+                writes.extend(status::reject(
+                    &cached.object,
+                    INVALID_EXPRESSION,
+                    &why,
+                    now,
+                ));
             }
         }
     }
-    if queue.is_empty() {
-        return;
-    }
+    placer.last_in_turn.map(str::to_owned)
+}
 
-    let gpus: Vec<_> = world.gpus.iter().map(|cached| &*cached.object).collect();
-    let jobs = queue.iter().map(|(cached, model, _)| {
-        let job = &*cached.object;
-        let failed_on = job.attempts().iter().flat_map(|attempt| &attempt.gpus);
-        planner::Job {
-            namespace: id(job).0,
-            model,
-            created: since_epoch(created(job)),
-            not_before: since_epoch(retry::not_before(job)),
-            failed_on: failed_on.map(String::as_str).collect(),
+/// The job in the planner's terms, or else the reason and the message with which it fails.
+fn describe<'a>(
+    view: View,
+    cached: &'a CachedJob,
+) -> Result<(&'a ModelUri, planner::Job<'a>), (&'static str, String)> {
+    let job = &*cached.object;
+    let (uri, model) = (cached.facts.model.as_ref())
+        .map_err(|error| (status::INVALID_REQUEST, error.to_string()))?;
+    let expression = (cached.facts.expression.as_ref().map(Result::as_ref))
+        .transpose()
+        .map_err(|error| (INVALID_EXPRESSION, error.to_string()))?;
+    let failed_on = job.attempts().iter().flat_map(|attempt| &attempt.gpus);
+    let described = planner::Job {
+        namespace: id(job).0,
+        model,
+        size: facts::size(&job.spec.input.prompts, job.spec.parameters.as_ref()).max(1),
+        created: since_epoch(created(job)),
+        not_before: since_epoch(retry::not_before(job)),
+        failed_on: failed_on.map(String::as_str).collect(),
+        policy: facts::policy(job, view.world.settings.default_policy),
+        placement: job.spec.placement.as_ref(),
+        expression,
+    };
+    Ok((uri, described))
+}
+
+struct Placer<'a> {
+    view: View<'a>,
+    claims: &'a Claims<'a>,
+    /// In the snapshot's order.
+    gpus: Vec<&'a Gpu>,
+    /// The worker of each GPU that this plan has given a job, or `None` if no task came of it.
+    workers: HashMap<usize, Option<String>>,
+    last_in_turn: Option<&'a str>,
+}
+
+impl Placer<'_> {
+    fn assign(
+        &mut self,
+        cached: &CachedJob,
+        model: &ModelUri,
+        assignment: &Assignment,
+        writes: &mut Writes,
+    ) {
+        let (job, gpu) = (&cached.object, self.gpus[assignment.gpu]);
+        let worker = match (self.workers.get(&assignment.gpu), self.claims.on(id(gpu).1)) {
+            // The plan counts on a task that there will not be.
+            (Some(None), _) => return,
+            (Some(Some(worker)), _) => Some(worker),
+            (None, [.., last]) => Some(&last.task.spec.worker),
+            (None, []) => gpu.spec.holder.as_ref().map(|holder| &holder.pod),
+        };
+        let worker = worker.filter(|_| assignment.warmth.keeps_worker());
+        let given = match task::for_job(job, model, assignment, gpu, worker.map(String::as_str)) {
+            Ok(task) => {
+                let worker = task.spec.worker.clone();
+                writes
+                    .push(Write::CreateTask(task.into()))
+                    .then_some(worker)
+            }
+            Err(why) => {
+                let now = self.view.clock.now;
+                writes.extend(status::reject(job, status::INVALID_REQUEST, &why, now));
+                None
+            }
+        };
+        self.workers.insert(assignment.gpu, given);
+        if assignment.why == Why::InTurn {
+            self.last_in_turn = Some(id(gpu).1);
         }
-    });
-    let snapshot = Snapshot {
-        gpus: fleet::snapshot(view, claims),
-        jobs: jobs.collect(),
-        last_served: (world.last_served.iter())
-            .map(|(namespace, &at)| (namespace.as_str(), since_epoch(at)))
-            .collect(),
-    };
+    }
 
-    for Decision { job, outcome } in planner::plan(&snapshot, since_epoch(now)) {
-        if writes.is_full() {
-            break;
+    /// This comes after the jobs, so that even with no idle time a queue keeps its worker.
+    fn use_idle_gpus(&self, loads: Vec<planner::LoadAhead>, writes: &mut Writes) {
+        let loads: HashMap<_, _> = loads.into_iter().map(|load| (load.gpu, load)).collect();
+        for (index, gpu) in self.gpus.iter().enumerate() {
+            let name = id(*gpu).1;
+            if self.workers.contains_key(&index)
+                || !self.claims.on(name).is_empty()
+                || self.claims.cancelling.contains(name)
+            {
+                continue;
+            }
+            writes.extend(match leases::overstayed(self.view, gpu) {
+                Some(pod) => Some(Write::DeletePod(pod.clone())),
+                None => (loads.get(&index).and_then(|load| task::for_load(load, gpu)))
+                    .map(|task| Write::CreateTask(task.into())),
+            });
         }
-        let (cached, _, model) = &queue[job];
-        let job = &cached.object;
-        writes.extend(match outcome {
-            Outcome::Place { gpu, why } => match work(job, model) {
-                Ok(work) => Some(Write::CreateTask(task(job, work, gpus[gpu], why).into())),
-                Err(failure) => status::reject(job, &failure, now),
-            },
-            Outcome::Wait(tally) => status::wait(cached, &tally, now),
-            // The status of the failed attempt already says so.
-            Outcome::BackOff => None,
-        });
-    }
-}
-
-fn since_epoch(time: Timestamp) -> planner::Time {
-    time.as_duration().try_into().unwrap_or_default()
-}
-
-fn work(job: &InferenceJob, model: &ModelUri) -> Result<Work, Failure> {
-    let work = Work {
-        model: model.clone(),
-        prompts: job.spec.input.prompts.clone(),
-        parameters: job.spec.parameters.clone().unwrap_or_default(),
-        evict: Vec::new(),
-    };
-    // The schema counts characters, and a character may take six bytes.
-    match work.stored_bytes() {
-        ..=MAX_WORK_BYTES => Ok(work),
-        bytes => Err(Failure::new(
-            Reason::InvalidRequest,
-            format!(
-                "the prompts take {bytes} bytes as JSON, and the limit is {MAX_WORK_BYTES}: \
-                 split them over several jobs"
-            ),
-        )),
-    }
-}
-
-/// The name depends only on the job and the attempt, so that a repeat cannot run the job twice.
-fn task(job: &InferenceJob, work: Work, gpu: &Gpu, why: Warmth) -> InferenceTask {
-    let attempt = retry::current_attempt(job);
-    let (namespace, job_name) = id(job);
-    let prefix = &job_name[..job_name.floor_char_boundary(MAX_TASK_PREFIX_CHARS)];
-    let name = format!(
-        "{}-{}-{attempt}",
-        prefix.trim_end_matches('.'),
-        digest(uid(job))
-    );
-    let gpu_name = id(gpu).1;
-    let worker = match &gpu.spec.holder {
-        Some(holder) if why.keeps_worker() => holder.pod.clone(),
-        _ => format!("warmset-worker-{}", digest(&format!("{name}/{gpu_name}"))),
-    };
-    InferenceTask {
-        metadata: ObjectMeta {
-            namespace: Some(namespace.to_owned()),
-            name: Some(name),
-            owner_references: Some(controlled_by(job)),
-            ..ObjectMeta::default()
-        },
-        spec: InferenceTaskSpec {
-            attempt,
-            node: gpu.spec.node.clone(),
-            gpus: vec![gpu_name.to_owned()],
-            worker,
-            why: why.to_string(),
-            work,
-        },
-        status: None,
     }
 }

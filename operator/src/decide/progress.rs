@@ -2,14 +2,13 @@
 
 use jiff::SignedDuration;
 use warmset_core::{Failure, Reason, Report};
-use warmset_crds::{Gpu, GpuState, InferenceTask};
-use warmset_placement::NodeState;
+use warmset_crds::{Gpu, GpuState, InferenceJob, InferenceTask, condition};
 
-use super::{View, fleet};
+use super::{Claims, View, fleet, status};
+use crate::cache::Cached;
 use crate::meta::created;
 use crate::table::id;
 use crate::worker::{self, State};
-use crate::world::Cached;
 use crate::write::{Kind, Target};
 
 /// The longest that a worker may take to start and to say a first word of its task.
@@ -25,6 +24,8 @@ pub enum Progress {
     Stuck(String),
     /// Its worker runs, and has not reported yet.
     Assigned(String),
+    /// Its worker has other tasks to run first.
+    Queued,
     Working,
     /// It had begun, and its reports cannot get through, for the reason given.
     OutOfContact(String),
@@ -37,20 +38,65 @@ pub fn judge(view: View, cached: &Cached<InferenceTask>) -> Progress {
     match verdict {
         Some(Err(failure)) if failure.reason == Reason::WorkerLost => match observe(view, task) {
             Err(cause) => Progress::Ended(Err(cause)),
-            Ok(_) if view.now < cached.last_changed + CAUSE_GRACE => Progress::Working,
+            Ok(_) if !view.clock.has_reached(cached.last_changed + CAUSE_GRACE) => {
+                Progress::Working
+            }
             Ok(_) => Progress::Ended(Err(failure)),
         },
         Some(verdict) => Progress::Ended(verdict),
         None => match observe(view, task) {
-            Ok(Progress::Starting(why) | Progress::Stuck(why) | Progress::Assigned(why))
-                if view.now.duration_since(created(task)) > START_DEADLINE =>
+            Ok(Progress::Starting(why) | Progress::Stuck(why))
+                if view.clock.has_reached(created(task) + START_DEADLINE) =>
             {
-                let message = format!("no worker began the job within {START_DEADLINE:#}: {why}");
-                Progress::Ended(Err(Failure::new(Reason::WorkerNotStarted, message)))
+                too_late(&why)
             }
             observed => observed.unwrap_or_else(|failure| Progress::Ended(Err(failure))),
         },
     }
+}
+
+/// Corrects a judgement for the task's place among its GPU's.
+pub fn in_line(
+    view: View,
+    claims: &Claims,
+    job: &InferenceJob,
+    cached: &Cached<InferenceTask>,
+    progress: Progress,
+) -> Progress {
+    let task = &*cached.object;
+    let was_queued = || {
+        let shown = job.condition(condition::COMPLETE);
+        task.status.is_none() && shown.is_some_and(|shown| shown.reason == status::QUEUED)
+    };
+    match progress {
+        Progress::Assigned(_) if !claims.is_first(task) => Progress::Queued,
+        Progress::Assigned(why) if has_missed_its_turn(view, cached) => too_late(&why),
+        // What the task ahead did to the worker must not cost this job a retry.
+        Progress::Ended(Err(failure)) if failure.reason == Reason::WorkerLost && was_queued() => {
+            Progress::Ended(Err(Failure::new(Reason::WorkerNotStarted, failure.message)))
+        }
+        progress => progress,
+    }
+}
+
+/// Whether a load ahead may yet succeed. No worker is started or kept for one.
+pub fn is_loading(view: View, cached: &Cached<InferenceTask>) -> bool {
+    let task = &*cached.object;
+    let pod = view.world.pods.get((id(task).0, &task.spec.worker));
+    !task.is_finished()
+        && usable_gpu(view, task).is_ok_and(|gpu| task.is_for(gpu))
+        && pod.is_some_and(|pod| fleet::is_worth_keeping(view, pod))
+        && (task.status.is_some() || !has_missed_its_turn(view, cached))
+}
+
+fn has_missed_its_turn(view: View, cached: &Cached<InferenceTask>) -> bool {
+    let freed = view.world.history.last_ends(cached.object.gpu()).task;
+    (view.clock).has_reached(cached.first_seen.max(freed) + START_DEADLINE)
+}
+
+fn too_late(why: &str) -> Progress {
+    let message = format!("no worker began the job within {START_DEADLINE:#}: {why}");
+    Progress::Ended(Err(Failure::new(Reason::WorkerNotStarted, message)))
 }
 
 /// The progress of a task with no outcome, or why it will never have one.
@@ -65,7 +111,7 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
     let end = match &state {
         Some(State::Ended(failure)) => Some(failure),
         Some(_) => None,
-        None => world.departure(pod_id),
+        None => world.history.departure(pod_id),
     };
     if let Some(mut failure) = end.cloned() {
         // The memory may have gone to the task before this one.
@@ -91,7 +137,7 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
                 return not_started(format!("the API server refused a worker pod: {refusal}"));
             }
             // A binding goes past the scheduler, so nothing else would honour a cordon.
-            if let Some(obstacle) = fleet::describe(view, gpu).out_of_service() {
+            if let Some(obstacle) = fleet::obstacle(view, gpu, &task.spec.tolerations) {
                 return not_started(format!("GPU {} is {obstacle}", id(gpu).1));
             }
         }
@@ -114,19 +160,23 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
 /// Work goes on without the API server or the plugin, so their silence is no reason to end it.
 fn working(view: View, gpu: &Gpu) -> Progress {
     let node = &gpu.spec.node;
-    Progress::OutOfContact(match fleet::describe(view, gpu).node {
-        NodeState::NotReady => {
-            format!("node {node} is not ready: the job moves when its worker's pod is evicted")
-        }
-        NodeState::PluginNotReady => {
-            format!("the device plugin on {node} is not ready: the worker reports when it is back")
-        }
-        NodeState::Ready | NodeState::Cordoned | NodeState::Tainted => return Progress::Working,
-    })
+    Progress::OutOfContact(
+        match fleet::node_of(view, gpu).filter(|node| fleet::is_ready(node)) {
+            None => {
+                format!("node {node} is not ready: the job moves when its worker's pod is evicted")
+            }
+            Some(ready) if fleet::is_offered(gpu, ready) => return Progress::Working,
+            Some(_) => {
+                format!(
+                    "the device plugin on {node} is not ready: the worker reports when it is back"
+                )
+            }
+        },
+    )
 }
 
 fn usable_gpu<'a>(view: View<'a>, task: &InferenceTask) -> Result<&'a Gpu, Failure> {
-    let name = task.spec.gpus.first().map_or("", String::as_str);
+    let name = task.gpu();
     let gpu = (view.world.gpus.get(("", name)))
         .ok_or_else(|| Failure::new(Reason::WorkerLost, format!("GPU {name} is gone")))?;
     match &gpu.status {

@@ -11,39 +11,62 @@ use warmset_core::limits::MAX_RESULT_BYTES;
 use warmset_core::{Disposition, Failure, Report, Requests, Stage, message};
 use warmset_crds::condition::{COMPLETE, FAILED, PLACED};
 use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
-use warmset_placement::Tally;
+use warmset_placement::Wait;
 
 use super::progress::Progress;
 use super::retry;
+use crate::clock::Clock;
+use crate::facts::CachedJob;
 use crate::meta::created;
-use crate::world::Cached;
 use crate::write::{Event, Write};
 
-const NO_GPU_AVAILABLE: &str = "NoGpuAvailable";
+pub const INVALID_REQUEST: &str = "InvalidRequest";
+pub const QUEUED: &str = "Queued";
 const SUCCEEDED: &str = "Succeeded";
-/// A waiting job's counts are refreshed no oftener than this, or a flapping node would rewrite the
+/// A new job or task is left alone for this long, so that a quick job's only status is its last.
+pub const QUIET_START: SignedDuration = SignedDuration::from_millis(200);
+/// A waiting job's message is refreshed no oftener than this, or a flapping node would rewrite the
 /// whole queue again and again.
 const RECOUNT_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
+/// A long queue is refreshed more slowly still, at one job in this time.
+const RECOUNT_INTERVAL_PER_JOB: SignedDuration = SignedDuration::from_millis(50);
 
-/// No GPU can take the job.
-pub fn wait(cached: &Cached<InferenceJob>, tally: &Tally, now: Timestamp) -> Option<Write> {
+/// The job stays pending, as one of `queued`.
+pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Option<Write> {
     let job = &cached.object;
-    let message = match tally.total() {
-        0 => "the cluster has no Gpu objects: label a node warmset.dev/enabled=true, \
-              and read its device plugin's log"
-            .to_owned(),
-        _ => tally.to_string(),
+    let reason = match wait {
+        Wait::RuledOut(_) => "NoGpuAvailable",
+        Wait::Sooner { .. } | Wait::Behind { .. } => "AwaitingBetterGpu",
+        Wait::UnknownGpu { .. } => "UnknownGpu",
     };
-    // Every queued job comes here on every decision, so leave before copying its status.
-    let shown = (job.condition(COMPLETE)).filter(|shown| shown.reason == NO_GPU_AVAILABLE);
-    let is_recent = now < cached.last_changed + RECOUNT_INTERVAL;
-    if shown.is_some_and(|shown| is_recent || shown.message == message) {
+    // Every queued job comes here on every decision, so leave before making any text.
+    let shown = (job.condition(COMPLETE)).filter(|shown| {
+        shown.reason == reason && shown.observed_generation == job.metadata.generation
+    });
+    let due = if shown.is_some() {
+        let spread = RECOUNT_INTERVAL_PER_JOB * i32::try_from(queued).unwrap_or(i32::MAX);
+        cached.last_changed + RECOUNT_INTERVAL.max(spread)
+    } else {
+        cached.last_changed + QUIET_START
+    };
+    if !clock.has_reached(due) {
         return None;
     }
-    let mut draft = Draft::new(job, now);
-    draft.unplace(NO_GPU_AVAILABLE, &message);
+    let message = match wait {
+        Wait::RuledOut(tally) if tally.total() == 0 => {
+            "the cluster has no Gpu objects: label a node warmset.dev/enabled=true, \
+             and read its device plugin's log"
+                .to_owned()
+        }
+        _ => wait.to_string(),
+    };
+    if shown.is_some_and(|shown| shown.message == message) {
+        return None;
+    }
+    let mut draft = Draft::new(job, clock.now);
+    draft.unplace(reason, &message);
     // Queueing is no news.
-    if !tally.clears_by_itself() {
+    if !wait.clears_by_itself() {
         draft.warn_once();
     }
     draft.finish()
@@ -58,10 +81,15 @@ pub fn task_refused(job: &Arc<InferenceJob>, refusal: &str, now: Timestamp) -> O
 }
 
 /// The job cannot run as written.
-pub fn reject(job: &Arc<InferenceJob>, failure: &Failure, now: Timestamp) -> Option<Write> {
+pub fn reject(
+    job: &Arc<InferenceJob>,
+    reason: &str,
+    message: &str,
+    now: Timestamp,
+) -> Option<Write> {
     let mut draft = Draft::new(job, now);
-    draft.unplace(failure.reason.as_str(), &failure.message);
-    draft.fail(failure.reason.as_str(), &failure.message);
+    draft.unplace(reason, message);
+    draft.fail(reason, message);
     draft.finish()
 }
 
@@ -97,6 +125,10 @@ pub fn fold(
             draft.warn_once();
         }
         Progress::Assigned(why) => draft.set_state(Phase::Running, "Assigned", &why),
+        Progress::Queued => {
+            let message = format!("waiting for the tasks ahead of it on {gpus}");
+            draft.set_state(Phase::Pending, QUEUED, &message);
+        }
         Progress::OutOfContact(why) => {
             draft.set_state(Phase::Running, "OutOfContact", &why);
             draft.warn_once();
@@ -259,11 +291,7 @@ impl<'a> Draft<'a> {
 
     /// A write has one Event, so the last announcement wins.
     fn announce(&mut self, warning: bool, reason: &str, note: &str) {
-        self.event = Some(Event {
-            warning,
-            reason: reason.to_owned(),
-            note: message(note),
-        });
+        self.event = Some(Event::new(warning, reason, note));
     }
 
     /// Warns of the state just set, unless the job was in it already.

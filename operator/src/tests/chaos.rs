@@ -1,4 +1,5 @@
-//! Seeded runs in which watches lag, writes are late or lost, pods die and the operator restarts.
+//! Seeded runs in which watches lag, writes are late or lost, pods die and the operator restarts,
+//! while jobs of every policy come and the settings change.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -6,6 +7,8 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use serde_json::json;
+use warmset_core::Policy;
 use warmset_crds::Phase;
 
 use super::cluster::{Cluster, KINDS};
@@ -15,8 +18,8 @@ use crate::table::id;
 use crate::worker;
 use crate::write::Write;
 
-const SEEDS: u64 = 100;
-const STEPS: usize = 1500;
+const SEEDS: u64 = 60;
+const STEPS: usize = 2500;
 
 struct Chaos {
     seed: u64,
@@ -29,26 +32,42 @@ struct Chaos {
 
 #[test]
 fn the_promises_hold_under_lag_loss_and_restarts() {
-    let mut retried = 0;
+    let (mut retried, mut log) = (0, Vec::new());
     for seed in 0..SEEDS {
         let mut chaos = Chaos {
             seed,
             rng: ChaCha8Rng::seed_from_u64(seed),
-            cluster: Cluster::new(&["a", "b"]),
+            cluster: Cluster::new(&["a", "b", "c"]),
             unsent: Vec::new(),
             unanswered: Vec::new(),
             submitted: 0,
         };
+        chaos.cluster.nodes.edit(("", "c"), |node| {
+            node.spec = serde_json::from_value(json!({"taints": [taint()]})).unwrap();
+        });
         for _ in 0..STEPS {
             chaos.step();
             chaos.check_leases();
+            chaos.check_tasks();
         }
         chaos.calm_down();
         chaos.check_end();
         let jobs = chaos.cluster.jobs.all();
         retried += jobs.iter().filter(|job| job.attempts().len() > 1).count();
+        log.append(&mut chaos.cluster.log);
+    }
+    for step in ["/warmset-load-", "add tolerations", "delete job"] {
+        assert!(log.iter().any(|line| line.contains(step)), "no {step}");
     }
     assert!(retried > 0, "no fault ever met a running job");
+}
+
+fn taint() -> serde_json::Value {
+    json!({"key": "spot", "effect": "NoSchedule"})
+}
+
+fn pick<T: Copy>(rng: &mut ChaCha8Rng, items: &[T]) -> T {
+    items[rng.random_range(0..items.len())]
 }
 
 fn take_any<T>(rng: &mut ChaCha8Rng, items: &mut Vec<T>) -> Option<T> {
@@ -64,12 +83,10 @@ impl Chaos {
             550..700 => self.send(),
             700..850 => self.answer(),
             850..920 => cluster.run_nodes(),
-            920..970 => cluster.now += SignedDuration::from_millis(300),
-            970..980 => {
-                self.submitted += 1;
-                let namespace = ["x", "y"][rng.random_range(0..2)];
-                cluster.submit((namespace, &format!("job-{}", self.submitted)));
-            }
+            920..962 => cluster.now += SignedDuration::from_millis(300),
+            962..964 => cluster.set("workerIdleSeconds", pick(rng, &["0", "3", "600", "soon"])),
+            964..966 => cluster.set("defaultPolicy", &pick(rng, &Policy::ALL).to_string()),
+            966..980 => self.submit(),
             980..985 => cluster.relist(rng.random_range(0..KINDS)),
             985..990 => {
                 self.unsent.clear();
@@ -86,6 +103,30 @@ impl Chaos {
                 take_any(rng, &mut cluster.tasks.all()).map(|task| cluster.tasks.remove(id(&task)));
             }
         }
+    }
+
+    fn submit(&mut self) {
+        let rng = &mut self.rng;
+        let policy = rng.random_bool(0.5).then(|| pick(rng, &Policy::ALL));
+        let expression = (policy == Some(Policy::Custom)).then(|| pick(rng, &["1.0", "1 +"]));
+        let pins: &[&str] = pick(rng, &[&[][..], &[], &[], &["a.0"], &["b.0", "c.0"]]);
+        let tolerations = Vec::from_iter(rng.random_bool(0.3).then(taint));
+        let fields = json!({
+            "model": {"uri": pick(rng, &["hf://org/p", "hf://org/p", "hf://org/q"])},
+            "placement": {
+                "policy": policy,
+                "expression": expression,
+                "gpus": pins,
+                "tolerations": tolerations,
+            },
+            "ttlSecondsAfterFinished": rng.random_bool(0.2).then_some(2),
+        });
+        self.submitted += 1;
+        let job = (
+            pick(rng, &["x", "x", "y"]),
+            &*format!("job-{}", self.submitted),
+        );
+        self.cluster.submit_with(job, &fields);
     }
 
     fn send(&mut self) {
@@ -106,8 +147,7 @@ impl Chaos {
 
     fn answer(&mut self) {
         if let Some((write, outcome)) = take_any(&mut self.rng, &mut self.unanswered) {
-            let ledger = &mut self.cluster.world.ledger;
-            ledger.finish(&write.target(), outcome, self.cluster.now);
+            self.cluster.answer(&write, outcome);
         }
     }
 
@@ -122,6 +162,21 @@ impl Chaos {
         }
     }
 
+    /// Each job's task is where its placement allows.
+    fn check_tasks(&self) {
+        for task in self.cluster.tasks.all() {
+            let owner = &task.metadata.owner_references.as_ref().unwrap()[0];
+            let Some(job) = self.cluster.jobs.get((id(&task).0, &owner.name)) else {
+                continue;
+            };
+            let placement = job.spec.placement.as_ref().unwrap();
+            let is_pinned = placement.gpus.contains(&task.spec.gpus[0]);
+            let is_tolerated = task.spec.node != "c" || !placement.tolerations.is_empty();
+            assert!(is_pinned || placement.gpus.is_empty(), "seed {}", self.seed);
+            assert!(is_tolerated, "seed {}", self.seed);
+        }
+    }
+
     fn calm_down(&mut self) {
         while !self.unsent.is_empty() || !self.unanswered.is_empty() {
             self.send();
@@ -130,12 +185,15 @@ impl Chaos {
         self.cluster.run_for(120);
     }
 
-    fn check_end(&self) {
-        let (seed, cluster) = (self.seed, &self.cluster);
+    fn check_end(&mut self) {
+        let (seed, cluster) = (self.seed, &mut self.cluster);
         for job in cluster.jobs.all() {
+            assert_eq!(job.spec.ttl_seconds_after_finished, None, "seed {seed}");
+            let is_malformed = job.spec.placement.unwrap().expression.as_deref() == Some("1 +");
             let status = job.status.unwrap_or_default();
-            if status.phase == Phase::Failed {
-                assert_eq!(status.attempts.len(), 4, "seed {seed}");
+            if is_malformed || status.phase == Phase::Failed {
+                assert_eq!(status.phase, Phase::Failed, "seed {seed}");
+                assert!(is_malformed || status.attempts.len() >= 4, "seed {seed}");
                 continue;
             }
             assert_eq!(status.phase, Phase::Succeeded, "seed {seed}");
@@ -146,5 +204,11 @@ impl Chaos {
         let pods = (cluster.pods.all().into_iter()).filter_map(|pod| pod.metadata.name);
         let leased: HashSet<_> = holders.map(|holder| holder.pod).collect();
         assert_eq!(leased, pods.collect(), "seed {seed}");
+
+        cluster.set("workerIdleSeconds", "600");
+        cluster.now += SignedDuration::from_secs(600);
+        cluster.settle();
+        cluster.assert_empty();
+        assert_eq!(cluster.alarm, jiff::Timestamp::MAX, "seed {seed}");
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, from_value};
 use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceTask, Phase, condition};
 
 use super::node::Behaviour;
@@ -12,12 +13,13 @@ use super::objects;
 use super::store::Store;
 use crate::decide::decide;
 use crate::ledger::Outcome;
+use crate::room::Neighbour;
 use crate::table::{Id, id};
 use crate::world::{Change, World};
 use crate::write::{Event, Write};
 use crate::{WorkerTemplate, worker};
 
-pub const KINDS: usize = 5;
+pub const KINDS: usize = 7;
 
 pub struct Cluster {
     pub jobs: Store<InferenceJob>,
@@ -25,9 +27,13 @@ pub struct Cluster {
     pub gpus: Store<Gpu>,
     pub pods: Store<Pod>,
     pub nodes: Store<Node>,
+    pub neighbours: Store<Neighbour>,
+    pub settings: Store<ConfigMap>,
     pub now: Timestamp,
     pub template: WorkerTemplate,
     pub world: World,
+    /// When the operator next decides, if nothing happens first.
+    pub alarm: Timestamp,
     pub behaviour: Behaviour,
     /// The writes that the API server refuses.
     pub refuses: fn(&Write) -> bool,
@@ -45,6 +51,9 @@ impl Cluster {
             gpus: Store::default(),
             pods: Store::default(),
             nodes: Store::default(),
+            neighbours: Store::default(),
+            settings: Store::default(),
+            alarm: Timestamp::MIN,
             now: "2030-01-01T00:00:00Z".parse().unwrap(),
             template: objects::template("worker:1"),
             world: World::default(),
@@ -65,6 +74,22 @@ impl Cluster {
         self.jobs.create(objects::job(job), self.now);
     }
 
+    /// Submits a job with more fields in its spec, or other values for them.
+    pub fn submit_with(&mut self, job: Id, fields: &Value) {
+        let mut job = serde_json::json!(objects::job(job));
+        for (name, value) in fields.as_object().unwrap() {
+            job["spec"][name] = value.clone();
+        }
+        self.jobs.create(from_value(job).unwrap(), self.now);
+    }
+
+    pub fn set(&mut self, key: &str, value: &str) {
+        self.settings.create(ConfigMap::default(), self.now);
+        self.settings.edit(("", ""), |map| {
+            (map.data.get_or_insert_default()).insert(key.to_owned(), value.to_owned());
+        });
+    }
+
     pub fn restart_operator(&mut self) {
         self.world = World::default();
         (0..KINDS).for_each(|kind| self.relist(kind));
@@ -76,9 +101,23 @@ impl Cluster {
             1 => Change::Task(self.tasks.relist()),
             2 => Change::Gpu(self.gpus.relist()),
             3 => Change::Pod(self.pods.relist()),
-            _ => Change::Node(self.nodes.relist()),
+            4 => Change::Node(self.nodes.relist()),
+            5 => Change::Neighbour(self.neighbours.relist()),
+            _ => Change::Settings(self.settings.relist()),
         };
+        self.show(change);
+    }
+
+    fn show(&mut self, change: Change) {
         self.world.apply(change, self.now);
+        let complaints = self.world.complaints.drain(..);
+        self.events.extend(complaints.map(|(_, event)| event));
+        self.alarm = self.now;
+    }
+
+    pub fn answer(&mut self, write: &Write, outcome: Outcome) {
+        self.world.ledger.finish(&write.target(), outcome, self.now);
+        self.alarm = self.now;
     }
 
     /// Shows the operator the next change of one kind, and says whether there was one.
@@ -88,17 +127,23 @@ impl Cluster {
             1 => self.tasks.next_delta().map(Change::Task),
             2 => self.gpus.next_delta().map(Change::Gpu),
             3 => self.pods.next_delta().map(Change::Pod),
-            _ => self.nodes.next_delta().map(Change::Node),
+            4 => self.nodes.next_delta().map(Change::Node),
+            5 => self.neighbours.next_delta().map(Change::Neighbour),
+            _ => self.settings.next_delta().map(Change::Settings),
         };
-        change.map(|c| self.world.apply(c, self.now)).is_some()
+        change.map(|change| self.show(change)).is_some()
     }
 
-    /// The writes that the operator starts now.
+    /// The writes that the operator starts now. It sleeps as the real loop does, so a wait that
+    /// sets no alarm never ends.
     pub fn decide(&mut self) -> Vec<Arc<Write>> {
+        if self.now < self.alarm {
+            return Vec::new();
+        }
         self.world.forget_old(self.now);
-        let writes = decide(&self.world, &self.template, self.now, 64);
-        let begun = writes.into_iter().map(|w| self.world.begin(w, self.now));
-        begun.collect()
+        let decided = decide(&self.world, &self.template, self.now);
+        self.alarm = decided.alarm;
+        self.world.begin(decided, self.now)
     }
 
     /// What the API server does with a write.
@@ -110,6 +155,13 @@ impl Cluster {
             Write::SetStatus { job, status, .. } => {
                 (self.jobs).swap(job, |job| job.status = Some(*status.clone()))
             }
+            Write::DeleteJob(job) => match self.jobs.swap(job, |_| {}) {
+                Outcome::Written => self.jobs.remove(id(&**job)),
+                stale => stale,
+            },
+            Write::SetTolerations(pod, all) => self.pods.swap(pod, |pod| {
+                pod.spec.as_mut().unwrap().tolerations = Some(all.clone());
+            }),
             Write::CreateTask(task) => self.tasks.create(InferenceTask::clone(task), self.now),
             Write::DeleteTask(task) if self.tasks.same(task).is_none() => Outcome::Stale,
             Write::DeleteTask(task) => self.tasks.remove(id(&**task)),
@@ -155,7 +207,7 @@ impl Cluster {
             }
             for write in self.decide() {
                 let outcome = self.execute(&write);
-                self.world.ledger.finish(&write.target(), outcome, self.now);
+                self.answer(&write, outcome);
                 moved = true;
             }
             if !moved {

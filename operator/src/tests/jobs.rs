@@ -1,5 +1,6 @@
 //! Jobs that go well, or wait their turn.
 
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::core::DeserializeGuard;
 use serde_json::json;
@@ -56,7 +57,7 @@ fn the_second_job_reuses_the_warm_worker_in_three_writes_and_then_all_is_quiet()
     let [first, second] = [FIRST, SECOND].map(|job| &cluster.status(job).attempts[0]);
     assert_eq!(second.worker, first.worker);
     assert_eq!(second.start, Some(Start::Warm));
-    assert!(cluster.world.is_quiet());
+    assert!(cluster.alarm > cluster.now + SignedDuration::from_mins(30));
 }
 
 #[test]
@@ -86,6 +87,7 @@ fn a_task_that_no_watch_has_shown_yet_keeps_its_gpu_busy() {
 
     cluster.submit(SECOND);
     cluster.deliver(0);
+    cluster.now += SignedDuration::from_secs(1);
     let writes: Vec<_> = cluster.decide().iter().map(ToString::to_string).collect();
     assert_eq!(writes, ["mark job team/second Pending: NoGpuAvailable"]);
 }
@@ -95,7 +97,7 @@ fn nothing_is_decided_until_every_kind_is_listed() {
     let mut cluster = Cluster::new(&["a"]);
     cluster.submit(FIRST);
     cluster.settle();
-    cluster.world = World::default();
+    (cluster.world, cluster.alarm) = (World::default(), cluster.now);
     let pods = Change::Pod(cluster.pods.relist());
     cluster.world.apply(pods, cluster.now);
     assert!(cluster.decide().is_empty());
@@ -221,7 +223,7 @@ fn a_waiting_job_names_what_is_wrong_with_the_node_and_runs_once_it_is_mended() 
 fn with_no_gpu_at_all_the_job_says_how_to_get_one() {
     let mut cluster = Cluster::new(&[]);
     cluster.submit(FIRST);
-    cluster.settle();
+    cluster.run_for(1);
     let mend = "warmset.dev/enabled=true";
     cluster.assert_job(FIRST, Phase::Pending, "NoGpuAvailable", mend);
 }

@@ -2,11 +2,12 @@
 
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use serde_json::json;
-use warmset_core::{Report, ResidentModel, Stage, Start};
+use warmset_core::{Report, ResidentModel, Stage, Start, Tier};
 use warmset_crds::{Gpu, InferenceTask};
 
 use super::cluster::Cluster;
 use super::objects;
+use crate::meta::created;
 use crate::table::id;
 use crate::worker::{self, State};
 
@@ -51,43 +52,57 @@ impl Cluster {
     fn run_worker(&mut self, gpu: &Gpu) {
         let pod = (gpu.spec.holder.as_ref()).and_then(|h| self.pods.get((&h.namespace, &h.pod)));
         if pod.map(worker::state) != Some(State::Running) {
-            return self.set_resident(gpu, None);
+            self.gpus.edit(id(gpu), |gpu| {
+                gpu.status.as_mut().unwrap().resident_models.clear();
+            });
+            return;
         }
-        let mut tasks = self.tasks.all().into_iter();
-        let Some(task) = tasks.find(|task| task.is_for(gpu) && !task.is_finished()) else {
+        let tasks = self.tasks.all().into_iter();
+        let tasks = tasks.filter(|task| task.is_for(gpu) && !task.is_finished());
+        let Some(task) = tasks.min_by_key(|task| (task.status.is_none(), created(task))) else {
             return;
         };
         let report = match (&task.status, self.behaviour.outcome.clone()) {
-            (None, _) => {
-                let resident = &gpu.status.as_ref().unwrap().resident_models;
-                let warm = resident.iter().any(|r| r.uri == task.spec.work.model);
-                Report {
-                    stage: Stage::Generating,
-                    start: Some(if warm { Start::Warm } else { Start::Cold }),
-                    ..Report::default()
-                }
-            }
+            (None, _) => self.load(gpu, &task),
+            (Some(first), _) if task.is_load_ahead() => Report {
+                stage: Stage::Finished,
+                ..first.clone()
+            },
             (Some(first), Some(last)) => Report {
                 start: first.start,
+                load_seconds: first.load_seconds,
                 ..last
             },
             (Some(_), None) => return,
         };
-        self.set_resident(gpu, Some(&task));
         self.tasks
             .edit(id(&task), |task| task.status = Some(report));
     }
 
-    fn set_resident(&mut self, gpu: &Gpu, task: Option<&InferenceTask>) {
-        let model = task.map(|task| ResidentModel {
-            uri: task.spec.work.model.clone(),
-            revision: "commit".to_owned(),
-            tier: warmset_core::Tier::Gpu,
-            bytes: 1,
-            namespace: None,
-        });
-        self.gpus.edit(id(gpu), |gpu| {
-            gpu.status.as_mut().unwrap().resident_models = model.into_iter().collect();
-        });
+    /// Returns the task's first report.
+    fn load(&mut self, gpu: &Gpu, task: &InferenceTask) -> Report {
+        let (work, mut status) = (&task.spec.work, gpu.status.clone().unwrap());
+        let models = &mut status.resident_models;
+        let is_warm = models.iter().any(|model| model.uri == work.model);
+        if !is_warm {
+            if models.len() >= status.max_resident_models.unwrap_or(1) as usize {
+                let named = models.iter().position(|m| work.evict.contains(&m.key()));
+                models.remove(named.unwrap_or(0));
+            }
+            models.push(ResidentModel {
+                uri: work.model.clone(),
+                revision: "commit".to_owned(),
+                tier: Tier::Gpu,
+                bytes: 1,
+                namespace: None,
+            });
+        }
+        self.gpus.edit(id(gpu), |gpu| gpu.status = Some(status));
+        Report {
+            stage: Stage::Generating,
+            start: Some(if is_warm { Start::Warm } else { Start::Cold }),
+            load_seconds: Some(if is_warm { 0.0 } else { 20.0 }),
+            ..Report::default()
+        }
     }
 }

@@ -8,10 +8,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Event;
 
+use crate::cache::Delta;
+use crate::essentials::Watched;
 use crate::ledger::Outcome;
 use crate::table::{Id, id};
-use crate::watch::{Translator, Watched};
-use crate::world::Delta;
+use crate::watch::Translator;
 
 pub struct Store<K> {
     objects: BTreeMap<(String, String), K>,

@@ -1,0 +1,92 @@
+//! What is kept of each watched object. Thousands of each must fit the operator's memory.
+
+use k8s_openapi::api::core::v1::{
+    ConfigMap, ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus,
+};
+use kube::Resource;
+use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceTask};
+
+use crate::room::Neighbour;
+use crate::worker;
+
+/// A kind that the operator watches.
+pub trait Watched: Resource<DynamicType = ()> + Sized {
+    /// The object without the bulk that no decision reads, or `None` if it is as good as gone.
+    fn essentials(self) -> Option<Self> {
+        Some(self)
+    }
+}
+
+impl Watched for InferenceJob {
+    fn essentials(mut self) -> Option<Self> {
+        // `kubectl apply` keeps a second copy of the prompts here.
+        self.metadata.annotations = None;
+        if self.phase().is_finished() {
+            // All that is left to do is to delete it in time.
+            self.spec.ttl_seconds_after_finished?;
+            self.spec.input.prompts = Vec::new();
+            (self.spec.parameters, self.spec.placement) = (None, None);
+            self.status = self.status.map(|status| InferenceJobStatus {
+                phase: status.phase,
+                conditions: status.conditions,
+                ..InferenceJobStatus::default()
+            });
+        }
+        self.metadata.deletion_timestamp.is_none().then_some(self)
+    }
+}
+
+impl Watched for Pod {
+    fn essentials(mut self) -> Option<Self> {
+        worker::gpu_of(&self)?;
+        (self.metadata.labels, self.metadata.owner_references) = (None, None);
+        self.spec = self.spec.map(|spec| PodSpec {
+            node_name: spec.node_name,
+            tolerations: spec.tolerations,
+            ..PodSpec::default()
+        });
+        let container = |status: ContainerStatus| ContainerStatus {
+            name: status.name,
+            state: status.state,
+            ..ContainerStatus::default()
+        };
+        self.status = self.status.map(|status| PodStatus {
+            phase: status.phase,
+            reason: status.reason,
+            message: status.message,
+            conditions: Some(only(status.conditions, |c| c.type_ == worker::EVICTION)),
+            container_statuses: Some(
+                (only(status.container_statuses, |_| true)
+                    .into_iter()
+                    .map(container))
+                .collect(),
+            ),
+            ..PodStatus::default()
+        });
+        Some(self)
+    }
+}
+
+impl Watched for Node {
+    fn essentials(mut self) -> Option<Self> {
+        self.metadata.annotations = None;
+        self.status = self.status.map(|status| NodeStatus {
+            allocatable: status.allocatable,
+            conditions: Some(only(status.conditions, |c| c.type_ == "Ready")),
+            ..NodeStatus::default()
+        });
+        Some(self)
+    }
+}
+
+impl Watched for InferenceTask {}
+impl Watched for Gpu {}
+impl Watched for Neighbour {}
+impl Watched for ConfigMap {}
+
+fn only<T>(items: Option<Vec<T>>, keep: impl Fn(&T) -> bool) -> Vec<T> {
+    let mut items = items.unwrap_or_default();
+    items.retain(keep);
+    items.shrink_to_fit();
+    items
+}

@@ -1,0 +1,119 @@
+//! What the operator has seen happen, and no object stores. All of it is a hint: after a restart
+//! decisions are worse for a while, and never wrong.
+
+use std::collections::HashMap;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Pod;
+use warmset_core::{Failure, Policy, Start};
+use warmset_crds::{Gpu, InferenceTask};
+use warmset_placement::{Learner, Observation};
+
+use crate::cache::Cached;
+use crate::facts::{self, CachedJob};
+use crate::meta::{created, since_epoch};
+use crate::table::{Id, Table, id};
+use crate::worker::{self, State};
+
+/// How long departed workers and namespaces' turns are remembered.
+const MEMORY: SignedDuration = SignedDuration::from_hours(1);
+
+#[derive(Default)]
+pub struct History {
+    pub learner: Learner,
+    /// When each namespace was last given a GPU.
+    pub last_served: HashMap<String, Timestamp>,
+    /// The GPU that `RoundRobin` last chose.
+    pub last_in_turn: Option<String>,
+    /// How each worker that has lately gone ended, and when.
+    departed: Table<(Failure, Timestamp)>,
+    last_ends: HashMap<String, LastEnds>,
+}
+
+/// When work last ended on a GPU.
+#[derive(Clone, Copy, Default)]
+pub struct LastEnds {
+    pub task: Timestamp,
+    /// A load ahead is no job, or guesses alone could keep a worker.
+    pub job: Timestamp,
+}
+
+impl History {
+    pub fn job_arrived(&mut self, cached: &CachedJob, default_policy: Policy) {
+        let job = &*cached.object;
+        let (Ok((model, _)), false) = (&cached.facts.model, job.phase().is_finished()) else {
+            return;
+        };
+        let is_confined = (job.spec.placement.as_ref()).is_some_and(|placement| {
+            !placement.gpus.is_empty() || !placement.node_selector.is_empty()
+        });
+        let roams = facts::policy(job, default_policy) == Policy::Fastest && !is_confined;
+        // A creation time is in whole seconds, and after a restart the first sight comes late.
+        let at = (cached.first_seen).min(created(job) + SignedDuration::from_secs(1));
+        (self.learner).arrived_for(id(job).0, model, roams, since_epoch(at));
+    }
+
+    /// The task has finished, or has gone without finishing.
+    pub fn task_ended(&mut self, task: &InferenceTask, gpu: Option<&Gpu>, now: Timestamp) {
+        let (namespace, work) = (id(task).0, &task.spec.work);
+        let model = work.model.key();
+        if let Some(gpu) = gpu {
+            let ends = self.last_ends.entry(id(gpu).1.to_owned()).or_default();
+            ends.task = now;
+            if !task.is_load_ahead() {
+                ends.job = now;
+            }
+        }
+
+        let report = task.status.clone().unwrap_or_default().bounded();
+        if let Some(footprint) = report.footprint {
+            self.learner.measured(namespace, &model, footprint);
+        }
+        if !report.is_finished() || report.verdict().is_err() {
+            self.learner.failed(namespace, &model);
+        } else if let Some(status) = gpu.and_then(|gpu| gpu.status.as_ref())
+            && let (Some(load_seconds), Some(run_seconds)) =
+                (report.load_seconds, report.run_seconds())
+        {
+            let was_cold = report.start == Some(Start::Cold);
+            self.learner.finished(&Observation {
+                namespace,
+                model: &model,
+                product: &status.product,
+                size: facts::size(&work.prompts, Some(&work.parameters)),
+                load: was_cold.then_some((report.loaded_from, load_seconds)),
+                run_seconds,
+            });
+        }
+    }
+
+    pub fn worker_changed(&mut self, old: &Cached<Pod>, new: Option<&Pod>, now: Timestamp) {
+        let was_starting = matches!(worker::state(&old.object), State::Unbound | State::Starting);
+        match new.map(worker::state) {
+            Some(State::Running) if was_starting => {
+                let seconds = now.duration_since(old.first_seen).as_secs_f64();
+                self.learner.worker_started(seconds.max(0.0));
+            }
+            Some(_) => {}
+            None => (self.departed).insert(id(&*old.object), (worker::last_word(&old.object), now)),
+        }
+    }
+
+    pub fn gpu_gone(&mut self, gpu: &str) {
+        self.last_ends.remove(gpu);
+    }
+
+    pub fn last_ends(&self, gpu: &str) -> LastEnds {
+        self.last_ends.get(gpu).copied().unwrap_or_default()
+    }
+
+    pub fn departure(&self, pod: Id) -> Option<&Failure> {
+        self.departed.get(pod).map(|(failure, _)| failure)
+    }
+
+    pub fn forget_old(&mut self, now: Timestamp) {
+        let oldest = now - MEMORY;
+        self.departed.retain(|&(_, at)| at > oldest);
+        self.last_served.retain(|_, at| *at > oldest);
+    }
+}

@@ -1,0 +1,41 @@
+//! A job's tolerations, in a pod's terms.
+
+use k8s_openapi::api::core::v1::{Pod, Toleration};
+use warmset_crds::InferenceTask;
+
+/// The pod's tolerations and the tasks' together, if the pod lacks any.
+pub fn widened<'a>(
+    pod: &Pod,
+    tasks: impl Iterator<Item = &'a InferenceTask>,
+) -> Option<Vec<Toleration>> {
+    let spec = pod.spec.as_ref()?;
+    let held = spec.tolerations.as_deref().unwrap_or_default();
+    let mut added = Vec::new();
+    for wanted in tasks.flat_map(|task| &task.spec.tolerations).map(for_pod) {
+        if !held.iter().chain(&added).any(|held| covers(held, &wanted)) {
+            added.push(wanted);
+        }
+    }
+    (!added.is_empty()).then(|| [held, &added].concat())
+}
+
+fn for_pod(toleration: &warmset_core::Toleration) -> Toleration {
+    let unless_empty = |text: &String| (!text.is_empty()).then(|| text.clone());
+    Toleration {
+        key: unless_empty(&toleration.key),
+        operator: Some(format!("{:?}", toleration.operator)),
+        value: unless_empty(&toleration.value),
+        effect: unless_empty(&toleration.effect),
+        toleration_seconds: None,
+    }
+}
+
+/// Whether `wide` accepts, for good, every taint that `narrow` does.
+fn covers(wide: &Toleration, narrow: &Toleration) -> bool {
+    let takes_any_value =
+        |toleration: &Toleration| toleration.operator.as_deref() == Some("Exists");
+    (wide.key.is_none() || wide.key == narrow.key)
+        && (wide.effect.is_none() || wide.effect == narrow.effect)
+        && (takes_any_value(wide) || !takes_any_value(narrow) && wide.value == narrow.value)
+        && wide.toleration_seconds.is_none()
+}
