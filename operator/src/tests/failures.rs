@@ -163,7 +163,7 @@ fn a_pod_that_cannot_pull_its_image_says_so_until_its_deadline() {
     let waiting = json!({"waiting": {"reason": "ErrImagePull", "message": "no such image"}});
     cluster.behaviour.pod_status = objects::pod_status("Pending", &waiting);
     cluster.submit(JOB);
-    cluster.run_for(600);
+    cluster.run_for(599);
     cluster.assert_job(JOB, Phase::Pending, "WorkerStuck", "no such image");
     assert_retried(&mut cluster, "WorkerNotStarted", "within 10m");
 }

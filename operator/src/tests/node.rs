@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use serde_json::json;
-use warmset_core::{Report, ResidentModel, Stage, Start, Tier};
+use warmset_core::{Footprint, Report, ResidentModel, Stage, Start, Tier};
 use warmset_crds::{Gpu, InferenceTask};
 
 use super::cluster::Cluster;
@@ -71,6 +71,7 @@ impl Cluster {
             (Some(first), Some(last)) => Report {
                 start: first.start,
                 load_seconds: first.load_seconds,
+                footprint: last.footprint.or(first.footprint),
                 ..last
             },
             (Some(_), None) => return,
@@ -100,6 +101,12 @@ impl Cluster {
         self.gpus.edit(id(gpu), |gpu| gpu.status = Some(status));
         Report {
             stage: Stage::Generating,
+            footprint: Some(Footprint {
+                weight_bytes: 1,
+                workspace_bytes: 0,
+                kv_bytes_per_token: 0,
+                max_context_length: 1,
+            }),
             start: Some(if is_warm { Start::Warm } else { Start::Cold }),
             load_seconds: Some(if is_warm { 0.0 } else { 20.0 }),
             ..Report::default()
