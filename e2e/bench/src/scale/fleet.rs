@@ -21,6 +21,8 @@ pub struct Order {
     model: String,
 }
 
+/// Each job has a model of its own. One that shared a model would rightly wait for the GPU that is
+/// loading it, and on a fake node that load never ends.
 pub fn orders(count: u32) -> impl Iterator<Item = Order> {
     (0..count).map(|job| Order {
         namespace: shape::namespace(job),

@@ -14,11 +14,10 @@ use warmset_placement::{
 };
 
 use super::Costs;
-use super::shape::{
-    self, GPUS_PER_NODE, JOBS_PER_GPU, MODEL_BYTES, MODELS, NAMESPACES, RESIDENT_MODELS,
-};
+use super::shape::{self, GPUS_PER_NODE, JOBS_PER_GPU, MODEL_BYTES, NAMESPACES, RESIDENT_MODELS};
 use crate::sample::Sample;
 
+const MODELS: u32 = 100;
 const NOW: Time = Time::from_hours(1);
 const EXPRESSION: &str = "gpu.freeBytes / (gpu.tasks + 1)";
 /// A policy is timed for no longer. Its first decisions have the most GPUs to look at.

@@ -1,8 +1,7 @@
-//! The made-up fleet and its users: three products, eight GPUs a node, and 20 teams of 5 models.
+//! The made-up fleet and its users: three products, eight GPUs a node, and 20 teams.
 
 pub const GPUS_PER_NODE: u32 = 8;
 pub const NAMESPACES: u32 = 20;
-pub const MODELS: u32 = 100;
 pub const PRODUCTS: u32 = 3;
 pub const JOBS_PER_GPU: u32 = 2;
 pub const RESIDENT_MODELS: u32 = 3;
@@ -36,6 +35,6 @@ pub fn namespace(job: u32) -> String {
     format!("team-{}", job % NAMESPACES)
 }
 
-pub fn model(job: u32) -> String {
-    format!("hf://bench/model-{}", job % MODELS)
+pub fn model(index: u32) -> String {
+    format!("hf://bench/model-{index}")
 }
