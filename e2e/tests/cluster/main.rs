@@ -9,7 +9,7 @@ mod scenarios;
 use std::process::ExitCode;
 
 use harness::{Devices, Scenario};
-use scenarios::{devices, failures, jobs, outages, residency};
+use scenarios::{devices, failures, jobs, outages, placement, residency};
 
 /// Lists scenarios, with the devices that they need the chart to offer.
 macro_rules! scenarios {
@@ -38,6 +38,13 @@ fn main() -> ExitCode {
             failures::an_over_long_prompt_is_too_long,
             devices::the_node_shows_its_slot_and_its_resident_model,
             devices::a_resident_model_cannot_be_allocated,
+            placement::a_bad_placement_is_refused_with_its_mend,
+            placement::a_pending_jobs_placement_can_be_mended,
+            placement::a_bad_expression_fails_its_own_job_only,
+            placement::the_default_policy_changes_with_no_restart,
+            placement::a_jobs_tolerations_reach_its_worker,
+            placement::a_job_queues_behind_the_warm_gpu,
+            placement::an_idle_worker_and_a_finished_job_go_in_time,
             residency::two_models_share_a_device_and_both_are_warm,
             residency::past_the_limit_a_model_is_evicted_to_disk,
             residency::a_model_past_the_containers_limit_is_refused_and_evicts_nothing,

@@ -2,6 +2,7 @@ pub mod devices;
 pub mod failures;
 pub mod jobs;
 pub mod outages;
+pub mod placement;
 pub mod residency;
 
 use serde_json::{Value, json};
