@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use futures::stream::BoxStream;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod};
 use kube::api::{ListParams, LogParams};
 use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
@@ -49,12 +49,17 @@ impl BatchJobs {
         let worker = serde_json::to_value(pods.get(&attempt.worker).await?.spec)?;
         let model = job.status.as_ref().and_then(|status| status.model.as_ref());
         let revision = &model.context("the job names no revision")?.revision;
+        let owner = Api::<Namespace>::all(client.clone())
+            .get(&namespace)
+            .await?;
+        let uid = owner.uid().context("the namespace has no UID")?;
+        let cache = format!("{NODE_CACHES}/{namespace}.{uid}");
         let api = Api::namespaced(client.clone(), &namespace);
         Ok(Self {
             jobs: api::watch(api.clone(), "").await?,
             api,
             pods,
-            pod_spec: pod_spec(&worker, &namespace, revision),
+            pod_spec: pod_spec(&worker, &cache, revision),
             made: 0,
         })
     }
@@ -97,7 +102,7 @@ fn is(job: &Job, condition: &str) -> bool {
     (conditions.flatten()).any(|own| own.type_ == condition && own.status == "True")
 }
 
-fn pod_spec(worker: &Value, namespace: &str, revision: &str) -> Value {
+fn pod_spec(worker: &Value, cache: &str, revision: &str) -> Value {
     let container = &worker["containers"][0];
     let resources = &container["resources"];
     json!({
@@ -128,7 +133,7 @@ fn pod_spec(worker: &Value, namespace: &str, revision: &str) -> Value {
             ],
         }],
         "volumes": [
-            {"name": "cache", "hostPath": {"path": format!("{NODE_CACHES}/{namespace}")}},
+            {"name": "cache", "hostPath": {"path": cache}},
             {"name": "input", "configMap": {"name": "input"}},
             {"name": "output", "emptyDir": {"medium": "Memory"}},
         ],
