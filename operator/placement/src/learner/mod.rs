@@ -23,6 +23,8 @@ const ASSUMED_RUN_SECONDS: f64 = 10.0;
 const ASSUMED_START_SECONDS: f64 = 3.0;
 /// With no job for this long nothing is loaded ahead, so that an idle cluster comes to rest.
 const QUIET_AFTER: Time = Time::from_mins(5);
+/// A worker may not keep what the plan expects it to, and two models could then take turns for ever.
+const MAX_LOADS_AHEAD_PER_JOB: u8 = 2;
 
 #[derive(Clone, Debug, Default)]
 pub struct Learner {
@@ -60,6 +62,8 @@ pub(crate) struct Known {
     roaming: Option<ModelUri>,
     /// Whether its latest task succeeded.
     works: bool,
+    /// Since its latest job arrived.
+    loads_ahead: u8,
     last_event: u64,
 }
 
@@ -80,6 +84,7 @@ impl Learner {
     pub fn arrived_for(&mut self, namespace: &str, model: &ModelUri, roams: bool, at: Time) {
         let known = self.entry(namespace, &model.key());
         known.demand.add(at);
+        known.loads_ahead = 0;
         known.roaming = roams.then(|| model.clone());
         self.last_roaming_arrival = self.last_roaming_arrival.max(roams.then_some(at));
     }
@@ -96,6 +101,9 @@ impl Learner {
         let known = self.entry(observation.namespace, observation.model);
         known.timings.add(observation);
         known.works = true;
+        if observation.size == 0 {
+            known.loads_ahead = known.loads_ahead.saturating_add(1);
+        }
     }
 
     /// The model is not loaded ahead again until a job has succeeded with it.
@@ -200,7 +208,7 @@ impl Known {
 
     /// Its URI, if it may be loaded ahead.
     pub fn loadable(&self) -> Option<&ModelUri> {
-        self.roaming.as_ref().filter(|_| self.works)
+        (self.roaming.as_ref()).filter(|_| self.works && self.loads_ahead < MAX_LOADS_AHEAD_PER_JOB)
     }
 }
 

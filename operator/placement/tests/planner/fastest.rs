@@ -1,6 +1,6 @@
 use warmset_core::Policy::Fastest;
 use warmset_core::{ModelKey, Tier};
-use warmset_placement::{Assignment, Gpu, Job, Learner, Outcome, Time, Warmth, plan};
+use warmset_placement::{Assignment, Gpu, Job, Learner, Observation, Outcome, Time, Warmth, plan};
 
 use crate::builders::{
     LLAMA, NOW, PHI, QWEN, empty, footprint, holding, job, measured, outcomes, placed, ran,
@@ -208,4 +208,25 @@ fn only_an_idle_worker_of_the_same_namespace_loads_ahead() {
         },
     ];
     assert_eq!(loads_ahead(&gpus, &learner, NOW), []);
+}
+
+#[test]
+fn a_model_that_will_not_stay_is_not_loaded_ahead_again_until_its_next_job() {
+    let mut learner = Learner::default();
+    wanted(&mut learner, "llama", 20);
+    let gpus = [holding("gpu", "a", &[])];
+    for _ in 0..2 {
+        assert_eq!(loads_ahead(&gpus, &learner, NOW).len(), 1);
+        learner.finished(&Observation {
+            namespace: "a",
+            model: &LLAMA,
+            product: "A100",
+            size: 0,
+            load: None,
+            run_seconds: 0.0,
+        });
+    }
+    assert_eq!(loads_ahead(&gpus, &learner, NOW), []);
+    wanted(&mut learner, "llama", 1);
+    assert_eq!(loads_ahead(&gpus, &learner, NOW).len(), 1);
 }
