@@ -4,6 +4,7 @@
 //! each term is evaluated at most once, so the number of terms bounds the time and the memory.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, LazyLock};
 use std::thread;
 
@@ -203,7 +204,9 @@ impl<'s> Scorer<'s> {
             gpu: slot.gpu.name.to_owned(),
             cause: message(cause),
         };
-        let score = match self.context.resolve(&self.expression.tree) {
+        // One user's expression must not end the operator.
+        let resolve = AssertUnwindSafe(|| self.context.resolve(&self.expression.tree));
+        let score = match catch_unwind(resolve).map_err(|_| failure("it cannot be evaluated"))? {
             Ok(Value::Float(score)) if !score.is_nan() => score,
             Ok(Value::Int(score)) => score as f64,
             Ok(Value::UInt(score)) => score as f64,
