@@ -1,5 +1,6 @@
 //! Puts queue, filter and policy together.
 
+use foldhash::HashSet;
 use warmset_core::Policy;
 
 use crate::fastest::{Choice, Forecast};
@@ -9,7 +10,8 @@ use crate::policy::Policies;
 use crate::queue::Queue;
 use crate::reach::Reaches;
 use crate::{
-    Assignment, Decision, Job, Learner, LoadAhead, Outcome, Snapshot, Time, Wait, Warmth, Why,
+    Assignment, Decision, Gpu, Job, Learner, LoadAhead, Obstacle, Outcome, Snapshot, Time, Wait,
+    Warmth, Why, Worker,
 };
 
 /// While a job has [`Wait::Sooner`], plan again at least this often: a task that overruns changes
@@ -69,6 +71,38 @@ impl<'a> Plan<'a> {
         (self.forecast)
             .unwrap_or_else(|| Forecast::new(self.snapshot, learner, now))
             .loads_ahead(fleet)
+    }
+
+    /// For a job that only full nodes could take: the GPU of an idle worker whose removal would
+    /// make room for it. The plan goes on as if that worker were stopping.
+    pub fn make_room(&mut self, job: &Job) -> Option<usize> {
+        let Snapshot { gpus, nodes, .. } = self.snapshot;
+        let slots = &mut self.fleet.slots;
+        let footprint =
+            (self.learner.known(job.namespace, job.model)).and_then(|known| known.footprint);
+        let pins = job.placement.map_or(&[][..], |placement| &placement.gpus);
+        let lacks_only_room = |gpu: &&Gpu| {
+            let node = &nodes[gpu.node];
+            gpu.obstacle(node, node.refusal(job.placement)) == Some(Obstacle::NodeFull)
+                && (pins.is_empty() || pins.iter().any(|pin| pin == gpu.name))
+                && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
+        };
+        let wanted: HashSet<_> = gpus
+            .iter()
+            .filter(lacks_only_room)
+            .map(|gpu| gpu.node)
+            .collect();
+        let mut neighbours = (0..gpus.len()).filter(|&gpu| wanted.contains(&gpus[gpu].node));
+        if neighbours
+            .clone()
+            .any(|gpu| slots[gpu].worker == Worker::Stopping)
+        {
+            return None;
+        }
+        let idle =
+            neighbours.find(|&gpu| slots[gpu].is_idle() && slots[gpu].worker != Worker::None)?;
+        slots[idle].worker = Worker::Stopping;
+        Some(idle)
     }
 
     fn decide(&mut self, job: &'a Job<'a>) -> Outcome<'a> {

@@ -5,8 +5,8 @@
 //! ```
 //!
 //! Each step waits until the watches show the one before. A pod is bound only while the cache shows
-//! both it and its lease, and the holder changes only while the cache shows no such pod. So a GPU
-//! never has two workers, however stale the cache is.
+//! both it and its lease, and the holder changes only while the cache shows that pod gone, or deleted
+//! and stopped. So a GPU never has two workers, however stale the cache is.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -80,6 +80,10 @@ fn next_step(view: View, gpu: &Arc<Gpu>, line: &[Claim], occupied: bool) -> Opti
     match (line.iter().find(|claim| claim.task.is_for(gpu)), pod) {
         (Some(claim), _) if !claim.exists() => None,
         (Some(_), _) => equip(view, gpu, holder, pod, line),
+        // A finalizer can keep the object long after its process has ended.
+        (None, Some(pod)) if worker::is_terminating(pod) && !worker::occupies_gpu(pod) => {
+            Some(Write::SetHolder(gpu.clone(), next_holder()))
+        }
         (None, Some(pod)) => {
             let keep =
                 next.is_none() && !fleet::is_unhealthy(gpu) && fleet::is_worth_keeping(view, pod);

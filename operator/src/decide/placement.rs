@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use warmset_core::ModelUri;
 use warmset_crds::Gpu;
 use warmset_placement::{
-    self as planner, Assignment, Decision, Outcome, REPLAN_AFTER, Snapshot, Wait, Why,
+    self as planner, Assignment, Decision, Obstacle, Outcome, REPLAN_AFTER, Snapshot, Wait, Why,
 };
 
 use super::{Claims, View, Writes, fleet, leases, retry, status, task};
@@ -15,6 +15,8 @@ use crate::table::id;
 use crate::write::Write;
 
 const INVALID_EXPRESSION: &str = "InvalidExpression";
+/// Each search looks at every GPU, so only the first jobs in line get one.
+const MAX_ROOM_SEARCHES: usize = 8;
 
 /// Then finds a use for the GPUs that are left idle. Returns the last GPU that was chosen in turn.
 pub fn place(
@@ -54,6 +56,7 @@ pub fn place(
     };
 
     let mut plan = planner::plan(&snapshot, &history.learner, since_epoch(now));
+    let mut room_searches = 0..MAX_ROOM_SEARCHES;
     while !writes.is_full() {
         let Some(Decision { job, outcome }) = plan.next() else {
             placer.use_idle_gpus(plan.loads_ahead(), writes);
@@ -65,6 +68,14 @@ pub fn place(
             Outcome::Wait(wait) => {
                 if matches!(wait, Wait::Sooner { .. }) {
                     view.clock.wake_at(now + REPLAN_AFTER);
+                }
+                if let Wait::RuledOut(tally) = wait
+                    && tally.count(Obstacle::NodeFull) > 0
+                    && !tally.clears_by_itself()
+                    && room_searches.next().is_some()
+                    && let Some(gpu) = plan.make_room(&snapshot.jobs[job])
+                {
+                    placer.remove_worker(gpu, writes);
                 }
                 writes.chore(|| status::wait(cached, &wait, queue.len(), view.clock));
             }
@@ -154,6 +165,18 @@ impl Placer<'_> {
         if assignment.why == Why::InTurn {
             self.last_in_turn = Some(id(gpu).1);
         }
+    }
+
+    fn remove_worker(&mut self, gpu: usize, writes: &mut Writes) {
+        let holder = self.gpus[gpu].spec.holder.as_ref();
+        let pod = holder.and_then(|holder| {
+            self.view
+                .world
+                .pods
+                .cached((&holder.namespace, &holder.pod))
+        });
+        writes.extend(pod.map(|pod| Write::DeletePod(pod.object.clone())));
+        self.workers.insert(gpu, None);
     }
 
     /// This comes after the jobs, so that even with no idle time a queue keeps its worker.
