@@ -129,15 +129,19 @@ impl Disk {
         if folder.handle().try_lock().is_err() {
             return false;
         }
-        let moved = rustix::fs::renameat(
-            parent.handle(),
-            name,
-            rustix::fs::CWD,
-            self.state_dir.trash(),
-        );
-        drop(folder);
-        let removed = (moved.map_err(io::Error::from))
-            .and_then(|()| fs::remove_dir_all(self.state_dir.trash()));
+        // A new place each time, so that one that cannot be removed is in nobody's way.
+        let trash = self.state_dir.trash();
+        let bin = fs::create_dir_all(&trash).and_then(|()| tempfile::tempdir_in(&trash));
+        let removed = bin.and_then(|bin| {
+            rustix::fs::renameat(
+                parent.handle(),
+                name,
+                rustix::fs::CWD,
+                bin.path().join(name),
+            )?;
+            drop(folder);
+            bin.close()
+        });
         let (namespace, model) = (&tenant.namespace, format!("{org}/{name}"));
         match &removed {
             Ok(()) => info!(

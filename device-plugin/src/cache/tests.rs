@@ -81,7 +81,8 @@ fn the_least_recently_used_go_first_whoever_owns_them() {
     rig.fetch("team.1", "a");
     rig.fetch("team.1", "b");
     assert_eq!(rig.trim(), ["team/b", "team/a"]);
-    assert!(!oldest.exists() && !rig.disk.state_dir.trash().exists());
+    assert!(!oldest.exists());
+    assert_eq!(rig.disk.state_dir.trash().read_dir().unwrap().count(), 0);
 }
 
 #[test]
