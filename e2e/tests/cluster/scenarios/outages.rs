@@ -135,6 +135,8 @@ fn assert_done_once(tenant: &Tenant, started: &Job) {
     let job = tenant.succeeded("long");
     assert_eq!(job.worker(), started.worker());
     assert_eq!(job.status["requests"]["completed"], long_job_prompts());
+    // Each node shows its GPU again in its own time, and the job would take the first to do so.
+    let _others_closed = close_all_gpus_but(job.gpu());
     let next = tenant.run("next", SMOLLM2);
     assert_eq!(next.worker(), started.worker());
     assert_eq!(next.attempt()["start"], "Warm");
