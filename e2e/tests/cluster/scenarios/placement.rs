@@ -120,7 +120,9 @@ pub fn an_idle_worker_and_a_finished_job_go_in_time(tenant: &Tenant) {
     let _idle = override_values("worker.idleSeconds=0");
     let holder = || tenant.kubectl.get(&["gpu", job.gpu()])["spec"]["holder"].take();
     eventually("the GPU is released", holder, Value::is_null);
-    assert!(tenant.kubectl.list(&["pods"]).is_empty());
+    // The lease ends when the worker has stopped, which is before kubelet removes its pod.
+    let pods = || tenant.kubectl.list(&["pods"]);
+    eventually("the worker's pod is gone", pods, Vec::is_empty);
 
     let ttl = r#"--patch={"spec": {"ttlSecondsAfterFinished": 1}}"#;
     tenant
