@@ -1,10 +1,10 @@
 //! One GPU or CPU slot of a node.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{ModelUri, ResidentModel};
+use warmset_core::{ModelKey, ModelUri, ResidentModel};
 
 /// Where the device is, and who may use it.
 #[derive(CustomResource, Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -31,6 +31,10 @@ pub struct GpuSpec {
     /// 1000000. Default: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weight: Option<u32>,
+    /// Set by an admin, usually to the present time, to have the device plugin forget the faults,
+    /// failures and out-of-memory errors up to then. Each value acts once, so it hides none to come.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clear_faults_before: Option<Time>,
     /// The lease: the one worker that may use the device. Only the operator writes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
@@ -60,14 +64,28 @@ pub struct GpuStatus {
     /// The CUDA compute capability, such as "9.0".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compute_capability: Option<String>,
-    /// Idle, Generating or Unhealthy. An Unhealthy device takes no work.
+    /// The count of streaming multiprocessors, where the driver's answers give it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub multiprocessors: Option<u32>,
+    /// Idle, Generating, Degraded or Unhealthy. A device in one of the last two takes no work.
     pub state: GpuState,
-    /// Why the device is Unhealthy, as one word.
+    /// Why the device is Degraded or Unhealthy, as one word. New releases add reasons.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// Why the device is Unhealthy, in words.
+    /// Why the device is Degraded or Unhealthy, in words.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// When a Degraded device takes work again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub degraded_until: Option<Time>,
+    /// The holder, if it has hung or lost its CUDA context. It is given no more tasks, and the
+    /// operator deletes its pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub broken_worker: Option<Holder>,
+    /// The models that ran out of memory here in the last 10 minutes, and have not run here since.
+    /// Oldest first, and at most 16.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recent_ooms: Vec<Oom>,
     /// The model of the task that is running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub active_model: Option<ModelUri>,
@@ -89,6 +107,24 @@ pub struct GpuMemory {
     pub total_bytes: u64,
     /// What was free when the status last changed.
     pub free_bytes: u64,
+    /// What the driver and other processes hold, which no worker can free. While the device has a
+    /// worker, this may be too low.
+    #[serde(default)]
+    pub used_by_others_bytes: u64,
+}
+
+/// The last time that a model ran out of a device's memory after it was admitted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Oom {
+    /// The namespace of the job.
+    pub namespace: String,
+    /// The model's key.
+    pub model: ModelKey,
+    /// The memory that the model was admitted with, or 0 if it had not been measured.
+    pub footprint_bytes: u64,
+    /// When, by the node's clock.
+    pub time: MicroTime,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -96,7 +132,14 @@ pub enum GpuState {
     #[default]
     Idle,
     Generating,
+    Degraded,
     Unhealthy,
+}
+
+impl GpuState {
+    pub fn takes_work(self) -> bool {
+        matches!(self, Self::Idle | Self::Generating)
+    }
 }
 
 impl Gpu {
@@ -113,6 +156,7 @@ impl Gpu {
             slot,
             unschedulable: false,
             weight: None,
+            clear_faults_before: None,
             holder: None,
         };
         Self::new(&Self::name_for(node, slot), spec)

@@ -13,7 +13,7 @@
 //! | `InferenceJob.spec` | the user |
 //! | `InferenceJob.status`, `InferenceTask.spec`, `Gpu.spec.holder` | the operator |
 //! | `Gpu.spec.node` and `slot` (once), `Gpu.status`, `InferenceTask.status` | the device plugin |
-//! | `Gpu.spec.unschedulable` and `weight` | an admin |
+//! | `Gpu.spec.unschedulable`, `weight` and `clearFaultsBefore` | an admin |
 //!
 //! # The life of a task
 //!
@@ -47,7 +47,7 @@ mod rules;
 mod schema;
 mod task;
 
-pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder};
+pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder, Oom};
 pub use job::{Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Model, Phase};
 pub use schema::definitions;
 pub use task::{InferenceTask, InferenceTaskSpec};

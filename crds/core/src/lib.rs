@@ -4,21 +4,26 @@
 //! unchanged through the Kubernetes API and the worker's socket, so a doc comment on a field here
 //! is also what `kubectl explain` prints.
 
+mod batch;
 mod footprint;
+pub mod health;
 pub mod limits;
 mod model;
 mod placement;
 mod reason;
 mod report;
 mod residency;
+mod storage;
 mod text;
 mod work;
 
+pub use batch::{Batch, BatchReport, IfExists, Pinned, Range, Step};
 pub use footprint::Footprint;
 pub use model::{ModelKey, ModelUri, ModelUriError};
 pub use placement::{Placement, Policy, Toleration, TolerationOperator, UnknownPolicy};
 pub use reason::{Disposition, Failure, Reason};
 pub use report::{FinishReason, LoadedModel, PromptResult, Report, Requests, Stage, Start, Usage};
 pub use residency::{ResidentModel, Tier};
+pub use storage::{CLAIMS_DIR, Scheme, StorageUri, StorageUriError};
 pub use text::message;
 pub use work::{Parameters, Work};

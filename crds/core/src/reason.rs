@@ -65,6 +65,32 @@ reasons! {
     InvalidRequest => UserFault,
     /// The model does not fit the worker's memory limit, or the worker was killed for passing it.
     HostOutOfMemory => Final,
+    /// The input file does not exist.
+    InputNotFound => UserFault,
+    /// The input is not a file of JSON lines, or holds no request.
+    InvalidInput => UserFault,
+    /// The input was changed or removed after the job had begun.
+    InputChanged => UserFault,
+    /// The model's files were changed after the job had begun.
+    ModelChanged => UserFault,
+    /// There is a file at the output's path already.
+    OutputExists => UserFault,
+    /// A bucket does not exist, the S3 settings make no sense, or a path leads out of its claim.
+    InvalidStorage => UserFault,
+    /// The claim or the bucket refused a read or a write.
+    StorageAccessDenied => UserFault,
+    /// More requests ended in an error than the job allows.
+    TooManyFailedRequests => UserFault,
+    /// The job's spec.cancel was set.
+    Cancelled => Final,
+    /// The job ran past its activeDeadlineSeconds.
+    DeadlineExceeded => Final,
+    /// Chunks that had been committed are no longer in the job's working folder.
+    ResultsMissing => Final,
+    /// The volume or the bucket has no room.
+    StorageFull => Retried,
+    /// The S3 server did not answer, or the volume failed.
+    StorageUnavailable => Retried,
     /// The hub did not answer, or kept sending wrong bytes.
     HubUnavailable => Retried,
     /// The node's model cache could not be read or written.
@@ -73,6 +99,10 @@ reasons! {
     CudaOutOfMemory => Retried,
     /// The device or its driver failed.
     DeviceError => Retried,
+    /// The worker's CUDA context is beyond use, so the worker is replaced.
+    CudaContextLost => Retried,
+    /// The worker made no progress for too long, so it is replaced.
+    WorkerHung => Retried,
     /// The worker, its pod or its GPU went away during the attempt.
     WorkerLost => Retried,
     /// The worker's pod was evicted, as when its node is drained.

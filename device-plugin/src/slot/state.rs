@@ -119,6 +119,7 @@ impl State {
     pub fn heard(&mut self, message: ToPlugin) {
         match message {
             ToPlugin::Hello { tasks, .. } => self.relay.connected(tasks),
+            ToPlugin::Pulse {} => {}
             ToPlugin::Residency { models } => {
                 self.residents = status::bounded_residents(models);
                 self.residents_expire = None;

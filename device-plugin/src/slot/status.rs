@@ -37,6 +37,7 @@ pub fn update(
             memory: Some(GpuMemory {
                 total_bytes: card.memory_total_bytes,
                 free_bytes: card.memory_free_bytes,
+                used_by_others_bytes: 0,
             }),
             compute_capability: Some(card.compute_capability.clone()),
             ..usable()

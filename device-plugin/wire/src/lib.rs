@@ -20,6 +20,7 @@
 //!                                     ◀──  Cancel, for each held task that no longer exists
 //!                                     ◀──  Assign {task, work, max resident models}
 //!   Report {task, report} …           ──▶
+//!   Pulse, while the work advances …  ──▶
 //!   Residency {models}, on a change   ──▶
 //!   Report {task, a finished report}  ──▶  writes the task's status
 //!                                     ◀──  Acknowledge {task}
@@ -33,6 +34,10 @@
 //!   which progress is worth a write, so a worker may report a few times a second.
 //! - A model that a task loaded is named in a `Residency` before that task's finished report, so
 //!   that the next job is placed on what is true.
+//! - A worker with an unfinished task that sends neither a `Pulse` nor a report for minutes has hung.
+//!   So a pulse comes from the work itself, never from a timer: an engine step, a block that was
+//!   downloaded, hashed or copied, or a turn of a wait that has an end of its own.
+//! - A worker that has hung, or has ended a task with `CudaContextLost`, is assigned nothing more.
 //! - `Cancel` has no reply. Reports that cross it on the way are dropped.
 //!
 //! # Reconnecting
@@ -64,4 +69,4 @@ mod message;
 pub use connection::{RECONNECT_INTERVAL, Receiver, Sender, connect};
 pub use environment::{Device, Environment, EnvironmentError};
 pub use frame::{Error, MAX_MESSAGE_BYTES, decode, encode, read, write};
-pub use message::{OLDEST_PROTOCOL, PROTOCOL, TaskId, ToPlugin, ToWorker};
+pub use message::{OLDEST_PROTOCOL, PROTOCOL, PULSE_INTERVAL, TaskId, ToPlugin, ToWorker};

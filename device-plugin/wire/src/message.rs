@@ -1,6 +1,7 @@
 //! The messages.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warmset_core::{Report, ResidentModel, Work};
@@ -10,6 +11,9 @@ pub const PROTOCOL: u32 = 1;
 
 /// The oldest protocol that this release speaks.
 pub const OLDEST_PROTOCOL: u32 = 1;
+
+/// The least time between two of a worker's pulses.
+pub const PULSE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The UID of an `InferenceTask`. Unlike a name, it is never used twice.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -38,6 +42,8 @@ pub enum ToPlugin {
     Report { task: TaskId, report: Report },
     /// Every model that the worker has in its device's memory or has parked in host memory.
     Residency { models: Vec<ResidentModel> },
+    /// The work has advanced since the last pulse. At most one in each [`PULSE_INTERVAL`].
+    Pulse {},
 }
 
 /// What the plugin says.
@@ -73,6 +79,7 @@ mod tests {
     fn the_lines_of_protocol_1_keep_their_spelling() {
         for line in [
             r#"{"hello":{"protocol":1,"tasks":["t"]}}"#,
+            r#"{"pulse":{}}"#,
             r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","tier":"Gpu","bytes":1}]}}"#,
             r#"{"report":{"task":"t","report":{"stage":"Finished","requests":{"total":1,"completed":1,"failed":0},"usage":{"promptTokens":2,"completionTokens":3,"gpuSeconds":0.5},"results":[{"index":0,"text":"hi","finishReason":"stop"}]}}}"#,
         ] {

@@ -74,6 +74,7 @@ fn labels_weights_memory_and_compute_reach_the_planner() {
             status.memory = Some(GpuMemory {
                 total_bytes: 80 << 30,
                 free_bytes: if is_on("e") { 70 << 30 } else { 60 << 30 },
+                used_by_others_bytes: 0,
             });
             gpu.spec.weight = Some(u32::from(is_on("c")));
         });
@@ -200,6 +201,7 @@ fn a_footprint_that_fits_no_gpu_leaves_its_job_pending_and_blocks_nobody() {
         gpu.status.as_mut().unwrap().memory = Some(GpuMemory {
             total_bytes: 16 << 30,
             free_bytes: 16 << 30,
+            used_by_others_bytes: 0,
         });
     });
     cluster.behaviour.outcome = Some(Report {

@@ -39,6 +39,7 @@ pub fn work(model: &str, prompts: &[&str]) -> Work {
     Work {
         model: model.parse().unwrap(),
         evict: Vec::new(),
+        batch: None,
         prompts: prompts.iter().map(|&prompt| prompt.to_owned()).collect(),
         parameters: Parameters {
             max_tokens: Some(8),
@@ -114,6 +115,7 @@ impl Plugin {
                     assert!(!report.is_finished(), "{task} ended: {report:?}");
                 }
                 ToPlugin::Residency { models } => self.residency = models,
+                ToPlugin::Pulse {} => {}
                 ToPlugin::Hello { .. } => panic!("the worker greeted twice"),
             }
         }

@@ -97,6 +97,7 @@ impl Rig {
                 model: resident("model").uri,
                 evict: Vec::new(),
                 prompts: vec!["hello".to_owned()],
+                batch: None,
                 parameters: Parameters::default(),
             },
         };
