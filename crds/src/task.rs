@@ -66,7 +66,7 @@ impl InferenceTask {
 
     /// Whether it belongs to no job, and only loads a model that jobs are expected to need.
     pub fn is_load_ahead(&self) -> bool {
-        self.spec.work.prompts.is_empty()
+        self.spec.work.is_load()
     }
 
     pub fn is_finished(&self) -> bool {

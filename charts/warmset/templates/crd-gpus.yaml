@@ -23,6 +23,10 @@ spec:
           spec:
             description: Where the device is, and who may use it.
             properties:
+              clearFaultsBefore:
+                description: Set by an admin, usually to the present time, to have the device plugin forget the faults, failures and out-of-memory errors up to then. Each value acts once, so it hides none to come.
+                format: date-time
+                type: string
               holder:
                 description: 'The lease: the one worker that may use the device. Only the operator writes it.'
                 properties:
@@ -77,8 +81,25 @@ spec:
                 description: When the task that is running began.
                 format: date-time
                 type: string
+              brokenWorker:
+                description: The holder, if it has hung or lost its CUDA context. It is given no more tasks, and the operator deletes its pod.
+                properties:
+                  namespace:
+                    description: The namespace of the pod, and of every job that it runs.
+                    type: string
+                  pod:
+                    description: The pod's name.
+                    type: string
+                required:
+                - namespace
+                - pod
+                type: object
               computeCapability:
                 description: The CUDA compute capability, such as "9.0".
+                type: string
+              degradedUntil:
+                description: When a Degraded device takes work again.
+                format: date-time
                 type: string
               maxResidentModels:
                 description: The most models that a worker keeps in the device's memory.
@@ -98,19 +119,57 @@ spec:
                     format: int64
                     minimum: 0.0
                     type: integer
+                  usedByOthersBytes:
+                    default: 0
+                    description: What the driver and other processes hold, which no worker can free. While the device has a worker, this may be too low.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                 required:
                 - freeBytes
                 - totalBytes
                 type: object
               message:
-                description: Why the device is Unhealthy, in words.
+                description: Why the device is Degraded or Unhealthy, in words.
                 type: string
+              multiprocessors:
+                description: The count of streaming multiprocessors, where the driver's answers give it.
+                format: int64
+                minimum: 0.0
+                type: integer
               product:
                 description: The product's name, as its driver gives it.
                 type: string
               reason:
-                description: Why the device is Unhealthy, as one word.
+                description: Why the device is Degraded or Unhealthy, as one word. New releases add reasons.
                 type: string
+              recentOoms:
+                description: The models that ran out of memory here in the last 10 minutes, and have not run here since. Oldest first, and at most 16.
+                items:
+                  description: The last time that a model ran out of a device's memory after it was admitted.
+                  properties:
+                    footprintBytes:
+                      description: The memory that the model was admitted with, or 0 if it had not been measured.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    model:
+                      description: The model's key.
+                      type: string
+                    namespace:
+                      description: The namespace of the job.
+                      type: string
+                    time:
+                      description: When, by the node's clock.
+                      format: date-time
+                      type: string
+                  required:
+                  - footprintBytes
+                  - model
+                  - namespace
+                  - time
+                  type: object
+                type: array
               residentModels:
                 description: The models in the worker's memory, and then those in the node's disk cache. At most 64.
                 items:
@@ -146,10 +205,11 @@ spec:
                 type: array
                 maxItems: 64
               state:
-                description: Idle, Generating or Unhealthy. An Unhealthy device takes no work.
+                description: Idle, Generating, Degraded or Unhealthy. A device in one of the last two takes no work.
                 enum:
                 - Idle
                 - Generating
+                - Degraded
                 - Unhealthy
                 type: string
               uuid:

@@ -67,6 +67,132 @@ spec:
               work:
                 description: What the worker is asked to do.
                 properties:
+                  batch:
+                    description: 'For a job with an input file, in place of prompts: its files, and this task''s step.'
+                    properties:
+                      ifExists:
+                        description: Fail or Replace.
+                        enum:
+                        - Fail
+                        - Replace
+                        type: string
+                      input:
+                        description: The file of requests.
+                        type: string
+                      jobUid:
+                        description: The job's UID, which names its working folder beside the output.
+                        type: string
+                      output:
+                        description: The file of answers.
+                        type: string
+                      step:
+                        description: Exactly one of prepare, run and finalize.
+                        oneOf:
+                        - required:
+                          - prepare
+                        - required:
+                          - run
+                        - required:
+                          - finalize
+                        properties:
+                          finalize:
+                            description: Joins the chunks, publishes the output and removes them. It loads no model.
+                            properties:
+                              maxFailedPercent:
+                                description: With more error lines than this, the output is published under its partial name.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              pinned:
+                                description: What the job's first task found.
+                                properties:
+                                  inputVersion:
+                                    description: Stands for the input's content. Only a worker reads it.
+                                    type: string
+                                  modelRevision:
+                                    description: The model's hub commit, or a fingerprint of its files.
+                                    type: string
+                                  requests:
+                                    description: How many requests the input has.
+                                    format: int64
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - inputVersion
+                                - modelRevision
+                                - requests
+                                type: object
+                              stopped:
+                                description: Why the job stopped short, if it did. The output is then published under its partial name, with an error line for each request that has no answer.
+                                properties:
+                                  message:
+                                    description: The cause and its mend, in words. It never quotes a prompt.
+                                    type: string
+                                  reason:
+                                    description: The cause, as one CamelCase word. New releases add reasons.
+                                    type: string
+                                required:
+                                - message
+                                - reason
+                                type: object
+                            required:
+                            - maxFailedPercent
+                            - pinned
+                            type: object
+                          prepare:
+                            description: Pins the model and the input, counts the requests and checks the output.
+                            type: object
+                          run:
+                            description: Answers a range of requests, and commits the answers in chunks.
+                            properties:
+                              pinned:
+                                description: What the job's first task found.
+                                properties:
+                                  inputVersion:
+                                    description: Stands for the input's content. Only a worker reads it.
+                                    type: string
+                                  modelRevision:
+                                    description: The model's hub commit, or a fingerprint of its files.
+                                    type: string
+                                  requests:
+                                    description: How many requests the input has.
+                                    format: int64
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - inputVersion
+                                - modelRevision
+                                - requests
+                                type: object
+                              range:
+                                description: The requests to answer.
+                                properties:
+                                  end:
+                                    description: One past the last.
+                                    format: int64
+                                    minimum: 0.0
+                                    type: integer
+                                  first:
+                                    description: The first.
+                                    format: int64
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - end
+                                - first
+                                type: object
+                            required:
+                            - pinned
+                            - range
+                            type: object
+                        type: object
+                    required:
+                    - ifExists
+                    - input
+                    - jobUid
+                    - output
+                    - step
+                    type: object
                   evict:
                     description: The keys of the models to evict if room is needed, least wanted first. After these the worker evicts the least recently used.
                     items:
@@ -107,7 +233,7 @@ spec:
                         type: number
                     type: object
                   prompts:
-                    description: Each is one user message in a conversation of its own. With none, the task only loads the model, ahead of the jobs that are expected to need it.
+                    description: Each is one user message in a conversation of its own. With none and no batch, the task only loads the model, ahead of the jobs that are expected to need it.
                     items:
                       type: string
                     type: array
@@ -133,6 +259,41 @@ spec:
           status:
             description: All that is known of a task so far. Each report replaces the one before it.
             properties:
+              batch:
+                description: What the task has made of its step of a batch.
+                properties:
+                  firstError:
+                    description: 'From finalize: the first error line, in words that give its line in the input.'
+                    type: string
+                  partial:
+                    description: 'From finalize: whether the output was published under its partial name.'
+                    type: boolean
+                  pinned:
+                    description: 'From prepare: what it pinned.'
+                    properties:
+                      inputVersion:
+                        description: Stands for the input's content. Only a worker reads it.
+                        type: string
+                      modelRevision:
+                        description: The model's hub commit, or a fingerprint of its files.
+                        type: string
+                      requests:
+                        description: How many requests the input has.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - inputVersion
+                    - modelRevision
+                    - requests
+                    type: object
+                  skipped:
+                    default: 0
+                    description: 'From run: how many of the committed requests another attempt had committed.'
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                type: object
               failure:
                 description: Why the task as a whole stopped short. A prompt's own error is in its result.
                 properties:

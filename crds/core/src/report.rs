@@ -3,11 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_COUNT, MAX_PROMPTS, MAX_RESULT_BYTES, MAX_SECONDS};
-use crate::{Failure, Footprint, Reason, Tier, text};
-
-/// More failed requests than this share fail the whole job.
-const MAX_FAILED_PERCENT: u64 = 10;
+use crate::limits::{MAX_COUNT, MAX_PROMPTS, MAX_RESULT_BYTES, MAX_SECONDS, MAX_VERSION_BYTES};
+use crate::{BatchReport, Failure, Footprint, Reason, Tier, text};
 
 /// All that is known of a task so far. Each report replaces the one before it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -21,6 +18,13 @@ pub struct Report {
     /// What the model needs on this device. A model that does not fit has one too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub footprint: Option<Footprint>,
+    /// With a refusal for lack of GPU memory, the most that a model could have had of this GPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usable_bytes: Option<u64>,
+    /// Present if the GPU ran out of memory and the worker went on with a smaller batch: the most
+    /// requests that it then ran at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shrunk_batch: Option<u64>,
     /// The tier that the loaded model came from. A model that had to be downloaded has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loaded_from: Option<Tier>,
@@ -39,6 +43,9 @@ pub struct Report {
     /// One for each prompt, in order, once the task has finished without a failure.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<PromptResult>,
+    /// What the task has made of its step of a batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<BatchReport>,
     /// Why the task as a whole stopped short. A prompt's own error is in its result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
@@ -77,6 +84,20 @@ pub struct Requests {
     pub completed: u64,
     /// Those that ended in an error.
     pub failed: u64,
+}
+
+impl Requests {
+    /// More failed requests than this share fail a job, unless its spec gives another.
+    pub const DEFAULT_MAX_FAILED_PERCENT: u32 = 10;
+
+    /// Those that have their output line.
+    pub fn done(self) -> u64 {
+        self.completed.saturating_add(self.failed)
+    }
+
+    pub fn has_too_many_failed(self, max_percent: u32) -> bool {
+        self.failed.saturating_mul(100) > self.total.saturating_mul(max_percent.into())
+    }
 }
 
 /// What was consumed.
@@ -164,13 +185,19 @@ impl Report {
         Some((self.usage.gpu_seconds - self.load_seconds?).max(0.0))
     }
 
-    /// Why a finished task is not a success: its own failure, or too many failed requests.
+    /// [`Self::verdict_within`] the default share.
     pub fn verdict(&self) -> Result<(), Failure> {
+        self.verdict_within(Requests::DEFAULT_MAX_FAILED_PERCENT)
+    }
+
+    /// Why a finished task is not a success: its own failure, or too many failed prompts. A batch's
+    /// failed requests are judged as a whole, when it is published.
+    pub fn verdict_within(&self, max_failed_percent: u32) -> Result<(), Failure> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
         let Requests { total, failed, .. } = self.requests;
-        if failed.saturating_mul(100) <= total.saturating_mul(MAX_FAILED_PERCENT) {
+        if self.batch.is_some() || !self.requests.has_too_many_failed(max_failed_percent) {
             return Ok(());
         }
         let counts = format!("{failed} of {total} requests failed");
@@ -187,10 +214,10 @@ impl Report {
     /// The same report within [`limits`](crate::limits). The longest answers are cut first.
     #[must_use]
     pub fn bounded(mut self) -> Self {
-        const MAX_REVISION_BYTES: usize = 128;
+        self.batch = self.batch.map(BatchReport::bounded);
         self.failure = self.failure.map(Failure::bounded);
         if let Some(model) = &mut self.model {
-            model.revision = text::one_line(&model.revision, MAX_REVISION_BYTES);
+            model.revision = text::one_line(&model.revision, MAX_VERSION_BYTES);
         }
         self.results.truncate(MAX_PROMPTS);
         self.clamp_numbers();
@@ -218,14 +245,8 @@ impl Report {
         ];
         counts.extend(self.model.as_mut().map(|model| &mut model.context_length));
         counts.extend(self.results.iter_mut().map(|result| &mut result.index));
-        if let Some(footprint) = &mut self.footprint {
-            counts.extend([
-                &mut footprint.weight_bytes,
-                &mut footprint.workspace_bytes,
-                &mut footprint.kv_bytes_per_token,
-                &mut footprint.max_context_length,
-            ]);
-        }
+        counts.extend(self.footprint.iter_mut().flat_map(Footprint::numbers));
+        counts.extend(self.usable_bytes.iter_mut().chain(&mut self.shrunk_batch));
         for count in counts {
             *count = MAX_COUNT.min(*count);
         }
@@ -285,8 +306,20 @@ mod tests {
                 weight_bytes: count,
                 workspace_bytes: count,
                 kv_bytes_per_token: count,
+                cuda_context_bytes: count,
                 max_context_length: count,
+                host: crate::HostFootprint {
+                    file_bytes: count,
+                    embedding_bytes: count,
+                    overhead_bytes: count,
+                },
+                sizing: crate::Sizing {
+                    context_length: Some(count),
+                    gpu_memory_bytes: Some(count),
+                },
             }),
+            usable_bytes: Some(count),
+            shrunk_batch: Some(count),
             load_seconds: Some(seconds[0]),
             requests: Requests {
                 total: count,

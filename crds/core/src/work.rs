@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ModelKey, ModelUri, text};
+use crate::{Batch, ModelKey, ModelUri, Sizing, text};
 
 /// The requests of one task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -11,9 +11,15 @@ use crate::{ModelKey, ModelUri, text};
 pub struct Work {
     /// The model to run.
     pub model: ModelUri,
-    /// Each is one user message in a conversation of its own. With none, the task only loads the
-    /// model, ahead of the jobs that are expected to need it.
+    /// What the job says of the model's size.
+    #[serde(default, skip_serializing_if = "Sizing::is_default")]
+    pub sizing: Sizing,
+    /// Each is one user message in a conversation of its own. With none and no batch, the task
+    /// only loads the model, ahead of the jobs that are expected to need it.
     pub prompts: Vec<String>,
+    /// For a job with an input file, in place of prompts: its files, and this task's step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<Box<Batch>>,
     /// How every prompt is answered.
     #[serde(default)]
     pub parameters: Parameters,
@@ -28,10 +34,16 @@ impl Work {
     pub fn load(model: ModelUri) -> Self {
         Self {
             model,
+            sizing: Sizing::default(),
             prompts: Vec::new(),
+            batch: None,
             parameters: Parameters::default(),
             evict: Vec::new(),
         }
+    }
+
+    pub fn is_load(&self) -> bool {
+        self.prompts.is_empty() && self.batch.is_none()
     }
 
     /// The most bytes that its text takes when stored.

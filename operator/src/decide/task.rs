@@ -23,7 +23,9 @@ pub fn for_job(
 ) -> Result<InferenceTask, String> {
     let work = Work {
         model: model.clone(),
+        sizing: warmset_core::Sizing::default(),
         prompts: job.spec.input.prompts.clone(),
+        batch: None,
         parameters: job.spec.parameters.clone().unwrap_or_default(),
         evict: assignment.evict.clone(),
     };

@@ -1,0 +1,193 @@
+//! The tasks of a job that reads its requests from a file.
+//!
+//! ```text
+//! Prepare ──▶ Run 0..64 ───▶ Run 64..900 ──▶ … ──▶ Finalize
+//!         └─▶ Run 900..964 ▶ Run 964..1200 ─▶ … ─┘
+//! ```
+//!
+//! Requests are numbered from 0 in input order; a blank line is none. Any step may be run again, and
+//! two ranges may overlap, since a worker that was given up for lost may still be writing.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{MAX_COUNT, MAX_VERSION_BYTES};
+use crate::{Failure, StorageUri, text};
+
+/// The files of a job, and the step that one task takes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Batch {
+    /// The job's UID, which names its working folder beside the output.
+    pub job_uid: String,
+    /// The file of requests.
+    pub input: StorageUri,
+    /// The file of answers.
+    pub output: StorageUri,
+    /// Fail or Replace.
+    pub if_exists: IfExists,
+    /// Exactly one of prepare, run and finalize.
+    pub step: Step,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum IfExists {
+    #[default]
+    Fail,
+    Replace,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Step {
+    /// Pins the model and the input, counts the requests and checks the output.
+    Prepare {},
+    /// Answers a range of requests, and commits the answers in chunks.
+    Run {
+        /// What the job's first task found.
+        pinned: Pinned,
+        /// The requests to answer.
+        range: Range,
+    },
+    /// Joins the chunks, publishes the output and removes them. It loads no model.
+    Finalize {
+        /// What the job's first task found.
+        pinned: Pinned,
+        /// With more error lines than this, the output is published under its partial name.
+        max_failed_percent: u32,
+        /// Why the job stopped short, if it did. The output is then published under its partial
+        /// name, with an error line for each request that has no answer.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stopped: Option<Failure>,
+    },
+}
+
+/// The one version of the model and of the input that a job uses.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pinned {
+    /// The model's hub commit, or a fingerprint of its files.
+    pub model_revision: String,
+    /// Stands for the input's content. Only a worker reads it.
+    pub input_version: String,
+    /// How many requests the input has.
+    pub requests: u64,
+}
+
+/// Consecutive requests of the input, which are numbered from 0.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub struct Range {
+    /// The first.
+    pub first: u64,
+    /// One past the last.
+    pub end: u64,
+}
+
+/// What a task has made of its step.
+///
+/// For a range, the report's `requests` and its tokens cover exactly what is committed: the
+/// `completed + failed` requests from the range's first, whoever committed them. Its `gpuSeconds`
+/// begin when the task before it ends, so that ranges which share the engine count no time twice.
+/// After `Finalize`, `requests` are those of the published file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(description = "What a task has made of its step of a batch.")]
+pub struct BatchReport {
+    /// From prepare: what it pinned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pinned: Option<Pinned>,
+    /// From run: how many of the committed requests another attempt had committed.
+    #[serde(default)]
+    pub skipped: u64,
+    /// From finalize: whether the output was published under its partial name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
+    /// From finalize: the first error line, in words that give its line in the input.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_error: Option<String>,
+}
+
+impl Batch {
+    /// Holds the job's chunks until they are published.
+    pub fn working_folder(&self) -> StorageUri {
+        let uid = self.uid_chars().collect::<String>();
+        self.output.sibling(&format!(".warmset-{uid}/"))
+    }
+
+    /// Where a job that fails publishes: `out.partial-1a2b3c4d.jsonl` for `out.jsonl`. Nobody takes
+    /// it for a whole output, and it is in no other job's way.
+    pub fn partial_output(&self) -> StorageUri {
+        let name = self.output.file_name();
+        let dot = name.rfind('.').filter(|&dot| dot > 0);
+        let (stem, extension) = name.split_at(dot.unwrap_or(name.len()));
+        let uid = self.uid_chars().take(8).collect::<String>();
+        (self.output).sibling(&format!("{stem}.partial-{uid}{extension}"))
+    }
+
+    fn uid_chars(&self) -> impl Iterator<Item = char> {
+        let chars = self.job_uid.chars();
+        chars.filter(|&c| c.is_ascii_alphanumeric() || c == '-')
+    }
+}
+
+impl Range {
+    pub fn len(self) -> u64 {
+        self.end.saturating_sub(self.first)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}..{}", self.first, self.end)
+    }
+}
+
+impl BatchReport {
+    pub(crate) fn bounded(mut self) -> Self {
+        if let Some(pinned) = &mut self.pinned {
+            for version in [&mut pinned.model_revision, &mut pinned.input_version] {
+                *version = text::one_line(version, MAX_VERSION_BYTES);
+            }
+            pinned.requests = pinned.requests.min(MAX_COUNT);
+        }
+        self.skipped = self.skipped.min(MAX_COUNT);
+        self.first_error = self.first_error.as_deref().map(text::message);
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jobs_own_files_lie_beside_its_output() {
+        for (output, partial) in [
+            (
+                "s3://b/a.b/out.jsonl",
+                "s3://b/a.b/out.partial-1a2b3c4d.jsonl",
+            ),
+            ("s3://b/a.b/out", "s3://b/a.b/out.partial-1a2b3c4d"),
+            ("s3://b/a.b/.out", "s3://b/a.b/.out.partial-1a2b3c4d"),
+        ] {
+            let batch = Batch {
+                job_uid: "1a2b3c4d-/../5e".to_owned(),
+                input: "pvc://data/in.jsonl".parse().unwrap(),
+                output: output.parse().unwrap(),
+                if_exists: IfExists::Fail,
+                step: Step::Prepare {},
+            };
+            assert_eq!(batch.partial_output().to_string(), partial);
+            let folder = batch.working_folder().to_string();
+            assert_eq!(folder, "s3://b/a.b/.warmset-1a2b3c4d-5e/");
+        }
+    }
+}

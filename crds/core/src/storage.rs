@@ -1,0 +1,213 @@
+//! How a file in a user's storage is named.
+
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_STORAGE_URI_BYTES;
+
+/// A worker's pod has each claim of its job mounted in this folder, under the claim's name.
+pub const CLAIMS_DIR: &str = "/mnt/claims";
+
+const MAX_CLAIM_BYTES: usize = 253;
+const MAX_BUCKET_BYTES: usize = 63;
+
+/// A file or a folder on a claim of the job's namespace, `pvc://claim/path`, or in an S3 bucket,
+/// `s3://bucket/key`.
+///
+/// The path is taken as written, with no percent-decoding. None of its parts is empty, `.` or `..`.
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(try_from = "String", into = "String")]
+pub struct StorageUri {
+    scheme: Scheme,
+    store: String,
+    path: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Scheme {
+    Pvc,
+    S3,
+}
+
+/// Why a string is not a [`StorageUri`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StorageUriError {
+    #[error("a storage URI is pvc://claim/path or s3://bucket/key")]
+    Scheme,
+    #[error(
+        "after pvc:// write the name of a PersistentVolumeClaim: lower-case letters, digits, '-' \
+         and '.', with a letter or a digit at each end"
+    )]
+    Claim,
+    #[error(
+        "after s3:// write the name of a bucket: at most {MAX_BUCKET_BYTES} letters, digits, '_', \
+         '-' and '.', with a letter or a digit at each end. The endpoint goes in the job's Secret"
+    )]
+    Bucket,
+    #[error("no part of the path may be empty, '.' or '..', or hold a control character")]
+    Path,
+    #[error("a storage URI has at most {MAX_STORAGE_URI_BYTES} bytes")]
+    Length,
+}
+
+impl Scheme {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Pvc => "pvc://",
+            Self::S3 => "s3://",
+        }
+    }
+}
+
+impl StorageUri {
+    pub fn scheme(&self) -> Scheme {
+        self.scheme
+    }
+
+    /// The name of the claim or the bucket.
+    pub fn store(&self) -> &str {
+        &self.store
+    }
+
+    /// The claim that a pod must mount to reach it.
+    pub fn claim(&self) -> Option<&str> {
+        (self.scheme == Scheme::Pvc).then_some(&self.store)
+    }
+
+    /// The path within the store, with no `/` at either end. It is empty for the whole store.
+    pub fn path(&self) -> &str {
+        self.path.trim_end_matches('/')
+    }
+
+    /// Whether it is written as a folder: with a last `/`, or with no path.
+    pub fn is_folder(&self) -> bool {
+        self.path.is_empty() || self.path.ends_with('/')
+    }
+
+    /// The last part of the path.
+    pub fn file_name(&self) -> &str {
+        self.path().rsplit('/').next().unwrap_or_default()
+    }
+
+    /// The URI with `name`, which must be a valid part of a path, in place of its last part.
+    pub(crate) fn sibling(&self, name: &str) -> Self {
+        let parent = &self.path[..self.path().len() - self.file_name().len()];
+        Self {
+            scheme: self.scheme,
+            store: self.store.clone(),
+            path: format!("{parent}{name}"),
+        }
+    }
+}
+
+impl FromStr for StorageUri {
+    type Err = StorageUriError;
+
+    fn from_str(uri: &str) -> Result<Self, Self::Err> {
+        if uri.len() > MAX_STORAGE_URI_BYTES {
+            return Err(StorageUriError::Length);
+        }
+        let (scheme, rest) = [Scheme::Pvc, Scheme::S3]
+            .into_iter()
+            .find_map(|scheme| Some((scheme, uri.strip_prefix(scheme.prefix())?)))
+            .ok_or(StorageUriError::Scheme)?;
+        let (store, path) = rest.split_once('/').unwrap_or((rest, ""));
+        match scheme {
+            Scheme::Pvc if !is_claim(store) => return Err(StorageUriError::Claim),
+            Scheme::S3 if !is_bucket(store) => return Err(StorageUriError::Bucket),
+            Scheme::Pvc | Scheme::S3 => {}
+        }
+        let is_part = |part: &str| !matches!(part, "" | "." | "..");
+        if !path.split_terminator('/').all(is_part) || path.contains(char::is_control) {
+            return Err(StorageUriError::Path);
+        }
+        Ok(Self {
+            scheme,
+            store: store.to_owned(),
+            path: path.to_owned(),
+        })
+    }
+}
+
+fn is_claim(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+    name.len() <= MAX_CLAIM_BYTES && has_plain_ends(name) && name.chars().all(is_allowed)
+}
+
+/// Wider than Amazon's rule for new buckets, which old ones and other servers do not keep.
+fn is_bucket(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+    name.len() <= MAX_BUCKET_BYTES && has_plain_ends(name) && name.chars().all(is_allowed)
+}
+
+fn has_plain_ends(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric();
+    name.starts_with(is_plain) && name.ends_with(is_plain)
+}
+
+impl fmt::Display for StorageUri {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}/{}", self.scheme.prefix(), self.store, self.path)
+    }
+}
+
+impl TryFrom<String> for StorageUri {
+    type Error = StorageUriError;
+
+    fn try_from(uri: String) -> Result<Self, Self::Error> {
+        uri.parse()
+    }
+}
+
+impl From<StorageUri> for String {
+    fn from(uri: StorageUri) -> Self {
+        uri.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_uri_has_its_parts_and_prints_as_it_was_written() {
+        for (text, claim, path, is_folder) in [
+            ("pvc://data/in.jsonl", Some("data"), "in.jsonl", false),
+            ("pvc://a.b/models/x/", Some("a.b"), "models/x", true),
+            ("pvc://data/", Some("data"), "", true),
+            ("s3://My_1/a b/%2e%2e/é?#", None, "a b/%2e%2e/é?#", false),
+        ] {
+            let uri: StorageUri = text.parse().unwrap();
+            assert_eq!((uri.claim(), uri.path()), (claim, path));
+            assert_eq!(uri.is_folder(), is_folder, "{text}");
+            assert_eq!(uri.to_string(), text);
+        }
+    }
+
+    #[test]
+    fn nothing_that_could_leave_its_store_parses() {
+        let long = format!("s3://b/{}", "k".repeat(MAX_STORAGE_URI_BYTES));
+        for (uri, error) in [
+            ("/data/in.jsonl", StorageUriError::Scheme),
+            ("gs://bucket/in.jsonl", StorageUriError::Scheme),
+            ("pvc:///in.jsonl", StorageUriError::Claim),
+            ("pvc://../in.jsonl", StorageUriError::Claim),
+            ("pvc://Data/in.jsonl", StorageUriError::Claim),
+            ("s3://host:9000/bucket/key", StorageUriError::Bucket),
+            ("pvc://data/../other/in.jsonl", StorageUriError::Path),
+            ("pvc://data/a/..", StorageUriError::Path),
+            ("pvc://data//etc/passwd", StorageUriError::Path),
+            ("pvc://data//", StorageUriError::Path),
+            ("s3://bucket/./key", StorageUriError::Path),
+            ("s3://bucket/key\n", StorageUriError::Path),
+            (&long, StorageUriError::Length),
+        ] {
+            assert_eq!(uri.parse::<StorageUri>(), Err(error), "{uri}");
+        }
+    }
+}
