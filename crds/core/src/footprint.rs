@@ -1,4 +1,6 @@
-//! How much of a device's memory a model needs. The planner and the worker both judge by this.
+//! How much memory a model needs. The planner and the worker both judge by this.
+
+use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,8 +8,29 @@ use serde::{Deserialize, Serialize};
 /// A device that cannot hold this many tokens, or the model's own limit, does not fit the model.
 const LEAST_CONTEXT_LENGTH: u64 = 1024;
 
+/// For each this many bytes of KV cache, one more is left for the driver's rounding and its graphs.
+const KV_BYTES_PER_SPARE_BYTE: u64 = 8;
+
+/// What a job says of its model's size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Sizing {
+    /// The job's model.contextLength: a device must hold all of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context_length: Option<u64>,
+    /// The job's model.gpuMemory, which stands in for the computed need.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_bytes: Option<u64>,
+}
+
+impl Sizing {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// The terms of a model's need for memory, computed from its files' headers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Footprint {
     /// The weights. A resident model that is not running takes only these.
@@ -16,61 +39,224 @@ pub struct Footprint {
     pub workspace_bytes: u64,
     /// The KV cache for one token of context.
     pub kv_bytes_per_token: u64,
+    /// The worker's CUDA context and its kernels' scratch space: the one term that differs
+    /// from GPU to GPU.
+    #[serde(default)]
+    pub cuda_context_bytes: u64,
     /// The model's own limit on a prompt and its answer, in tokens.
     pub max_context_length: u64,
+    /// The terms of the need for host memory.
+    #[serde(default)]
+    pub host: HostFootprint,
+    /// What the job says of the model's size.
+    #[serde(default, skip_serializing_if = "Sizing::is_default")]
+    pub sizing: Sizing,
+}
+
+/// What a model needs of host memory. On a CPU slot its KV cache and workspace come on top.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HostFootprint {
+    /// The weight files, of which 110% count. Weights that stream to a GPU count as none.
+    pub file_bytes: u64,
+    /// The token embedding in f32, of which 60% count. For a GPU it counts as none.
+    pub embedding_bytes: u64,
+    /// The tokenizer, the requests in progress, and the buffers that files are read into.
+    pub overhead_bytes: u64,
+}
+
+impl HostFootprint {
+    pub fn file_term_bytes(&self) -> u64 {
+        percent(self.file_bytes, 110)
+    }
+
+    pub fn embedding_term_bytes(&self) -> u64 {
+        percent(self.embedding_bytes, 60)
+    }
+
+    /// What a model that is loaded, and not running, is taken to need.
+    pub fn loaded_bytes(&self) -> u64 {
+        sum([
+            self.file_term_bytes(),
+            self.embedding_term_bytes(),
+            self.overhead_bytes,
+        ])
+    }
+
+    /// The most that a need may be, where the host has `memory_bytes`.
+    pub fn allowed_bytes(memory_bytes: u64) -> u64 {
+        percent(memory_bytes, 90)
+    }
 }
 
 impl Footprint {
+    /// The same model's footprint for another job.
+    #[must_use]
+    pub fn sized(self, sizing: Sizing) -> Self {
+        Self { sizing, ..self }
+    }
+
     /// Whether the model can run at all in `available_bytes`, if only with a shortened context.
     pub fn fits(&self, available_bytes: u64) -> bool {
         self.least_bytes() <= available_bytes
     }
 
-    /// What the model takes to run with the shortest context that is worth having.
+    /// What the model takes to run with the shortest context that the job accepts.
     pub fn least_bytes(&self) -> u64 {
-        self.running_bytes(self.max_context_length.min(LEAST_CONTEXT_LENGTH))
+        let computed = self.running_bytes(self.least_context_length());
+        self.sizing.gpu_memory_bytes.unwrap_or(computed)
+    }
+
+    /// [`Self::least_bytes`] without the term that depends on the GPU. It keys a model's OOMs.
+    pub fn portable_bytes(&self) -> u64 {
+        let portable = Self {
+            cuda_context_bytes: 0,
+            ..*self
+        };
+        portable.least_bytes()
     }
 
     /// What the model takes to run with its whole context. A worker evicts until this much is free
     /// or nothing is left to evict, so that no prompt is too long because of another model.
     pub fn full_bytes(&self) -> u64 {
-        self.running_bytes(self.max_context_length)
+        let computed = self.running_bytes(self.full_context_length());
+        self.sizing.gpu_memory_bytes.unwrap_or(0).max(computed)
     }
 
-    fn running_bytes(&self, context_length: u64) -> u64 {
-        let kv_bytes = self.kv_bytes_per_token.saturating_mul(context_length);
-        // An engine never gives its KV cache all of the memory that is left.
-        let spare_bytes = kv_bytes / 4;
-        [self.workspace_bytes, kv_bytes, spare_bytes]
-            .into_iter()
-            .fold(self.weight_bytes, u64::saturating_add)
+    pub fn least_context_length(&self) -> u64 {
+        let asked = self.sizing.context_length.unwrap_or(LEAST_CONTEXT_LENGTH);
+        asked.min(self.max_context_length)
     }
+
+    pub fn full_context_length(&self) -> u64 {
+        let asked = self.sizing.context_length.unwrap_or(u64::MAX);
+        asked.min(self.max_context_length)
+    }
+
+    /// The computed need, with a KV cache of `kv_tokens`.
+    pub fn running_bytes(&self, kv_tokens: u64) -> u64 {
+        sum([
+            self.weight_bytes,
+            self.kv_term_bytes(kv_tokens),
+            self.workspace_bytes,
+            self.cuda_context_bytes,
+        ])
+    }
+
+    /// A KV cache of `kv_tokens` on a device, with the spare memory that goes with it.
+    pub fn kv_term_bytes(&self, kv_tokens: u64) -> u64 {
+        let spare_bytes = self.kv_bytes_per_token / KV_BYTES_PER_SPARE_BYTE;
+        sum([self.kv_bytes_per_token, spare_bytes]).saturating_mul(kv_tokens)
+    }
+
+    /// [`Self::least_bytes`] and its terms, in words.
+    pub fn terms(&self) -> String {
+        let least = Size(self.least_bytes());
+        if self.sizing.gpu_memory_bytes.is_some() {
+            return format!("{least} (the job's gpuMemory)");
+        }
+        let tokens = self.least_context_length();
+        format!(
+            "{least} (weights {} + KV cache {} for {tokens} tokens + workspace {} + CUDA context {})",
+            Size(self.weight_bytes),
+            Size(self.kv_term_bytes(tokens)),
+            Size(self.workspace_bytes),
+            Size(self.cuda_context_bytes),
+        )
+    }
+
+    pub(crate) fn numbers(&mut self) -> impl Iterator<Item = &mut u64> {
+        let always = [
+            &mut self.weight_bytes,
+            &mut self.workspace_bytes,
+            &mut self.kv_bytes_per_token,
+            &mut self.cuda_context_bytes,
+            &mut self.max_context_length,
+            &mut self.host.file_bytes,
+            &mut self.host.embedding_bytes,
+            &mut self.host.overhead_bytes,
+        ];
+        (always.into_iter())
+            .chain(&mut self.sizing.context_length)
+            .chain(&mut self.sizing.gpu_memory_bytes)
+    }
+}
+
+/// Bytes, printed as the nearest whole MiB. Anything short of one reads as one.
+#[derive(Clone, Copy, Debug)]
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mebibytes = self.0.saturating_add(1 << 19) >> 20;
+        write!(f, "{} MiB", mebibytes.max(self.0.min(1)))
+    }
+}
+
+fn sum<const N: usize>(terms: [u64; N]) -> u64 {
+    terms.into_iter().fold(0, u64::saturating_add)
+}
+
+fn percent(bytes: u64, share: u128) -> u64 {
+    u64::try_from(u128::from(bytes) * share / 100).unwrap_or(u64::MAX)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const MODEL: Footprint = Footprint {
-        weight_bytes: 1_000_000,
-        workspace_bytes: 20_000,
-        kv_bytes_per_token: 4,
-        max_context_length: 8192,
-    };
+    fn model() -> Footprint {
+        Footprint {
+            weight_bytes: 1_000_000,
+            workspace_bytes: 20_000,
+            kv_bytes_per_token: 8,
+            cuda_context_bytes: 300,
+            max_context_length: 8192,
+            ..Footprint::default()
+        }
+    }
+
+    fn asking(context_length: Option<u64>, gpu_memory_bytes: Option<u64>) -> Footprint {
+        model().sized(Sizing {
+            context_length,
+            gpu_memory_bytes,
+        })
+    }
 
     #[test]
     fn a_model_fits_with_less_than_its_whole_context() {
-        assert!(MODEL.fits(1_025_120));
-        assert!(!MODEL.fits(1_025_119));
-        assert_eq!(MODEL.full_bytes(), 1_060_960);
+        assert!(model().fits(1_029_516));
+        assert!(!model().fits(1_029_515));
+        assert_eq!(model().full_bytes(), 1_094_028);
+    }
+
+    #[test]
+    fn a_stated_context_is_both_the_least_and_the_most() {
+        for (context_length, bytes) in [(100, 1_021_200), (4096, 1_057_164)] {
+            let sized = asking(Some(context_length), None);
+            assert_eq!([sized.least_bytes(), sized.full_bytes()], [bytes; 2]);
+        }
+    }
+
+    #[test]
+    fn stated_memory_decides_the_fit_whether_it_is_more_or_less() {
+        assert!(asking(None, Some(5)).fits(5));
+        assert!(!asking(None, Some(9_000_000)).fits(8_999_999));
+        assert_eq!(asking(None, Some(5)).full_bytes(), model().full_bytes());
     }
 
     #[test]
     fn absurd_terms_do_not_wrap_around() {
         let absurd = Footprint {
             kv_bytes_per_token: u64::MAX,
-            ..MODEL
+            ..model()
         };
         assert!(!absurd.fits(u64::MAX - 1));
+        let absurd = HostFootprint {
+            file_bytes: u64::MAX,
+            embedding_bytes: u64::MAX,
+            overhead_bytes: 1,
+        };
+        assert_eq!(absurd.loaded_bytes(), u64::MAX);
     }
 }

@@ -18,7 +18,7 @@ mod text;
 mod work;
 
 pub use batch::{Batch, BatchReport, IfExists, Pinned, Range, Step};
-pub use footprint::Footprint;
+pub use footprint::{Footprint, HostFootprint, Size, Sizing};
 pub use model::{ModelKey, ModelUri, ModelUriError};
 pub use placement::{Placement, Policy, Toleration, TolerationOperator, UnknownPolicy};
 pub use reason::{Disposition, Failure, Reason};

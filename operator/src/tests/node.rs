@@ -106,6 +106,7 @@ impl Cluster {
                 workspace_bytes: 0,
                 kv_bytes_per_token: 0,
                 max_context_length: 1,
+                ..Footprint::default()
             }),
             start: Some(if is_warm { Start::Warm } else { Start::Cold }),
             load_seconds: Some(if is_warm { 0.0 } else { 20.0 }),

@@ -210,6 +210,7 @@ fn a_footprint_that_fits_no_gpu_leaves_its_job_pending_and_blocks_nobody() {
             workspace_bytes: 0,
             kv_bytes_per_token: 0,
             max_context_length: 1,
+            ..Footprint::default()
         }),
         ..Report::failed(Failure::new(Reason::CudaOutOfMemory, "too large"))
     });

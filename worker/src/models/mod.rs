@@ -109,6 +109,7 @@ impl FetchedModel<'_> {
             workspace_bytes: terms.workspace_bytes,
             kv_bytes_per_token: terms.kv_bytes_per_token,
             max_context_length: terms.max_context_length,
+            ..Footprint::default()
         })
     }
 

@@ -105,6 +105,7 @@ impl Names {
             workspace_bytes: 256 << 20,
             kv_bytes_per_token: 64 << 10,
             max_context_length: 8192,
+            ..Footprint::default()
         };
         for job in 0..MODELS {
             let (namespace, (uri, model)) = (self.namespace(job), self.model(job));

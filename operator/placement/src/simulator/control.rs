@@ -115,6 +115,7 @@ impl<'a> Control<'a> {
             workspace_bytes: 0,
             kv_bytes_per_token: 0,
             max_context_length: 0,
+            ..Footprint::default()
         };
         self.learner.measured(NAMESPACE, model, footprint);
         self.learner.finished(&Observation {

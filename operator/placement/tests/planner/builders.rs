@@ -116,6 +116,7 @@ pub fn footprint(gib: u64) -> Footprint {
         workspace_bytes: 0,
         kv_bytes_per_token: 0,
         max_context_length: 0,
+        ..Footprint::default()
     }
 }
 
