@@ -48,7 +48,7 @@ thread_local void* current_context;
 Result poison = SUCCESS;
 std::map<char*, size_t> allocations;
 std::map<const emulator::Kernel*, size_t> shared_grants;
-size_t allocated_bytes;
+size_t allocated_bytes, peak_bytes;
 long long launches;
 
 long long setting(const char* name, long long otherwise) {
@@ -87,6 +87,15 @@ void execute(const emulator::Launch& launch) {
   } else if (!emulator::run(launch, setting("CUDA_DOUBLE_REVERSED", 0))) {
     std::fprintf(stderr, "%s: some lanes of a warp never reached a warp operation\n", launch.kernel->name);
     poison = LAUNCH_FAILED;
+  }
+}
+
+void note_peak() {
+  const char* path = std::getenv("CUDA_DOUBLE_PEAK_FILE");
+  if (!path || allocated_bytes <= peak_bytes) return;
+  if (FILE* file = std::fopen(path, "w")) {
+    std::fprintf(file, "%zu", peak_bytes = allocated_bytes);
+    std::fclose(file);
   }
 }
 
@@ -153,6 +162,7 @@ API cuMemAlloc_v2(char** start, size_t bytes) {
   if (bytes > memory_bytes() - allocated_bytes) return OUT_OF_MEMORY;
   if (!(*start = static_cast<char*>(emulator::allocate_guarded(bytes)))) return OUT_OF_MEMORY;
   allocated_bytes += allocations[*start] = bytes;
+  note_peak();
   return SUCCESS;
 }
 

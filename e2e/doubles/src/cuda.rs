@@ -18,3 +18,5 @@ pub const REVERSED: &str = "CUDA_DOUBLE_REVERSED";
 pub const FAULT_AT_LAUNCH: &str = "CUDA_DOUBLE_FAULT_AT_LAUNCH";
 /// A file that each launched kernel's name is appended to.
 pub const LAUNCH_LOG: &str = "CUDA_DOUBLE_LAUNCH_LOG";
+/// A file that is kept holding the most bytes that have been allocated at once.
+pub const PEAK_FILE: &str = "CUDA_DOUBLE_PEAK_FILE";
