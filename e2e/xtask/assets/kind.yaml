@@ -3,8 +3,10 @@ apiVersion: kind.x-k8s.io/v1alpha4
 nodes:
   - role: control-plane
     labels: {warmset.dev/enabled: "true"}
+    extraMounts: [{hostPath: $VOLUMES, containerPath: /volumes}]
   - role: worker
     labels: {warmset.dev/enabled: "true"}
+    extraMounts: [{hostPath: $VOLUMES, containerPath: /volumes}]
 kubeadmConfigPatches:
   # The control-plane node takes work too.
   - |

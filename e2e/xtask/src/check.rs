@@ -11,6 +11,7 @@ use crate::process::{Run, cargo, cmd};
 use crate::{conda, kernels, paths, progress};
 
 const LINTERS: [&str; 3] = ["shellcheck=0.11", "ruff=0.16", "mypy=2.3"];
+const S3_SERVER: &str = "seaweedfs=4.18";
 
 pub fn test(filter: Option<&str>) -> Result<()> {
     let mut claim = Claim::take()?;
@@ -22,6 +23,7 @@ pub fn test(filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         kernels::check()?;
     }
+    conda::environment("s3", &[S3_SERVER])?;
     let cluster = claim.start()?;
     cluster.deploy()?;
     progress::step("Testing", || {

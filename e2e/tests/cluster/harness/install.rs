@@ -1,8 +1,10 @@
 //! The installed chart: its values, and its pods.
 
+use std::net::SocketAddr;
+
 use serde_json::Value;
 
-use super::{Fault, Kubectl, Node, emulated_gpus, eventually, repository_file, shell};
+use super::{Fault, Kubectl, Node, emulated_gpus, eventually, repository_file, shell, text};
 
 const RELEASE: [&str; 2] = ["warmset", "--namespace=warmset-system"];
 
@@ -95,6 +97,12 @@ pub fn values() -> Value {
         &[&["get", "values", "--output=json"], &RELEASE[..]].concat(),
     );
     serde_json::from_str(&json).expect("helm prints JSON")
+}
+
+/// The test hub's, on the nodes' gateway.
+pub fn hub_address() -> SocketAddr {
+    let address = text(&values()["hub"]["endpoint"]).replace("http://", "");
+    address.parse().expect("the hub has an address and a port")
 }
 
 #[derive(Clone, Copy)]

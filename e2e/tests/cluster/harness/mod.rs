@@ -1,8 +1,10 @@
 //! Plays the scenarios, and gives them their means.
 
+mod claim;
 mod install;
 mod job;
 mod node;
+mod s3;
 mod shell;
 mod tenant;
 
@@ -14,9 +16,11 @@ use std::{env, thread};
 
 use libtest_mimic::{Arguments, Trial};
 
+pub use claim::Claim;
 pub use install::{Component, Devices, override_values};
 pub use job::{Job, manifest};
 pub use node::{Node, close_all_gpus_but, emulated_gpus};
+pub use s3::S3;
 pub use shell::{Kubectl, assert_mentions, eventually, text};
 pub use tenant::Tenant;
 

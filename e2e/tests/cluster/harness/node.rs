@@ -81,8 +81,8 @@ impl Node {
     }
 
     fn hub_rule(&self, action: &str) -> Result<String, String> {
-        let hub = text(&install::values()["hub"]["endpoint"]).replace("http://", "");
-        let (address, port) = hub.split_once(':').expect("the hub has a port");
+        let hub = install::hub_address();
+        let (address, port) = (&hub.ip().to_string(), &hub.port().to_string());
         let iptables = ["exec", &self.name, "iptables", "--wait", action, "FORWARD"];
         let rule = ["-p", "tcp", "-d", address, "--dport", port, "-j", "REJECT"];
         shell::attempt("docker", &[&iptables[..], &rule].concat(), "")

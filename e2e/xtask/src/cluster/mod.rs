@@ -109,7 +109,9 @@ impl Cluster {
 
     fn create(provider: Provider) -> Result<Self> {
         provider.record()?;
-        let mut config = fs::read_to_string(paths::asset("kind.yaml"))?;
+        let volumes = serde_json::to_string(&provider.volumes_folder()?)?;
+        let config = fs::read_to_string(paths::asset("kind.yaml"))?;
+        let mut config = config.replace("$VOLUMES", &volumes);
         let (engine, image) = match provider {
             Provider::Host => (None, provider::published_node_image()),
             Provider::Private => {
@@ -168,6 +170,7 @@ impl Cluster {
             .env("KIND_EXPERIMENTAL_PROVIDER", "docker")
             .env("KIND_CLUSTER_NAME", self.provider.cluster_name())
             .env("WARMSET_TEST_HUB_MODELS", hub::local_models())
+            .envs((self.engine).map(|engine| ("WARMSET_TEST_NODE_NETWORK", engine.network())))
             .envs(self.engine.into_iter().flat_map(Engine::client_environment));
         command
     }
@@ -189,9 +192,22 @@ fn destroy() -> Result<()> {
         forward::DAEMON.stop()?;
         match provider {
             Provider::Private => Engine::destroy()?,
-            Provider::Host => Cluster::new(provider, None)?
-                .kind(&["delete", "cluster"])
-                .quietly()?,
+            Provider::Host => {
+                let cluster = Cluster::new(provider, None)?;
+                // What pods wrote is not this user's to remove.
+                let node = format!("{}-control-plane", provider.cluster_name());
+                let clear = [
+                    "exec",
+                    &node,
+                    "find",
+                    "/volumes",
+                    "-mindepth",
+                    "1",
+                    "-delete",
+                ];
+                cluster.command("docker").args(clear).quietly().ok();
+                cluster.kind(&["delete", "cluster"]).quietly()?;
+            }
         }
         paths::remove(&state(""))
     })

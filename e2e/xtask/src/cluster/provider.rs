@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -52,6 +53,18 @@ impl Provider {
                 let mut hasher = DefaultHasher::new();
                 paths::root().hash(&mut hasher);
                 format!("warmset-{:06x}", hasher.finish() >> 40)
+            }
+        }
+    }
+
+    /// The folder that both nodes mount as `/volumes`, as the engine names it.
+    pub fn volumes_folder(self) -> Result<PathBuf> {
+        match self {
+            Self::Private => Ok("/var/lib/docker/shared-by-nodes".into()),
+            Self::Host => {
+                let folder = state("volumes");
+                fs::create_dir_all(&folder)?;
+                Ok(folder)
             }
         }
     }

@@ -114,9 +114,14 @@ impl Engine {
         docker
     }
 
+    /// The file of its network namespace.
+    pub fn network(self) -> PathBuf {
+        format!("/proc/{}/ns/net", self.pid).into()
+    }
+
     /// Moves the calling thread into the engine's network. A socket stays where it was made.
     pub fn enter_network(self) -> Result<()> {
-        let network = File::open(format!("/proc/{}/ns/net", self.pid))?;
+        let network = File::open(self.network())?;
         move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))
             .context("cannot enter the engine's network")
     }
