@@ -97,7 +97,7 @@ impl Engine {
 
     /// Queues a request. Its [`Completion`] will carry `id`.
     pub fn submit(&mut self, id: u64, request: Request) -> Result<(), RequestError> {
-        request.check()?;
+        request.check(self.codec.vocab())?;
         let prompt = self.codec.encode(&request.prompt, self.context_length)?;
         let room = self.context_length.saturating_sub(prompt.len());
         let max_tokens = request.max_tokens.unwrap_or(room.max(1));
@@ -108,8 +108,9 @@ impl Engine {
                 context_length: self.context_length,
             });
         }
-        self.scheduler
-            .push(Answer::new(id, request, prompt, max_tokens, &self.codec));
+        for answer in Answer::all(id, request, &prompt, max_tokens, &self.codec) {
+            self.scheduler.push(answer);
+        }
         Ok(())
     }
 
@@ -136,7 +137,7 @@ impl Engine {
         self.advance().inspect_err(|_| self.abort_all())?;
         let finished = self.scheduler.remove(Answer::is_finished);
         Ok(finished
-            .map(|answer| answer.complete(&self.codec))
+            .filter_map(|answer| answer.complete(&self.codec))
             .collect())
     }
 

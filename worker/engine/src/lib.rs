@@ -28,6 +28,7 @@ mod model;
 mod request;
 mod sampling;
 mod schedule;
+mod steering;
 mod text;
 
 pub use device::{Device, DeviceMemory, default_threads};
@@ -38,3 +39,4 @@ pub use model::files::{
 };
 pub use model::{Footprint, check_config, weight_files};
 pub use request::{Candidate, Completion, FinishReason, Message, Prompt, Request, TokenLogprobs};
+pub use steering::Steering;

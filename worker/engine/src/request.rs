@@ -1,7 +1,8 @@
 //! What a caller asks for, and what it gets back.
 
-use crate::RequestError;
+use crate::{RequestError, Steering};
 
+const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -37,6 +38,9 @@ pub struct Request {
     pub top_logprobs: Option<usize>,
     /// Go on past the model's end-of-text token, for answers of a known length.
     pub ignore_eos: bool,
+    /// How many answers to draw. The first is the one that a request for one would get.
+    pub choices: usize,
+    pub steering: Steering,
 }
 
 impl Request {
@@ -51,10 +55,12 @@ impl Request {
             stop: Vec::new(),
             top_logprobs: None,
             ignore_eos: false,
+            choices: 1,
+            steering: Steering::default(),
         }
     }
 
-    pub(crate) fn check(&self) -> Result<(), RequestError> {
+    pub(crate) fn check(&self, vocab: usize) -> Result<(), RequestError> {
         let invalid = |param, message: String| Err(RequestError::Invalid { param, message });
         if self.max_tokens == Some(0) {
             return invalid("max_tokens", "must be at least 1".into());
@@ -81,7 +87,10 @@ impl Request {
                 format!("must be at most {MAX_TOP_LOGPROBS}"),
             );
         }
-        Ok(())
+        if !(1..=MAX_CHOICES).contains(&self.choices) {
+            return invalid("n", format!("must be from 1 to {MAX_CHOICES}"));
+        }
+        self.steering.check(vocab)
     }
 }
 
@@ -97,7 +106,7 @@ pub enum FinishReason {
 pub struct Candidate {
     pub id: u32,
     pub text: String,
-    /// From the model's own distribution, before temperature and top-p.
+    /// From the model's own distribution, before steering, temperature and top-p.
     pub logprob: f32,
 }
 
@@ -118,4 +127,18 @@ pub struct Completion {
     pub tokens: Vec<u32>,
     /// One for each of `tokens`, if the request asked.
     pub logprobs: Vec<TokenLogprobs>,
+    /// The answers after this one, if the request asked for several.
+    pub further: Vec<Self>,
+}
+
+impl Completion {
+    /// This answer, and then the further ones.
+    pub fn choices(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.further)
+    }
+
+    /// The tokens generated, in all of the choices.
+    pub fn completion_tokens(&self) -> usize {
+        self.choices().map(|choice| choice.tokens.len()).sum()
+    }
 }

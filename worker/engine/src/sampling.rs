@@ -94,7 +94,7 @@ fn gumbel(bits: u32) -> f32 {
 }
 
 /// The largest value that is a number. Separate lanes let the compiler use vectors.
-fn max(values: &[f32]) -> f32 {
+pub(crate) fn max(values: &[f32]) -> f32 {
     let mut lanes = [f32::NEG_INFINITY; 16];
     for chunk in values.chunks(lanes.len()) {
         for (lane, &value) in lanes.iter_mut().zip(chunk) {

@@ -95,7 +95,7 @@ impl Run<'_> {
         let envelope = Envelope::parse(&line.bytes)?;
         let custom_id = recipient.custom_id.insert(envelope.custom_id()?.to_owned());
         self.claim(custom_id, line.number)?;
-        let (request, shape) = envelope.into_request()?;
+        let (request, shape) = envelope.into_request(&warmset_core::Parameters::default())?;
         self.engine.submit(recipient.position, request)?;
         Ok(shape)
     }

@@ -1,26 +1,33 @@
 //! The `body` of a line, as a request to the engine.
 
 use serde_json::{Map, Value};
+use warmset_core::Parameters;
 use warmset_engine::{Prompt, Request};
 
 use super::fields::{Fields, integer};
 use super::reply::Shape;
-use super::{Endpoint, Rejection, messages, unsupported};
+use super::{Endpoint, Rejection, messages, steering, unsupported};
 
 /// OpenAI's default for `/v1/completions`. A chat runs to the end of the context.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 const MAX_TOKENS: usize = i32::MAX as usize;
+const MAX_CHOICES: usize = 128;
 const MAX_TOP_LOGPROBS: usize = 20;
 
-pub fn parse(endpoint: Endpoint, body: Map<String, Value>) -> Result<(Request, Shape), Rejection> {
+/// A line's own values win over the job's `defaults`, and those over OpenAI's.
+pub fn parse(
+    endpoint: Endpoint,
+    body: Map<String, Value>,
+    defaults: &Parameters,
+) -> Result<(Request, Shape), Rejection> {
     let mut body = Fields::new(String::new(), body);
     let older_limit = body.count("max_tokens", 1..=MAX_TOKENS)?;
-    let max_tokens = body
-        .count("max_completion_tokens", 1..=MAX_TOKENS)?
-        .or(older_limit);
+    let max_tokens = (body.count("max_completion_tokens", 1..=MAX_TOKENS)?)
+        .or(older_limit)
+        .or(defaults.max_tokens.map(|count| count as usize));
     let (prompt, max_tokens, top_logprobs) = match endpoint {
         Endpoint::Chat => (
-            Prompt::Chat(messages::take(&mut body)?),
+            Prompt::Chat(messages::take(&mut body, defaults.system.as_deref())?),
             max_tokens,
             chat_logprobs(&mut body)?,
         ),
@@ -30,34 +37,45 @@ pub fn parse(endpoint: Endpoint, body: Map<String, Value>) -> Result<(Request, S
             body.count("logprobs", 0..=MAX_TOP_LOGPROBS)?,
         ),
     };
-    let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(1.0);
-    let top_p = body.number("top_p", 0.0..=1.0)?.unwrap_or(1.0);
+    let temperature = body.number("temperature", 0.0..=2.0)?;
+    let top_p = body.number("top_p", 0.0..=1.0)?;
     let seed = body.take_as("seed", "a whole number of at most 64 bits", |value| {
         seed(&value)
     })?;
-    let stop = body
-        .take_as("stop", "a string or a list of strings", stops)?
-        .unwrap_or_default();
-    let ignore_eos = body.flag("ignore_eos")?;
+    let stop = body.take_as("stop", "a string or a list of strings", stops)?;
+    let request = Request {
+        prompt,
+        max_tokens,
+        temperature: temperature.unwrap_or(or_one(defaults.temperature)),
+        top_p: top_p.unwrap_or(or_one(defaults.top_p)),
+        seed: seed.or(defaults.seed.map(i64::cast_unsigned)),
+        stop: stop.unwrap_or_else(|| defaults.stop.clone()),
+        top_logprobs,
+        ignore_eos: body.flag("ignore_eos")?,
+        choices: choices(&mut body)?,
+        steering: steering::take(&mut body)?,
+    };
     unsupported::refuse_rest(&body, unsupported::in_body)?;
 
     let shape = Shape {
         endpoint,
         has_logprobs: top_logprobs.is_some(),
     };
-    Ok((
-        Request {
-            prompt,
-            max_tokens,
-            temperature,
-            top_p,
-            seed,
-            stop,
-            top_logprobs,
-            ignore_eos,
-        },
-        shape,
-    ))
+    Ok((request, shape))
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "it is from 0 to 2")]
+fn or_one(parameter: Option<f64>) -> f32 {
+    parameter.map_or(1.0, |value| value as f32)
+}
+
+fn choices(body: &mut Fields) -> Result<usize, Rejection> {
+    let choices = body.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
+    // Keeping the best n of n keeps them all.
+    match body.count("best_of", 1..=MAX_CHOICES)? {
+        Some(drawn) if drawn != choices => Err(body.invalid("best_of", "equal to 'n'; remove it")),
+        _ => Ok(choices),
+    }
 }
 
 fn prompt(body: &mut Fields) -> Result<Prompt, Rejection> {
@@ -116,10 +134,14 @@ mod tests {
     use super::*;
 
     fn chat(extra: &Value) -> Result<Request, Rejection> {
+        chat_in_job(extra, &Parameters::default())
+    }
+
+    fn chat_in_job(extra: &Value, defaults: &Parameters) -> Result<Request, Rejection> {
         let mut body = extra.as_object().unwrap().clone();
         body.entry("messages")
             .or_insert(json!([{"role": "user", "content": "a\nb"}]));
-        parse(Endpoint::Chat, body).map(|(request, _)| request)
+        parse(Endpoint::Chat, body, defaults).map(|(request, _)| request)
     }
 
     #[test]
@@ -134,6 +156,7 @@ mod tests {
                 json!({"max_tokens": 8}),
                 json!({"max_completion_tokens": 8, "max_tokens": 99}),
             ),
+            (json!({}), json!({"top_k": -1, "logit_bias": {"7": null}})),
             (json!({"stop": "x"}), json!({"stop": ["x", ""]})),
             (json!({"seed": -1}), json!({"seed": u64::MAX})),
             (
@@ -162,6 +185,30 @@ mod tests {
     }
 
     #[test]
+    fn a_lines_values_win_over_the_jobs() {
+        let job = json!({
+            "system": "job", "maxTokens": 5, "temperature": 0.5, "topP": 0.25, "seed": -1, "stop": ["j"],
+        });
+        let job: Parameters = serde_json::from_value(job).unwrap();
+        let line = |system: &str, values: Value| {
+            let mut line = values;
+            line["messages"] = json!([
+                {"role": "system", "content": system},
+                {"role": "user", "content": "a\nb"},
+            ]);
+            line
+        };
+        let same =
+            json!({"max_tokens": 5, "temperature": 0.5, "top_p": 0.25, "seed": -1, "stop": "j"});
+        let with_none = chat_in_job(&json!({"seed": null}), &job);
+        assert_eq!(with_none.unwrap(), chat(&line("job", same)).unwrap());
+
+        let own = json!({"max_tokens": 9, "temperature": 0, "top_p": 1, "seed": 0, "stop": []});
+        let own = line("own", own);
+        assert_eq!(chat_in_job(&own, &job).unwrap(), chat(&own).unwrap());
+    }
+
+    #[test]
     fn a_completion_has_one_prompt() {
         for (given, expected) in [
             (json!("a"), Some(Prompt::Text("a".into()))),
@@ -174,6 +221,7 @@ mod tests {
             let parsed = parse(
                 Endpoint::Completions,
                 Map::from_iter([("prompt".into(), given)]),
+                &Parameters::default(),
             );
             assert_eq!(parsed.ok().map(|(request, _)| request.prompt), expected);
         }
@@ -183,8 +231,12 @@ mod tests {
     fn what_cannot_be_honoured_is_refused_by_name() {
         let image = json!([{"type": "image_url", "image_url": {"url": "a.png"}}]);
         for (body, name) in [
-            (json!({"n": 2}), "n"),
-            (json!({"frequency_penalty": 0.5}), "frequency_penalty"),
+            (json!({"n": 0}), "n"),
+            (json!({"n": 2, "best_of": 3}), "best_of"),
+            (json!({"frequency_penalty": 2.5}), "frequency_penalty"),
+            (json!({"logit_bias": {"yes": 1}}), "logit_bias"),
+            (json!({"logit_bias": {"7": 101}}), "logit_bias"),
+            (json!({"top_k": -2}), "top_k"),
             (
                 json!({"response_format": {"type": "json_object"}}),
                 "response_format",

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value};
+use warmset_core::Parameters;
 use warmset_engine::Request;
 
 use super::reply::Shape;
@@ -55,7 +56,7 @@ impl Envelope {
         }
     }
 
-    pub fn into_request(mut self) -> Result<(Request, Shape), Rejection> {
+    pub fn into_request(mut self, defaults: &Parameters) -> Result<(Request, Shape), Rejection> {
         match self.0.get("method") {
             None | Some(Value::Null) => {}
             Some(Value::String(method)) if method.eq_ignore_ascii_case("POST") => {}
@@ -75,7 +76,7 @@ impl Envelope {
             }
         };
         match self.0.remove("body") {
-            Some(Value::Object(fields)) => body::parse(endpoint, fields),
+            Some(Value::Object(fields)) => body::parse(endpoint, fields, defaults),
             _ => Err(Rejection::line(
                 "invalid_body",
                 "'body' must be an object that holds the request",

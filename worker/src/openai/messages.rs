@@ -6,7 +6,19 @@ use warmset_engine::Message;
 use super::fields::Fields;
 use super::{Rejection, unsupported};
 
-pub fn take(body: &mut Fields) -> Result<Vec<Message>, Rejection> {
+/// `system` goes before a conversation that has no system message of its own.
+pub fn take(body: &mut Fields, system: Option<&str>) -> Result<Vec<Message>, Rejection> {
+    let mut messages = conversation(body)?;
+    if let Some(system) = system
+        && messages.iter().all(|message| message.role != "system")
+    {
+        let (role, content) = ("system".to_owned(), system.to_owned());
+        messages.insert(0, Message { role, content });
+    }
+    Ok(messages)
+}
+
+fn conversation(body: &mut Fields) -> Result<Vec<Message>, Rejection> {
     match body.require("messages")? {
         Value::Array(messages) if !messages.is_empty() => (messages.into_iter().enumerate())
             .map(|(index, value)| message(Fields::of(format!("messages[{index}]"), value)?))

@@ -7,6 +7,7 @@ mod logprobs;
 mod messages;
 mod rejection;
 mod reply;
+mod steering;
 mod unsupported;
 
 pub use envelope::Envelope;

@@ -22,6 +22,27 @@ pub struct Shape {
     pub(super) has_logprobs: bool,
 }
 
+impl Shape {
+    fn choice(self, index: usize, completion: &Completion) -> Value {
+        let text = &completion.text;
+        let steps = self.has_logprobs.then_some(&completion.logprobs[..]);
+        let mut choice = match self.endpoint {
+            Endpoint::Chat => {
+                let message = json!({"role": "assistant", "content": text, "refusal": null});
+                json!({"index": index, "message": message, "logprobs": steps.map(logprobs::chat)})
+            }
+            Endpoint::Completions => {
+                json!({"index": index, "text": text, "logprobs": steps.map(logprobs::completions)})
+            }
+        };
+        choice["finish_reason"] = match completion.finish_reason {
+            FinishReason::Stop => "stop".into(),
+            FinishReason::Length => "length".into(),
+        };
+        choice
+    }
+}
+
 /// The input line that an output line belongs to.
 pub struct Recipient {
     /// Among the file's requests, from 0.
@@ -32,41 +53,24 @@ pub struct Recipient {
 
 impl Recipient {
     pub fn answer(&self, shape: Shape, model: &ModelName, completion: &Completion) -> String {
-        let Completion {
-            text,
-            prompt_tokens,
-            tokens,
-            ..
-        } = completion;
-        let steps = shape.has_logprobs.then_some(&completion.logprobs[..]);
-        let (id_prefix, object, mut choice) = match shape.endpoint {
-            Endpoint::Chat => {
-                let message = json!({"role": "assistant", "content": text, "refusal": null});
-                let choice =
-                    json!({"index": 0, "message": message, "logprobs": steps.map(logprobs::chat)});
-                ("chatcmpl-", "chat.completion", choice)
-            }
-            Endpoint::Completions => {
-                let choice =
-                    json!({"index": 0, "text": text, "logprobs": steps.map(logprobs::completions)});
-                ("cmpl-", "text_completion", choice)
-            }
+        let (id_prefix, object) = match shape.endpoint {
+            Endpoint::Chat => ("chatcmpl-", "chat.completion"),
+            Endpoint::Completions => ("cmpl-", "text_completion"),
         };
-        choice["finish_reason"] = match completion.finish_reason {
-            FinishReason::Stop => "stop".into(),
-            FinishReason::Length => "length".into(),
-        };
+        let choices = completion.choices().enumerate();
+        let choices = choices.map(|(index, choice)| shape.choice(index, choice));
+        let (prompt_tokens, tokens) = (completion.prompt_tokens, completion.completion_tokens());
         let body = json!({
             "id": self.id(id_prefix),
             "object": object,
             "created": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             "model": model.name,
             "system_fingerprint": model.commit,
-            "choices": [choice],
+            "choices": choices.collect::<Value>(),
             "usage": {
                 "prompt_tokens": prompt_tokens,
-                "completion_tokens": tokens.len(),
-                "total_tokens": prompt_tokens + tokens.len(),
+                "completion_tokens": tokens,
+                "total_tokens": prompt_tokens + tokens,
             },
         });
         self.line(self.response(200, body), Value::Null)

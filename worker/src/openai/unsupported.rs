@@ -30,11 +30,8 @@ pub fn in_body(name: &str) -> Inert {
         | "parallel_tool_calls" => {
             return Inert::Always;
         }
-        "n" | "best_of" | "repetition_penalty" => vec![json!(1)],
-        "frequency_penalty" | "presence_penalty" | "min_p" | "min_tokens" => vec![json!(0)],
-        "top_k" => vec![json!(0), json!(-1)],
+        "min_tokens" => vec![json!(0)],
         "stream" | "echo" => vec![json!(false)],
-        "logit_bias" => vec![json!({})],
         "tools" | "functions" | "stop_token_ids" => vec![json!([])],
         "tool_choice" | "function_call" => vec![json!("none"), json!("auto")],
         "response_format" => vec![json!({"type": "text"})],

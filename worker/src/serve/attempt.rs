@@ -168,7 +168,6 @@ fn request(prompt: &str, parameters: &Parameters, max_tokens: Option<usize>) -> 
         .iter()
         .map(|system| message("system", system));
     Request {
-        prompt: Prompt::Chat(system.chain([message("user", prompt)]).collect()),
         max_tokens,
         temperature: parameters
             .temperature
@@ -176,7 +175,8 @@ fn request(prompt: &str, parameters: &Parameters, max_tokens: Option<usize>) -> 
         top_p: parameters.top_p.unwrap_or(Parameters::DEFAULT_TOP_P) as f32,
         seed: parameters.seed.map(i64::cast_unsigned),
         stop: parameters.stop.clone(),
-        top_logprobs: None,
-        ignore_eos: false,
+        ..Request::greedy(Prompt::Chat(
+            system.chain([message("user", prompt)]).collect(),
+        ))
     }
 }

@@ -235,7 +235,7 @@ fn a_refused_request_gets_a_400_and_the_rest_go_on() {
         (json!({"max_tokens": 512}), "context_length_exceeded"),
         (json!({"prompt": null}), "missing_required_parameter"),
         (json!({"prompt": [4_000_000]}), "invalid_value"),
-        (json!({"n": 2}), "unsupported_parameter"),
+        (json!({"stream": true}), "unsupported_parameter"),
     ];
     let numbered = refused.iter().enumerate();
     let mut requests: Vec<_> = numbered

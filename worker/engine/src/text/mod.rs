@@ -60,6 +60,10 @@ impl Codec {
         })
     }
 
+    pub(crate) fn vocab(&self) -> usize {
+        self.vocab
+    }
+
     pub(crate) fn encode(
         &mut self,
         prompt: &Prompt,

@@ -1,7 +1,9 @@
+use std::collections::HashSet;
 use std::fs;
 
 use warmset_engine::{
-    Device, Engine, FinishReason, Prompt, Request, RequestError, default_threads, footprint,
+    Device, Engine, FinishReason, Prompt, Request, RequestError, Steering, default_threads,
+    footprint,
 };
 use warmset_test_models::SeededLlama;
 
@@ -27,6 +29,47 @@ fn a_seed_repeats_an_answer_and_no_seed_does_not() {
     assert_eq!(draw(Some(1)), draw(Some(1)));
     assert_ne!(draw(Some(1)), draw(Some(2)));
     assert_ne!(draw(None), draw(None));
+}
+
+#[test]
+fn choices_differ_and_come_as_one_completion_that_starts_with_the_lone_answer() {
+    let mut engine = tiny();
+    let mut draw = |choices| {
+        let request = Request {
+            temperature: 2.0,
+            seed: Some(1),
+            ignore_eos: true,
+            choices,
+            ..request("Once", 12)
+        };
+        answer(&mut engine, request)
+    };
+    // More than a step holds, so they finish at different times.
+    let (many, lone) = (draw(128), draw(1));
+    let distinct: HashSet<_> = many.choices().map(|choice| &choice.tokens).collect();
+    assert_eq!((distinct.len(), many.completion_tokens()), (128, 128 * 12));
+    assert_eq!(many.tokens, lone.tokens);
+    assert!(engine.is_idle());
+}
+
+#[test]
+fn a_bias_picks_a_token_until_its_penalty_outweighs_it() {
+    let mut engine = tiny();
+    let steered = |token, frequency_penalty| Request {
+        steering: Steering {
+            logit_bias: [(token, 100.0)].into(),
+            frequency_penalty,
+            ..Steering::default()
+        },
+        ignore_eos: true,
+        ..request("Once", 80)
+    };
+    assert_eq!(answer(&mut engine, steered(65, 0.0)).tokens, [65; 80]);
+    let tired = answer(&mut engine, steered(65, 2.0)).tokens;
+    assert!(tired[..30] == [65; 30] && tired != [65; 80], "{tired:?}");
+
+    let refusal = engine.submit(0, steered(100_000, 0.0)).unwrap_err();
+    assert!(refusal.to_string().contains("token 100000"), "{refusal}");
 }
 
 #[test]
