@@ -12,6 +12,7 @@ mod models;
 mod openai;
 mod panic;
 mod serve;
+mod storage;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;

@@ -1,0 +1,218 @@
+//! The user's storage: claims, S3 buckets and local paths, behind one blocking interface.
+//!
+//! Wherever a file lies, it appears whole or not at all, it is durable once its write has returned,
+//! and a read gives the version that was asked for or fails.
+
+mod disk;
+mod error;
+mod s3;
+mod stream;
+
+use std::env;
+use std::fmt;
+use std::io::Write;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use warmset_core::{CLAIMS_DIR, IfExists, Scheme, StorageUri};
+
+pub use self::error::{Access, Fault, StorageError};
+pub use self::stream::{Reader, Writer};
+use crate::cancel::CancelToken;
+
+/// Finds the files that URIs name. It keeps one client for each bucket.
+pub struct Storage {
+    claims_dir: PathBuf,
+    buckets: s3::Buckets,
+}
+
+/// A file or a folder, which need not exist.
+#[derive(Clone)]
+pub struct Location {
+    /// As its user would write it.
+    shown: String,
+    place: Place,
+    cancel: CancelToken,
+}
+
+#[derive(Clone)]
+enum Place {
+    Disk(disk::Place),
+    S3(s3::Place),
+}
+
+/// One version of a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub size_bytes: u64,
+    /// Changes when the file does: an ETag, or a size and a time of modification.
+    pub version: String,
+}
+
+/// A file in a folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub name: String,
+    pub stat: Stat,
+}
+
+impl Storage {
+    pub fn from_env() -> Self {
+        let claims_dir = env::var_os("WARMSET_CLAIMS_DIR").unwrap_or_else(|| CLAIMS_DIR.into());
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        Self {
+            claims_dir: claims_dir.into(),
+            buckets: s3::Buckets::new(env::vars_os().filter_map(text)),
+        }
+    }
+
+    /// Everything done to the location, and to those made from it, checks `cancel` at each
+    /// block, and while it waits for a server.
+    pub fn locate(&self, uri: &StorageUri, cancel: &CancelToken) -> Result<Location, StorageError> {
+        let place = match uri.scheme() {
+            Scheme::Pvc => disk::Place::in_claim(&self.claims_dir.join(uri.store()), uri.path())
+                .map(Place::Disk),
+            Scheme::S3 => self.buckets.place(uri.store(), uri.path()).map(Place::S3),
+        };
+        let shown = uri.to_string();
+        Ok(Location {
+            place: place.map_err(|fault| StorageError::new(Access::Use, &shown, fault))?,
+            shown,
+            cancel: cancel.clone(),
+        })
+    }
+}
+
+impl Location {
+    /// A path on this machine, which may lead anywhere.
+    pub fn local(path: &Path, cancel: &CancelToken) -> Self {
+        Self {
+            shown: path.display().to_string(),
+            place: Place::Disk(disk::Place::anywhere(path)),
+            cancel: cancel.clone(),
+        }
+    }
+
+    /// `name` is a relative path within this folder.
+    pub fn join(&self, name: &str) -> Self {
+        Self {
+            shown: format!("{}/{name}", self.shown.trim_end_matches('/')),
+            place: match &self.place {
+                Place::Disk(place) => Place::Disk(place.join(name)),
+                Place::S3(place) => Place::S3(place.join(name)),
+            },
+            cancel: self.cancel.clone(),
+        }
+    }
+
+    /// The same location under another token.
+    pub fn with_token(&self, cancel: &CancelToken) -> Self {
+        Self {
+            cancel: cancel.clone(),
+            ..self.clone()
+        }
+    }
+
+    /// The real path of what is on a file system, or `None` for what is in a bucket. A link in a
+    /// folder may lead out of the claim, so ask for each file that will be opened.
+    pub fn local_path(&self) -> Result<Option<PathBuf>, StorageError> {
+        self.apply(
+            Access::Read,
+            |disk| disk.resolve().map(Some),
+            |_, _| Ok(None),
+        )
+    }
+
+    pub fn stat(&self) -> Result<Stat, StorageError> {
+        self.apply(Access::Read, disk::Place::stat, s3::Place::stat)
+    }
+
+    /// As [`Self::stat`], for a file that need not exist.
+    pub fn try_stat(&self) -> Result<Option<Stat>, StorageError> {
+        match self.stat() {
+            Err(error) if error.fault == Fault::NotFound => Ok(None),
+            stat => stat.map(Some),
+        }
+    }
+
+    /// The files directly in this folder, by name. A folder that does not exist has none.
+    pub fn list(&self) -> Result<Vec<Entry>, StorageError> {
+        let mut entries = self.apply(Access::List, disk::Place::list, s3::Place::list)?;
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok(entries)
+    }
+
+    /// Reads the version that `stat` describes, and fails with [`Fault::Changed`] on any other.
+    pub fn read(&self, stat: &Stat) -> Reader {
+        self.read_range(stat, 0..stat.size_bytes)
+    }
+
+    /// As [`Self::read`]. The range is cut to the file's size.
+    pub fn read_range(&self, stat: &Stat, bytes: Range<u64>) -> Reader {
+        Reader::new(self.clone(), stat.clone(), bytes)
+    }
+
+    /// Begins this file, and makes its folder. On a file system the bytes gather in the folder
+    /// `staging`, which must be on the same one.
+    pub fn write(&self, staging: &Self, if_exists: IfExists) -> Result<Writer, StorageError> {
+        Writer::new(self.clone(), staging, if_exists)
+    }
+
+    /// [`Self::write`] in one call.
+    pub fn put(
+        &self,
+        staging: &Self,
+        if_exists: IfExists,
+        bytes: &[u8],
+    ) -> Result<(), StorageError> {
+        let mut writer = self.write(staging, if_exists)?;
+        (writer.write_all(bytes)).map_err(|error| self.io_error(Access::Write, error))?;
+        writer.finish()
+    }
+
+    /// Removes this file, if it exists.
+    pub fn remove(&self) -> Result<(), StorageError> {
+        self.apply(Access::Remove, disk::Place::remove, s3::Place::remove)
+    }
+
+    /// Removes this folder and all that it holds, if it exists.
+    pub fn remove_folder(&self) -> Result<(), StorageError> {
+        let on_disk = |disk: &disk::Place| disk.remove_folder(&self.cancel);
+        self.apply(Access::Remove, on_disk, s3::Place::remove_folder)
+    }
+
+    /// The error of a [`Reader`] or a [`Writer`] as it was before it passed through [`std::io`].
+    /// Any other is taken to be this location's.
+    pub fn io_error(&self, access: Access, error: std::io::Error) -> StorageError {
+        (error.downcast()).unwrap_or_else(|error| self.error(access, error.into()))
+    }
+
+    fn error(&self, access: Access, fault: Fault) -> StorageError {
+        StorageError::new(access, &self.shown, fault)
+    }
+
+    fn apply<T>(
+        &self,
+        access: Access,
+        on_disk: impl FnOnce(&disk::Place) -> Result<T, Fault>,
+        in_s3: impl FnOnce(&s3::Place, &CancelToken) -> Result<T, Fault>,
+    ) -> Result<T, StorageError> {
+        let outcome = self
+            .cancel
+            .check()
+            .map_err(Fault::from)
+            .and_then(|()| match &self.place {
+                Place::Disk(place) => on_disk(place),
+                Place::S3(place) => in_s3(place, &self.cancel),
+            });
+        outcome.map_err(|fault| self.error(access, fault))
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.shown)
+    }
+}

@@ -1,0 +1,122 @@
+//! The `AWS_*` variables, as a job's Secret or a shell sets them.
+
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::{ClientOptions, RetryConfig};
+use reqwest::Url;
+
+use crate::storage::Fault;
+
+/// The longest that one request may take. None moves more than a few blocks.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// Whom requests are signed as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    Keys,
+    Anonymous,
+    /// A role that the pod's service account was given.
+    Workload,
+    /// Nothing is set, so the machine's own role is the last hope.
+    Machine,
+}
+
+pub struct Settings(Vec<(String, Key, String)>);
+
+impl Settings {
+    pub fn new(environment: impl Iterator<Item = (String, String)>) -> Self {
+        let setting = |(name, value): (String, String)| {
+            let key = name.to_ascii_lowercase().parse().ok()?;
+            // A Secret made with `echo` or from a file ends in a newline.
+            let value = value.trim().to_owned();
+            (name.starts_with("AWS_") && !value.is_empty()).then_some((name, key, value))
+        };
+        Self(environment.filter_map(setting).collect())
+    }
+
+    pub fn identity(&self) -> Identity {
+        let has = |key| self.0.iter().any(|(_, other, _)| *other == key);
+        let is_unsigned = |(_, key, value): &(String, Key, String)| {
+            let yes = ["1", "true", "on", "yes", "y"];
+            *key == Key::SkipSignature && yes.contains(&value.to_ascii_lowercase().as_str())
+        };
+        if self.0.iter().any(is_unsigned) {
+            Identity::Anonymous
+        } else if has(Key::AccessKeyId) {
+            Identity::Keys
+        } else if has(Key::WebIdentityTokenFile)
+            || has(Key::ContainerCredentialsFullUri)
+            || has(Key::ContainerCredentialsRelativeUri)
+        {
+            Identity::Workload
+        } else {
+            Identity::Machine
+        }
+    }
+
+    /// The library's own retries are off: they can be neither cancelled nor told from a hang.
+    pub fn builder(&self, bucket: &str, options: ClientOptions) -> Result<AmazonS3Builder, Fault> {
+        // An endpoint is plain HTTP only where its user wrote so.
+        let options = options.with_timeout(REQUEST_TIMEOUT).with_allow_http(true);
+        let mut builder = AmazonS3Builder::new().with_client_options(options);
+        for (name, key, value) in &self.0 {
+            check(*key, value).map_err(|rule| Fault::Invalid(format!("{name} must be {rule}")))?;
+            builder = builder.with_config(*key, value);
+        }
+        Ok(builder.with_bucket_name(bucket).with_retry(RetryConfig {
+            max_retries: 0,
+            ..RetryConfig::default()
+        }))
+    }
+}
+
+/// The library panics on what cannot go in a URL or a header.
+fn check(key: Key, value: &str) -> Result<(), &'static str> {
+    let is_word = value.bytes().all(|byte| byte.is_ascii_graphic());
+    let is_url = || {
+        let has_scheme = value.starts_with("http://") || value.starts_with("https://");
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b":/.-_~[]%".contains(&byte);
+        has_scheme && value.bytes().all(is_plain) && Url::parse(value).is_ok()
+    };
+    let is_region = || (value.bytes()).all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+    match key {
+        Key::Endpoint | Key::S3Endpoint | Key::StsEndpoint | Key::MetadataEndpoint if !is_url() => {
+            Err("a URL such as https://s3.example.com or http://10.0.0.7:9000, with no user name")
+        }
+        Key::Region | Key::DefaultRegion if !is_region() => Err("a region such as us-east-1"),
+        Key::AccessKeyId | Key::Token if !is_word => Err("one word, in ASCII"),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(variables: &[(&str, &str)]) -> Settings {
+        Settings::new((variables.iter()).map(|&(name, value)| (name.into(), value.into())))
+    }
+
+    #[test]
+    fn a_value_is_trimmed_and_other_variables_are_ignored() {
+        let given = settings(&[("AWS_ACCESS_KEY_ID", "key\n"), ("TOKEN", "not for S3")]);
+        let builder = given.builder("bucket", ClientOptions::new()).unwrap();
+        assert_eq!(builder.get_config_value(&Key::AccessKeyId).unwrap(), "key");
+        assert_eq!(builder.get_config_value(&Key::Token), None);
+    }
+
+    #[test]
+    fn a_bad_value_is_named_and_not_shown() {
+        for (name, value) in [
+            ("AWS_ENDPOINT_URL", "hunter2:9000"),
+            ("AWS_ENDPOINT_URL", "https://me:hunter2@s3.example.com"),
+            ("AWS_REGION", "hunter2 east"),
+            ("AWS_SESSION_TOKEN", "hunter2\nx"),
+        ] {
+            let refusal = settings(&[(name, value)]).builder("bucket", ClientOptions::new());
+            let message = refusal.unwrap_err().to_string();
+            assert!(message.contains(name) && !message.contains("hunter2"));
+        }
+    }
+}
