@@ -1,16 +1,15 @@
 //! The server's process, which never outlives the test.
 
-use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+
+use warmset_test_tools::program;
 
 use crate::ports::Ports;
 
 /// Standard input closes however the test ends.
 const UNTIL_INPUT_CLOSES: &str = r#""$@" </dev/null & read -r _; kill -KILL $!; wait"#;
-/// Where `cargo xtask` keeps the program, under the target folder.
-const FETCHED: &str = "xtask/conda/s3/prefix/bin/weed";
 
 pub struct Process {
     shell: Child,
@@ -23,13 +22,15 @@ impl Process {
         let log = folder.join("log");
         let output = File::create(&log).expect("the log is created");
         let mut shell = Command::new("sh");
-        (shell.args(["-c", UNTIL_INPUT_CLOSES, "sh"]).arg(program()))
-            .args(["-logtostderr", "server", "-s3", "-s3.port.iceberg=0"])
-            .args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1"])
-            .args(["-master.peers=none", "-master.telemetry=false"])
-            .args(["-master.volumeSizeLimitMB=1024", "-volume.max=64"])
-            .args(["-volume.minFreeSpace=0", "-dir=.", "-s3.config"])
-            .arg(identities);
+        (shell
+            .args(["-c", UNTIL_INPUT_CLOSES, "sh"])
+            .arg(program("weed")))
+        .args(["-logtostderr", "server", "-s3", "-s3.port.iceberg=0"])
+        .args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1"])
+        .args(["-master.peers=none", "-master.telemetry=false"])
+        .args(["-master.volumeSizeLimitMB=1024", "-volume.max=64"])
+        .args(["-volume.minFreeSpace=0", "-dir=.", "-s3.config"])
+        .arg(identities);
         // No option moves these out of /tmp.
         let mut sockets = Vec::new();
         for (service, port, grpc_port) in ports.services() {
@@ -62,13 +63,4 @@ impl Drop for Process {
             fs::remove_file(socket).ok();
         }
     }
-}
-
-fn program() -> PathBuf {
-    let this_test = env::current_exe().unwrap_or_default();
-    let fetched = this_test.ancestors().map(|folder| folder.join(FETCHED));
-    let path = env::var_os("PATH").unwrap_or_default();
-    let installed = env::split_paths(&path).map(|folder| folder.join("weed"));
-    let found = fetched.chain(installed).find(|program| program.is_file());
-    found.expect("SeaweedFS is missing: run `cargo xtask test` once, or put `weed` on PATH")
 }

@@ -11,7 +11,7 @@ use crate::process::{Run, cargo, cmd};
 use crate::{conda, kernels, paths, progress};
 
 const LINTERS: [&str; 3] = ["shellcheck=0.11", "ruff=0.16", "mypy=2.3"];
-const S3_SERVER: &str = "seaweedfs=4.18";
+const TEST_TOOLS: [&str; 3] = ["seaweedfs=4.18", "openai=2.29", "python=3.13"];
 
 pub fn test(filter: Option<&str>) -> Result<()> {
     let mut claim = Claim::take()?;
@@ -23,7 +23,7 @@ pub fn test(filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         kernels::check()?;
     }
-    conda::environment("s3", &[S3_SERVER])?;
+    conda::environment("test", &TEST_TOOLS)?;
     let cluster = claim.start()?;
     cluster.deploy()?;
     progress::step("Testing", || {

@@ -12,7 +12,7 @@ pub struct Steering {
     /// Added to these tokens' logits. From -100 to 100.
     pub logit_bias: BTreeMap<u32, f32>,
     /// Divides the positive logit, and multiplies the negative, of each token that is in the prompt
-    /// or the answer. Above 0, at most 2.
+    /// or the answer. From 0.01 to 2.
     pub repetition_penalty: f32,
     /// Taken off a token's logit for each time that it is in the answer. From -2 to 2.
     pub frequency_penalty: f32,

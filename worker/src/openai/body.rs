@@ -185,6 +185,19 @@ mod tests {
     }
 
     #[test]
+    fn each_penalty_is_read_as_itself() {
+        let body =
+            json!({"frequency_penalty": -2, "presence_penalty": 0.5, "repetition_penalty": 1.25});
+        let steering = warmset_engine::Steering {
+            frequency_penalty: -2.0,
+            presence_penalty: 0.5,
+            repetition_penalty: 1.25,
+            ..Default::default()
+        };
+        assert_eq!(chat(&body).unwrap().steering, steering);
+    }
+
+    #[test]
     fn a_lines_values_win_over_the_jobs() {
         let job = json!({
             "system": "job", "maxTokens": 5, "temperature": 0.5, "topP": 0.25, "seed": -1, "stop": ["j"],

@@ -5,6 +5,7 @@ mod cache;
 mod files;
 mod gpu;
 mod hub;
+mod openai;
 mod plugin;
 mod reference;
 mod residency;

@@ -1,0 +1,20 @@
+//! Finds the outside programs that tests run.
+
+use std::env;
+use std::path::PathBuf;
+
+/// Where `cargo xtask test` puts them, under the target folder.
+const FETCHED: &str = "xtask/conda/test/prefix/bin";
+
+/// The fetched program, or else the one on `PATH`.
+///
+/// # Panics
+/// If there is neither. No test skips for want of a tool.
+pub fn program(name: &str) -> PathBuf {
+    let this_test = env::current_exe().unwrap_or_default();
+    let fetched = this_test.ancestors().map(|folder| folder.join(FETCHED));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut candidates = (fetched.chain(env::split_paths(&path))).map(|folder| folder.join(name));
+    let found = candidates.find(|program| program.is_file());
+    found.unwrap_or_else(|| panic!("{name} is missing: run `cargo xtask test` once to fetch it"))
+}
