@@ -103,6 +103,9 @@ pub struct BatchReport {
     /// From run: how many of the committed requests another attempt had committed.
     #[serde(default)]
     pub skipped: u64,
+    /// From run: the most requests, of any range, that the engine has held at once meanwhile.
+    #[serde(default)]
+    pub concurrency: u64,
     /// From finalize: whether the output was published under its partial name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub partial: bool,
@@ -159,6 +162,7 @@ impl BatchReport {
             pinned.requests = pinned.requests.min(MAX_COUNT);
         }
         self.skipped = self.skipped.min(MAX_COUNT);
+        self.concurrency = self.concurrency.min(MAX_COUNT);
         self.first_error = self.first_error.as_deref().map(text::message);
         self
     }
