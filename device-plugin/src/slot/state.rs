@@ -120,7 +120,7 @@ impl State {
         match message {
             ToPlugin::Hello { tasks, .. } => self.relay.connected(tasks),
             ToPlugin::Pulse {} => {}
-            ToPlugin::Residency { models } => {
+            ToPlugin::Residency { models, .. } => {
                 self.residents = status::bounded_residents(models);
                 self.residents_expire = None;
             }

@@ -41,7 +41,12 @@ pub enum ToPlugin {
     /// A task's progress or its end. Send it [`Report::bounded`], so that it fits in a message.
     Report { task: TaskId, report: Report },
     /// Every model that the worker has in its device's memory or has parked in host memory.
-    Residency { models: Vec<ResidentModel> },
+    #[serde(rename_all = "camelCase")]
+    Residency {
+        models: Vec<ResidentModel>,
+        /// All that they take of the device's memory, with any buffers and KV cache.
+        device_bytes: u64,
+    },
     /// The work has advanced since the last pulse. At most one in each [`PULSE_INTERVAL`].
     Pulse {},
 }
@@ -80,7 +85,7 @@ mod tests {
         for line in [
             r#"{"hello":{"protocol":1,"tasks":["t"]}}"#,
             r#"{"pulse":{}}"#,
-            r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","tier":"Gpu","bytes":1}]}}"#,
+            r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","tier":"Gpu","bytes":1}],"deviceBytes":2}}"#,
             r#"{"report":{"task":"t","report":{"stage":"Finished","requests":{"total":1,"completed":1,"failed":0},"usage":{"promptTokens":2,"completionTokens":3,"gpuSeconds":0.5},"results":[{"index":0,"text":"hi","finishReason":"stop"}]}}}"#,
         ] {
             let message: ToPlugin = decode(line.as_bytes()).unwrap();

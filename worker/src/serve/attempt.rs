@@ -44,7 +44,7 @@ pub fn run(
             attempt.finish(Some(Failure::new(reason, message)));
         }
         Err(Interruption::Poisoned(failure)) => {
-            ledger.set_residency(Vec::new());
+            ledger.set_residency(Vec::new(), 0);
             attempt.finish(Some(failure.clone()));
             return Err(failure);
         }

@@ -31,6 +31,7 @@ struct State {
     /// In the order of arrival.
     held: Vec<Held>,
     residency: Vec<ResidentModel>,
+    device_bytes: u64,
     owes_residency: bool,
     is_connected: bool,
 }
@@ -95,10 +96,10 @@ impl Ledger {
         });
     }
 
-    pub fn set_residency(&self, models: Vec<ResidentModel>) {
+    pub fn set_residency(&self, models: Vec<ResidentModel>, device_bytes: u64) {
         self.update(|state| {
-            state.owes_residency |= state.residency != models;
-            state.residency = models;
+            state.owes_residency |= state.residency != models || state.device_bytes != device_bytes;
+            (state.residency, state.device_bytes) = (models, device_bytes);
         });
     }
 
@@ -131,6 +132,7 @@ impl Ledger {
         if std::mem::take(&mut state.owes_residency) {
             return Some(ToPlugin::Residency {
                 models: state.residency.clone(),
+                device_bytes: state.device_bytes,
             });
         }
         let held = state.held.iter_mut().find(|held| held.owes_report)?;

@@ -59,7 +59,7 @@ impl<'a> Residency<'a> {
                 ..resident
             });
         });
-        self.ledger.set_residency(self.shelf.list());
+        (self.ledger).set_residency(self.shelf.list(), self.shelf.device_bytes());
         outcome.map(|()| self.shelf.newest())
     }
 
@@ -130,7 +130,7 @@ impl<'a> Residency<'a> {
         let need = Need::new(task, footprint);
         self.shelf.forget(uri);
         self.shelf.make_room(&need, 0)?;
-        self.ledger.set_residency(self.shelf.list());
+        (self.ledger).set_residency(self.shelf.list(), self.shelf.device_bytes());
         let engine = (self.shelf).insist(&need, || fetched.load(&self.device).map_err(failed))?;
         let new_bytes = engine
             .resident_bytes()

@@ -81,6 +81,12 @@ impl Shelf {
         models
     }
 
+    /// All that the models take of the device's memory.
+    pub fn device_bytes(&self) -> u64 {
+        let engines = self.models.iter().map(|model| &model.engine);
+        engines.map(Engine::resident_bytes).sum()
+    }
+
     pub fn named(&self, uri: &ModelUri) -> Option<&Resident> {
         let key = uri.key();
         self.models.iter().find(|model| model.uri.key() == key)

@@ -115,7 +115,7 @@ impl Plugin {
                 ToPlugin::Report { task, report } => {
                     assert!(!report.is_finished(), "{task} ended: {report:?}");
                 }
-                ToPlugin::Residency { models } => self.residency = models,
+                ToPlugin::Residency { models, .. } => self.residency = models,
                 ToPlugin::Pulse {} => {}
                 ToPlugin::Hello { .. } => panic!("the worker greeted twice"),
             }
