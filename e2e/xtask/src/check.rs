@@ -11,7 +11,8 @@ use crate::process::{Run, cargo, cmd};
 use crate::{conda, kernels, paths, progress};
 
 const LINTERS: [&str; 3] = ["shellcheck=0.11", "ruff=0.16", "mypy=2.3"];
-const TEST_TOOLS: [&str; 3] = ["seaweedfs=4.18", "openai=2.29", "python=3.13"];
+/// Later releases of the S3 server take no write for 15 s after each start.
+const TEST_TOOLS: [&str; 3] = ["seaweedfs=4.09", "openai=2.29", "python=3.13"];
 
 pub fn test(filter: Option<&str>) -> Result<()> {
     let mut claim = Claim::take()?;
