@@ -39,8 +39,18 @@ placement:
   # For jobs that name none: Fastest, Residency, RoundRobin, LeastLoaded, MostMemoryFree,
   # BestCompute or WeightedRandom. A change restarts nothing.
   defaultPolicy: Fastest
+  # A model that has run out of memory on two GPUs is not placed for this long.
+  oomCooldownSeconds: 60
+  # Work moves off a node that has not been ready for this long.
+  lostNodeSeconds: 60
+  # Work goes on while its device plugin is down, and moves only after this long.
+  lostPluginSeconds: 3600
 
 operator:
+  # One works, and the others stand by.
+  replicas: 2
+  # How long a standby waits for a leader that has gone silent. One that stops hands over at once.
+  leaseSeconds: 15
   # Its memory grows with the cluster's GPUs and pods, and with the prompts of unfinished jobs.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
@@ -50,6 +60,8 @@ worker:
   # A worker goes this long after its last job, and its models leave memory with it. With 0 it
   # stays only while jobs queue for it. A change restarts nothing.
   idleSeconds: 3600
+  # A job goes back to placement if no worker has begun it after this long. Allow for an image pull.
+  startSeconds: 600
   # The most models that a worker keeps in its device's memory, from 1 to 32.
   maxResidentModels: 4
   # A worker's memory request is always its limit. On a CPU slot the model must fit within it.

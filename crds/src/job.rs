@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{LoadedModel, Parameters, Placement, PromptResult, Requests, Start, Usage};
+use warmset_core::{Footprint, Parameters, Placement, PromptResult, Requests, Start, Usage};
 
 /// What to run, and where. Only the placement and the TTL can change after creation.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -32,16 +32,28 @@ pub struct InferenceJobSpec {
     /// has been placed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
+    /// How often the job is tried again after a failure that another attempt may not meet, from 0
+    /// to 100. A drain, a pod that never started and a GPU that is too small cost none. Default: 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_limit: Option<u32>,
     /// The job, with its answers, is deleted this long after it succeeds or fails. Default: never.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ttl_seconds_after_finished: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Model {
     /// A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a
     /// branch, tag or commit.
     pub uri: String,
+    /// The most tokens in a prompt and its answer together. The job waits for a GPU that holds all
+    /// of them. Default: the model's own limit, cut to what fits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context_length: Option<u64>,
+    /// The GPU memory that the model needs, such as 20Gi, in place of its computed footprint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_memory: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -58,25 +70,42 @@ pub struct InferenceJobStatus {
     /// Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is
     /// tried again goes back to Pending.
     pub phase: Phase,
-    /// Placed, Complete and Failed. The reason and message of Complete always say what the job is
-    /// doing, or why it waits.
+    /// Placed, Complete, Failed, `OutOfMemory` and Degraded. The reason and message of Complete
+    /// always say what the job is doing, or why it waits.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// The model that ran.
+    /// What workers have found of the model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub model: Option<LoadedModel>,
+    pub model: Option<ModelStatus>,
     /// Counts of the job's requests.
     #[serde(default)]
     pub requests: Requests,
     /// What the attempts that have ended consumed.
     #[serde(default)]
     pub usage: Usage,
-    /// The attempts to run the job, oldest first.
+    /// How many retries the job has spent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
+    /// The latest 10 attempts to run the job, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attempts: Vec<Attempt>,
     /// One for each prompt, in order, once the job has finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<PromptResult>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ModelStatus {
+    /// The hub commit that ran, or a fingerprint of the model's files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    /// The most tokens that a prompt and its answer could have together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context_length: Option<u64>,
+    /// The terms of its need for memory. A model that was refused has them too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub footprint: Option<Footprint>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -131,6 +160,17 @@ impl Attempt {
 }
 
 impl InferenceJob {
+    pub const DEFAULT_RETRY_LIMIT: u32 = 3;
+
+    pub fn retry_limit(&self) -> u32 {
+        self.spec.retry_limit.unwrap_or(Self::DEFAULT_RETRY_LIMIT)
+    }
+
+    /// What a worker has measured for this job.
+    pub fn footprint(&self) -> Option<&Footprint> {
+        self.status.as_ref()?.model.as_ref()?.footprint.as_ref()
+    }
+
     pub fn phase(&self) -> Phase {
         self.status.as_ref().map_or(Phase::Pending, |s| s.phase)
     }

@@ -20,7 +20,7 @@
 //! 1. The operator creates the task. It records the placement decision, and its GPU is busy from
 //!    then on. The worker that it names may not exist yet.
 //! 2. If the GPU's holder is another worker, the operator deletes that pod and waits until it is
-//!    gone. It then sets `spec.holder`, creates the pod and binds it.
+//!    gone. It then sets `spec.holder`, creates the pod, notes its UID on the `Gpu`, and binds it.
 //! 3. The plugin hands the task to the worker once [`InferenceTask::is_for`] holds, and writes each
 //!    [`Report`](warmset_core::Report) as the task's status. A finished report is never replaced.
 //! 4. The operator folds the report into the job, then deletes the task.
@@ -48,12 +48,17 @@ mod schema;
 mod task;
 
 pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder, Oom};
-pub use job::{Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Model, Phase};
+pub use job::{
+    Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Model, ModelStatus, Phase,
+};
 pub use schema::definitions;
 pub use task::{InferenceTask, InferenceTaskSpec};
 
 /// The extended resource that lists a node's resident models. It cannot be allocated.
 pub const RESIDENT_MODEL_RESOURCE: &str = "warmset.dev/resident-model";
+
+/// On a `Gpu`: the UID of the holder's pod. No other pod is bound to the device.
+pub const HOLDER_UID_ANNOTATION: &str = "warmset.dev/holder-uid";
 
 /// The extended resource that stands for the GPU in `slot` of a node.
 pub fn gpu_resource(slot: u32) -> String {
@@ -73,4 +78,8 @@ pub mod condition {
     pub const COMPLETE: &str = "Complete";
     /// Present, and true, once the job has failed.
     pub const FAILED: &str = "Failed";
+    /// True from when the job's model runs out of memory until an attempt succeeds.
+    pub const OUT_OF_MEMORY: &str = "OutOfMemory";
+    /// True from when a Degraded or Unhealthy GPU holds the job up until an attempt succeeds.
+    pub const DEGRADED: &str = "Degraded";
 }

@@ -20,22 +20,32 @@ const MAX_PINS: usize = 256;
 const MAX_SELECTOR_LABELS: usize = 32;
 const MAX_TOLERATIONS: usize = 16;
 const MAX_EXPRESSION_CHARS: usize = 1024;
+const MAX_RETRY_LIMIT: u32 = 100;
 const MAX_WEIGHT: u32 = 1_000_000;
 
 pub fn job(schema: &mut Schema) {
     let unchanged = |field| format!("{field} cannot change: delete the job, or use a new name");
     (schema.at("spec.model")).rule("self == oldSelf", unchanged("model"));
     (schema.at("spec.input")).rule("self == oldSelf", unchanged("input"));
-    schema.at("spec").rule(
-        "has(self.parameters) ? has(oldSelf.parameters) && self.parameters == oldSelf.parameters \
-         : !has(oldSelf.parameters)",
-        unchanged("parameters"),
-    );
+    for field in ["parameters", "retryLimit"] {
+        schema.at("spec").rule(
+            format!(
+                "has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} \
+                 : !has(oldSelf.{field})"
+            ),
+            unchanged(field),
+        );
+    }
     model_uri(schema);
+    model_size(schema);
     prompts(schema);
     parameters(schema);
     placement(schema);
     tolerations(schema);
+    schema.at("spec.retryLimit").rule(
+        format!("self >= 0 && self <= {MAX_RETRY_LIMIT}"),
+        format!("set retryLimit between 0 and {MAX_RETRY_LIMIT}, or leave it out for 3"),
+    );
     schema.at("spec.ttlSecondsAfterFinished").rule(
         format!("self >= 0 && self <= {}", i32::MAX),
         format!(
@@ -70,6 +80,21 @@ fn model_uri(schema: &mut Schema) {
             ),
             "after @ write a branch, tag or commit of at most 128 characters, \
              or leave @ out for the main branch",
+        );
+}
+
+fn model_size(schema: &mut Schema) {
+    schema.at("spec.model.contextLength").rule(
+        format!("self >= 2 && self <= {}", i32::MAX),
+        "set contextLength to the most tokens in a prompt and its answer together, \
+         or leave it out for as many as fit",
+    );
+    (schema.at("spec.model.gpuMemory"))
+        .set("maxLength", 64)
+        .rule(
+            "self.matches('^[0-9]{1,9}([.][0-9]{1,3})?([KMGT]i|[kMGT])$') && self.matches('[1-9]')",
+            "write gpuMemory as a number above 0 and a unit, such as 20Gi or 512Mi, \
+         or leave it out to have it computed",
         );
 }
 

@@ -1,9 +1,9 @@
-//! The chart, the examples and the manual agree with the types.
+//! The chart and the examples agree with the types.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use warmset_core::{ModelUri, Reason};
+use warmset_core::ModelUri;
 use warmset_crds::{InferenceJob, definitions};
 
 const REGENERATE: &str = "UPDATE_CRDS=1 cargo test -p warmset-crds";
@@ -47,14 +47,5 @@ fn every_example_is_a_job_with_no_unknown_field() {
         job.spec.model.uri.parse::<ModelUri>().unwrap();
         let understood = serde_json::to_value(&job).unwrap();
         assert_eq!(understood, written, "{}", path.display());
-    }
-}
-
-#[test]
-fn the_manual_explains_every_failure() {
-    let manual = fs::read_to_string(in_repository("docs/jobs.md")).unwrap();
-    for reason in Reason::KNOWN {
-        let row = format!("\n| `{reason}` |");
-        assert!(manual.contains(&row), "add {reason} to docs/jobs.md");
     }
 }

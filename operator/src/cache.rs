@@ -19,11 +19,11 @@ pub enum Delta<K> {
 
 /// What is worked out once when an object changes, to spare each decision the work.
 pub trait Facts<K>: Sized {
-    fn of(object: &K, old: Option<&Cached<K, Self>>) -> Self;
+    fn of(object: &K, old: Option<&Cached<K, Self>>, now: Timestamp) -> Self;
 }
 
 impl<K> Facts<K> for () {
-    fn of(_: &K, _: Option<&Cached<K>>) {}
+    fn of(_: &K, _: Option<&Cached<K>>, _: Timestamp) {}
 }
 
 pub struct Cached<K, F = ()> {
@@ -117,7 +117,7 @@ impl<K: Resource, F: Facts<K>> Cache<K, F> {
                 let old = old.as_ref();
                 let cached = Cached {
                     object: object.clone(),
-                    facts: F::of(object, old),
+                    facts: F::of(object, old, now),
                     first_seen: old.map_or(now, |old| old.first_seen),
                     last_changed: now,
                 };

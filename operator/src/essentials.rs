@@ -54,7 +54,9 @@ impl Watched for Pod {
             phase: status.phase,
             reason: status.reason,
             message: status.message,
-            conditions: Some(only(status.conditions, |c| c.type_ == worker::EVICTION)),
+            conditions: Some(only(status.conditions, |c| {
+                [worker::EVICTION, worker::SCHEDULED].contains(&&*c.type_)
+            })),
             container_statuses: Some(
                 (only(status.container_statuses, |_| true)
                     .into_iter()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::{Binding, ObjectReference};
+use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
 use k8s_openapi::api::events::v1 as events;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
@@ -13,10 +13,11 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
-use warmset_crds::{Gpu, InferenceJob};
+use warmset_crds::{Gpu, HOLDER_UID_ANNOTATION, Holder, InferenceJob};
 
 use crate::ledger::Outcome;
 use crate::table::id;
+use crate::worker;
 use crate::write::{Event, Write};
 
 const NAME: &str = "warmset-operator";
@@ -24,8 +25,8 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn execute(client: Client, write: &Write) -> Outcome {
     let creates = matches!(write, Write::CreateTask(_) | Write::CreatePod(_));
-    let outcome = match tokio::time::timeout(TIMEOUT, Box::pin(send(&client, write))).await {
-        Ok(Ok(())) => Outcome::Written,
+    let outcome = match tokio::time::timeout(TIMEOUT, Box::pin(attempt(&client, write))).await {
+        Ok(Ok(outcome)) => outcome,
         Ok(Err(kube::Error::Api(status))) => match status.code {
             // A quota that is contended also answers 409, and then nothing was created.
             409 if creates && !status.is_already_exists() => Outcome::Unknown(status.message),
@@ -45,14 +46,32 @@ pub async fn execute(client: Client, write: &Write) -> Outcome {
     outcome
 }
 
+async fn attempt(client: &Client, write: &Write) -> kube::Result<Outcome> {
+    // The watch may not have shown a pod that another operator made.
+    if let Write::SetHolder(gpu, _) = write
+        && let Some(holder) = &gpu.spec.holder
+    {
+        let pods = Api::<Pod>::namespaced(client.clone(), &holder.namespace);
+        let pod = pods.get_opt(&holder.pod).await?;
+        if pod.is_some_and(|pod| !worker::is_as_good_as_gone(&pod)) {
+            return Ok(Outcome::Unknown("its worker is still there".to_owned()));
+        }
+    }
+    send(client, write).await.map(|()| Outcome::Written)
+}
+
 async fn send(client: &Client, write: &Write) -> kube::Result<()> {
     match write {
-        Write::SetStatus { job, status, event } => {
+        Write::SetStatus {
+            job,
+            status,
+            events,
+        } => {
             let mut updated = InferenceJob::clone(job);
             updated.status = Some(*status.clone());
             let jobs = api(client, &updated);
             (jobs.replace_status(id(&updated).1, &post_params(), &updated)).await?;
-            if let Some(event) = event {
+            for event in events {
                 tokio::spawn(publish(client.clone(), job.object_ref(&()), event.clone()));
             }
             Ok(())
@@ -61,13 +80,9 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
         Write::DeleteJob(job) => delete(client, &**job, job.resource_version()).await,
         Write::CreateTask(task) => create(client, &**task).await,
         Write::DeleteTask(task) => delete(client, &**task, None).await,
-        Write::SetHolder(gpu, holder) => {
-            let swap = Patch::Merge(json!({
-                "metadata": {"resourceVersion": gpu.resource_version()},
-                "spec": {"holder": holder},
-            }));
-            let (gpus, params) = (Api::<Gpu>::all(client.clone()), PatchParams::apply(NAME));
-            gpus.patch(id(&**gpu).1, &params, &swap).await.map(drop)
+        Write::SetHolder(gpu, holder) => set_lease(client, gpu, holder.as_ref(), None).await,
+        Write::SealLease(gpu, uid) => {
+            set_lease(client, gpu, gpu.spec.holder.as_ref(), Some(uid)).await
         }
         Write::CreatePod(pod) => create(client, &**pod).await,
         Write::BindPod { pod, node } => {
@@ -97,6 +112,23 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
         }
         Write::DeletePod(pod) => delete(client, &**pod, None).await,
     }
+}
+
+async fn set_lease(
+    client: &Client,
+    gpu: &Gpu,
+    holder: Option<&Holder>,
+    pod_uid: Option<&str>,
+) -> kube::Result<()> {
+    let swap = Patch::Merge(json!({
+        "metadata": {
+            "resourceVersion": gpu.resource_version(),
+            "annotations": {HOLDER_UID_ANNOTATION: pod_uid},
+        },
+        "spec": {"holder": holder},
+    }));
+    let (gpus, params) = (Api::<Gpu>::all(client.clone()), PatchParams::apply(NAME));
+    gpus.patch(id(gpu).1, &params, &swap).await.map(drop)
 }
 
 trait Namespaced:

@@ -17,6 +17,8 @@ use crate::worker::{self, State};
 
 /// How long departed workers and namespaces' turns are remembered.
 const MEMORY: SignedDuration = SignedDuration::from_hours(1);
+/// How long a worker's word on its GPU's memory goes before the device plugin's.
+const REFUSAL_MEMORY: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Default)]
 pub struct History {
@@ -28,6 +30,16 @@ pub struct History {
     /// How each worker that has lately gone ended, and when.
     departed: Table<(Failure, Timestamp)>,
     last_ends: HashMap<String, LastEnds>,
+    refusals: HashMap<String, Refusal>,
+}
+
+/// What a GPU's worker found when it last refused a model. The device plugin cannot always tell
+/// the worker's memory from that of other processes, and the worker can.
+struct Refusal {
+    usable_bytes: u64,
+    /// What the plugin said then.
+    used_by_others_bytes: u64,
+    until: Timestamp,
 }
 
 /// When work last ended on a GPU.
@@ -67,7 +79,15 @@ impl History {
 
         let report = task.status.clone().unwrap_or_default().bounded();
         if let Some(footprint) = report.footprint {
-            self.learner.measured(namespace, &model, footprint);
+            (self.learner).measured(namespace, &model, footprint, since_epoch(now));
+        }
+        if let (Some(usable_bytes), Some(gpu)) = (report.usable_bytes, gpu) {
+            let refusal = Refusal {
+                usable_bytes,
+                used_by_others_bytes: used_by_others_bytes(gpu),
+                until: now + REFUSAL_MEMORY,
+            };
+            self.refusals.insert(id(gpu).1.to_owned(), refusal);
         }
         if !report.is_finished() || report.verdict().is_err() {
             self.learner.failed(namespace, &model);
@@ -101,10 +121,18 @@ impl History {
 
     pub fn gpu_gone(&mut self, gpu: &str) {
         self.last_ends.remove(gpu);
+        self.refusals.remove(gpu);
     }
 
     pub fn last_ends(&self, gpu: &str) -> LastEnds {
         self.last_ends.get(gpu).copied().unwrap_or_default()
+    }
+
+    /// The most that the GPU has for a model by its worker's word, and until when that counts.
+    pub fn usable_bytes(&self, gpu: &Gpu) -> Option<(u64, Timestamp)> {
+        let refusal = self.refusals.get(id(gpu).1)?;
+        (used_by_others_bytes(gpu) >= refusal.used_by_others_bytes)
+            .then_some((refusal.usable_bytes, refusal.until))
     }
 
     pub fn departure(&self, pod: Id) -> Option<&Failure> {
@@ -113,7 +141,13 @@ impl History {
 
     pub fn forget_old(&mut self, now: Timestamp) {
         let oldest = now - MEMORY;
-        self.departed.retain(|&(_, at)| at > oldest);
+        self.departed.retain(|(_, at)| *at > oldest);
         self.last_served.retain(|_, at| *at > oldest);
+        self.refusals.retain(|_, refusal| refusal.until > now);
     }
+}
+
+fn used_by_others_bytes(gpu: &Gpu) -> u64 {
+    let memory = gpu.status.as_ref().and_then(|status| status.memory);
+    memory.map_or(0, |memory| memory.used_by_others_bytes)
 }

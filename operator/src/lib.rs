@@ -30,6 +30,7 @@ mod meta;
 mod pace;
 mod room;
 mod settings;
+mod strikes;
 mod table;
 mod template;
 #[cfg(test)]

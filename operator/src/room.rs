@@ -42,6 +42,10 @@ fn amount(quantities: Option<&BTreeMap<String, Quantity>>, name: &str) -> Option
     thousandths(&quantities?.get(name)?.0)
 }
 
+pub fn bytes(quantity: &str) -> Option<u64> {
+    Some(thousandths(quantity)?.div_ceil(1000))
+}
+
 #[expect(
     clippy::cast_possible_truncation,
     clippy::cast_sign_loss,

@@ -6,7 +6,6 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use warmset_core::Policy;
 
 const DEFAULT_POLICY: &str = "defaultPolicy";
-const WORKER_IDLE_SECONDS: &str = "workerIdleSeconds";
 
 /// The config map that holds the settings.
 #[derive(Clone, Debug, clap::Args)]
@@ -25,6 +24,14 @@ pub struct Settings {
     pub default_policy: Policy,
     /// How long a worker stays after its last job.
     pub worker_idle: Duration,
+    /// The longest that a worker may take to start and to say a first word of its task.
+    pub worker_start: Duration,
+    /// How long a model is not placed after it has run out of memory on two GPUs.
+    pub oom_cooldown: Duration,
+    /// How long work stays on a node that is not ready.
+    pub lost_node: Duration,
+    /// How long work stays with a device plugin that is not ready.
+    pub lost_plugin: Duration,
 }
 
 impl Default for Settings {
@@ -32,6 +39,10 @@ impl Default for Settings {
         Self {
             default_policy: Policy::default(),
             worker_idle: Duration::from_hours(1),
+            worker_start: Duration::from_mins(10),
+            oom_cooldown: Duration::from_mins(1),
+            lost_node: Duration::from_mins(1),
+            lost_plugin: Duration::from_hours(1),
         }
     }
 }
@@ -39,7 +50,7 @@ impl Default for Settings {
 impl Settings {
     /// Takes each good value, and returns a complaint about each bad one.
     pub fn update(&mut self, map: &ConfigMap) -> Vec<String> {
-        let defaults = Self::default();
+        let mut defaults = Self::default();
         let value = |key| Some(map.data.as_ref()?.get(key)?.trim());
         let mut complaints = Vec::new();
         match value(DEFAULT_POLICY).map_or(Ok(defaults.default_policy), parse_policy) {
@@ -49,14 +60,24 @@ impl Settings {
                 self.default_policy
             )),
         }
-        match value(WORKER_IDLE_SECONDS).map_or(Ok(defaults.worker_idle), parse_seconds) {
-            Ok(idle) => self.worker_idle = idle,
-            Err(mend) => complaints.push(format!(
-                "{WORKER_IDLE_SECONDS} stays {}: {mend}",
-                self.worker_idle.as_secs()
-            )),
+        for ((key, least, time), (.., default)) in self.times().into_iter().zip(defaults.times()) {
+            match value(key).map_or(Ok(*default), |text| parse_seconds(text, least)) {
+                Ok(new) => *time = new,
+                Err(mend) => complaints.push(format!("{key} stays {}: {mend}", time.as_secs())),
+            }
         }
         complaints
+    }
+
+    /// Each time, after its key and the fewest seconds that make sense for it.
+    fn times(&mut self) -> [(&'static str, u32, &mut Duration); 5] {
+        [
+            ("workerIdleSeconds", 0, &mut self.worker_idle),
+            ("workerStartSeconds", 1, &mut self.worker_start),
+            ("oomCooldownSeconds", 0, &mut self.oom_cooldown),
+            ("lostNodeSeconds", 0, &mut self.lost_node),
+            ("lostPluginSeconds", 1, &mut self.lost_plugin),
+        ]
     }
 }
 
@@ -68,8 +89,13 @@ fn parse_policy(name: &str) -> Result<Policy, String> {
     }
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = (text.parse::<u32>())
-        .map_err(|_| format!("{text:?} is not a whole number from 0 to {}", u32::MAX))?;
+fn parse_seconds(text: &str, least: u32) -> Result<Duration, String> {
+    let seconds =
+        (text.parse::<u32>().ok().filter(|&seconds| seconds >= least)).ok_or_else(|| {
+            format!(
+                "{text:?} is not a whole number from {least} to {}",
+                u32::MAX
+            )
+        })?;
     Ok(Duration::from_secs(seconds.into()))
 }

@@ -32,6 +32,14 @@ impl<V> Table<V> {
         names.insert(name.to_owned(), value);
     }
 
+    pub fn get_or_default(&mut self, (namespace, name): Id) -> &mut V
+    where
+        V: Default,
+    {
+        let names = self.0.entry(namespace.to_owned()).or_default();
+        names.entry(name.to_owned()).or_default()
+    }
+
     pub fn remove(&mut self, (namespace, name): Id) -> Option<V> {
         let names = self.0.get_mut(namespace)?;
         let value = names.remove(name);
@@ -41,7 +49,7 @@ impl<V> Table<V> {
         value
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&V) -> bool) {
+    pub fn retain(&mut self, keep: impl Fn(&mut V) -> bool) {
         self.0.retain(|_, names| {
             names.retain(|_, value| keep(value));
             !names.is_empty()

@@ -8,13 +8,15 @@ use crate::template::{CONTAINER, GPU_ANNOTATION, PROFILE_ANNOTATION};
 
 /// The type of the condition that says why a pod was evicted.
 pub const EVICTION: &str = "DisruptionTarget";
+/// The type of the condition that says why a scheduler cannot place a pod.
+pub const SCHEDULED: &str = "PodScheduled";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum State<'a> {
     Unbound,
     /// The worker may already be at work, since kubelet reports late.
     Starting,
-    /// kubelet keeps failing to start it, as when its image cannot be pulled.
+    /// It cannot be started, as when its image, its Secret or its claim is missing.
     Stuck {
         reason: &'a str,
         message: &'a str,
@@ -31,7 +33,7 @@ pub fn state(pod: &Pod) -> State<'_> {
         return State::Ended(last_word(pod));
     }
     if !is_bound(pod) {
-        return State::Unbound;
+        return unschedulable(pod).unwrap_or(State::Unbound);
     }
     if container.is_some_and(|state| state.running.is_some()) {
         return State::Running;
@@ -44,6 +46,17 @@ pub fn state(pod: &Pod) -> State<'_> {
             message: message.unwrap_or_default(),
         },
     }
+}
+
+fn unschedulable(pod: &Pod) -> Option<State<'_>> {
+    const REASON: &str = "Unschedulable";
+    let mut conditions = pod.status.as_ref()?.conditions.iter().flatten();
+    let refusal =
+        conditions.find(|c| c.type_ == SCHEDULED && c.reason.as_deref() == Some(REASON))?;
+    Some(State::Stuck {
+        reason: REASON,
+        message: refusal.message.as_deref().unwrap_or_default(),
+    })
 }
 
 /// Why a worker that has ended, or whose pod has gone, did so.
@@ -88,6 +101,11 @@ pub fn last_word(pod: &Pod) -> Failure {
 /// Whether the pod may have a process on its GPU.
 pub fn occupies_gpu(pod: &Pod) -> bool {
     is_bound(pod) && !has_stopped(pod)
+}
+
+/// Whether the pod has no process and never will, though a finalizer may keep its object.
+pub fn is_as_good_as_gone(pod: &Pod) -> bool {
+    is_terminating(pod) && !occupies_gpu(pod)
 }
 
 pub fn is_terminating(pod: &Pod) -> bool {

@@ -8,12 +8,13 @@ use kube::{Resource, ResourceExt};
 use warmset_crds::{Gpu, InferenceJob, InferenceTask};
 
 use crate::cache::{Cache, Cached, Delta, Transition};
-use crate::facts::{GpuFacts, JobFacts};
+use crate::facts::{GpuFacts, JobFacts, NodeFacts};
 use crate::history::History;
 use crate::ledger::Ledger;
 use crate::meta::{created, since_epoch};
 use crate::room::{Neighbour, Occupancy};
 use crate::settings::Settings;
+use crate::strikes::Strikes;
 use crate::table::id;
 use crate::write::{Decided, Event, Kind, Target, Write};
 
@@ -35,13 +36,14 @@ pub struct World {
     pub gpus: Cache<Gpu, GpuFacts>,
     /// Only workers.
     pub pods: Cache<Pod>,
-    pub nodes: Cache<Node>,
+    pub nodes: Cache<Node, NodeFacts>,
     neighbours: Cache<Neighbour>,
     pub occupancy: Occupancy,
     config_maps: Cache<ConfigMap>,
     pub settings: Settings,
     /// Warnings about the settings that have not been given yet.
     pub complaints: Vec<(ObjectReference, Event)>,
+    pub strikes: Strikes,
     pub ledger: Ledger,
     pub history: History,
 }
@@ -65,8 +67,13 @@ impl World {
                     history.task_ended(task, gpu.map(Arc::as_ref), now);
                 }
             }),
-            Change::Gpu(delta) => self.gpus.apply(delta, now, |Transition { id, new, .. }| {
+            Change::Gpu(delta) => self.gpus.apply(delta, now, |Transition { id, old, new }| {
                 ledger.confirm(&Target::new(Kind::Gpu, id));
+                let [before, after] = [old, new].map(|gpu| {
+                    let status = gpu.and_then(|gpu| gpu.object.status.as_ref());
+                    status.map_or(&[][..], |status| &status.recent_ooms)
+                });
+                self.strikes.replace(id.1, before, after, now);
                 if new.is_none() {
                     history.gpu_gone(id.1);
                 }
@@ -130,5 +137,6 @@ impl World {
     pub fn forget_old(&mut self, now: Timestamp) {
         self.ledger.forget_old(now);
         self.history.forget_old(now);
+        self.strikes.forget_old(self.settings.oom_cooldown, now);
     }
 }

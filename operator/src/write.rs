@@ -27,13 +27,16 @@ pub enum Write {
     SetStatus {
         job: Arc<InferenceJob>,
         status: Box<InferenceJobStatus>,
-        event: Option<Event>,
+        events: Vec<Event>,
     },
     DeleteJob(Arc<InferenceJob>),
     CreateTask(Arc<InferenceTask>),
     DeleteTask(Arc<InferenceTask>),
+    /// Made only if the API server itself shows the former holder's pod to be gone.
     SetHolder(Arc<Gpu>, Option<Holder>),
     CreatePod(Arc<Pod>),
+    /// Notes the UID of the holder's pod on the `Gpu`.
+    SealLease(Arc<Gpu>, String),
     BindPod {
         pod: Arc<Pod>,
         node: String,
@@ -92,7 +95,7 @@ impl Write {
                 Target::new(Kind::Job, id(&**job))
             }
             Self::CreateTask(task) | Self::DeleteTask(task) => Target::new(Kind::Task, id(&**task)),
-            Self::SetHolder(gpu, _) => Target::new(Kind::Gpu, id(&**gpu)),
+            Self::SetHolder(gpu, _) | Self::SealLease(gpu, _) => Target::new(Kind::Gpu, id(&**gpu)),
             Self::CreatePod(pod)
             | Self::BindPod { pod, .. }
             | Self::SetTolerations(pod, _)
@@ -124,6 +127,7 @@ impl fmt::Display for Write {
             }
             Self::SetHolder(_, None) => write!(f, "release {name}"),
             Self::CreatePod(_) => write!(f, "create pod {object}"),
+            Self::SealLease(..) => write!(f, "seal {name} for its holder's pod"),
             Self::BindPod { node, .. } => write!(f, "bind pod {object} to {node}"),
             Self::SetTolerations(..) => write!(f, "add tolerations to pod {object}"),
             Self::DeletePod(_) => write!(f, "delete pod {object}"),

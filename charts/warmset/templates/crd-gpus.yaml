@@ -121,7 +121,7 @@ spec:
                     type: integer
                   usedByOthersBytes:
                     default: 0
-                    description: What the driver and other processes hold, which no worker can free. While the device has a worker, this may be too low.
+                    description: What the driver and other processes hold, which no worker can free. While the device has a worker it is an estimate, and does not rise.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -144,9 +144,9 @@ spec:
                 description: Why the device is Degraded or Unhealthy, as one word. New releases add reasons.
                 type: string
               recentOoms:
-                description: The models that ran out of memory here in the last 10 minutes, and have not run here since. Oldest first, and at most 16.
+                description: Each time in the last 10 minutes that a model ran out of memory here, unless it has run here since. Oldest first, and at most 16.
                 items:
-                  description: The last time that a model ran out of a device's memory after it was admitted.
+                  description: A time that a model ran out of a device's memory after it was admitted.
                   properties:
                     footprintBytes:
                       description: The memory that the model was admitted with, or 0 if it had not been measured.

@@ -50,6 +50,21 @@ spec:
               model:
                 description: The model to run.
                 properties:
+                  contextLength:
+                    description: 'The most tokens in a prompt and its answer together. The job waits for a GPU that holds all of them. Default: the model''s own limit, cut to what fits.'
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                    x-kubernetes-validations:
+                    - rule: self >= 2 && self <= 2147483647
+                      message: set contextLength to the most tokens in a prompt and its answer together, or leave it out for as many as fit
+                  gpuMemory:
+                    description: The GPU memory that the model needs, such as 20Gi, in place of its computed footprint.
+                    type: string
+                    maxLength: 64
+                    x-kubernetes-validations:
+                    - rule: self.matches('^[0-9]{1,9}([.][0-9]{1,3})?([KMGT]i|[kMGT])$') && self.matches('[1-9]')
+                      message: write gpuMemory as a number above 0 and a unit, such as 20Gi or 512Mi, or leave it out to have it computed
                   uri:
                     description: 'A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit.'
                     type: string
@@ -199,6 +214,14 @@ spec:
                   message: 'the Custom policy needs an expression: set placement.expression, or choose another policy'
                 - rule: (has(self.policy) && self.policy == 'Custom') || !has(self.expression)
                   message: 'only the Custom policy reads an expression: set placement.policy to Custom, or remove placement.expression'
+              retryLimit:
+                description: 'How often the job is tried again after a failure that another attempt may not meet, from 0 to 100. A drain, a pod that never started and a GPU that is too small cost none. Default: 3.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 0 && self <= 100
+                  message: set retryLimit between 0 and 100, or leave it out for 3
               ttlSecondsAfterFinished:
                 description: 'The job, with its answers, is deleted this long after it succeeds or fails. Default: never.'
                 format: int64
@@ -214,11 +237,13 @@ spec:
             x-kubernetes-validations:
             - rule: 'has(self.parameters) ? has(oldSelf.parameters) && self.parameters == oldSelf.parameters : !has(oldSelf.parameters)'
               message: 'parameters cannot change: delete the job, or use a new name'
+            - rule: 'has(self.retryLimit) ? has(oldSelf.retryLimit) && self.retryLimit == oldSelf.retryLimit : !has(oldSelf.retryLimit)'
+              message: 'retryLimit cannot change: delete the job, or use a new name'
           status:
             description: What has come of the job. Only the operator writes it.
             properties:
               attempts:
-                description: The attempts to run the job, oldest first.
+                description: The latest 10 attempts to run the job, oldest first.
                 items:
                   description: One placement of the job, and how it ended.
                   properties:
@@ -272,7 +297,7 @@ spec:
                 type: array
                 maxItems: 10
               conditions:
-                description: Placed, Complete and Failed. The reason and message of Complete always say what the job is doing, or why it waits.
+                description: Placed, Complete, Failed, `OutOfMemory` and Degraded. The reason and message of Complete always say what the job is doing, or why it waits.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -309,19 +334,92 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
               model:
-                description: The model that ran.
+                description: What workers have found of the model.
                 properties:
                   contextLength:
-                    description: The most tokens in a prompt and its answer together.
+                    description: The most tokens that a prompt and its answer could have together.
                     format: int64
                     minimum: 0.0
                     type: integer
+                  footprint:
+                    description: The terms of its need for memory. A model that was refused has them too.
+                    properties:
+                      cudaContextBytes:
+                        default: 0
+                        description: 'The worker''s CUDA context and its kernels'' scratch space: the one term that differs from GPU to GPU.'
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      host:
+                        default:
+                          fileBytes: 0
+                          embeddingBytes: 0
+                          overheadBytes: 0
+                        description: The terms of the need for host memory.
+                        properties:
+                          embeddingBytes:
+                            description: The token embedding in f32, of which 60% count. For a GPU it counts as none.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          fileBytes:
+                            description: The weight files, of which 110% count. Weights that stream to a GPU count as none.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          overheadBytes:
+                            description: The tokenizer, the requests in progress, and the buffers that files are read into.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        required:
+                        - embeddingBytes
+                        - fileBytes
+                        - overheadBytes
+                        type: object
+                      kvBytesPerToken:
+                        description: The KV cache for one token of context.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      maxContextLength:
+                        description: The model's own limit on a prompt and its answer, in tokens.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      sizing:
+                        description: What the job says of the model's size.
+                        properties:
+                          contextLength:
+                            description: 'The job''s model.contextLength: a device must hold all of it.'
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          gpuMemoryBytes:
+                            description: The job's model.gpuMemory, which stands in for the computed need.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                      weightBytes:
+                        description: The weights. A resident model that is not running takes only these.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      workspaceBytes:
+                        description: The buffers of a running model.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - kvBytesPerToken
+                    - maxContextLength
+                    - weightBytes
+                    - workspaceBytes
+                    type: object
                   revision:
-                    description: The hub commit that the model's URI resolved to.
+                    description: The hub commit that ran, or a fingerprint of the model's files.
                     type: string
-                required:
-                - contextLength
-                - revision
                 type: object
               phase:
                 description: Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is tried again goes back to Pending.
@@ -398,6 +496,11 @@ spec:
                   type: object
                 type: array
                 maxItems: 500
+              retries:
+                description: How many retries the job has spent.
+                format: int64
+                minimum: 0.0
+                type: integer
               usage:
                 default:
                   promptTokens: 0

@@ -238,6 +238,20 @@ spec:
                       type: string
                     type: array
                     maxItems: 500
+                  sizing:
+                    description: What the job says of the model's size.
+                    properties:
+                      contextLength:
+                        description: 'The job''s model.contextLength: a device must hold all of it.'
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      gpuMemoryBytes:
+                        description: The job's model.gpuMemory, which stands in for the computed need.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
                 required:
                 - model
                 - prompts
@@ -262,6 +276,12 @@ spec:
               batch:
                 description: What the task has made of its step of a batch.
                 properties:
+                  concurrency:
+                    default: 0
+                    description: 'From run: the most requests, of any range, that the engine has held at once meanwhile.'
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                   firstError:
                     description: 'From finalize: the first error line, in words that give its line in the input.'
                     type: string
@@ -311,6 +331,39 @@ spec:
               footprint:
                 description: What the model needs on this device. A model that does not fit has one too.
                 properties:
+                  cudaContextBytes:
+                    default: 0
+                    description: 'The worker''s CUDA context and its kernels'' scratch space: the one term that differs from GPU to GPU.'
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  host:
+                    default:
+                      fileBytes: 0
+                      embeddingBytes: 0
+                      overheadBytes: 0
+                    description: The terms of the need for host memory.
+                    properties:
+                      embeddingBytes:
+                        description: The token embedding in f32, of which 60% count. For a GPU it counts as none.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      fileBytes:
+                        description: The weight files, of which 110% count. Weights that stream to a GPU count as none.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      overheadBytes:
+                        description: The tokenizer, the requests in progress, and the buffers that files are read into.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - embeddingBytes
+                    - fileBytes
+                    - overheadBytes
+                    type: object
                   kvBytesPerToken:
                     description: The KV cache for one token of context.
                     format: int64
@@ -321,6 +374,20 @@ spec:
                     format: int64
                     minimum: 0.0
                     type: integer
+                  sizing:
+                    description: What the job says of the model's size.
+                    properties:
+                      contextLength:
+                        description: 'The job''s model.contextLength: a device must hold all of it.'
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      gpuMemoryBytes:
+                        description: The job's model.gpuMemory, which stands in for the computed need.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
                   weightBytes:
                     description: The weights. A resident model that is not running takes only these.
                     format: int64
@@ -430,6 +497,11 @@ spec:
                   type: object
                 type: array
                 maxItems: 500
+              shrunkBatch:
+                description: 'Present if the GPU ran out of memory and the worker went on with a smaller batch: the most requests that it then ran at once.'
+                format: int64
+                minimum: 0.0
+                type: integer
               stage:
                 description: 'How far the task has come: Loading, Generating or Finished.'
                 enum:
@@ -443,6 +515,11 @@ spec:
                 - Warm
                 - Cold
                 type: string
+              usableBytes:
+                description: With a refusal for lack of GPU memory, the most that a model could have had of this GPU.
+                format: int64
+                minimum: 0.0
+                type: integer
               usage:
                 default:
                   promptTokens: 0

@@ -30,7 +30,7 @@ rules:
   # Workers run in their jobs' namespaces. Other pods are read for the room that they take.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [pods/binding]
     verbs: [create]

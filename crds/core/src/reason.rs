@@ -14,8 +14,10 @@ pub enum Disposition {
     UserFault,
     /// Nobody's spec is wrong, but another attempt would end the same way. The job fails at once.
     Final,
-    /// Another attempt may work. The job goes back to placement.
+    /// Another attempt may work. The job goes back to placement, and spends a retry.
     Retried,
+    /// The job did nothing to bring it about. It goes back to placement, and spends no retry.
+    Free,
 }
 
 macro_rules! reasons {
@@ -95,6 +97,8 @@ reasons! {
     HubUnavailable => Retried,
     /// The node's model cache could not be read or written.
     CacheUnavailable => Retried,
+    /// The model needs more memory than this GPU has, so it was neither fetched nor loaded.
+    InsufficientGpuMemory => Free,
     /// The GPU ran out of memory.
     CudaOutOfMemory => Retried,
     /// The device or its driver failed.
@@ -103,14 +107,20 @@ reasons! {
     CudaContextLost => Retried,
     /// The worker made no progress for too long, so it is replaced.
     WorkerHung => Retried,
+    /// The GPU turned Degraded, over the failures of other attempts.
+    GpuDegraded => Free,
+    /// The GPU turned Unhealthy during the attempt.
+    GpuUnhealthy => Retried,
+    /// The GPU's node was not ready for too long.
+    NodeLost => Retried,
     /// The worker, its pod or its GPU went away during the attempt.
     WorkerLost => Retried,
     /// The worker's pod was evicted, as when its node is drained.
-    WorkerEvicted => Retried,
+    WorkerEvicted => Free,
     /// The worker's queue of tasks was full.
-    WorkerBusy => Retried,
+    WorkerBusy => Free,
     /// kubelet refused the worker's pod, or the pod did not start in time.
-    WorkerNotStarted => Retried,
+    WorkerNotStarted => Free,
 }
 
 impl From<String> for Reason {

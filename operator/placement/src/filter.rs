@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use warmset_core::Placement;
+use warmset_core::{Footprint, Placement, Size};
 
-use crate::{Gpu, Node, NodeState, Taint, Worker};
+use crate::{Gpu, Health, Node, NodeState, Taint, Worker};
 
 /// In the order of the checks, so that a GPU counts under its longest-lasting cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,15 +16,17 @@ pub enum Obstacle {
     NodeNotReady,
     NodeCordoned,
     NodeTainted,
+    Degraded,
     PluginNotReady,
     NodeFull,
     TooSmall,
+    RecentOom,
     WorkerStopping,
     Busy,
 }
 
 impl Obstacle {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 14] = [
         Self::NotPinned,
         Self::NodeNotSelected,
         Self::Unhealthy,
@@ -32,9 +34,11 @@ impl Obstacle {
         Self::NodeNotReady,
         Self::NodeCordoned,
         Self::NodeTainted,
+        Self::Degraded,
         Self::PluginNotReady,
         Self::NodeFull,
         Self::TooSmall,
+        Self::RecentOom,
         Self::WorkerStopping,
         Self::Busy,
     ];
@@ -51,9 +55,11 @@ impl fmt::Display for Obstacle {
             Self::NodeNotReady => "on a node that is not ready",
             Self::NodeCordoned => "on a cordoned node",
             Self::NodeTainted => "on a node with a taint that the job does not tolerate",
+            Self::Degraded => "degraded after repeated failures",
             Self::PluginNotReady => "on a node whose device plugin is not ready",
             Self::NodeFull => "on a node with no room for a worker",
             Self::TooSmall => "too small for the model",
+            Self::RecentOom => "passed over since the model ran out of memory there",
             Self::WorkerStopping => "waiting for a worker to stop",
             Self::Busy => "busy",
         })
@@ -64,10 +70,11 @@ impl Gpu<'_> {
     /// Why the GPU would take no job at all, even if it were idle.
     pub fn out_of_service(&self, node: &Node) -> Option<Obstacle> {
         match node.state {
-            _ if !self.healthy => Some(Obstacle::Unhealthy),
+            _ if self.health == Health::Unhealthy => Some(Obstacle::Unhealthy),
             _ if !self.schedulable => Some(Obstacle::Unschedulable),
             NodeState::NotReady => Some(Obstacle::NodeNotReady),
             NodeState::Cordoned => Some(Obstacle::NodeCordoned),
+            NodeState::Ready if self.health == Health::Degraded => Some(Obstacle::Degraded),
             NodeState::Ready => (!self.offered).then_some(Obstacle::PluginNotReady),
         }
     }
@@ -109,28 +116,34 @@ impl Node<'_> {
 /// How many GPUs each obstacle ruled out. Each GPU counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
-    counts: [usize; Obstacle::ALL.len()],
+    counts: [u32; Obstacle::ALL.len()],
     pub(crate) shortfall: Option<Shortfall>,
 }
 
 /// By how much a model is too large for every GPU that its job may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Shortfall {
-    pub needed_bytes: u64,
+    pub footprint: Footprint,
     pub largest_bytes: u64,
 }
 
 impl Tally {
     pub(crate) fn add(&mut self, obstacle: Obstacle, gpus: usize) {
-        self.counts[obstacle as usize] += gpus;
+        let count = &mut self.counts[obstacle as usize];
+        *count = count.saturating_add(gpus.try_into().unwrap_or(u32::MAX));
     }
 
     pub fn count(&self, obstacle: Obstacle) -> usize {
-        self.counts[obstacle as usize]
+        self.counts[obstacle as usize] as usize
     }
 
     pub fn total(&self) -> usize {
-        self.counts.iter().sum()
+        self.counts.iter().map(|&count| count as usize).sum()
+    }
+
+    /// Whether the model is too large for every GPU that the job could otherwise have.
+    pub fn fits_nowhere(&self) -> bool {
+        self.shortfall.is_some()
     }
 
     /// Whether some GPU will come free with nobody's help.
@@ -141,7 +154,6 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MIB: u64 = 1 << 20;
         write!(f, "0 of {} GPUs can take the job", self.total())?;
         let mut separator = ':';
         for obstacle in (Obstacle::ALL.into_iter().rev()).filter(|&o| self.count(o) > 0) {
@@ -151,9 +163,9 @@ impl fmt::Display for Tally {
         self.shortfall.iter().try_for_each(|shortfall| {
             write!(
                 f,
-                "; the model needs {} MiB, and the largest has {} MiB",
-                shortfall.needed_bytes.div_ceil(MIB),
-                shortfall.largest_bytes / MIB
+                "; the model needs {}, and the largest has {} that no other process holds",
+                shortfall.footprint.terms(),
+                Size(shortfall.largest_bytes)
             )
         })
     }

@@ -33,5 +33,5 @@ pub use learner::{Learner, Observation};
 pub use planner::{Plan, REPLAN_AFTER, plan};
 pub use policy::{Expression, ExpressionError};
 pub use snapshot::{
-    Gpu, Job, Memory, Node, NodeState, Resident, Snapshot, Taint, Task, Time, Worker,
+    Gpu, Health, Job, Memory, Node, NodeState, Resident, Snapshot, Taint, Task, Time, Worker,
 };

@@ -78,8 +78,8 @@ impl<'a> Plan<'a> {
     pub fn make_room(&mut self, job: &Job) -> Option<usize> {
         let Snapshot { gpus, nodes, .. } = self.snapshot;
         let slots = &mut self.fleet.slots;
-        let footprint =
-            (self.learner.known(job.namespace, job.model)).and_then(|known| known.footprint);
+        let known = self.learner.known(job.namespace, job.model);
+        let footprint = job.sized(known).filter(|_| !job.is_sized_by_hearsay(known));
         let pins = job.placement.map_or(&[][..], |placement| &placement.gpus);
         let lacks_only_room = |gpu: &&Gpu| {
             let node = &nodes[gpu.node];
@@ -118,9 +118,19 @@ impl<'a> Plan<'a> {
             return Outcome::Wait(Wait::UnknownGpu { pin, gpus });
         }
         let known = learner.known(job.namespace, job.model);
-        let footprint = known.and_then(|known| known.footprint.as_ref());
-        let fitting = reach.fitting(snapshot, footprint);
-        let unsearched = &reach.gpus[reach.exhausted.min(fitting)..fitting];
+        let mut footprint = job.sized(known);
+        let mut fitting = reach.fitting(snapshot, footprint.as_ref());
+        // No job waits for ever on hearsay: a worker measures the model again.
+        if fitting == 0 && job.is_sized_by_hearsay(known) {
+            (footprint, fitting) = (None, reach.gpus.len());
+        }
+        let (struck, spared) = sort_out_struck(snapshot, job, &reach.gpus[..fitting]);
+        let (eligible, unsearched) = if struck.is_empty() {
+            let fitting = &reach.gpus[..fitting];
+            (fitting, &fitting[reach.exhausted.min(fitting.len())..])
+        } else {
+            (&spared[..], &spared[..])
+        };
 
         let slots = &mut self.fleet.slots;
         let has_candidate = unsearched.iter().any(|&gpu| match job.policy {
@@ -131,14 +141,21 @@ impl<'a> Plan<'a> {
             for &gpu in unsearched {
                 slots[gpu].awaited = true;
             }
-            reach.exhausted = reach.exhausted.max(fitting);
-            return Outcome::Wait(Wait::RuledOut(reach.tally(snapshot, footprint)));
+            if struck.is_empty() {
+                reach.exhausted = reach.exhausted.max(fitting);
+            }
+            let tally = reach.tally(snapshot, footprint.as_ref(), &struck);
+            return Outcome::Wait(Wait::RuledOut(tally));
         }
 
         let (gpu, why, evict) = if job.policy == Policy::Fastest {
             let forecast =
                 (self.forecast).get_or_insert_with(|| Forecast::new(snapshot, learner, now));
-            match forecast.choose(&self.fleet, job, &reach.gpus[..fitting]) {
+            let suits = |gpu: usize| {
+                let usable_bytes = snapshot.gpus[gpu].usable_bytes();
+                footprint.is_none_or(|f| f.fits(usable_bytes)) && !struck.contains(&gpu)
+            };
+            match forecast.choose(&self.fleet, job, eligible, &suits) {
                 Choice::Take { gpu, why, evict } => (gpu, why, evict),
                 Choice::Await { gpu } => {
                     self.fleet.await_gpu(job, gpu);
@@ -148,7 +165,10 @@ impl<'a> Plan<'a> {
             }
         } else {
             let model = (job.namespace, job.model);
-            let stays_warm = job.policy == Policy::Residency && job.failed_on.is_empty();
+            let stays_warm = job.policy == Policy::Residency
+                && job.failed_on.is_empty()
+                && job.sizing.is_default()
+                && struck.is_empty();
             let behind = |gpu: usize| {
                 Outcome::Wait(Wait::Behind {
                     gpu: snapshot.gpus[gpu].name,
@@ -163,7 +183,7 @@ impl<'a> Plan<'a> {
             };
             if stays_warm
                 && why == Why::MostHeadroom
-                && let Some(&gpu) = (reach.gpus[..fitting].iter())
+                && let Some(&gpu) = (eligible.iter())
                     .find(|&&gpu| self.fleet.slots[gpu].warmth(job) == Warmth::Warm)
             {
                 self.fleet.slots[gpu].awaited = true;
@@ -180,4 +200,18 @@ impl<'a> Plan<'a> {
             evict,
         })
     }
+}
+
+/// Those of `gpus` that the job passes over for an OOM, and the rest. Both are empty if it passes
+/// over none.
+fn sort_out_struck(snapshot: &Snapshot, job: &Job, gpus: &[usize]) -> (Vec<usize>, Vec<usize>) {
+    if job.struck.is_empty() {
+        return Default::default();
+    }
+    let (struck, spared): (Vec<_>, Vec<_>) =
+        (gpus.iter()).partition(|&&gpu| job.struck.contains(&snapshot.gpus[gpu].name));
+    if struck.is_empty() || spared.is_empty() {
+        return Default::default();
+    }
+    (struck, spared)
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use warmset_core::{Footprint, ModelKey, Placement, Toleration};
 
 use crate::filter::Shortfall;
-use crate::{Obstacle, Snapshot, Tally, Worker};
+use crate::{Gpu, Obstacle, Snapshot, Tally, Worker};
 
 /// Bounds a pass's memory, however many jobs have constraints of their own.
 const MAX_CACHED_GPUS: usize = 1 << 20;
@@ -91,10 +91,8 @@ impl Reach<'_> {
         });
         gpus.shrink_to_fit();
         gpus.sort_by_key(|&index| Reverse(snapshot.gpus[index].usable_bytes()));
-        let stopping = (0..gpus.len()).filter(|&position| {
-            let gpu = &snapshot.gpus[gpus[position]];
-            gpu.worker == Worker::Stopping && gpu.tasks.is_empty()
-        });
+        let stopping =
+            (0..gpus.len()).filter(|&position| is_stopping(&snapshot.gpus[gpus[position]]));
         Self {
             stopping: stopping.collect(),
             gpus,
@@ -117,20 +115,35 @@ impl Reach<'_> {
         (self.gpus).partition_point(|&index| footprint.fits(snapshot.gpus[index].usable_bytes()))
     }
 
-    /// The whole count, for a job that has found none of those that it fits to be free.
-    pub fn tally(&self, snapshot: &Snapshot, footprint: Option<&Footprint>) -> Tally {
+    /// The whole count, for a job that has found none of those that it fits to be free. It passes
+    /// over the `struck` among them.
+    pub fn tally(
+        &self,
+        snapshot: &Snapshot,
+        footprint: Option<&Footprint>,
+        struck: &[usize],
+    ) -> Tally {
         let fitting = self.fitting(snapshot, footprint);
-        let stopping = (self.stopping).partition_point(|&position| position < fitting);
+        let stopping = (self.stopping).partition_point(|&position| position < fitting)
+            - (struck
+                .iter()
+                .filter(|&&gpu| is_stopping(&snapshot.gpus[gpu])))
+            .count();
         let mut tally = self.ruled_out;
         tally.add(Obstacle::TooSmall, self.gpus.len() - fitting);
+        tally.add(Obstacle::RecentOom, struck.len());
         tally.add(Obstacle::WorkerStopping, stopping);
-        tally.add(Obstacle::Busy, fitting - stopping);
-        if let (0, Some(footprint), Some(&largest)) = (fitting, footprint, self.gpus.first()) {
+        tally.add(Obstacle::Busy, fitting - struck.len() - stopping);
+        if let (0, Some(&footprint), Some(&largest)) = (fitting, footprint, self.gpus.first()) {
             tally.shortfall = Some(Shortfall {
-                needed_bytes: footprint.least_bytes(),
+                footprint,
                 largest_bytes: snapshot.gpus[largest].usable_bytes(),
             });
         }
         tally
     }
+}
+
+fn is_stopping(gpu: &Gpu) -> bool {
+    gpu.worker == Worker::Stopping && gpu.tasks.is_empty()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use warmset_core::{ModelKey, Placement, Policy, Tier};
+use warmset_core::{Footprint, ModelKey, Placement, Policy, Sizing, Tier};
 
 use crate::Expression;
 
@@ -60,7 +60,7 @@ pub struct Gpu<'a> {
     /// `None` for a CPU slot, on which every model is taken to fit.
     pub memory: Option<Memory>,
     pub weight: u32,
-    pub healthy: bool,
+    pub health: Health,
     pub schedulable: bool,
     /// Whether its node's kubelet offers it.
     pub offered: bool,
@@ -74,6 +74,14 @@ pub struct Gpu<'a> {
     pub tasks: Vec<Task<'a>>,
     /// What its worker holds, and what its node keeps on disk.
     pub resident: Vec<Resident<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Sound,
+    /// It rests after repeated failures, and comes back by itself.
+    Degraded,
+    Unhealthy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,6 +129,10 @@ pub struct Task<'a> {
 pub struct Job<'a> {
     pub namespace: &'a str,
     pub model: &'a ModelKey,
+    /// What it says of its model's size.
+    pub sizing: Sizing,
+    /// What a worker measured for this very job. It goes before what was learnt from others.
+    pub footprint: Option<&'a Footprint>,
     /// How much it asks for, at least 1, in a unit that run time grows with: prompts × `maxTokens`.
     pub size: u64,
     pub created: Time,
@@ -128,6 +140,9 @@ pub struct Job<'a> {
     pub not_before: Time,
     /// The GPUs on which its earlier attempts failed.
     pub failed_on: Vec<&'a str>,
+    /// The GPUs on which its model has lately run out of memory. It gets one only if it may use no
+    /// other.
+    pub struck: Vec<&'a str>,
     /// Its own, or else the cluster's default.
     pub policy: Policy,
     /// Its pins, node selector and tolerations.

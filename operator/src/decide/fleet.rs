@@ -2,19 +2,19 @@
 
 use std::collections::HashMap;
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::Node;
 use warmset_core::limits::MAX_QUEUED_TASKS;
 use warmset_core::{Start, Tier, Toleration};
-use warmset_crds::{Gpu, GpuState, gpu_resource};
+use warmset_crds::{Gpu, GpuState};
 use warmset_placement::{
-    self as planner, Memory, NodeState, Obstacle, Resident, Snapshot, Taint, Worker,
+    self as planner, Health, Memory, NodeState, Obstacle, Resident, Snapshot, Taint, Worker,
 };
 
 use super::claims::Claim;
-use super::progress::START_DEADLINE;
+use super::health::{self, is_offered, is_ready, is_worth_keeping};
 use super::{Claims, View};
 use crate::facts::{self, CachedGpu};
-use crate::meta::{created, since_epoch};
+use crate::meta::since_epoch;
 use crate::table::{Id, id};
 use crate::worker::{self, State};
 use crate::write::{Kind, Target};
@@ -46,13 +46,14 @@ pub fn snapshot<'a>(view: View<'a>, claims: &Claims<'a>) -> Snapshot<'a> {
             worker,
             tasks: tasks(view, line, &resident),
             resident,
+            memory: memory(view, gpu),
             ..describe(gpu, node)
         });
     }
     snapshot
 }
 
-pub fn node_of<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Node> {
+fn node_of<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Node> {
     Some(view.world.nodes.get(("", &gpu.spec.node))?)
 }
 
@@ -65,32 +66,6 @@ pub fn obstacle(view: View, gpu: &Gpu, tolerations: &[Toleration]) -> Option<Obs
     };
     let is_tainted = !described.taints.iter().all(is_tolerated);
     (describe(gpu, node).out_of_service(&described)).or(is_tainted.then_some(Obstacle::NodeTainted))
-}
-
-pub fn is_unhealthy(gpu: &Gpu) -> bool {
-    (gpu.status.as_ref()).is_some_and(|status| status.state == GpuState::Unhealthy)
-}
-
-/// Whether a pod with no task could take one.
-pub fn is_worth_keeping(view: View, pod: &Pod) -> bool {
-    match worker::state(pod) {
-        State::Running => true,
-        State::Starting => !view.clock.has_reached(created(pod) + START_DEADLINE),
-        State::Unbound | State::Stuck { .. } | State::Ended(_) => false,
-    }
-}
-
-pub fn is_ready(node: &Node) -> bool {
-    let status = node.status.iter();
-    let mut conditions = status.flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
-}
-
-/// A `Gpu` outlives its plugin. kubelet's count falls to zero when the plugin hangs up.
-pub fn is_offered(gpu: &Gpu, node: &Node) -> bool {
-    let allocatable = node.status.as_ref().and_then(|s| s.allocatable.as_ref());
-    let count = allocatable.and_then(|all| all.get(&gpu_resource(gpu.spec.slot)));
-    gpu.status.is_some() && count.is_some_and(|count| count.0 != "0")
 }
 
 /// The node as if it were empty.
@@ -129,12 +104,13 @@ fn describe<'a>(gpu: &'a Gpu, node: Option<&Node>) -> planner::Gpu<'a> {
         node: 0,
         product: status.map_or("", |status| &status.product),
         compute_capability: capability.unwrap_or_default(),
-        memory: status.and_then(|s| s.memory).map(|memory| Memory {
-            usable_bytes: memory.total_bytes,
-            free_bytes: memory.free_bytes,
-        }),
+        memory: None,
         weight: gpu.spec.weight.unwrap_or(Gpu::DEFAULT_WEIGHT),
-        healthy: !is_unhealthy(gpu),
+        health: match health::state(gpu) {
+            GpuState::Idle | GpuState::Generating => Health::Sound,
+            GpuState::Degraded => Health::Degraded,
+            GpuState::Unhealthy => Health::Unhealthy,
+        },
         schedulable: !gpu.spec.unschedulable,
         offered: node.is_some_and(|node| is_offered(gpu, node)),
         max_models: max_models.unwrap_or(1).max(1) as usize,
@@ -143,6 +119,19 @@ fn describe<'a>(gpu: &'a Gpu, node: Option<&Node>) -> planner::Gpu<'a> {
         tasks: Vec::new(),
         resident: Vec::new(),
     }
+}
+
+fn memory(view: View, gpu: &Gpu) -> Option<Memory> {
+    let memory = gpu.status.as_ref()?.memory?;
+    let mut usable_bytes = (memory.total_bytes).saturating_sub(memory.used_by_others_bytes);
+    if let Some((found_bytes, until)) = view.world.history.usable_bytes(gpu) {
+        view.clock.wake_at(until);
+        usable_bytes = usable_bytes.min(found_bytes);
+    }
+    Some(Memory {
+        usable_bytes,
+        free_bytes: memory.free_bytes,
+    })
 }
 
 /// The worker that one more task would find.
@@ -156,9 +145,11 @@ fn next_worker<'a>(view: View, gpu: &'a Gpu, line: &[Claim<'a>], profile: &str) 
     let is_leaving = if line.is_empty() {
         let target = Target::new(Kind::Pod, pod_id);
         view.world.ledger.is_unsettled(&target, view.clock.now)
-            || pod.is_none_or(|pod| !is_worth_keeping(view, pod))
+            || pod.is_none_or(|pod| !is_worth_keeping(view, gpu, pod))
     } else {
-        pod.is_some_and(|pod| worker::state(pod) != State::Unbound && !is_worth_keeping(view, pod))
+        pod.is_some_and(|pod| {
+            worker::state(pod) != State::Unbound && !is_worth_keeping(view, gpu, pod)
+        })
     };
     match pod {
         _ if is_leaving => Worker::Stopping,

@@ -79,12 +79,12 @@ pub fn follow<'a>(
     for (job, task, progress) in placed {
         match progress::in_line(view, claims, job, task, progress) {
             ended @ Progress::Ended(_) => {
-                writes.extend(status::fold(job, &task.object, ended, now));
+                writes.extend(status::fold(view, job, &task.object, ended));
             }
             _ if !view
                 .clock
                 .has_reached(task.first_seen + status::QUIET_START) => {}
-            progress => writes.chore(|| status::fold(job, &task.object, progress, now)),
+            progress => writes.chore(|| status::fold(view, job, &task.object, progress)),
         }
     }
 

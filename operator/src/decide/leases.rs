@@ -1,21 +1,25 @@
 //! Gives each GPU the worker that its task names, and takes it back from one that is of no use.
 //!
 //! ```text
-//! no holder ─▶ set holder ─▶ create pod ─▶ bind ─▶ … ─▶ delete pod ─▶ pod gone ─▶ next holder, or none
+//! set holder ─▶ create pod ─▶ seal ─▶ bind ─▶ … ─▶ delete pod ─▶ pod gone ─▶ next holder, or none
 //! ```
 //!
-//! Each step waits until the watches show the one before. A pod is bound only while the cache shows
-//! both it and its lease, and the holder changes only while the cache shows that pod gone, or deleted
-//! and stopped. So a GPU never has two workers, however stale the cache is.
+//! Each step waits until the watches show the one before. A pod is bound only once the `Gpu` is
+//! sealed with its UID, and the holder changes only once the API server has no such pod. The seal
+//! and the change are conditional on the `Gpu`'s version, so whoever changes the holder has seen the
+//! seal and looked for the pod after it. So a GPU never has two workers, however stale a cache is,
+//! even while two operators run.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use warmset_crds::{Gpu, Holder};
+use kube::ResourceExt;
+use warmset_crds::{Gpu, HOLDER_UID_ANNOTATION, Holder};
 
 use super::claims::Claim;
-use super::{Claims, View, Writes, fleet};
+use super::{Claims, View, Writes, health};
+use crate::meta::uid;
 use crate::table::id;
 use crate::tolerations;
 use crate::worker::{self, State};
@@ -38,8 +42,7 @@ pub fn overstayed<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Arc<Pod>> {
     let idle_since = (pod.first_seen).max(world.history.last_ends(id(gpu).1).job);
     let is_due = (view.clock).has_reached(idle_since + world.settings.worker_idle);
     // Any other has been deleted already.
-    (is_due && !fleet::is_unhealthy(gpu) && fleet::is_worth_keeping(view, &pod.object))
-        .then_some(&pod.object)
+    (is_due && health::is_worth_keeping(view, gpu, &pod.object)).then_some(&pod.object)
 }
 
 /// Deletes each worker that holds no lease, as when its `Gpu` was deleted or made anew. Returns the
@@ -52,7 +55,7 @@ fn remove_strays<'a>(view: View<'a>, writes: &mut Writes) -> HashSet<&'a str> {
         if holder.is_some_and(|holder| id(&**pod) == (&holder.namespace, &holder.pod)) {
             continue;
         }
-        if worker::occupies_gpu(pod) {
+        if !worker::is_as_good_as_gone(pod) {
             occupied.insert(name);
         }
         if !worker::is_terminating(pod) {
@@ -80,13 +83,11 @@ fn next_step(view: View, gpu: &Arc<Gpu>, line: &[Claim], occupied: bool) -> Opti
     match (line.iter().find(|claim| claim.task.is_for(gpu)), pod) {
         (Some(claim), _) if !claim.exists() => None,
         (Some(_), _) => equip(view, gpu, holder, pod, line),
-        // A finalizer can keep the object long after its process has ended.
-        (None, Some(pod)) if worker::is_terminating(pod) && !worker::occupies_gpu(pod) => {
+        (None, Some(pod)) if worker::is_as_good_as_gone(pod) => {
             Some(Write::SetHolder(gpu.clone(), next_holder()))
         }
         (None, Some(pod)) => {
-            let keep =
-                next.is_none() && !fleet::is_unhealthy(gpu) && fleet::is_worth_keeping(view, pod);
+            let keep = next.is_none() && health::is_worth_keeping(view, gpu, pod);
             (!keep && !worker::is_terminating(pod)).then(|| Write::DeletePod(pod.clone()))
         }
         (None, None) => Some(Write::SetHolder(gpu.clone(), next_holder())),
@@ -97,7 +98,7 @@ fn next_step(view: View, gpu: &Arc<Gpu>, line: &[Claim], occupied: bool) -> Opti
 /// no reason to replace one that is warm.
 fn equip(
     view: View,
-    gpu: &Gpu,
+    gpu: &Arc<Gpu>,
     holder: &Holder,
     pod: Option<&Arc<Pod>>,
     line: &[Claim],
@@ -111,6 +112,9 @@ fn equip(
         return Some(Write::CreatePod(pod.into()));
     };
     if worker::state(pod) == State::Unbound {
+        if (gpu.annotations().get(HOLDER_UID_ANNOTATION)).is_none_or(|seal| seal != uid(&**pod)) {
+            return Some(Write::SealLease(gpu.clone(), uid(&**pod).to_owned()));
+        }
         return Some(Write::BindPod {
             pod: pod.clone(),
             node: gpu.spec.node.clone(),

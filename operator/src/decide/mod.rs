@@ -1,7 +1,9 @@
 //! From the world and the time to the next writes. Nothing here does I/O or keeps state.
 
 mod claims;
+mod draft;
 mod fleet;
+mod health;
 mod jobs;
 mod leases;
 mod placement;
@@ -26,6 +28,7 @@ pub fn decide(world: &World, template: &WorkerTemplate, now: Timestamp) -> Decid
         world,
         template,
         clock,
+        has_ready_node: health::has_ready_node(world),
     };
     let mut writes = Writes::new(view);
     let mut last_in_turn = None;
@@ -48,4 +51,6 @@ struct View<'a> {
     world: &'a World,
     template: &'a WorkerTemplate,
     clock: &'a Clock,
+    /// Whether any node that has a GPU is ready.
+    has_ready_node: bool,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use warmset_core::ModelUri;
+use warmset_core::{ModelKey, ModelUri};
 use warmset_crds::Gpu;
 use warmset_placement::{
     self as planner, Assignment, Decision, Obstacle, Outcome, REPLAN_AFTER, Snapshot, Wait, Why,
@@ -11,6 +11,7 @@ use warmset_placement::{
 use super::{Claims, View, Writes, fleet, leases, retry, status, task};
 use crate::facts::{self, CachedJob};
 use crate::meta::{created, since_epoch};
+use crate::strikes::Standing;
 use crate::table::id;
 use crate::write::Write;
 
@@ -31,11 +32,18 @@ pub fn place(
     }
     let (queue, jobs): (Vec<_>, _) = (unplaced.iter())
         .filter_map(|&cached| {
-            let (model, job) = describe(view, cached)
+            let (model, mut job) = describe(view, cached)
                 .map_err(|(reason, why)| {
                     writes.extend(status::reject(&cached.object, reason, &why, now));
                 })
                 .ok()?;
+            let footprint_bytes = || Some(history.learner.footprint(&job)?.portable_bytes());
+            let standing = standing(view, job.namespace, job.model, footprint_bytes);
+            if let Some(cooldown) = standing.cooldown {
+                writes.chore(|| status::cool_down(cached, cooldown, unplaced.len(), view.clock));
+                return None;
+            }
+            job.struck = standing.struck;
             Some(((cached, model), job))
         })
         .unzip();
@@ -79,8 +87,10 @@ pub fn place(
                 }
                 writes.chore(|| status::wait(cached, &wait, queue.len(), view.clock));
             }
-            // The status of the failed attempt already says so.
-            Outcome::BackOff => view.clock.wake_at(retry::not_before(&cached.object)),
+            Outcome::BackOff => {
+                view.clock.wake_at(retry::not_before(&cached.object));
+                writes.chore(|| status::back_off(view, &cached.object));
+            }
             Outcome::Reject(error) => {
                 let why = error.to_string();
                 writes.extend(status::reject(
@@ -93,6 +103,20 @@ pub fn place(
         }
     }
     placer.last_in_turn.map(str::to_owned)
+}
+
+/// The strikes against a model. The operator decides again when they change.
+fn standing<'a>(
+    view: View<'a>,
+    namespace: &str,
+    model: &ModelKey,
+    footprint_bytes: impl FnOnce() -> Option<u64>,
+) -> Standing<'a> {
+    let cooldown = view.world.settings.oom_cooldown;
+    let standing = (view.world.strikes).of(namespace, model, footprint_bytes, cooldown);
+    let ends = standing.cooldown.map(|cooldown| cooldown.end);
+    (ends.into_iter().chain(standing.changes_at)).for_each(|time| view.clock.wake_at(time));
+    standing
 }
 
 /// The job in the planner's terms, or else the reason and the message with which it fails.
@@ -110,6 +134,9 @@ fn describe<'a>(
     let described = planner::Job {
         namespace: id(job).0,
         model,
+        sizing: cached.facts.sizing,
+        footprint: job.footprint(),
+        struck: Vec::new(),
         size: facts::size(&job.spec.input.prompts, job.spec.parameters.as_ref()).max(1),
         created: since_epoch(created(job)),
         not_before: since_epoch(retry::not_before(job)),
@@ -148,7 +175,14 @@ impl Placer<'_> {
             (None, []) => gpu.spec.holder.as_ref().map(|holder| &holder.pod),
         };
         let worker = worker.filter(|_| assignment.warmth.keeps_worker());
-        let given = match task::for_job(job, model, assignment, gpu, worker.map(String::as_str)) {
+        let given = match task::for_job(
+            job,
+            model,
+            cached.facts.sizing,
+            assignment,
+            gpu,
+            worker.map(String::as_str),
+        ) {
             Ok(task) => {
                 let worker = task.spec.worker.clone();
                 writes
@@ -181,7 +215,12 @@ impl Placer<'_> {
 
     /// This comes after the jobs, so that even with no idle time a queue keeps its worker.
     fn use_idle_gpus(&self, loads: Vec<planner::LoadAhead>, writes: &mut Writes) {
-        let loads: HashMap<_, _> = loads.into_iter().map(|load| (load.gpu, load)).collect();
+        let has_no_strike = |load: &planner::LoadAhead| {
+            let standing = standing(self.view, load.namespace, &load.model.key(), || None);
+            standing.struck.is_empty()
+        };
+        let loads = loads.into_iter().filter(has_no_strike);
+        let loads: HashMap<_, _> = loads.map(|load| (load.gpu, load)).collect();
         for (index, gpu) in self.gpus.iter().enumerate() {
             let name = id(*gpu).1;
             if self.workers.contains_key(&index)

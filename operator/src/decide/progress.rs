@@ -1,18 +1,19 @@
 //! How a task is doing, judged from its report, its GPU and its worker's pod.
 
-use jiff::SignedDuration;
-use warmset_core::{Failure, Reason, Report};
+use jiff::{SignedDuration, Timestamp};
+use warmset_core::{Disposition, Failure, Reason, Report};
 use warmset_crds::{Gpu, GpuState, InferenceJob, InferenceTask, condition};
 
-use super::{Claims, View, fleet, status};
+use super::{Claims, View, fleet, health, status};
 use crate::cache::Cached;
 use crate::meta::created;
 use crate::table::id;
 use crate::worker::{self, State};
 use crate::write::{Kind, Target};
 
-/// The longest that a worker may take to start and to say a first word of its task.
-pub const START_DEADLINE: SignedDuration = SignedDuration::from_mins(10);
+/// A `Gpu` shows its trouble just before the task that met it does. This long is allowed for that
+/// task's report, so that its job hears the cause and pays the retry.
+const REPORT_GRACE: SignedDuration = SignedDuration::from_secs(5);
 /// A worker's socket closes before kubelet says why. This long is allowed for the cause to arrive.
 const CAUSE_GRACE: SignedDuration = SignedDuration::from_secs(10);
 
@@ -45,10 +46,13 @@ pub fn judge(view: View, cached: &Cached<InferenceTask>) -> Progress {
         },
         Some(verdict) => Progress::Ended(verdict),
         None => match observe(view, task) {
-            Ok(Progress::Starting(why) | Progress::Stuck(why))
-                if view.clock.has_reached(created(task) + START_DEADLINE) =>
-            {
-                too_late(&why)
+            Ok(Progress::Starting(why)) if is_past_deadline(view, created(task)) => {
+                let hint = "kubelet's Events for that pod say what held it up, \
+                            such as a volume that cannot be mounted or a slow image pull";
+                too_late(view, &format!("{why}; {hint}"))
+            }
+            Ok(Progress::Stuck(why)) if is_past_deadline(view, created(task)) => {
+                too_late(view, &why)
             }
             observed => observed.unwrap_or_else(|failure| Progress::Ended(Err(failure))),
         },
@@ -70,9 +74,11 @@ pub fn in_line(
     };
     match progress {
         Progress::Assigned(_) if !claims.is_first(task) => Progress::Queued,
-        Progress::Assigned(why) if has_missed_its_turn(view, cached) => too_late(&why),
-        // What the task ahead did to the worker must not cost this job a retry.
-        Progress::Ended(Err(failure)) if failure.reason == Reason::WorkerLost && was_queued() => {
+        Progress::Assigned(why) if has_missed_its_turn(view, cached) => too_late(view, &why),
+        // What befell the task ahead must not cost this job a retry.
+        Progress::Ended(Err(failure))
+            if failure.reason.disposition() == Disposition::Retried && was_queued() =>
+        {
             Progress::Ended(Err(Failure::new(Reason::WorkerNotStarted, failure.message)))
         }
         progress => progress,
@@ -83,19 +89,25 @@ pub fn in_line(
 pub fn is_loading(view: View, cached: &Cached<InferenceTask>) -> bool {
     let task = &*cached.object;
     let pod = view.world.pods.get((id(task).0, &task.spec.worker));
+    let gpu = view.world.gpus.get(("", task.gpu()));
     !task.is_finished()
-        && usable_gpu(view, task).is_ok_and(|gpu| task.is_for(gpu))
-        && pod.is_some_and(|pod| fleet::is_worth_keeping(view, pod))
+        && (gpu.zip(pod))
+            .is_some_and(|(gpu, pod)| task.is_for(gpu) && health::is_worth_keeping(view, gpu, pod))
         && (task.status.is_some() || !has_missed_its_turn(view, cached))
 }
 
 fn has_missed_its_turn(view: View, cached: &Cached<InferenceTask>) -> bool {
     let freed = view.world.history.last_ends(cached.object.gpu()).task;
-    (view.clock).has_reached(cached.first_seen.max(freed) + START_DEADLINE)
+    is_past_deadline(view, cached.first_seen.max(freed))
 }
 
-fn too_late(why: &str) -> Progress {
-    let message = format!("no worker began the job within {START_DEADLINE:#}: {why}");
+fn is_past_deadline(view: View, start: Timestamp) -> bool {
+    (view.clock).has_reached(start + view.world.settings.worker_start)
+}
+
+fn too_late(view: View, why: &str) -> Progress {
+    let deadline = health::words(view.world.settings.worker_start);
+    let message = format!("no worker began the job within {deadline}: {why}");
     Progress::Ended(Err(Failure::new(Reason::WorkerNotStarted, message)))
 }
 
@@ -105,7 +117,21 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
     let begun = task.status.is_some();
     let name = &task.spec.worker;
     let pod_id = (id(task).0, name.as_str());
-    let gpu = usable_gpu(view, task)?;
+    let gone = || Failure::new(Reason::WorkerLost, format!("GPU {} is gone", task.gpu()));
+    let cached = world.gpus.cached(("", task.gpu())).ok_or_else(gone)?;
+    let gpu = &*cached.object;
+    if let Some(failure) = trouble(gpu, task) {
+        let since =
+            (cached.facts.troubled_since).filter(|_| health::state(gpu) != GpuState::Unhealthy);
+        return match since {
+            Some(since) if !view.clock.has_reached(since + REPORT_GRACE) => Ok(if begun {
+                Progress::Working
+            } else {
+                awaiting_report(name)
+            }),
+            _ => Err(failure),
+        };
+    }
 
     let state = world.pods.get(pod_id).map(|pod| worker::state(pod));
     let end = match &state {
@@ -120,10 +146,13 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
         }
         return Err(failure);
     }
+    if let Some(failure) = health::lost_node(view, gpu) {
+        return Err(failure);
+    }
     if begun {
         // The operator saw the lease and the pod before it bound the pod, so this is no lag.
         return if state.is_some() && task.is_for(gpu) {
-            Ok(working(view, gpu))
+            Ok(health::silence(view, gpu)?.map_or(Progress::Working, Progress::OutOfContact))
         } else {
             let message = format!("worker pod {name} is gone");
             Err(Failure::new(Reason::WorkerLost, message))
@@ -145,10 +174,7 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
             let why = format!("worker pod {name} cannot start ({reason}): {message}");
             return Ok(Progress::Stuck(why));
         }
-        Some(State::Running) => {
-            let why = format!("waiting for the first report from worker pod {name}");
-            return Ok(Progress::Assigned(why));
-        }
+        Some(State::Running) => return Ok(awaiting_report(name)),
         Some(State::Starting | State::Ended(_)) => {}
     }
     // One message for lease, pod and binding, so that they cost the job one write.
@@ -157,37 +183,25 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
     )))
 }
 
-/// Work goes on without the API server or the plugin, so their silence is no reason to end it.
-fn working(view: View, gpu: &Gpu) -> Progress {
-    let node = &gpu.spec.node;
-    Progress::OutOfContact(
-        match fleet::node_of(view, gpu).filter(|node| fleet::is_ready(node)) {
-            None => {
-                format!("node {node} is not ready: the job moves when its worker's pod is evicted")
-            }
-            Some(ready) if fleet::is_offered(gpu, ready) => return Progress::Working,
-            Some(_) => {
-                format!(
-                    "the device plugin on {node} is not ready: the worker reports when it is back"
-                )
-            }
-        },
-    )
+fn awaiting_report(worker: &str) -> Progress {
+    Progress::Assigned(format!(
+        "waiting for the first report from worker pod {worker}"
+    ))
 }
 
-fn usable_gpu<'a>(view: View<'a>, task: &InferenceTask) -> Result<&'a Gpu, Failure> {
-    let name = task.gpu();
-    let gpu = (view.world.gpus.get(("", name)))
-        .ok_or_else(|| Failure::new(Reason::WorkerLost, format!("GPU {name} is gone")))?;
-    match &gpu.status {
-        Some(status) if status.state == GpuState::Unhealthy => {
-            let why = status
-                .message
-                .as_deref()
-                .unwrap_or("its plugin gave no cause");
-            let message = format!("GPU {name} is unhealthy: {why}");
-            Err(Failure::new(Reason::DeviceError, message))
-        }
-        _ => Ok(gpu),
-    }
+/// Why the device plugin will not have the task run.
+fn trouble(gpu: &Gpu, task: &InferenceTask) -> Option<Failure> {
+    let worker = &task.spec.worker;
+    health::sickness(gpu).or_else(|| {
+        health::is_broken(gpu, (id(task).0, worker)).then(|| {
+            let reason = match task.status {
+                Some(_) => Reason::WorkerLost,
+                None => Reason::WorkerNotStarted,
+            };
+            Failure::new(
+                reason,
+                format!("worker pod {worker} has hung or lost its CUDA context"),
+            )
+        })
+    })
 }

@@ -1,13 +1,12 @@
-//! How often, and how soon, a job is tried again.
+//! Whether, and how soon, work is tried again.
 
 use jiff::{SignedDuration, Timestamp};
 use warmset_core::{Disposition, Reason};
-use warmset_crds::{Attempt, InferenceJob};
+use warmset_crds::InferenceJob;
 
-const RETRY_LIMIT: usize = 3;
-/// An eviction or a pod that never started is no retry, but a job cannot go on for ever.
-const MAX_ATTEMPTS: usize = Attempt::MAX_LISTED;
-const MAX_BACK_OFF_SECONDS: i64 = 60;
+const MAX_BACK_OFF: SignedDuration = SignedDuration::from_mins(1);
+/// A refusal that the planner could not foresee may recur for good, and each may replace a worker.
+const MAX_BACK_OFF_AFTER_REFUSAL: SignedDuration = SignedDuration::from_mins(10);
 
 pub fn has_open_attempt(job: &InferenceJob) -> bool {
     (job.attempts().last()).is_some_and(|attempt| attempt.ended_at.is_none())
@@ -19,24 +18,31 @@ pub fn current_attempt(job: &InferenceJob) -> u32 {
     last.saturating_add(u32::from(!has_open_attempt(job)))
 }
 
-/// Whether another attempt follows `attempts`, the last of which failed for `reason`.
-pub fn is_allowed(attempts: &[Attempt], reason: &Reason) -> bool {
-    let free = [Reason::WorkerEvicted, Reason::WorkerNotStarted];
-    let is_free = |a: &Attempt| free.iter().any(|r| a.reason.as_deref() == Some(r.as_str()));
-    reason.disposition() == Disposition::Retried
-        && attempts.len() < MAX_ATTEMPTS
-        && attempts.iter().filter(|attempt| !is_free(attempt)).count() <= RETRY_LIMIT
+/// How many retries are spent once work that had spent `spent` of `limit` is tried again after
+/// failing for `reason`. `None` if it is not tried again.
+pub fn spend(spent: u32, limit: u32, reason: &Reason) -> Option<u32> {
+    match reason.disposition() {
+        Disposition::UserFault | Disposition::Final => None,
+        Disposition::Retried => (spent < limit).then(|| spent + 1),
+        Disposition::Free => Some(spent),
+    }
 }
 
-/// The wait after `attempts` have failed.
-pub fn back_off(attempts: &[Attempt]) -> SignedDuration {
-    let seconds = 1_i64 << attempts.len().min(MAX_ATTEMPTS);
-    SignedDuration::from_secs(seconds.min(MAX_BACK_OFF_SECONDS))
+/// The wait after so many failures in a row, the last for `reason`.
+pub fn back_off(failures: u32, reason: &str) -> SignedDuration {
+    let longest = if reason == Reason::InsufficientGpuMemory.as_str() {
+        MAX_BACK_OFF_AFTER_REFUSAL
+    } else {
+        MAX_BACK_OFF
+    };
+    SignedDuration::from_secs(1 << failures.min(16)).min(longest)
 }
 
 /// Worked out from the status, so that a restart forgets no back-off.
 pub fn not_before(job: &InferenceJob) -> Timestamp {
-    let ended = job.attempts().last().and_then(|a| a.ended_at.as_ref());
-    let due = ended.and_then(|ended| ended.0.checked_add(back_off(job.attempts())).ok());
+    let due = job.attempts().last().and_then(|last| {
+        let wait = back_off(last.number, last.reason.as_ref()?);
+        last.ended_at.as_ref()?.0.checked_add(wait).ok()
+    });
     due.unwrap_or(Timestamp::UNIX_EPOCH)
 }

@@ -1,4 +1,4 @@
-//! A job's next status, and the Event that goes with it.
+//! A job's next status, and the Events that go with it.
 //!
 //! Each function gives `None` if the status is already so. Usage is added only in the write that
 //! ends its attempt, and an attempt that has ended is never folded again, so nothing counts twice.
@@ -8,17 +8,19 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use warmset_core::limits::MAX_RESULT_BYTES;
-use warmset_core::{Disposition, Failure, Report, Requests, Stage, message};
-use warmset_crds::condition::{COMPLETE, FAILED, PLACED};
-use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
-use warmset_placement::Wait;
+use warmset_core::{Disposition, Failure, Reason, Report, Requests, Stage};
+use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY, PLACED};
+use warmset_crds::{Attempt, InferenceJob, InferenceTask, Phase};
+use warmset_placement::{Obstacle, Wait};
 
+use super::draft::{Draft, round_to_milliseconds};
 use super::progress::Progress;
-use super::retry;
+use super::{View, health, retry};
 use crate::clock::Clock;
 use crate::facts::CachedJob;
 use crate::meta::created;
-use crate::write::{Event, Write};
+use crate::strikes::Cooldown;
+use crate::write::Write;
 
 pub const INVALID_REQUEST: &str = "InvalidRequest";
 pub const QUEUED: &str = "Queued";
@@ -33,23 +35,14 @@ const RECOUNT_INTERVAL_PER_JOB: SignedDuration = SignedDuration::from_millis(50)
 
 /// The job stays pending, as one of `queued`.
 pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Option<Write> {
-    let job = &cached.object;
     let reason = match wait {
+        Wait::RuledOut(tally) if tally.fits_nowhere() => Reason::InsufficientGpuMemory.as_str(),
         Wait::RuledOut(_) => "NoGpuAvailable",
         Wait::Sooner { .. } | Wait::Behind { .. } => "AwaitingBetterGpu",
         Wait::UnknownGpu { .. } => "UnknownGpu",
     };
     // Every queued job comes here on every decision, so leave before making any text.
-    let shown = (job.condition(COMPLETE)).filter(|shown| {
-        shown.reason == reason && shown.observed_generation == job.metadata.generation
-    });
-    let due = if shown.is_some() {
-        let spread = RECOUNT_INTERVAL_PER_JOB * i32::try_from(queued).unwrap_or(i32::MAX);
-        cached.last_changed + RECOUNT_INTERVAL.max(spread)
-    } else {
-        cached.last_changed + QUIET_START
-    };
-    if !clock.has_reached(due) {
+    if !is_due(cached, reason, queued, clock) {
         return None;
     }
     let message = match wait {
@@ -60,15 +53,74 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
         }
         _ => wait.to_string(),
     };
-    if shown.is_some_and(|shown| shown.message == message) {
+    if shown(&cached.object, reason).is_some_and(|shown| shown.message == message) {
         return None;
     }
-    let mut draft = Draft::new(job, clock.now);
+    let mut draft = Draft::new(&cached.object, clock.now);
     draft.unplace(reason, &message);
     // Queueing is no news.
     if !wait.clears_by_itself() {
         draft.warn_once();
+        if let (Wait::RuledOut(tally), None) = (wait, draft.raised(DEGRADED)) {
+            if tally.count(Obstacle::Degraded) > 0 {
+                draft.raise(DEGRADED, Reason::GpuDegraded.as_str(), &message);
+            } else if tally.count(Obstacle::Unhealthy) > 0 {
+                draft.raise(DEGRADED, Reason::GpuUnhealthy.as_str(), &message);
+            }
+        }
     }
+    draft.finish()
+}
+
+/// The job stays pending until its model has cooled down, as one of `queued`.
+pub fn cool_down(
+    cached: &CachedJob,
+    cooldown: Cooldown,
+    queued: usize,
+    clock: &Clock,
+) -> Option<Write> {
+    const REASON: &str = "ModelCoolingDown";
+    if !is_due(cached, REASON, queued, clock) {
+        return None;
+    }
+    let Cooldown {
+        gpus: [first, second],
+        end,
+    } = cooldown;
+    let seconds = clock.now.duration_until(end).as_secs_f64().ceil();
+    let message = format!(
+        "the model ran out of memory on {first} and {second}, so it is not placed for another \
+         {seconds} s, until {end:.0}: use a smaller variant of it, or a lower model.contextLength"
+    );
+    let mut draft = Draft::new(&cached.object, clock.now);
+    draft.unplace(REASON, &message);
+    draft.raise(OUT_OF_MEMORY, REASON, &message);
+    draft.finish()
+}
+
+fn shown<'a>(job: &'a InferenceJob, reason: &str) -> Option<&'a Condition> {
+    (job.condition(COMPLETE)).filter(|shown| {
+        shown.reason == reason && shown.observed_generation == job.metadata.generation
+    })
+}
+
+/// Whether it is time to say, or to say afresh, that the job waits for `reason`.
+fn is_due(cached: &CachedJob, reason: &str, queued: usize, clock: &Clock) -> bool {
+    let interval = if shown(&cached.object, reason).is_some() {
+        let spread = RECOUNT_INTERVAL_PER_JOB * i32::try_from(queued).unwrap_or(i32::MAX);
+        RECOUNT_INTERVAL.max(spread)
+    } else {
+        QUIET_START
+    };
+    clock.has_reached(cached.last_changed + interval)
+}
+
+/// The job backs off. Its last GPU may have turned out to be sick since the attempt was folded.
+pub fn back_off(view: View, job: &Arc<InferenceJob>) -> Option<Write> {
+    let gpu = job.attempts().last()?.gpus.first()?;
+    let sickness = health::sickness(view.world.gpus.get(("", gpu))?)?;
+    let mut draft = Draft::new(job, view.clock.now);
+    draft.note_failure(&sickness);
     draft.finish()
 }
 
@@ -96,27 +148,33 @@ pub fn reject(
 /// The attempt under way has lost its task.
 pub fn abandon(job: &Arc<InferenceJob>, failure: Failure, now: Timestamp) -> Option<Write> {
     let mut draft = Draft::new(job, now);
-    draft.end_attempt(Report::default(), Err(failure));
+    end_attempt(
+        &mut draft,
+        job.retry_limit(),
+        Report::default(),
+        Err(failure),
+    );
     draft.finish()
 }
 
 /// Brings the job up to date with the task of its current attempt.
 pub fn fold(
+    view: View,
     job: &Arc<InferenceJob>,
     task: &InferenceTask,
     progress: Progress,
-    now: Timestamp,
 ) -> Option<Write> {
     // A worker runs a tenant's model, so its report is not trusted to be small.
     let report = task.status.clone().unwrap_or_default().bounded();
     let gpus = task.spec.gpus.join(", ");
-    let mut draft = Draft::new(job, now);
-    draft.record_attempt(task, &report);
+    let mut draft = Draft::new(job, view.clock.now);
+    record_attempt(&mut draft, task, &report);
     let placed = format!("placed on {gpus}: {}", task.spec.why);
     draft.set_condition(PLACED, true, PLACED, &placed);
     if !retry::has_open_attempt(job) {
         draft.announce(false, PLACED, &placed);
     }
+    draft.note_report(&report, &gpus);
 
     match progress {
         Progress::Starting(why) => draft.set_state(Phase::Pending, "StartingWorker", &why),
@@ -144,171 +202,98 @@ pub fn fold(
                 &format!("generating on {gpus}"),
             );
         }
-        Progress::Ended(verdict) => draft.end_attempt(report, verdict.map_err(Failure::bounded)),
+        Progress::Ended(verdict) => {
+            let gpu = view.world.gpus.get(("", task.gpu()));
+            if let Some(sickness) = gpu
+                .filter(|_| verdict.is_err())
+                .and_then(|gpu| health::sickness(gpu))
+            {
+                draft.note_failure(&sickness);
+            }
+            let verdict = verdict.map_err(Failure::bounded);
+            end_attempt(&mut draft, job.retry_limit(), report, verdict);
+        }
     }
     draft.finish()
 }
 
-struct Draft<'a> {
-    job: &'a Arc<InferenceJob>,
-    status: InferenceJobStatus,
-    event: Option<Event>,
-    now: Time,
+fn record_attempt(draft: &mut Draft, task: &InferenceTask, report: &Report) {
+    let status = &mut draft.status;
+    status.attempts.retain(|attempt| attempt.ended_at.is_some());
+    status.attempts.push(Attempt {
+        number: task.spec.attempt,
+        gpus: task.spec.gpus.clone(),
+        worker: task.spec.worker.clone(),
+        why: task.spec.why.clone(),
+        start: report.start,
+        load_seconds: report.load_seconds.map(round_to_milliseconds),
+        placed_at: Time(created(task)),
+        ended_at: None,
+        reason: None,
+        message: None,
+    });
+    let unlisted = status.attempts.len().saturating_sub(Attempt::MAX_LISTED);
+    status.attempts.drain(..unlisted);
+    status.requests.completed = report.requests.completed;
+    status.requests.failed = report.requests.failed;
 }
 
-impl<'a> Draft<'a> {
-    fn new(job: &'a Arc<InferenceJob>, now: Timestamp) -> Self {
-        let mut status = job.status.clone().unwrap_or_default();
-        status.requests.total = job.spec.input.prompts.len() as u64;
-        Self {
-            job,
-            status,
-            event: None,
-            now: Time(now),
+fn end_attempt(draft: &mut Draft, retry_limit: u32, report: Report, verdict: Result<(), Failure>) {
+    draft.add_usage(report.usage);
+    let mut number = 0;
+    if let Some(attempt) = draft.status.attempts.last_mut() {
+        let failure = verdict.as_ref().err();
+        attempt.ended_at = Some(draft.now.clone());
+        attempt.reason = Some(failure.map_or(SUCCEEDED, |f| f.reason.as_str()).to_owned());
+        attempt.message = failure.map(|failure| failure.message.clone());
+        number = attempt.number;
+    }
+    let Err(failure) = verdict else {
+        draft.status.results = report.results;
+        return succeed(draft);
+    };
+
+    draft.note_failure(&failure);
+    let Failure {
+        reason,
+        mut message,
+    } = failure;
+    let spent = draft.status.retries.unwrap_or(0);
+    if let Some(spent) = retry::spend(spent, retry_limit, &reason) {
+        let wait = retry::back_off(number, reason.as_str());
+        let message = format!("attempt {number} failed; retrying in {wait:#}: {message}");
+        draft.unplace(reason.as_str(), &message);
+        draft.announce(true, reason.as_str(), &message);
+        draft.status.retries = (spent > 0).then_some(spent);
+        (
+            draft.status.requests.completed,
+            draft.status.requests.failed,
+        ) = (0, 0);
+    } else {
+        if reason.disposition() == Disposition::Retried {
+            message = format!(
+                "gave up at attempt {number}, since retryLimit is {retry_limit}: {message}"
+            );
         }
-    }
-
-    fn finish(self) -> Option<Write> {
-        (self.job.status.as_ref() != Some(&self.status)).then(|| Write::SetStatus {
-            job: self.job.clone(),
-            status: Box::new(self.status),
-            event: self.event,
-        })
-    }
-
-    fn record_attempt(&mut self, task: &InferenceTask, report: &Report) {
-        let status = &mut self.status;
-        status.attempts.retain(|attempt| attempt.ended_at.is_some());
-        status.attempts.push(Attempt {
-            number: task.spec.attempt,
-            gpus: task.spec.gpus.clone(),
-            worker: task.spec.worker.clone(),
-            why: task.spec.why.clone(),
-            start: report.start,
-            load_seconds: report.load_seconds.map(round_to_milliseconds),
-            placed_at: Time(created(task)),
-            ended_at: None,
-            reason: None,
-            message: None,
-        });
-        status.model = report.model.clone().or(status.model.take());
-        status.requests.completed = report.requests.completed;
-        status.requests.failed = report.requests.failed;
-    }
-
-    fn end_attempt(&mut self, report: Report, verdict: Result<(), Failure>) {
-        let (usage, used) = (&mut self.status.usage, report.usage);
-        usage.prompt_tokens = usage.prompt_tokens.saturating_add(used.prompt_tokens);
-        usage.completion_tokens = (usage.completion_tokens).saturating_add(used.completion_tokens);
-        usage.gpu_seconds = round_to_milliseconds(usage.gpu_seconds + used.gpu_seconds);
-        if let Some(attempt) = self.status.attempts.last_mut() {
-            let failure = verdict.as_ref().err();
-            attempt.ended_at = Some(self.now.clone());
-            attempt.reason = Some(failure.map_or(SUCCEEDED, |f| f.reason.as_str()).to_owned());
-            attempt.message = failure.map(|failure| failure.message.clone());
-        }
-
-        let attempts = self.status.attempts.len();
-        match verdict {
-            Ok(()) => {
-                self.status.results = report.results;
-                self.succeed();
-            }
-            Err(Failure { reason, message })
-                if retry::is_allowed(&self.status.attempts, &reason) =>
-            {
-                let wait = retry::back_off(&self.status.attempts);
-                let message = format!("attempt {attempts} failed; retrying in {wait:#}: {message}");
-                self.unplace(reason.as_str(), &message);
-                self.announce(true, reason.as_str(), &message);
-                (self.status.requests.completed, self.status.requests.failed) = (0, 0);
-            }
-            Err(Failure {
-                reason,
-                mut message,
-            }) => {
-                if reason.disposition() == Disposition::Retried {
-                    message = format!("gave up after {attempts} attempts: {message}");
-                }
-                self.status.results = report.results;
-                self.fail(reason.as_str(), &message);
-            }
-        }
-    }
-
-    fn succeed(&mut self) {
-        let Requests {
-            total, completed, ..
-        } = self.status.requests;
-        let answered = format!("answered {completed} of {total} prompts");
-        let message = match self.status.results.iter().filter(|r| r.truncated).count() {
-            0 => answered,
-            cut => format!(
-                "{answered}, but cut {cut} answers to keep within {} KiB: \
-                 split the prompts over several jobs",
-                MAX_RESULT_BYTES / 1024
-            ),
-        };
-        self.set_state(Phase::Succeeded, SUCCEEDED, &message);
-        self.announce(false, SUCCEEDED, &message);
-    }
-
-    fn fail(&mut self, reason: &str, message: &str) {
-        self.set_state(Phase::Failed, reason, message);
-        self.set_condition(FAILED, true, reason, message);
-        self.announce(true, reason, message);
-    }
-
-    fn unplace(&mut self, reason: &str, message: &str) {
-        self.set_condition(PLACED, false, reason, message);
-        self.set_state(Phase::Pending, reason, message);
-    }
-
-    fn set_state(&mut self, phase: Phase, reason: &str, message: &str) {
-        self.status.phase = phase;
-        self.set_condition(COMPLETE, phase == Phase::Succeeded, reason, message);
-    }
-
-    fn set_condition(&mut self, type_: &str, holds: bool, reason: &str, text: &str) {
-        let mut new = Condition {
-            type_: type_.to_owned(),
-            status: if holds { "True" } else { "False" }.to_owned(),
-            reason: reason.to_owned(),
-            message: message(text),
-            last_transition_time: self.now.clone(),
-            observed_generation: self.job.metadata.generation,
-        };
-        match self.status.conditions.iter_mut().find(|c| c.type_ == type_) {
-            Some(old) => {
-                if old.status == new.status {
-                    new.last_transition_time = old.last_transition_time.clone();
-                }
-                *old = new;
-            }
-            None => self.status.conditions.push(new),
-        }
-    }
-
-    /// A write has one Event, so the last announcement wins.
-    fn announce(&mut self, warning: bool, reason: &str, note: &str) {
-        self.event = Some(Event::new(warning, reason, note));
-    }
-
-    /// Warns of the state just set, unless the job was in it already.
-    fn warn_once(&mut self) {
-        let before = self.job.condition(COMPLETE).map(|c| &c.reason);
-        let mut conditions = self.status.conditions.iter();
-        let entered = conditions.find(|c| c.type_ == COMPLETE && Some(&c.reason) != before);
-        if let Some(Condition {
-            reason, message, ..
-        }) = entered.cloned()
-        {
-            self.announce(true, &reason, &message);
-        }
+        draft.status.results = report.results;
+        draft.fail(reason.as_str(), &message);
     }
 }
 
-/// Few digits read well, and survive JSON exactly, so that an unchanged status compares equal.
-fn round_to_milliseconds(seconds: f64) -> f64 {
-    (seconds * 1000.0).round() / 1000.0
+fn succeed(draft: &mut Draft) {
+    let Requests {
+        total, completed, ..
+    } = draft.status.requests;
+    let answered = format!("answered {completed} of {total} prompts");
+    let message = match draft.status.results.iter().filter(|r| r.truncated).count() {
+        0 => answered,
+        cut => format!(
+            "{answered}, but cut {cut} answers to keep within {} KiB: \
+             split the prompts over several jobs",
+            MAX_RESULT_BYTES / 1024
+        ),
+    };
+    draft.note_success();
+    draft.set_state(Phase::Succeeded, SUCCEEDED, &message);
+    draft.announce(false, SUCCEEDED, &message);
 }

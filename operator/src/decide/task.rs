@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use warmset_core::limits::MAX_WORK_BYTES;
-use warmset_core::{ModelUri, Work};
+use warmset_core::{ModelUri, Sizing, Work};
 use warmset_crds::{Gpu, InferenceJob, InferenceTask, InferenceTaskSpec};
 use warmset_placement::{Assignment, LoadAhead};
 
@@ -17,13 +17,14 @@ const MAX_PREFIX_CHARS: usize = 200;
 pub fn for_job(
     job: &InferenceJob,
     model: &ModelUri,
+    sizing: Sizing,
     assignment: &Assignment,
     gpu: &Gpu,
     worker: Option<&str>,
 ) -> Result<InferenceTask, String> {
     let work = Work {
         model: model.clone(),
-        sizing: warmset_core::Sizing::default(),
+        sizing,
         prompts: job.spec.input.prompts.clone(),
         batch: None,
         parameters: job.spec.parameters.clone().unwrap_or_default(),

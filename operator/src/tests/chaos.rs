@@ -209,6 +209,6 @@ impl Chaos {
         cluster.now += SignedDuration::from_secs(600);
         cluster.settle();
         cluster.assert_empty();
-        assert_eq!(cluster.alarm, jiff::Timestamp::MAX, "seed {seed}");
+        assert_eq!(cluster.operator.alarm, jiff::Timestamp::MAX, "seed {seed}");
     }
 }

@@ -6,7 +6,10 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, from_value};
-use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceTask, Phase, condition};
+use warmset_crds::{
+    Attempt, Gpu, GpuStatus, HOLDER_UID_ANNOTATION, InferenceJob, InferenceJobStatus,
+    InferenceTask, Phase, condition,
+};
 
 use super::node::Behaviour;
 use super::objects;
@@ -21,6 +24,16 @@ use crate::{WorkerTemplate, worker};
 
 pub const KINDS: usize = 7;
 
+/// All that a restart loses.
+#[derive(Default)]
+pub struct Operator {
+    pub world: World,
+    /// When it next decides, if nothing happens first.
+    pub alarm: Timestamp,
+    /// How many changes of each kind it has been shown.
+    watches: [usize; KINDS],
+}
+
 pub struct Cluster {
     pub jobs: Store<InferenceJob>,
     pub tasks: Store<InferenceTask>,
@@ -31,9 +44,7 @@ pub struct Cluster {
     pub settings: Store<ConfigMap>,
     pub now: Timestamp,
     pub template: WorkerTemplate,
-    pub world: World,
-    /// When the operator next decides, if nothing happens first.
-    pub alarm: Timestamp,
+    pub operator: Operator,
     pub behaviour: Behaviour,
     /// The writes that the API server refuses.
     pub refuses: fn(&Write) -> bool,
@@ -53,10 +64,9 @@ impl Cluster {
             nodes: Store::default(),
             neighbours: Store::default(),
             settings: Store::default(),
-            alarm: Timestamp::MIN,
             now: "2030-01-01T00:00:00Z".parse().unwrap(),
             template: objects::template("worker:1"),
-            world: World::default(),
+            operator: Operator::default(),
             behaviour: Behaviour::default(),
             refuses: |_| false,
             log: Vec::new(),
@@ -91,45 +101,50 @@ impl Cluster {
     }
 
     pub fn restart_operator(&mut self) {
-        self.world = World::default();
+        self.operator = Operator::default();
         (0..KINDS).for_each(|kind| self.relist(kind));
     }
 
     pub fn relist(&mut self, kind: usize) {
+        let watch = &mut self.operator.watches[kind];
         let change = match kind {
-            0 => Change::Job(self.jobs.relist()),
-            1 => Change::Task(self.tasks.relist()),
-            2 => Change::Gpu(self.gpus.relist()),
-            3 => Change::Pod(self.pods.relist()),
-            4 => Change::Node(self.nodes.relist()),
-            5 => Change::Neighbour(self.neighbours.relist()),
-            _ => Change::Settings(self.settings.relist()),
+            0 => Change::Job(self.jobs.relist(watch)),
+            1 => Change::Task(self.tasks.relist(watch)),
+            2 => Change::Gpu(self.gpus.relist(watch)),
+            3 => Change::Pod(self.pods.relist(watch)),
+            4 => Change::Node(self.nodes.relist(watch)),
+            5 => Change::Neighbour(self.neighbours.relist(watch)),
+            _ => Change::Settings(self.settings.relist(watch)),
         };
         self.show(change);
     }
 
     fn show(&mut self, change: Change) {
-        self.world.apply(change, self.now);
-        let complaints = self.world.complaints.drain(..);
+        self.operator.world.apply(change, self.now);
+        let complaints = self.operator.world.complaints.drain(..);
         self.events.extend(complaints.map(|(_, event)| event));
-        self.alarm = self.now;
+        self.operator.alarm = self.now;
     }
 
     pub fn answer(&mut self, write: &Write, outcome: Outcome) {
-        self.world.ledger.finish(&write.target(), outcome, self.now);
-        self.alarm = self.now;
+        self.operator
+            .world
+            .ledger
+            .finish(&write.target(), outcome, self.now);
+        self.operator.alarm = self.now;
     }
 
     /// Shows the operator the next change of one kind, and says whether there was one.
     pub fn deliver(&mut self, kind: usize) -> bool {
+        let watch = &mut self.operator.watches[kind];
         let change = match kind {
-            0 => self.jobs.next_delta().map(Change::Job),
-            1 => self.tasks.next_delta().map(Change::Task),
-            2 => self.gpus.next_delta().map(Change::Gpu),
-            3 => self.pods.next_delta().map(Change::Pod),
-            4 => self.nodes.next_delta().map(Change::Node),
-            5 => self.neighbours.next_delta().map(Change::Neighbour),
-            _ => self.settings.next_delta().map(Change::Settings),
+            0 => self.jobs.next_delta(watch).map(Change::Job),
+            1 => self.tasks.next_delta(watch).map(Change::Task),
+            2 => self.gpus.next_delta(watch).map(Change::Gpu),
+            3 => self.pods.next_delta(watch).map(Change::Pod),
+            4 => self.nodes.next_delta(watch).map(Change::Node),
+            5 => self.neighbours.next_delta(watch).map(Change::Neighbour),
+            _ => self.settings.next_delta(watch).map(Change::Settings),
         };
         change.map(|change| self.show(change)).is_some()
     }
@@ -137,13 +152,13 @@ impl Cluster {
     /// The writes that the operator starts now. It sleeps as the real loop does, so a wait that
     /// sets no alarm never ends.
     pub fn decide(&mut self) -> Vec<Arc<Write>> {
-        if self.now < self.alarm {
+        if self.now < self.operator.alarm {
             return Vec::new();
         }
-        self.world.forget_old(self.now);
-        let decided = decide(&self.world, &self.template, self.now);
-        self.alarm = decided.alarm;
-        self.world.begin(decided, self.now)
+        self.operator.world.forget_old(self.now);
+        let decided = decide(&self.operator.world, &self.template, self.now);
+        self.operator.alarm = decided.alarm;
+        self.operator.world.begin(decided, self.now)
     }
 
     /// What the API server does with a write.
@@ -165,7 +180,17 @@ impl Cluster {
             Write::CreateTask(task) => self.tasks.create(InferenceTask::clone(task), self.now),
             Write::DeleteTask(task) if self.tasks.same(task).is_none() => Outcome::Stale,
             Write::DeleteTask(task) => self.tasks.remove(id(&**task)),
-            Write::SetHolder(gpu, to) => self.gpus.swap(gpu, |gpu| gpu.spec.holder.clone_from(to)),
+            Write::SetHolder(gpu, _) if self.has_holders_pod(gpu) => {
+                Outcome::Unknown("its worker is still there".to_owned())
+            }
+            Write::SetHolder(gpu, to) => self.gpus.swap(gpu, |gpu| {
+                gpu.spec.holder.clone_from(to);
+                gpu.metadata.annotations = None;
+            }),
+            Write::SealLease(gpu, uid) => self.gpus.swap(gpu, |gpu| {
+                let seal = (HOLDER_UID_ANNOTATION.to_owned(), uid.clone());
+                gpu.metadata.annotations = Some([seal].into());
+            }),
             Write::CreatePod(pod) => self.pods.create(Pod::clone(pod), self.now),
             Write::BindPod { pod, node } => match self.pods.same(pod).map(worker::state) {
                 Some(worker::State::Unbound) => self.pods.edit(id(&**pod), |pod| {
@@ -178,11 +203,16 @@ impl Cluster {
         };
         if outcome == Outcome::Written {
             self.log.push(write.to_string());
-            if let Write::SetStatus { event, .. } = write {
-                self.events.extend(event.clone());
+            if let Write::SetStatus { events, .. } = write {
+                self.events.extend(events.clone());
             }
         }
         outcome
+    }
+
+    fn has_holders_pod(&self, gpu: &Gpu) -> bool {
+        let pod = (gpu.spec.holder.as_ref()).and_then(|h| self.pods.get((&h.namespace, &h.pod)));
+        pod.is_some_and(|pod| !worker::is_as_good_as_gone(pod))
     }
 
     /// A pod that may be running stays until its kubelet has stopped it.
@@ -236,6 +266,29 @@ impl Cluster {
         let shown = job.condition(condition::COMPLETE).unwrap();
         assert_eq!((job.phase(), &*shown.reason), (phase, reason), "{shown:?}");
         assert!(shown.message.contains(message), "{shown:?}");
+    }
+
+    /// Checks whether a condition holds, and why.
+    #[track_caller]
+    pub fn assert_condition(&self, job: Id, type_: &str, holds: bool, reason: &str) {
+        let shown = self.jobs.get(job).unwrap().condition(type_).unwrap();
+        assert_eq!((shown.status == "True", &*shown.reason), (holds, reason));
+    }
+
+    /// The GPU of each attempt, and how it ended.
+    pub fn attempts(&self, job: Id) -> Vec<String> {
+        let reason = |attempt: &Attempt| attempt.reason.clone().unwrap_or_default();
+        let attempts = self.status(job).attempts.iter();
+        (attempts.map(|attempt| format!("{} {}", attempt.gpus[0], reason(attempt)))).collect()
+    }
+
+    pub fn warnings(&self) -> Vec<&str> {
+        let warnings = self.events.iter().filter(|event| event.warning);
+        warnings.map(|event| event.reason.as_str()).collect()
+    }
+
+    pub fn edit_status(&mut self, gpu: &str, change: impl FnOnce(&mut GpuStatus)) {
+        (self.gpus).edit(("", gpu), |gpu| change(gpu.status.as_mut().unwrap()));
     }
 
     /// Checks that no task, pod or lease is left.

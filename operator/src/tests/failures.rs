@@ -15,7 +15,7 @@ const FOREIGN: Id = ("other", "job");
 const GPU: Id = ("", "a.0");
 
 /// A cluster in which [`JOB`] is generating on [`GPU`].
-fn generating(nodes: &[&str]) -> Cluster {
+pub fn generating(nodes: &[&str]) -> Cluster {
     let mut cluster = Cluster::new(nodes);
     cluster.behaviour.outcome = None;
     cluster.submit(JOB);
@@ -90,8 +90,19 @@ fn retries_back_off_across_a_restart_and_end_with_each_attempts_usage_counted_on
         "2 failed; retrying in 4s",
     );
     cluster.run_for(9);
-    cluster.assert_job(JOB, Phase::Failed, "HubUnavailable", "after 4 attempts");
+    cluster.assert_job(JOB, Phase::Failed, "HubUnavailable", "gave up at attempt 4");
     assert_eq!(cluster.status(JOB).usage.completion_tokens, 4 * 5);
+}
+
+#[test]
+fn a_job_sets_its_own_retry_limit() {
+    for limit in [0, 12] {
+        let mut cluster = failing_with(Reason::DeviceError);
+        (cluster.jobs).edit(JOB, |job| job.spec.retry_limit = Some(limit));
+        cluster.run_for(600);
+        let message = format!("at attempt {}, since retryLimit is {limit}", limit + 1);
+        cluster.assert_job(JOB, Phase::Failed, "DeviceError", &message);
+    }
 }
 
 #[test]
@@ -145,16 +156,20 @@ fn an_oom_kill_is_named_even_if_the_plugin_reports_the_lost_worker_first() {
 }
 
 #[test]
-fn rejected_pods_cost_no_retry_but_do_not_go_on_for_ever() {
+fn rejected_pods_cost_no_retry_however_many_there_are() {
     let mut cluster = Cluster::new(&["a"]);
     let rejected = json!({"phase": "Failed", "reason": "OutOfmemory", "message": "node is full"});
     cluster.behaviour.pod_status = serde_json::from_value(rejected).unwrap();
     cluster.submit(JOB);
     cluster.run_for(60);
     cluster.assert_job(JOB, Phase::Pending, "WorkerNotStarted", "node is full");
-    cluster.run_for(300);
-    cluster.assert_job(JOB, Phase::Failed, "WorkerNotStarted", "after 10 attempts");
-    cluster.assert_empty();
+    cluster.run_for(600);
+    cluster.behaviour = Behaviour::default();
+    cluster.run_for(60);
+    cluster.assert_job(JOB, Phase::Succeeded, "Succeeded", "");
+    let status = cluster.status(JOB);
+    let listed: Vec<_> = status.attempts.iter().map(|a| a.number).collect();
+    assert_eq!((listed, status.retries), ((7..=16).collect(), None));
 }
 
 #[test]
@@ -166,6 +181,25 @@ fn a_pod_that_cannot_pull_its_image_says_so_until_its_deadline() {
     cluster.run_for(599);
     cluster.assert_job(JOB, Phase::Pending, "WorkerStuck", "no such image");
     assert_retried(&mut cluster, "WorkerNotStarted", "within 10m");
+}
+
+#[test]
+fn a_pod_that_lacks_a_secret_or_a_volume_gives_up_its_gpu_at_the_set_deadline() {
+    let waiting = |reason| {
+        let state = json!({"waiting": {"reason": reason, "message": "secret \"s3\" not found"}});
+        objects::pod_status("Pending", &state)
+    };
+    for (status, words) in [
+        (waiting("CreateContainerConfigError"), "secret \"s3\""),
+        (waiting("ContainerCreating"), "a volume that cannot be"),
+    ] {
+        let mut cluster = Cluster::new(&["a"]);
+        cluster.set("workerStartSeconds", "30");
+        cluster.behaviour.pod_status = status;
+        cluster.submit_with(JOB, &json!({"retryLimit": 0}));
+        cluster.run_for(29);
+        assert_retried(&mut cluster, "WorkerNotStarted", words);
+    }
 }
 
 #[test]
@@ -222,7 +256,7 @@ fn a_gpu_that_turns_unhealthy_loses_its_job_and_its_worker() {
     cluster.gpus.edit(GPU, |gpu| {
         gpu.status.as_mut().unwrap().state = GpuState::Unhealthy;
     });
-    assert_retried(&mut cluster, "DeviceError", "unhealthy");
+    assert_retried(&mut cluster, "GpuUnhealthy", "unhealthy");
 }
 
 #[test]
@@ -263,7 +297,7 @@ fn a_job_on_a_silent_node_says_so_and_keeps_its_attempt() {
     cluster.nodes.edit(("", "a"), |node| {
         node.status.as_mut().unwrap().conditions = None;
     });
-    cluster.run_for(60);
+    cluster.run_for(59);
     cluster.assert_job(JOB, Phase::Running, "OutOfContact", "node a is not ready");
 
     cluster.nodes.edit(("", "a"), |node| *node = sound);

@@ -8,10 +8,9 @@ use warmset_core::Start;
 use warmset_core::limits::MAX_RESULT_BYTES;
 use warmset_crds::{InferenceJob, Phase, condition};
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Operator};
 use super::objects;
 use crate::table::Id;
-use crate::world::{Change, World};
 
 const FIRST: Id = ("team", "first");
 const SECOND: Id = ("team", "second");
@@ -31,7 +30,7 @@ fn a_cold_job_leases_then_binds_and_is_folded_before_its_task_is_deleted() {
 
     assert_eq!(
         take_steps(&mut cluster).join(", "),
-        "create task, lease a.0, create pod, bind pod, mark job, delete task"
+        "create task, lease a.0, create pod, seal a.0, bind pod, mark job, delete task"
     );
     cluster.assert_job(FIRST, Phase::Succeeded, "Succeeded", "1 of 1");
     let (status, report) = (cluster.status(FIRST), objects::answered());
@@ -57,7 +56,7 @@ fn the_second_job_reuses_the_warm_worker_in_three_writes_and_then_all_is_quiet()
     let [first, second] = [FIRST, SECOND].map(|job| &cluster.status(job).attempts[0]);
     assert_eq!(second.worker, first.worker);
     assert_eq!(second.start, Some(Start::Warm));
-    assert!(cluster.alarm > cluster.now + SignedDuration::from_mins(30));
+    assert!(cluster.operator.alarm > cluster.now + SignedDuration::from_mins(30));
 }
 
 #[test]
@@ -97,9 +96,9 @@ fn nothing_is_decided_until_every_kind_is_listed() {
     let mut cluster = Cluster::new(&["a"]);
     cluster.submit(FIRST);
     cluster.settle();
-    (cluster.world, cluster.alarm) = (World::default(), cluster.now);
-    let pods = Change::Pod(cluster.pods.relist());
-    cluster.world.apply(pods, cluster.now);
+    cluster.operator = Operator::default();
+    let pods = 3;
+    cluster.relist(pods);
     assert!(cluster.decide().is_empty());
 }
 

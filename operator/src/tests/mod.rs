@@ -3,8 +3,10 @@
 mod chaos;
 mod cluster;
 mod failures;
+mod health;
 mod jobs;
 mod lifetimes;
+mod memory;
 mod node;
 mod objects;
 mod placement;

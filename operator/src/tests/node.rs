@@ -1,9 +1,10 @@
 //! A model of what runs on the nodes: kubelet, the device plugin and the worker.
 
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
-use warmset_core::{Footprint, Report, ResidentModel, Stage, Start, Tier};
-use warmset_crds::{Gpu, InferenceTask};
+use warmset_core::{Failure, Footprint, Reason, Report, ResidentModel, Stage, Start, Tier};
+use warmset_crds::{Gpu, InferenceTask, Oom};
 
 use super::cluster::Cluster;
 use super::objects;
@@ -17,6 +18,8 @@ pub struct Behaviour {
     pub stops_pods: bool,
     /// The last report of each task. With none, workers generate for ever.
     pub outcome: Option<Report>,
+    /// The GPUs on which every task runs out of memory.
+    pub cramped: &'static [&'static str],
 }
 
 impl Default for Behaviour {
@@ -25,6 +28,7 @@ impl Default for Behaviour {
             pod_status: objects::pod_status("Running", &json!({"running": {}})),
             stops_pods: true,
             outcome: Some(objects::answered()),
+            cramped: &[],
         }
     }
 }
@@ -57,6 +61,11 @@ impl Cluster {
             });
             return;
         }
+        if (gpu.status.as_ref())
+            .is_some_and(|s| !s.state.takes_work() || s.broken_worker == gpu.spec.holder)
+        {
+            return;
+        }
         let tasks = self.tasks.all().into_iter();
         let tasks = tasks.filter(|task| task.is_for(gpu) && !task.is_finished());
         let Some(task) = tasks.min_by_key(|task| (task.status.is_none(), created(task))) else {
@@ -68,6 +77,10 @@ impl Cluster {
                 stage: Stage::Finished,
                 ..first.clone()
             },
+            (Some(first), _) if self.behaviour.cramped.contains(&id(gpu).1) => Report {
+                footprint: first.footprint,
+                ..Report::failed(Failure::new(Reason::CudaOutOfMemory, "no room"))
+            },
             (Some(first), Some(last)) => Report {
                 start: first.start,
                 load_seconds: first.load_seconds,
@@ -76,8 +89,26 @@ impl Cluster {
             },
             (Some(_), None) => return,
         };
-        self.tasks
-            .edit(id(&task), |task| task.status = Some(report));
+        self.note_outcome(&task, &report);
+        (self.tasks).edit(id(&task), |task| task.status = Some(report));
+    }
+
+    /// Keeps the GPU's list of OOMs, as its plugin does.
+    fn note_outcome(&mut self, task: &InferenceTask, report: &Report) {
+        let oom = Oom {
+            namespace: id(task).0.to_owned(),
+            model: task.spec.work.model.key(),
+            footprint_bytes: report.footprint.map_or(0, |f| f.portable_bytes()),
+            time: MicroTime(self.now),
+        };
+        self.gpus.edit(("", task.gpu()), |gpu| {
+            let ooms = &mut gpu.status.as_mut().unwrap().recent_ooms;
+            match report.failure.as_ref().map(|failure| &failure.reason) {
+                Some(Reason::CudaOutOfMemory) => ooms.push(oom),
+                None if report.is_finished() => ooms.retain(|old| old.model != oom.model),
+                _ => {}
+            }
+        });
     }
 
     /// Returns the task's first report.
@@ -106,6 +137,7 @@ impl Cluster {
                 workspace_bytes: 0,
                 kv_bytes_per_token: 0,
                 max_context_length: 1,
+                sizing: work.sizing,
                 ..Footprint::default()
             }),
             start: Some(if is_warm { Start::Warm } else { Start::Cold }),

@@ -212,11 +212,14 @@ fn a_footprint_that_fits_no_gpu_leaves_its_job_pending_and_blocks_nobody() {
             max_context_length: 1,
             ..Footprint::default()
         }),
-        ..Report::failed(Failure::new(Reason::CudaOutOfMemory, "too large"))
+        ..Report::failed(Failure::new(Reason::InsufficientGpuMemory, "too large"))
     });
     cluster.submit_with(FIRST, &model("large"));
     cluster.run_for(60);
-    cluster.assert_job(FIRST, Phase::Pending, "NoGpuAvailable", "40");
+    let arithmetic = "needs 40960 MiB (weights 40960 MiB + ";
+    cluster.assert_job(FIRST, Phase::Pending, "InsufficientGpuMemory", arithmetic);
+    cluster.restart_operator();
+    cluster.run_for(700);
     cluster.behaviour.outcome = Some(objects::answered());
     run(&mut cluster, &model("small"));
     assert_eq!(cluster.status(FIRST).attempts.len(), 1);

@@ -1,6 +1,5 @@
-//! One kind in the model of the API server: versions, UIDs, and a watch that lags.
+//! One kind in the model of the API server: versions, UIDs, and watches that lag.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -11,45 +10,46 @@ use kube::runtime::watcher::Event;
 use crate::cache::Delta;
 use crate::essentials::Watched;
 use crate::ledger::Outcome;
-use crate::table::{Id, id};
+use crate::table::{Id, Table, id};
 use crate::watch::Translator;
 
 pub struct Store<K> {
-    objects: BTreeMap<(String, String), K>,
-    version: u64,
-    unsent: VecDeque<Event<DeserializeGuard<K>>>,
-    translator: Translator<K>,
+    objects: Table<K>,
+    /// Every change so far. A watch is a position in it.
+    changes: Vec<Event<DeserializeGuard<K>>>,
 }
 
 impl<K> Default for Store<K> {
     fn default() -> Self {
         Self {
-            objects: BTreeMap::new(),
-            version: 0,
-            unsent: VecDeque::new(),
-            translator: Translator::default(),
+            objects: Table::default(),
+            changes: Vec::new(),
         }
     }
 }
 
-fn key((namespace, name): Id) -> (String, String) {
-    (namespace.to_owned(), name.to_owned())
-}
-
 impl<K: Watched + Clone + PartialEq> Store<K> {
     pub fn get(&self, id: Id) -> Option<&K> {
-        self.objects.get(&key(id))
+        self.objects.get(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &K> {
+        self.objects.values()
     }
 
     pub fn all(&self) -> Vec<K> {
-        self.objects.values().cloned().collect()
+        self.iter().cloned().collect()
+    }
+
+    pub fn version(&self) -> usize {
+        self.changes.len()
     }
 
     pub fn create(&mut self, mut object: K, now: Timestamp) -> Outcome {
         if self.get(id(&object)).is_some() {
             return Outcome::Stale;
         }
-        object.meta_mut().uid = Some(format!("{}-{}", K::kind(&()), self.version));
+        object.meta_mut().uid = Some(format!("{}-{}", K::kind(&()), self.version()));
         object.meta_mut().creation_timestamp = Some(Time(now));
         self.save(object)
     }
@@ -82,39 +82,34 @@ impl<K: Watched + Clone + PartialEq> Store<K> {
     }
 
     pub fn remove(&mut self, id: Id) -> Outcome {
-        let Some(object) = self.objects.remove(&key(id)) else {
+        let Some(object) = self.objects.remove(id) else {
             return Outcome::Stale;
         };
-        (self.unsent).push_back(Event::Delete(DeserializeGuard(Ok(object))));
+        (self.changes).push(Event::Delete(DeserializeGuard(Ok(object))));
         Outcome::Written
     }
 
     fn save(&mut self, mut object: K) -> Outcome {
-        self.version += 1;
-        object.meta_mut().resource_version = Some(self.version.to_string());
-        self.objects.insert(key(id(&object)), object.clone());
+        object.meta_mut().resource_version = Some(self.version().to_string());
+        self.objects.insert(id(&object), object.clone());
         self.send(DeserializeGuard(Ok(object)));
         Outcome::Written
     }
 
     pub fn send(&mut self, object: DeserializeGuard<K>) {
-        self.unsent.push_back(Event::Apply(object));
+        self.changes.push(Event::Apply(object));
     }
 
     /// The watch breaks: what it had not shown is lost, and it lists again.
-    pub fn relist(&mut self) -> Delta<K> {
-        self.unsent.clear();
-        Delta::List(
-            (self
-                .all()
-                .into_iter()
-                .filter_map(K::essentials)
-                .map(Arc::new))
-            .collect(),
-        )
+    pub fn relist(&self, watch: &mut usize) -> Delta<K> {
+        *watch = self.version();
+        let objects = self.iter().cloned().filter_map(K::essentials);
+        Delta::List(objects.map(Arc::new).collect())
     }
 
-    pub fn next_delta(&mut self) -> Option<Delta<K>> {
-        self.translator.translate(self.unsent.pop_front()?)
+    pub fn next_delta(&self, watch: &mut usize) -> Option<Delta<K>> {
+        let change = self.changes.get(*watch)?.clone();
+        *watch += 1;
+        Translator::default().translate(change)
     }
 }

@@ -7,9 +7,9 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
 use warmset_placement::{
-    Expression, Gpu, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident,
+    Expression, Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident,
     Snapshot, Time, Worker, plan,
 };
 
@@ -110,7 +110,7 @@ impl Names {
         for job in 0..MODELS {
             let (namespace, (uri, model)) = (self.namespace(job), self.model(job));
             learner.arrived_for(namespace, uri, true, NOW);
-            learner.measured(namespace, model, footprint);
+            learner.measured(namespace, model, footprint, Time::MAX);
             for node in 0..shape::PRODUCTS {
                 learner.finished(&Observation {
                     namespace,
@@ -142,6 +142,9 @@ impl Names {
             created: Time::from_millis(index.into()),
             not_before: Time::ZERO,
             failed_on: Vec::new(),
+            struck: Vec::new(),
+            sizing: Sizing::default(),
+            footprint: None,
             policy,
             placement: None,
             expression: (policy == Policy::Custom).then_some(&self.expression),
@@ -178,7 +181,7 @@ impl Names {
                 free_bytes: product.memory_bytes - u64::from(held) * MODEL_BYTES,
             }),
             weight: 1,
-            healthy: true,
+            health: Health::Sound,
             schedulable: true,
             offered: true,
             max_models: RESIDENT_MODELS as usize,

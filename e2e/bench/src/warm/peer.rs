@@ -48,7 +48,8 @@ impl BatchJobs {
         let attempt = job.attempts().last().context("the job has no attempt")?;
         let worker = serde_json::to_value(pods.get(&attempt.worker).await?.spec)?;
         let model = job.status.as_ref().and_then(|status| status.model.as_ref());
-        let revision = &model.context("the job names no revision")?.revision;
+        let revision = model.and_then(|model| model.revision.as_ref());
+        let revision = revision.context("the job names no revision")?;
         let owner = Api::<Namespace>::all(client.clone())
             .get(&namespace)
             .await?;

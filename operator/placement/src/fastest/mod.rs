@@ -50,14 +50,21 @@ struct Offer {
 }
 
 impl<'a> Forecast<'a> {
-    /// At least one of `gpus`, which are all that the job may use, must be idle.
-    pub fn choose(&mut self, fleet: &Fleet<'a>, job: &'a Job<'a>, gpus: &[usize]) -> Choice {
+    /// At least one of `gpus`, which are all that the job may use, must be idle. `suits` says
+    /// of any GPU whether its memory lets it be one of them.
+    pub fn choose(
+        &mut self,
+        fleet: &Fleet<'a>,
+        job: &'a Job<'a>,
+        gpus: &[usize],
+        suits: &dyn Fn(usize) -> bool,
+    ) -> Choice {
         self.catch_up(fleet);
         let model = self.model_id(job.namespace, job.model);
         let shortlist;
         let gpus = if gpus.len() > PRICE_ALL_UP_TO {
             let shelves = self.shelves.take().unwrap_or_else(|| Shelves::new(self));
-            shortlist = shelves.shortlist(self, fleet, job, model);
+            shortlist = shelves.shortlist(self, fleet, job, model, suits);
             self.shelves = Some(shelves);
             &shortlist
         } else {

@@ -104,14 +104,14 @@ impl<'a> Shelves<'a> {
         fleet: &Fleet,
         job: &Job<'a>,
         model: usize,
+        suits: &dyn Fn(usize) -> bool,
     ) -> Vec<usize> {
-        let footprint = (forecast.models[model].known).and_then(|known| known.footprint);
         let may_use = |&index: &usize| {
             let slot = &fleet.slots[index];
             let gpu = slot.gpu;
             let pinned = |pins: &[String]| pins.is_empty() || pins.iter().any(|p| p == gpu.name);
             (slot.is_idle() || slot.tasks > 0)
-                && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
+                && suits(index)
                 && forecast.snapshot.nodes[gpu.node]
                     .refusal(job.placement)
                     .is_none()

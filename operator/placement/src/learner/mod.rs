@@ -7,7 +7,7 @@ mod demand;
 mod timing;
 
 use foldhash::HashMap;
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
 
 use self::demand::Demand;
 pub use self::timing::Source;
@@ -55,7 +55,9 @@ pub struct Observation<'a> {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Known {
+    /// For a job that says nothing of its size.
     pub footprint: Option<Footprint>,
+    measured_at: Time,
     demand: Demand,
     timings: Timings,
     /// Set if its latest job could have run on any GPU that held it.
@@ -111,8 +113,15 @@ impl Learner {
         self.entry(namespace, model).works = false;
     }
 
-    pub fn measured(&mut self, namespace: &str, model: &ModelKey, footprint: Footprint) {
-        self.entry(namespace, model).footprint = Some(footprint);
+    pub fn measured(&mut self, namespace: &str, model: &ModelKey, footprint: Footprint, at: Time) {
+        let known = self.entry(namespace, model);
+        known.footprint = Some(footprint.sized(Sizing::default()));
+        known.measured_at = at;
+    }
+
+    /// What the job's model needs, as far as anyone has said.
+    pub fn footprint(&self, job: &Job) -> Option<Footprint> {
+        job.sized(self.known(job.namespace, job.model))
     }
 
     /// How long a new worker took to be ready for its first task.
@@ -198,6 +207,22 @@ impl Learner {
     ) -> Option<f64> {
         (known.and_then(|known| known.timings.estimate(product, read)))
             .or_else(|| self.overall.estimate(product, read))
+    }
+}
+
+impl Job<'_> {
+    pub(crate) fn sized(&self, known: Option<&Known>) -> Option<Footprint> {
+        let measured = (self.footprint.copied()).or_else(|| known?.footprint);
+        let stated = || self.sizing.gpu_memory_bytes.map(|_| Footprint::default());
+        Some(measured.or_else(stated)?.sized(self.sizing))
+    }
+
+    /// Whether its footprint is only what was measured before it came. The model's files may have
+    /// been replaced since.
+    pub(crate) fn is_sized_by_hearsay(&self, known: Option<&Known>) -> bool {
+        self.footprint.is_none()
+            && self.sizing.gpu_memory_bytes.is_none()
+            && known.is_some_and(|known| known.measured_at < self.created)
     }
 }
 

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use warmset_core::limits::MAX_QUEUED_TASKS;
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
 
 use super::{Cluster, Error, Strategy};
 use crate::{
-    Gpu, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot, Task,
-    Time, Wait, Why, Worker, plan,
+    Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot,
+    Task, Time, Wait, Why, Worker, plan,
 };
 
 const NAMESPACE: &str = "simulated";
@@ -117,7 +117,8 @@ impl<'a> Control<'a> {
             max_context_length: 0,
             ..Footprint::default()
         };
-        self.learner.measured(NAMESPACE, model, footprint);
+        self.learner
+            .measured(NAMESPACE, model, footprint, Time::MAX);
         self.learner.finished(&Observation {
             namespace: NAMESPACE,
             model,
@@ -184,6 +185,9 @@ impl<'a> Control<'a> {
             created: pending.created,
             not_before: Time::ZERO,
             failed_on: Vec::new(),
+            struck: Vec::new(),
+            sizing: Sizing::default(),
+            footprint: None,
             policy: self.policy(),
             placement: None,
             expression: match self.strategy {
@@ -251,7 +255,7 @@ impl<'a> Control<'a> {
                 free_bytes: hardware.memory_bytes.saturating_sub(used_bytes),
             }),
             weight: percent,
-            healthy: true,
+            health: Health::Sound,
             schedulable: hardware.memory_bytes >= bytes,
             offered: true,
             max_models: self.cluster.models_per_gpu,

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
 use warmset_placement::{
-    Gpu, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot, Task,
-    Time, Worker, plan,
+    Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot,
+    Task, Time, Worker, plan,
 };
 
 pub const NOW: Time = Time::from_secs(10_000);
@@ -37,7 +37,7 @@ pub fn empty(name: &str) -> Gpu<'_> {
         compute_capability: (8, 0),
         memory: None,
         weight: 1,
-        healthy: true,
+        health: Health::Sound,
         schedulable: true,
         offered: true,
         max_models: 2,
@@ -95,6 +95,9 @@ pub fn job(policy: Policy) -> Job<'static> {
         created: NOW,
         not_before: Time::ZERO,
         failed_on: Vec::new(),
+        struck: Vec::new(),
+        sizing: Sizing::default(),
+        footprint: None,
         policy,
         placement: None,
         expression: None,
@@ -123,7 +126,7 @@ pub fn footprint(gib: u64) -> Footprint {
 /// It knows that namespace `a`'s [`LLAMA`] takes this much.
 pub fn measured(gib: u64) -> Learner {
     let mut learner = Learner::default();
-    learner.measured("a", &LLAMA, footprint(gib));
+    learner.measured("a", &LLAMA, footprint(gib), NOW);
     learner
 }
 

@@ -19,7 +19,7 @@ fn wanted(learner: &mut Learner, name: &str, jobs: u64) {
             NOW.saturating_sub(Time::from_secs(10 * ago)),
         );
     }
-    learner.measured("a", &uri(name).key(), footprint(8));
+    learner.measured("a", &uri(name).key(), footprint(8), NOW);
     ran(learner, &uri(name).key(), "A100", 5.0);
 }
 

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use warmset_core::Policy::{self, Fastest};
 use warmset_core::{Placement, Toleration, TolerationOperator};
-use warmset_placement::{Gpu, Job, Learner, Node, NodeState, Taint, Worker};
+use warmset_placement::{Gpu, Health, Job, Learner, Node, NodeState, Taint, Worker};
 
 use crate::builders::{
     LLAMA, QWEN, empty, holding, job, measured, node, outcomes, placed, running, sized, snapshot,
@@ -51,7 +51,8 @@ fn a_waiting_job_counts_each_gpu_under_its_longest_lasting_obstacle() {
         with(|gpu| gpu.node = 2),
         with(|gpu| gpu.node = 1),
         with(|gpu| gpu.schedulable = false),
-        with(|gpu| (gpu.healthy, gpu.node) = (false, 3)),
+        with(|gpu| (gpu.health, gpu.node) = (Health::Unhealthy, 3)),
+        with(|gpu| (gpu.health, gpu.offered) = (Health::Degraded, false)),
     ];
     let mut snapshot = snapshot(&gpus, &[job(Fastest)]);
     snapshot.nodes.extend([
@@ -72,9 +73,9 @@ fn a_waiting_job_counts_each_gpu_under_its_longest_lasting_obstacle() {
     assert_eq!(
         outcomes(&snapshot, &measured(8)),
         [
-            "0 of 10 GPUs can take the job: 1 busy, 1 waiting for a worker to stop, \
+            "0 of 11 GPUs can take the job: 1 busy, 1 waiting for a worker to stop, \
           1 too small for the model, 1 on a node with no room for a worker, \
-          1 on a node whose device plugin is not ready, \
+          1 on a node whose device plugin is not ready, 1 degraded after repeated failures, \
           1 on a node with a taint that the job does not tolerate, 1 on a cordoned node, \
           1 on a node that is not ready, 1 marked unschedulable, 1 unhealthy"
         ]
@@ -94,7 +95,9 @@ fn a_model_that_fits_nowhere_is_told_the_arithmetic_and_blocks_nobody() {
         outcomes(&snapshot(&[empty("gpu")], &jobs), &measured(41)),
         [
             "0 of 1 GPUs can take the job: 1 too small for the model; \
-             the model needs 41984 MiB, and the largest has 40960 MiB",
+             the model needs 41984 MiB (weights 41984 MiB + KV cache 0 MiB for 0 tokens + \
+             workspace 0 MiB + CUDA context 0 MiB), \
+             and the largest has 40960 MiB that no other process holds",
             "gpu"
         ]
     );

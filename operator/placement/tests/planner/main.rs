@@ -2,6 +2,7 @@ mod builders;
 mod custom;
 mod fastest;
 mod filter;
+mod memory;
 mod policies;
 mod properties;
 mod residency;

@@ -1,5 +1,5 @@
 use warmset_core::Policy::{BestCompute, LeastLoaded, MostMemoryFree, RoundRobin, WeightedRandom};
-use warmset_placement::{Gpu, Learner};
+use warmset_placement::{Gpu, Health, Learner};
 
 use crate::builders::{GIB, QWEN, empty, job, outcomes, placed, running, sized, snapshot};
 
@@ -8,7 +8,7 @@ fn round_robin_goes_on_from_the_last_pass_and_skips_what_is_ruled_out() {
     let gpus = [
         empty("0"),
         Gpu {
-            healthy: false,
+            health: Health::Unhealthy,
             ..empty("1")
         },
         empty("2"),

@@ -5,7 +5,8 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use warmset_core::{ModelKey, Placement, Policy, Tier};
 use warmset_placement::{
-    Expression, Gpu, Job, Learner, Outcome, Resident, Snapshot, Task, Time, Wait, Worker, plan,
+    Expression, Gpu, Health, Job, Learner, Outcome, Resident, Snapshot, Task, Time, Wait, Worker,
+    plan,
 };
 
 use crate::builders::{GIB, LLAMA, PHI, QWEN, empty, footprint, job, ran, sized, snapshot, uri};
@@ -46,7 +47,7 @@ fn any_job() -> impl Strategy<Value = Sketch> {
 }
 
 fn could_run(job: &Job, gpu: &Gpu) -> bool {
-    gpu.healthy
+    gpu.health == Health::Sound
         && model_gib(job.model) * GIB <= gpu.memory.unwrap().usable_bytes
         && job.placement.is_none_or(|p| p.gpus == [gpu.name])
 }
@@ -172,13 +173,16 @@ proptest! {
         let pins: Vec<_> = (0..8).map(|n| Placement { gpus: vec![n.to_string()], ..Placement::default() }).collect();
         let expression = Expression::compile("gpu.memoryBytes").unwrap();
         let gpus: Vec<_> = (names.iter().zip(&hardware))
-            .map(|(name, &(gib, healthy, _))| Gpu { healthy, ..sized(empty(name), gib) })
+            .map(|(name, &(gib, healthy, _))| Gpu {
+                health: if healthy { Health::Sound } else { Health::Degraded },
+                ..sized(empty(name), gib)
+            })
             .collect();
         let mut world = snapshot(&gpus, &[]);
         let mut learner = Learner::default();
         for (_, key, gib) in models() {
             for namespace in NAMESPACES {
-                learner.measured(namespace, key, footprint(gib));
+                learner.measured(namespace, key, footprint(gib), Time::MAX);
             }
             ran(&mut learner, key, "A100", 5.0);
         }
