@@ -28,12 +28,24 @@ devicePlugin:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   resources:
     requests: {cpu: 10m, memory: 64Mi}
-    limits: {memory: 256Mi}
+    # Most of the limit is for the CUDA context of a probe.
+    limits: {memory: 768Mi}
   kubeletDir: /var/lib/kubelet
-  # Holds the model cache, the workers' sockets and the record of which GPU is in which slot.
+  # Holds the model cache, the workers' sockets, and the records of slots and faults.
   stateDir: /var/lib/warmset
   # The disk space on each node for the models of all namespaces. The least recently used go first.
   cacheBudget: 100Gi
+
+# A change here restarts the device plugins. Workers go on.
+health:
+  # The XIDs that a program's own mistake causes. Any other makes its GPU Unhealthy.
+  ignoredXids: [13, 31, 43, 45, 68, 109]
+  # How long a GPU rests after three device failures in a row.
+  degradedSeconds: 60
+  # The time from a hardware fault to the GPU's first probe, and between probes.
+  probeSeconds: 60
+  # A worker that makes no progress on a task for this long is replaced.
+  watchdogSeconds: 300
 
 placement:
   # For jobs that name none: Fastest, Residency, RoundRobin, LeastLoaded, MostMemoryFree,

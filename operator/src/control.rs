@@ -6,12 +6,15 @@ use std::time::Duration;
 use futures::StreamExt;
 use jiff::Timestamp;
 use kube::Client;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
+use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
 use crate::decide::decide;
+use crate::ledger::Outcome;
 use crate::pace::Pace;
 use crate::world::World;
+use crate::write::Target;
 use crate::{SettingsSource, WorkerTemplate, execute, watch};
 
 /// Bounds the load on the API server. Further writes wait their turn, in order.
@@ -21,10 +24,10 @@ const MAX_CHANGES_AT_ONCE: usize = 1024;
 /// Alarms are set by the wall clock, which may be stepped.
 const MAX_SLEEP: Duration = Duration::from_mins(1);
 
-/// Runs the operator until the future is dropped.
+/// Runs the operator until the future is dropped, which drops the writes that are under way too.
 pub async fn run(client: Client, template: WorkerTemplate, settings: SettingsSource) {
     let mut changes = watch::changes(&client, &settings).ready_chunks(MAX_CHANGES_AT_ONCE);
-    let (finish, mut finished) = mpsc::unbounded_channel();
+    let mut writes = JoinSet::new();
     let turns = Arc::new(Semaphore::new(MAX_WRITES_IN_FLIGHT));
     let mut world = World::default();
     let mut pace = Pace::new(Instant::now());
@@ -37,13 +40,11 @@ pub async fn run(client: Client, template: WorkerTemplate, settings: SettingsSou
                     world.apply(change, Timestamp::now());
                 }
             }
-            Some((target, outcome)) = finished.recv() => {
-                world.ledger.finish(&target, outcome, Timestamp::now());
-            }
+            Some(written) = writes.join_next() => finish(&mut world, written),
             () = sleep_until(alarm) => {}
         }
-        while let Ok((target, outcome)) = finished.try_recv() {
-            world.ledger.finish(&target, outcome, Timestamp::now());
+        while let Some(written) = writes.try_join_next() {
+            finish(&mut world, written);
         }
         for (object, complaint) in world.complaints.drain(..) {
             tracing::warn!("{}", complaint.note);
@@ -60,14 +61,20 @@ pub async fn run(client: Client, template: WorkerTemplate, settings: SettingsSou
         let sleep = now.duration_until(decided.alarm).unsigned_abs();
         alarm = started + sleep.min(MAX_SLEEP);
         for write in world.begin(decided, now) {
-            let (client, turns, finish) = (client.clone(), turns.clone(), finish.clone());
-            tokio::spawn(async move {
+            let (client, turns) = (client.clone(), turns.clone());
+            writes.spawn(async move {
                 let _turn = turns.acquire().await;
                 let outcome = execute::execute(client, &write).await;
-                finish.send((write.target(), outcome)).ok();
+                (write.target(), outcome)
             });
         }
         pace.spend(started, started.elapsed());
         tracing::debug!("decided in {:?}", started.elapsed());
     }
+}
+
+fn finish(world: &mut World, written: Result<(Target, Outcome), JoinError>) {
+    // Without its outcome the object would never be written again. A restart mends that.
+    let (target, outcome) = written.expect("a write does not panic");
+    world.ledger.finish(&target, outcome, Timestamp::now());
 }

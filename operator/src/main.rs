@@ -1,3 +1,5 @@
+mod election;
+
 use std::io::IsTerminal;
 
 use anyhow::Context;
@@ -5,6 +7,8 @@ use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 use warmset_operator::{SettingsSource, WorkerTemplate};
+
+use election::Election;
 
 /// Turns inference jobs into tasks, leases and worker pods.
 #[derive(Parser)]
@@ -14,6 +18,8 @@ struct Args {
     worker: WorkerTemplate,
     #[command(flatten)]
     settings: SettingsSource,
+    #[command(flatten)]
+    election: Election,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -30,8 +36,10 @@ async fn main() -> anyhow::Result<()> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
     let mut terminate = signal(SignalKind::terminate())?;
     // Every write is safe to cut off, so there is nothing to wind down.
-    tokio::select! {
-        () = warmset_operator::run(client, args.worker, args.settings) => anyhow::bail!("the watches ended"),
-        _ = terminate.recv() => Ok(()),
-    }
+    let stop = async { terminate.recv().await.unwrap_or_default() };
+    let work = async || {
+        warmset_operator::run(client.clone(), args.worker.clone(), args.settings.clone()).await;
+    };
+    args.election.lead(client.clone(), work, stop).await;
+    Ok(())
 }

@@ -3,6 +3,9 @@
 {{- if not (dig "limits" "memory" "" (.Values.worker.resources | default dict)) }}
 {{- fail "set worker.resources.limits.memory: a worker's memory request is always its limit" }}
 {{- end }}
+{{- if not (and (ge (int .Values.operator.leaseSeconds) 4) (le (int .Values.operator.leaseSeconds) 3600)) }}
+{{- fail "set operator.leaseSeconds to a whole number from 4 to 3600" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -11,10 +14,7 @@ metadata:
   labels:
     {{- include "warmset.labels" $operator | nindent 4 }}
 spec:
-  # The operator elects no leader, so an upgrade stops the old pod before it starts the new one.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels:
       {{- include "warmset.selectorLabels" $operator | nindent 6 }}
@@ -27,6 +27,17 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      # A standby is of most use on another node.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                matchLabelKeys: [pod-template-hash]
+                labelSelector:
+                  matchLabels:
+                    {{- include "warmset.selectorLabels" $operator | nindent 20 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -37,7 +48,13 @@ spec:
         - name: operator
           image: {{ include "warmset.image" $operator | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           args:
+            - {{ printf "--leader-lease=%s" (include "warmset.name" $operator) | quote }}
+            - {{ printf "--leader-lease-seconds=%d" (int .Values.operator.leaseSeconds) | quote }}
+            - --leader-identity=$(POD_NAME)
             - {{ printf "--settings-namespace=%s" .Release.Namespace | quote }}
             - {{ printf "--settings-name=%s" (include "warmset.name" $operator) | quote }}
             - {{ printf "--worker-image=%s" (include "warmset.image" $worker) | quote }}

@@ -77,13 +77,14 @@ impl ControlPlane {
         })
     }
 
-    /// The operator, with the arguments that the chart gives it.
+    /// The operator, with the arguments that the chart gives it, but with no election to wait for.
     pub async fn start_operator(&self, product: &Product) -> Result<Service> {
         let deployments = Api::<Deployment>::namespaced(self.client.clone(), SYSTEM_NAMESPACE);
         let deployment = deployments.get("warmset-operator").await?;
-        let arguments = (deployment.spec)
+        let mut arguments = (deployment.spec)
             .and_then(|spec| spec.template.spec?.containers.pop()?.args)
             .context("the chart gives the operator no arguments")?;
+        arguments.retain(|argument| !argument.starts_with("--leader-"));
         Service::start(&product.operator, self.folder.path(), |operator| {
             (operator.args(arguments)).env("KUBECONFIG", kubeconfig(self.folder.path()))
         })

@@ -28,7 +28,8 @@ pub async fn start_counting(client: &Client) -> Result<()> {
             "subjects": [{"kind": "Group", "group": {"name": accounts}}],
             "resourceRules": [{
                 "verbs": ["create", "update", "patch", "delete", "deletecollection"],
-                "apiGroups": ["*"],
+                // Not the leader's Lease, which is renewed whatever the load.
+                "apiGroups": ["", "events.k8s.io", "warmset.dev"],
                 "resources": ["*"],
                 "namespaces": ["*"],
                 "clusterScope": true,
