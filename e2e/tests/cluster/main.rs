@@ -52,9 +52,14 @@ fn main() -> ExitCode {
             residency::a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down,
             outages::a_cached_model_works_with_the_hub_down,
             outages::work_goes_on_while_the_operator_is_down,
-            outages::work_goes_on_while_the_plugin_is_down,
-            outages::a_killed_worker_is_replaced_and_its_job_succeeds,
-            outages::the_plugin_registers_again_after_a_kubelet_restart,
+            outages::a_standby_takes_over_from_a_leader_that_hangs_or_is_killed,
+            outages::work_goes_on_while_the_plugin_is_down_or_is_killed,
+            outages::work_goes_on_when_kubelet_is_killed,
+            outages::work_goes_on_while_the_api_server_is_paused,
+            outages::a_killed_worker_is_replaced,
+            outages::a_force_deleted_worker_is_replaced_on_its_own_gpu,
+            outages::a_drain_moves_a_job_at_no_cost_in_retries,
+            outages::a_stopped_nodes_job_moves_and_leaves_nothing_behind,
         ]
         NoDriver: [
             devices::with_no_driver_the_plugin_says_so_and_advertises_nothing,

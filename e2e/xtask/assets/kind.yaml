@@ -15,6 +15,10 @@ kubeadmConfigPatches:
   # On a busy machine a lone leader misses its renewal and exits, and etcd waits for the disk.
   - |
     kind: ClusterConfiguration
-    controllerManager: {extraArgs: {leader-elect: "false"}}
+    controllerManager: {extraArgs: {leader-elect: "false", node-monitor-grace-period: 25s}}
     scheduler: {extraArgs: {leader-elect: "false"}}
     etcd: {local: {extraArgs: {unsafe-no-fsync: "true"}}}
+  # With the grace period above, a stopped node is noticed in half the usual time.
+  - |
+    kind: KubeletConfiguration
+    nodeLeaseDurationSeconds: 12

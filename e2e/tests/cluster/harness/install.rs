@@ -57,6 +57,7 @@ pub fn override_values(settings: &str) -> Fault {
     let overridden = Fault::until_dropped(move || {
         let options = ["--force-conflicts", "--wait"];
         shell::run("helm", &[&["rollback"], &RELEASE[..], &options].concat());
+        await_old_operators();
         await_plugins();
     });
     await_plugins();
@@ -74,6 +75,14 @@ fn upgrade(settings: &str) {
         "--wait",
     ];
     shell::run("helm", &[&["upgrade"], &RELEASE[..], &options].concat());
+    await_old_operators();
+}
+
+/// Helm does not wait for them, and until they have gone one may lead with the old values.
+fn await_old_operators() {
+    let is_leaving = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_string();
+    let leaving = || Component::Operator.pods().iter().any(is_leaving);
+    eventually("the old operators have gone", leaving, |leaving| !leaving);
 }
 
 fn await_slots(node: &Node, count: usize) {
@@ -130,7 +139,7 @@ impl Component {
         Self::Operator.stop(
             "deployment/warmset-operator",
             r#"{"spec": {"replicas": 0}}"#,
-            r#"{"spec": {"replicas": 1}}"#,
+            r#"{"spec": {"replicas": 2}}"#,
         )
     }
 

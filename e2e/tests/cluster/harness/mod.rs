@@ -71,6 +71,10 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
 /// Frees every GPU of a kept cluster, and mends what an interrupted run of the suite left broken.
 fn clear_cluster() {
     let system = Kubectl::system();
+    for node in Node::all() {
+        node.start();
+        system.run(&["uncordon", &node.name]);
+    }
     let ours = format!("--selector={}", tenant::LABEL);
     system.run(&["delete", "namespaces", &ours]);
     system.run(&[

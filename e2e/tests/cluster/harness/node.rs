@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use warmset_doubles::nvml;
 
 use super::{Fault, Kubectl, install, shell, text};
@@ -28,6 +28,13 @@ impl Node {
         Self { name: name.into() }
     }
 
+    /// The node that runs a pod, and the pod's first container there.
+    pub fn running(pod: &Value) -> (Self, String) {
+        let name = text(&pod["spec"]["nodeName"]).to_owned();
+        let id = text(&pod["status"]["containerStatuses"][0]["containerID"]);
+        (Self { name }, id.replace("containerd://", ""))
+    }
+
     /// How many of each `warmset.dev` resource it offers. kubelet lists a former one as 0.
     pub fn offers(&self) -> BTreeMap<String, u32> {
         let node = Kubectl::system().get(&["node", &self.name]);
@@ -48,25 +55,52 @@ impl Node {
     }
 
     pub fn signal(&self, container: &str, signal: &str) {
-        self.run(&[
-            "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container,
-        ]);
+        self.try_signal(container, signal).unwrap();
+    }
+
+    fn try_signal(&self, container: &str, signal: &str) -> Result<String, String> {
+        let ctr = ["exec", &self.name, "ctr", "--namespace=k8s.io"];
+        let kill = ["tasks", "kill", "--signal", signal, container];
+        shell::attempt("docker", &[&ctr[..], &kill].concat(), "")
     }
 
     /// Holds a container still, so that its work cannot end before the scenario is ready.
     pub fn freeze(&self, container: &str) -> Fault {
         self.signal(container, "SIGSTOP");
         let (node, container) = (self.clone(), container.to_owned());
-        Fault::until_dropped(move || node.signal(&container, "SIGCONT"))
+        // It may have been killed meanwhile.
+        Fault::until_dropped(move || drop(node.try_signal(&container, "SIGCONT")))
+    }
+
+    /// Lets a frozen container run for a twentieth of a second.
+    pub fn nudge(&self, container: &str) {
+        let nudge = "kill -CONT $1 && sleep 0.05 && kill -STOP $1";
+        self.run(&["sh", "-c", nudge, "sh", &self.pid(container)]);
+    }
+
+    /// Cuts its power.
+    pub fn stop(&self) -> Fault {
+        shell::run("docker", &["kill", &self.name]);
+        let node = self.clone();
+        Fault::until_dropped(move || node.start())
+    }
+
+    pub(super) fn start(&self) {
+        shell::run("docker", &["start", &self.name]);
+        let node = format!("node/{}", self.name);
+        Kubectl::system().run(&["wait", &node, "--for=condition=Ready", "--timeout=3m"]);
     }
 
     /// A file in the `/proc` folder of a container's process.
     pub fn process_file(&self, container: &str, file: &str) -> String {
+        self.run(&["cat", &format!("/proc/{}/{file}", self.pid(container))])
+    }
+
+    fn pid(&self, container: &str) -> String {
         let tasks = self.run(&["ctr", "-n", "k8s.io", "tasks", "list"]);
         let task = tasks.lines().find(|task| task.starts_with(container));
         let pid = task.and_then(|task| task.split_whitespace().nth(1));
-        let pid = pid.expect("the container is running");
-        self.run(&["cat", &format!("/proc/{pid}/{file}")])
+        pid.expect("the container is running").to_owned()
     }
 
     /// Has the node refuse its pods' connections to the hub.

@@ -6,7 +6,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 use warmset_test_models::SeededLlama;
 
-use super::{Component, Job, Kubectl, Node, hub_models, manifest, shell, text};
+use super::{Component, Job, Kubectl, Node, hub_models, manifest, shell};
 
 /// Marks the namespaces that the suite made.
 pub const LABEL: &str = "warmset.dev/cluster-suite";
@@ -70,10 +70,7 @@ impl Tenant {
     /// The node of a job's worker, and its container there.
     pub fn container(&self, job: &Job) -> (Node, String) {
         self.await_worker(job);
-        let pod = self.kubectl.get(&["pod", job.worker()]);
-        let id = text(&pod["status"]["containerStatuses"][0]["containerID"]);
-        let id = id.trim_start_matches("containerd://").to_owned();
-        (Node::of(job.gpu()), id)
+        Node::running(&self.kubectl.get(&["pod", job.worker()]))
     }
 
     /// Waits until kubelet reports the job's worker as running, which can lag behind its work.

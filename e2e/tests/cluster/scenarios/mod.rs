@@ -1,5 +1,6 @@
 pub mod devices;
 pub mod failures;
+mod held;
 pub mod jobs;
 pub mod outages;
 pub mod placement;

@@ -1,12 +1,15 @@
-//! Parts that stop, and come back.
+//! Parts that stop, and come back, while a job is under way.
 
 use std::thread;
+use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{SMOLLM2, assert_unharmed, running};
+use super::assert_unharmed;
+use super::held::{Held, Stage};
 use crate::harness::{
-    Component, Job, Kubectl, Node, Tenant, close_all_gpus_but, eventually, manifest, text,
+    Component, Fault, Job, Kubectl, Node, Tenant, close_all_gpus_but, eventually, manifest,
+    override_values, text,
 };
 
 pub fn a_cached_model_works_with_the_hub_down(tenant: &Tenant) {
@@ -31,114 +34,206 @@ pub fn a_cached_model_works_with_the_hub_down(tenant: &Tenant) {
 }
 
 pub fn work_goes_on_while_the_operator_is_down(tenant: &Tenant) {
-    let (job, node, container) = start_long_job(tenant);
-    let frozen = node.freeze(&container);
+    let stage = Stage::set(tenant);
+    let mut job = stage.hold("long");
     let operator_down = Component::stop_operator();
-    assert!(Job::get(&tenant.kubectl, "long").is("Running"));
 
-    drop(frozen);
+    job.release();
     eventually(
         "the task has finished",
         || tenant.kubectl.list(&["inferencetasks"])[0]["status"]["stage"].take(),
         |stage| stage == "Finished",
     );
-
-    drop(operator_down);
-    assert_done_once(tenant, &job);
-}
-
-pub fn work_goes_on_while_the_plugin_is_down(tenant: &Tenant) {
-    let (job, node, container) = start_long_job(tenant);
-    let frozen = node.freeze(&container);
-    let plugin_down = Component::stop_plugin();
-
-    drop(frozen);
-    eventually(
-        "the worker has finished",
-        || tenant.kubectl.run(&["logs", job.worker()]),
-        |log| log.contains("finished"),
-    );
     assert!(Job::get(&tenant.kubectl, "long").is("Running"));
 
-    drop(plugin_down);
-    assert_done_once(tenant, &job);
+    drop(operator_down);
+    job.succeeds_undisturbed();
 }
 
-pub fn a_killed_worker_is_replaced_and_its_job_succeeds(tenant: &Tenant) {
-    let (killed, node, container) = start_long_job(tenant);
+pub fn a_standby_takes_over_from_a_leader_that_hangs_or_is_killed(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let job = stage.hold("hung");
+    let first = leader();
+    let (node, container) = Node::running(&first);
+    let hung = node.freeze(&container);
 
-    node.signal(&container, "SIGKILL");
-
-    let status = tenant.succeeded("long").status;
-    assert_eq!(status["attempts"][0]["reason"], "WorkerLost");
-    assert_ne!(status["attempts"][1]["worker"], killed.worker());
-    assert_eq!(status["requests"]["completed"], long_job_prompts());
-}
-
-pub fn the_plugin_registers_again_after_a_kubelet_restart(tenant: &Tenant) {
-    let (model, _) = tenant.publish("tiny");
-    let before = tenant.run("before", &model);
-    let _others_closed = close_all_gpus_but(before.gpu());
-    let node = Node::of(before.gpu());
-    tenant.await_worker(&before);
-    let plugins = Component::Plugin.pods();
-    let plugin = plugins
-        .iter()
-        .find(|pod| pod["spec"]["nodeName"] == node.name);
-    let plugin = text(&plugin.unwrap()["metadata"]["name"]);
-    let registrations = || {
-        let log = Kubectl::system()
-            .attempt(&["logs", plugin])
-            .unwrap_or_default();
-        let is_registration = |line: &&str| line.contains("registered") && line.contains("gpu-0");
-        log.lines().filter(is_registration).count()
-    };
-    let at_first = registrations();
-
-    node.run(&["systemctl", "restart", "kubelet"]);
-
-    eventually("the plugin has registered again", registrations, |&now| {
-        now > at_first
+    job.succeeds_undisturbed();
+    let second = leader();
+    assert_ne!(name(&second), name(&first));
+    drop(hung);
+    let log = || Kubectl::system().run(&["logs", name(&first)]);
+    eventually("the old leader stands by", log, |log| {
+        log.rfind("standing by") > log.rfind("leading")
     });
-    assert_eq!(tenant.run("after", &model).worker(), before.worker());
+
+    let job = stage.hold("killed");
+    let (node, container) = Node::running(&second);
+    node.signal(&container, "SIGKILL");
+    job.succeeds_undisturbed();
+}
+
+pub fn work_goes_on_while_the_plugin_is_down_or_is_killed(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let mut job = stage.hold("down");
+    let finished = || {
+        let log = tenant.kubectl.run(&["logs", stage.worker()]);
+        log.matches("finished").count()
+    };
+    let at_first = finished();
+    let plugin_down = Component::stop_plugin();
+
+    job.release();
+    eventually("the worker has finished", finished, |&now| now > at_first);
+    tenant.submit(&stage.short_job("new"));
+    Job::once(&tenant.kubectl, "new", "waits for the plugin", |job| {
+        let why = job.condition("Complete")["message"].as_str();
+        why.is_some_and(|why| why.contains("device plugin"))
+    });
+    assert!(Job::get(&tenant.kubectl, "down").is("Running"));
+
+    drop(plugin_down);
+    assert_eq!(tenant.succeeded("new").attempt()["start"], "Warm");
+    job.succeeds_undisturbed();
+
+    let job = stage.hold("killed");
+    let (node, container) = Node::running(&plugin_on(&stage.node));
+    node.signal(&container, "SIGKILL");
+    assert_unharmed(tenant, &job.succeeds_undisturbed());
+}
+
+pub fn work_goes_on_when_kubelet_is_killed(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let job = stage.hold("long");
+    let plugin = plugin_on(&stage.node);
+    let registrations = || {
+        let log = Kubectl::system().attempt(&["logs", name(&plugin)]);
+        let is_registration = |line: &&str| line.contains("registered") && line.contains("gpu-0");
+        log.map(|log| log.lines().filter(is_registration).count())
+    };
+    let at_first = registrations().unwrap();
+
+    let kill = ["systemctl", "kill", "--signal=KILL", "kubelet"];
+    stage.node.run(&kill);
+
+    job.succeeds_undisturbed();
+    eventually("the plugin has registered again", registrations, |now| {
+        now.as_ref().is_ok_and(|&now| now > at_first)
+    });
     // Only a new pod makes the new kubelet ask the plugin for the device.
-    tenant.kubectl.run(&["delete", "pod", before.worker()]);
-    assert_ne!(tenant.run("new-pod", &model).worker(), before.worker());
-    let plugin = Kubectl::system().get(&["pod", plugin]);
-    assert_eq!(plugin["status"]["containerStatuses"][0]["restartCount"], 0);
+    tenant.kubectl.run(&["delete", "pod", stage.worker()]);
+    tenant.submit(&stage.short_job("new-pod"));
+    tenant.succeeded("new-pod");
+    assert_eq!(restarts(&plugin_on(&stage.node)), restarts(&plugin));
 }
 
-/// Starts the job `long`. Returns it while it runs, with its worker's node and container.
-fn start_long_job(tenant: &Tenant) -> (Job, Node, String) {
-    tenant.submit(&long_job());
-    let job = running(tenant, "long");
-    let (node, container) = tenant.container(&job);
-    (job, node, container)
+pub fn work_goes_on_while_the_api_server_is_paused(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let mut job = stage.hold("long");
+    let kube_system = Kubectl {
+        namespace: "kube-system".to_owned(),
+    };
+    let server = kube_system.list(&["pods", "--selector=component=kube-apiserver"]);
+    let (node, container) = Node::running(&server[0]);
+
+    let paused = node.freeze(&container);
+    job.release();
+    thread::sleep(Duration::from_secs(5));
+    drop(paused);
+
+    job.succeeds_undisturbed();
 }
 
-/// Enough for many seconds of work, however many processors the worker has.
-fn long_job_prompts() -> usize {
-    let processors = thread::available_parallelism().map_or(1, usize::from);
-    (24 * processors).min(500)
+pub fn a_killed_worker_is_replaced(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let job = stage.hold("long");
+
+    stage.node.signal(&stage.container, "SIGKILL");
+
+    job.succeeds_after("WorkerLost");
 }
 
-fn long_job() -> Value {
-    let prompts = vec!["Write a long story."; long_job_prompts()];
-    let mut job = manifest("long", SMOLLM2, &prompts);
-    job["spec"]["parameters"]["maxTokens"] = json!(64);
-    job
+pub fn a_force_deleted_worker_is_replaced_on_its_own_gpu(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let job = stage.hold("long");
+
+    // Frozen, its process outlives its pod until kubelet kills it.
+    let force = ["--force", "--grace-period=0"];
+    (tenant.kubectl).run(&[&["delete", "pod", stage.worker()], &force[..]].concat());
+
+    job.succeeds_after("WorkerLost");
 }
 
-/// The job succeeds in its first attempt, and its worker is still warm.
+pub fn a_drain_moves_a_job_at_no_cost_in_retries(tenant: &Tenant) {
+    let stage = Stage::set(tenant);
+    let mut manifest = stage.long_job("long");
+    manifest["spec"]["retryLimit"] = 0.into();
+    let mut job = stage.hold_as(&manifest);
+    job.unpin();
+    let node = stage.node.name.clone();
+    let _drained = Fault::until_dropped(move || drop(Kubectl::system().run(&["uncordon", &node])));
+
+    thread::scope(|scope| {
+        let drain = ["drain", &stage.node.name, "--ignore-daemonsets"];
+        let draining = scope.spawn(move || Kubectl::system().run(&drain));
+        Job::once(&tenant.kubectl, "long", "is evicted", |job| {
+            job.status["attempts"][0]["reason"].is_string()
+        });
+        job.release();
+        draining.join().unwrap();
+    });
+
+    assert_moved(&stage, job, "WorkerEvicted");
+}
+
+pub fn a_stopped_nodes_job_moves_and_leaves_nothing_behind(tenant: &Tenant) {
+    let _impatient = override_values("placement.lostNodeSeconds=1");
+    let stage = Stage::set(tenant);
+    let job = stage.hold("long");
+    job.unpin();
+
+    let stopped = stage.node.stop();
+    tenant.succeeded("long");
+    drop(stopped);
+
+    assert_moved(&stage, job, "NodeLost");
+    tenant.submit(&stage.short_job("back"));
+    tenant.succeeded("back");
+}
+
 #[track_caller]
-fn assert_done_once(tenant: &Tenant, started: &Job) {
-    let job = tenant.succeeded("long");
-    assert_eq!(job.worker(), started.worker());
-    assert_eq!(job.status["requests"]["completed"], long_job_prompts());
-    // Each node shows its GPU again in its own time, and the job would take the first to do so.
-    let _others_closed = close_all_gpus_but(job.gpu());
-    let next = tenant.run("next", SMOLLM2);
-    assert_eq!(next.worker(), started.worker());
-    assert_eq!(next.attempt()["start"], "Warm");
-    assert_unharmed(tenant, &next);
+fn assert_moved(stage: &Stage, job: Held, reason: &str) {
+    let status = job.succeeds_after(reason).status;
+    let last = status["attempts"].as_array().unwrap().last().unwrap();
+    assert_ne!(Node::of(text(&last["gpus"][0])).name, stage.node.name);
+}
+
+/// The pod of the operator that holds the lease, once kubelet reports it as running.
+fn leader() -> Value {
+    let look = || {
+        let lease = Kubectl::system().get(&["lease", "warmset-operator"]);
+        let mut operators = Component::Operator.pods().into_iter();
+        operators.find(|pod| pod["metadata"]["name"] == lease["spec"]["holderIdentity"])
+    };
+    let is_up = |pod: &Option<Value>| pod.as_ref().is_some_and(is_running);
+    eventually("an operator leads", look, is_up).unwrap()
+}
+
+fn plugin_on(node: &Node) -> Value {
+    let look = || {
+        let mut plugins = Component::Plugin.pods().into_iter();
+        plugins.find(|pod| pod["spec"]["nodeName"] == node.name && is_running(pod))
+    };
+    eventually("the node's plugin runs", look, Option::is_some).unwrap()
+}
+
+fn is_running(pod: &Value) -> bool {
+    pod["status"]["containerStatuses"][0]["state"]["running"].is_object()
+}
+
+fn restarts(pod: &Value) -> &Value {
+    &pod["status"]["containerStatuses"][0]["restartCount"]
+}
+
+fn name(pod: &Value) -> &str {
+    text(&pod["metadata"]["name"])
 }
