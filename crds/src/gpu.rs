@@ -82,8 +82,8 @@ pub struct GpuStatus {
     /// operator deletes its pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub broken_worker: Option<Holder>,
-    /// The models that ran out of memory here in the last 10 minutes, and have not run here since.
-    /// Oldest first, and at most 16.
+    /// Each time in the last 10 minutes that a model ran out of memory here, unless it has run here
+    /// since. Oldest first, and at most 16.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recent_ooms: Vec<Oom>,
     /// The model of the task that is running.
@@ -108,12 +108,12 @@ pub struct GpuMemory {
     /// What was free when the status last changed.
     pub free_bytes: u64,
     /// What the driver and other processes hold, which no worker can free. While the device has a
-    /// worker, this may be too low.
+    /// worker it is an estimate, and does not rise.
     #[serde(default)]
     pub used_by_others_bytes: u64,
 }
 
-/// The last time that a model ran out of a device's memory after it was admitted.
+/// A time that a model ran out of a device's memory after it was admitted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Oom {

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 
 use anyhow::ensure;
 
-use crate::nvml::{Card, Driver};
+use crate::nvml::{self, Card};
 
 /// Prints the GPUs that can be read. It fails unless there is one and all of them can.
 pub fn run(json: bool) -> anyhow::Result<()> {
-    let scan = Driver::default().scan()?;
+    let scan = nvml::scan(&nvml::open()?)?;
     let mut out = io::stdout().lock();
     if json {
         writeln!(out, "{:#}", serde_json::json!({ "gpus": scan.cards }))?;

@@ -2,10 +2,12 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use clap::{Args, Command, FromArgMatches};
 use tempfile::TempDir;
 use warmset_core::{ResidentModel, Tier};
 use warmset_crds::Holder;
 
+use crate::health::Waits;
 use crate::nvml::Card;
 use crate::state_dir::{Owner, StateDir};
 
@@ -24,7 +26,15 @@ pub fn card(uuid: &str) -> Card {
         memory_total_bytes: 80 << 30,
         memory_free_bytes: 80 << 30,
         compute_capability: "9.0".to_owned(),
+        multiprocessors: Some(132),
+        uncorrected_ecc_errors: Some(0),
     }
+}
+
+/// The defaults.
+pub fn waits() -> Waits {
+    let no_flags = Waits::augment_args(Command::new("serve")).get_matches_from(["serve"]);
+    Waits::from_arg_matches(&no_flags).unwrap()
 }
 
 pub fn resident(name: &str) -> ResidentModel {

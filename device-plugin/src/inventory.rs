@@ -1,20 +1,13 @@
-//! What is in each of the node's slots, kept up to date.
+//! What is in each of the node's slots.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
-use tokio::sync::watch;
-use tracing::{info, warn};
 use warmset_crds::GpuStatus;
 use warmset_wire::Device;
 
-use crate::nvml::{Card, Driver, Unreadable};
-use crate::sightings::{Look, Sightings};
-use crate::slot_record::SlotRecord;
-
-const SCAN_INTERVAL: Duration = Duration::from_secs(5);
+use crate::health::Alarm;
+use crate::nvml::Card;
 
 /// What one slot holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +32,13 @@ impl Occupant {
         }
     }
 
+    pub fn card(&self) -> Option<&Card> {
+        match self {
+            Self::Gpu(card) => Some(card),
+            _ => None,
+        }
+    }
+
     /// The device that a worker in this slot uses.
     pub fn device(&self) -> Option<Device> {
         match self {
@@ -56,6 +56,10 @@ pub struct Inventory {
     occupied: BTreeMap<u32, Occupant>,
     /// What every other slot holds.
     elsewhere: Occupant,
+    /// When the look that found them began.
+    pub read_at: Instant,
+    /// The latest alarm in each slot since the plugin started.
+    pub alarms: BTreeMap<u32, Alarm>,
 }
 
 impl Inventory {
@@ -63,6 +67,8 @@ impl Inventory {
         Self {
             occupied: (0..slots).map(|slot| (slot, Occupant::Cpu)).collect(),
             elsewhere: Occupant::Unused,
+            read_at: Instant::now(),
+            alarms: BTreeMap::new(),
         }
     }
 
@@ -73,6 +79,8 @@ impl Inventory {
         Self {
             occupied: occupied.collect(),
             elsewhere: Occupant::Missing(why),
+            read_at: Instant::now(),
+            alarms: BTreeMap::new(),
         }
     }
 
@@ -80,70 +88,11 @@ impl Inventory {
         self.occupied.keys().copied()
     }
 
+    pub fn cards(&self) -> impl Iterator<Item = (u32, &Card)> {
+        (self.occupied.iter()).filter_map(|(&slot, occupant)| Some((slot, occupant.card()?)))
+    }
+
     pub fn occupant(&self, slot: u32) -> &Occupant {
         self.occupied.get(&slot).unwrap_or(&self.elsewhere)
-    }
-}
-
-/// Looks for GPUs now and then, on a thread of its own so that a hung driver stalls nothing else.
-/// It returns once it is sure of what there is.
-pub async fn watch_gpus(record: PathBuf) -> anyhow::Result<watch::Receiver<Inventory>> {
-    let (latest, mut inventory) = watch::channel(Inventory::cpu(0));
-    thread::Builder::new().name("nvml".into()).spawn(move || {
-        let mut driver = Driver::default();
-        let mut sightings = Sightings::default();
-        let mut said = None;
-        while !latest.is_closed() {
-            let look = look(&mut driver, &record).unwrap_or_else(|error| Look {
-                problems: vec![format!("{error:#}")],
-                ..Look::default()
-            });
-
-            let uuids: Vec<_> = look.cards.values().map(|card| card.uuid.clone()).collect();
-            let news = Some((uuids, look.problems.clone()));
-            if news != said {
-                log(&look);
-                said = news;
-            }
-
-            if let Some(cards) = sightings.record(&look) {
-                latest.send_replace(Inventory::gpus(cards, look.problems.into_iter().next()));
-            }
-            thread::sleep(SCAN_INTERVAL);
-        }
-    })?;
-    inventory.changed().await?;
-    Ok(inventory)
-}
-
-fn look(driver: &mut Driver, record: &Path) -> anyhow::Result<Look> {
-    let scan = driver.scan()?;
-    let uuids: Vec<_> = scan.cards.iter().map(|card| card.uuid.as_str()).collect();
-    let slots = SlotRecord::assign(record, &uuids)?;
-    Ok(Look {
-        cards: slots.into_iter().zip(scan.cards).collect(),
-        lost: (scan.unreadable.iter().filter_map(Unreadable::lost_index)).collect(),
-        problems: scan.unreadable.iter().map(ToString::to_string).collect(),
-    })
-}
-
-fn log(
-    Look {
-        cards, problems, ..
-    }: &Look,
-) {
-    for problem in problems {
-        warn!("{problem}");
-    }
-    for (slot, card) in cards {
-        info!(
-            slot,
-            uuid = card.uuid,
-            product = card.product,
-            "found a GPU"
-        );
-    }
-    if cards.is_empty() {
-        warn!("found no GPU; looking again every {SCAN_INTERVAL:?}");
     }
 }

@@ -1,24 +1,28 @@
 //! Tells kubelet about a node's GPUs, and relays tasks to their workers.
 //!
 //! ```text
-//!  NVML ──▶ inventory ─┐          ┌─▶ kubelet    devices, resident models, Allocate
+//!  NVML ──▶ lookout ───┐          ┌─▶ kubelet    devices, health, resident models, Allocate
 //!  disk ◀─▶ cache ─────┼─▶ slot ──┼─▶ cluster    Gpu objects, task status
 //!  Gpus, tasks ────────┘          └─◀▶ worker    over the holder's socket
 //! ```
 //!
 //! [`node`] watches the inputs and runs one [`slot`] for each device. A slot decides in pure code and
-//! then acts. Only the slots' numbering is recorded: after a restart the API server, the workers
-//! and the caches supply the rest.
+//! then acts. Only the slots' numbering and the devices' faults are recorded: after a restart the API
+//! server, the workers and the caches supply the rest.
 
 mod cache;
 mod cluster;
 mod discover;
 #[cfg(test)]
 mod fixtures;
+mod health;
 mod inventory;
 mod kubelet;
+mod lookout;
 mod node;
 mod nvml;
+mod probe;
+mod record;
 mod sightings;
 mod slot;
 mod slot_record;
@@ -43,12 +47,19 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Test a GPU, as the plugin does before it trusts one again after a fault. It needs no
+    /// cluster, and for a moment takes 90% of the GPU's free memory.
+    Probe {
+        /// The GPU's UUID, as `discover` prints it.
+        uuid: String,
+    },
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(options) => serve(options),
         Command::Discover { json } => discover::run(json),
+        Command::Probe { uuid } => probe::run(&uuid),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");

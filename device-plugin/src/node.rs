@@ -16,14 +16,17 @@ use warmset_wire::Environment;
 
 use crate::cache::{self, Cached, Disk, Keeper};
 use crate::cluster::{Cluster, Objects};
-use crate::inventory::{self, Inventory};
+use crate::health::{self, FaultRecord, Waits};
+use crate::inventory::Inventory;
 use crate::kubelet::Endpoint;
 use crate::kubelet::gpu::Injection;
 use crate::kubelet::resident_model::{ResidentIds, ResidentModels};
-use crate::slot;
+use crate::probe::Prober;
 use crate::state_dir::{Owner, StateDir};
+use crate::{lookout, slot};
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     /// The name of this node.
     #[arg(long, env = "NODE_NAME")]
@@ -49,6 +52,8 @@ pub struct Options {
     /// The folder for caches, sockets and slots. It must have the same path on the node.
     #[arg(long, default_value = "/var/lib/warmset")]
     state_dir: PathBuf,
+    #[command(flatten)]
+    health: health::Options,
 }
 
 fn parse_max_resident_models(text: &str) -> Result<u32, String> {
@@ -77,6 +82,9 @@ pub struct Node {
     pub resident_ids: ResidentIds,
     pub max_resident_models: u32,
     pub cached: Cached,
+    pub faults: FaultRecord,
+    pub prober: Prober,
+    pub waits: Waits,
 }
 
 /// Runs until a signal. Nothing needs flushing then: a worker keeps each report until it is stored.
@@ -103,13 +111,19 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
     };
     let state_dir = StateDir::create(&options.state_dir, worker)?;
     let mut inventory = match options.source {
-        Source::Nvml => inventory::watch_gpus(state_dir.slot_record()).await?,
+        Source::Nvml => {
+            lookout::start(state_dir.slot_record(), options.health.ignored_xids).await?
+        }
         Source::Cpu => watch::channel(Inventory::cpu(options.cpu_slots)).1,
     };
     let client = (kube::Client::try_default().await).context("cannot configure an API client")?;
     let cluster = Cluster::new(client, options.node);
 
     let mut tasks = JoinSet::new();
+    let found = inventory.borrow().clone();
+    let uuids = found.cards().map(|(_, card)| card.uuid.as_str());
+    let faults = FaultRecord::load(state_dir.fault_record(), uuids);
+    tasks.spawn(faults.keep_saved());
     // A slot that saw half a list would cancel tasks that still exist, so this waits for all of it.
     let objects = cluster.watch(&mut tasks).await?;
     let mut changes = objects.changes();
@@ -131,6 +145,9 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
         resident_ids: ResidentIds::default(),
         max_resident_models: options.max_resident_models,
         cached,
+        faults,
+        prober: Prober::default(),
+        waits: options.health.waits,
     });
 
     let mut running = BTreeSet::new();

@@ -1,17 +1,16 @@
 //! Which GPU has which slot, kept on disk because NVML's order may change at a reboot.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
+
+use crate::record;
 
 const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotRecord {
-    version: u32,
     /// The UUID that each slot last held, from slot 0 up.
     #[serde(default)]
     slots: Vec<String>,
@@ -20,7 +19,7 @@ pub struct SlotRecord {
 impl SlotRecord {
     /// The slot of each of `uuids`. The record at `path` is on disk before any of them is used.
     pub fn assign(path: &Path, uuids: &[&str]) -> anyhow::Result<Vec<u32>> {
-        let before = Self::load(path).with_context(|| {
+        let before: Self = record::load(path, VERSION).with_context(|| {
             let path = path.display();
             format!("cannot read {path} (delete it to number the GPUs afresh)")
         })?;
@@ -28,7 +27,8 @@ impl SlotRecord {
         let slots = uuids.iter().map(|uuid| record.slot_for(uuid, uuids));
         let slots = slots.map(u32::try_from).collect::<Result<_, _>>()?;
         if record != before {
-            (record.save(path)).with_context(|| format!("cannot write {}", path.display()))?;
+            record::save(path, VERSION, &record)
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(slots)
     }
@@ -47,35 +47,12 @@ impl SlotRecord {
         self.slots.push(uuid.to_owned());
         self.slots.len() - 1
     }
-
-    fn load(path: &Path) -> anyhow::Result<Self> {
-        let record = match fs::read(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Self {
-                version: VERSION,
-                slots: Vec::new(),
-            },
-            read => serde_json::from_slice(&read?)?,
-        };
-        ensure!(
-            record.version == VERSION,
-            "it has version {}, and this release reads version {VERSION}",
-            record.version
-        );
-        Ok(record)
-    }
-
-    fn save(&self, path: &Path) -> io::Result<()> {
-        let draft_path = path.with_extension("draft");
-        let mut draft = File::create(&draft_path)?;
-        writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
-        draft.sync_all()?;
-        fs::rename(draft_path, path)?;
-        (path.parent()).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     /// The slots of the last of `boots`, each of which lists the UUIDs in NVML's order.

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! slots.json                          which GPU has which slot
+//! faults.json                         what has gone wrong on each device
 //! v1/caches/<namespace>.<uid>/        a worker's one writable mount
 //! v1/trash/                           a repository that is being removed
 //! v1/locks/<device>                   mounted read-only
@@ -88,6 +89,10 @@ impl StateDir {
         self.root.join("slots.json")
     }
 
+    pub fn fault_record(&self) -> PathBuf {
+        self.root.join("faults.json")
+    }
+
     pub fn caches(&self) -> PathBuf {
         self.part("caches")
     }
@@ -114,10 +119,7 @@ impl StateDir {
 
     /// Creates the device's lock file if need be. It is never replaced: a lock belongs to an inode.
     pub fn prepare_lock(&self, slot: u32, device: &Device) -> io::Result<PathBuf> {
-        let lock = self.part("locks").join(match device {
-            Device::Cpu => format!("cpu-{slot}"),
-            Device::Gpu { uuid } => uuid.clone(),
-        });
+        let lock = self.part("locks").join(device_name(slot, device));
         let file = OpenOptions::new().append(true).create(true).open(&lock)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         Ok(lock)
@@ -169,6 +171,14 @@ impl StateDir {
 
     fn part(&self, name: &str) -> PathBuf {
         self.root.join("v1").join(name)
+    }
+}
+
+/// What a device goes by on its node, whichever slot a GPU is in.
+pub fn device_name(slot: u32, device: &Device) -> String {
+    match device {
+        Device::Cpu => format!("cpu-{slot}"),
+        Device::Gpu { uuid } => uuid.clone(),
     }
 }
 

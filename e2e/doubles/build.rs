@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 const KERNELS: &str = "../../worker/engine/kernels";
+const PROBE_KERNELS: &str = "../../device-plugin/kernels";
 
 fn main() {
-    for sources in ["cuda", "nvml", KERNELS] {
+    for sources in ["cuda", "nvml", KERNELS, PROBE_KERNELS] {
         println!("cargo::rerun-if-changed={sources}");
     }
     compile("cc", "libnvidia-ml.so.1", &["nvml/nvml.c"]);
@@ -21,6 +22,7 @@ fn main() {
             "-std=c++17",
             "-Icuda",
             &format!("-I{KERNELS}"),
+            &format!("-I{PROBE_KERNELS}"),
             "-Wno-unknown-pragmas",
             "-fno-strict-aliasing",
             "-fvisibility=hidden",

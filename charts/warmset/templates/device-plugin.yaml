@@ -17,6 +17,17 @@
 {{- if not (regexMatch "^[0-9]+(k|Ki|[MGT]i?)?$" (toString $plugin.cacheBudget)) }}
 {{- fail (printf "devicePlugin.cacheBudget is %q; write a whole number and a unit, such as 100Gi" (toString $plugin.cacheBudget)) }}
 {{- end }}
+{{- $health := .Values.health }}
+{{- range $name := list "degradedSeconds" "probeSeconds" "watchdogSeconds" }}
+{{- $seconds := toString (get $health $name) }}
+{{- if or (not (regexMatch "^[1-9][0-9]{0,4}$" $seconds)) (gt (atoi $seconds) 86400) }}
+{{- fail (printf "health.%s is %s; it must be a whole number from 1 to 86400" $name $seconds) }}
+{{- end }}
+{{- end }}
+{{- $ignoredXids := join "," (compact (default (list) $health.ignoredXids | toStrings)) }}
+{{- if not (regexMatch "^([0-9]{1,9}(,[0-9]{1,9})*)?$" $ignoredXids) }}
+{{- fail (printf "health.ignoredXids is %q; it must be a list of numbers, such as [13, 31]" $ignoredXids) }}
+{{- end }}
 {{- $pluginsDir := printf "%s/device-plugins" (clean $plugin.kubeletDir) }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -54,6 +65,10 @@ spec:
             - --injection={{ $devices.injection }}
             - --max-resident-models={{ $maxResidentModels }}
             - --cache-budget={{ $plugin.cacheBudget }}
+            - --ignored-xids={{ $ignoredXids }}
+            - --degraded-seconds={{ $health.degradedSeconds }}
+            - --probe-seconds={{ $health.probeSeconds }}
+            - --watchdog-seconds={{ $health.watchdogSeconds }}
             - {{ printf "--kubelet-dir=%s" $plugin.kubeletDir | quote }}
             - {{ printf "--state-dir=%s" $plugin.stateDir | quote }}
           env:
@@ -63,9 +78,9 @@ spec:
             # Has the buffers of a large task go back to the system once they are freed.
             - {name: GLIBC_TUNABLES, value: glibc.malloc.mmap_threshold=65536}
             {{- if eq $devices.source "nvml" }}
-            # Has NVIDIA's container runtime mount NVML, and show it every GPU.
+            # Has NVIDIA's container runtime mount NVML, and CUDA for the probe, and show every GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             {{- end }}
           resources:
             {{- toYaml $plugin.resources | nindent 12 }}

@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use std::{fs, io};
 
 use tracing::{info, warn};
-use warmset_core::limits::{MAX_COUNT, MAX_RESIDENT_MODELS};
-use warmset_core::{ResidentModel, Tier};
-use warmset_wire::cache::{MODELS_FOLDER, REFERENCES_FOLDER, referenced_model};
+use warmset_core::limits::{MAX_COUNT, MAX_RESIDENT_MODELS, MAX_URI_BYTES};
+use warmset_core::{ModelUri, ResidentModel, Tier};
+use warmset_wire::cache::{BUCKETS_ORG, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, referenced_model};
 
 use super::folder::Folder;
 use crate::state_dir::{StateDir, Tenant};
@@ -95,16 +95,22 @@ impl Disk {
 
     /// The revisions that were fetched whole.
     fn models(&self, repository: &Repository) -> Vec<ResidentModel> {
-        let folder = self.open(repository);
-        let Some(references) = folder.and_then(|(_, folder)| folder.child(REFERENCES_FOLDER))
-        else {
+        let Some((_, folder)) = self.open(repository) else {
             return Vec::new();
+        };
+        let Some(references) = folder.child(REFERENCES_FOLDER) else {
+            return Vec::new();
+        };
+        let uri = |reference: &str| match repository.org.as_str() {
+            BUCKETS_ORG => (folder.read(URI_FILE, MAX_URI_BYTES as u64)?.parse().ok())
+                .filter(|uri: &ModelUri| uri.to_string().starts_with(BUCKETS_ORG)),
+            org => referenced_model(org, &repository.name, reference),
         };
         let models = references.names().filter_map(|file| {
             let is_commit = |text: &String| text.bytes().all(|byte| byte.is_ascii_hexdigit());
             let commit = references.read(&file, MAX_COMMIT_BYTES).filter(is_commit)?;
             Some(ResidentModel {
-                uri: referenced_model(&repository.org, &repository.name, file.to_str().ok()?)?,
+                uri: uri(file.to_str().ok()?)?,
                 revision: Some(commit).filter(|commit| !commit.is_empty())?,
                 tier: Tier::Disk,
                 bytes: repository.bytes.min(MAX_COUNT),

@@ -1,6 +1,6 @@
 //! A folder that a tenant can write, read without following any link.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -45,7 +45,7 @@ impl Folder {
     }
 
     /// The start of a file's text.
-    pub fn read(&self, name: &CStr, max_bytes: u64) -> Option<String> {
+    pub fn read(&self, name: impl rustix::path::Arg, max_bytes: u64) -> Option<String> {
         let file = File::from(rustix::fs::openat(&self.0, name, READ_SAFELY, Mode::empty()).ok()?);
         io::read_to_string(file.take(max_bytes)).ok()
     }

@@ -3,7 +3,7 @@
 //! kubelet holds a `ListAndWatch` stream open for as long as it knows a resource. So the end of that
 //! stream is the one sign needed that kubelet has restarted, deleted our socket and forgotten us.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -29,8 +29,8 @@ use crate::unix_socket;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The devices of one resource.
-pub type DeviceIds = BTreeSet<String>;
+/// The devices of one resource: each one's ID, and whether it is healthy.
+pub type Devices = BTreeMap<String, bool>;
 
 /// A resource that pods can ask for.
 pub trait Resource: Send + Sync + 'static {
@@ -45,16 +45,16 @@ pub struct Endpoint<R> {
     resource: R,
     /// kubelet's `device-plugins` folder.
     folder: PathBuf,
-    device_ids: watch::Receiver<DeviceIds>,
+    devices: watch::Receiver<Devices>,
     open_streams: watch::Sender<usize>,
 }
 
 impl<R: Resource> Endpoint<R> {
-    pub fn new(resource: R, folder: &Path, device_ids: watch::Receiver<DeviceIds>) -> Self {
+    pub fn new(resource: R, folder: &Path, devices: watch::Receiver<Devices>) -> Self {
         Self {
             resource,
             folder: folder.to_owned(),
-            device_ids,
+            devices,
             open_streams: watch::Sender::new(0),
         }
     }
@@ -143,11 +143,11 @@ impl<R: Resource> DevicePlugin for Endpoint<R> {
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>, Status> {
         let counted = OpenStream::count(self.open_streams.clone());
-        let lists = WatchStream::new(self.device_ids.clone()).map(move |ids| {
+        let lists = WatchStream::new(self.devices.clone()).map(move |devices| {
             let _lives_with_the_stream = &counted;
-            let devices = ids.into_iter().map(|id| Device {
+            let devices = devices.into_iter().map(|(id, is_healthy)| Device {
                 id,
-                health: "Healthy".to_owned(),
+                health: if is_healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
             });
             Ok(DeviceList {
                 devices: devices.collect(),

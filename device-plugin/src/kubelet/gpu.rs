@@ -9,7 +9,7 @@ use tracing::info;
 use warmset_crds::{Gpu, Holder, gpu_resource};
 use warmset_wire::{Device, Environment};
 
-use super::endpoint::{DeviceIds, Resource};
+use super::endpoint::{Devices, Resource};
 use super::proto::{CdiDevice, ContainerResponse, Mount};
 use crate::cache::Namespaces;
 use crate::inventory::{Inventory, Occupant};
@@ -128,9 +128,14 @@ pub(super) fn device_id(slot: u32) -> String {
 }
 
 /// Lists the slot's one device while the slot has one.
-pub fn advertise(ids: &watch::Sender<DeviceIds>, slot: u32, occupant: &Occupant) {
-    let current = DeviceIds::from_iter(occupant.device().map(|_| device_id(slot)));
-    if *ids.borrow() != current {
-        ids.send_replace(current);
+pub fn advertise(
+    devices: &watch::Sender<Devices>,
+    slot: u32,
+    occupant: &Occupant,
+    is_healthy: bool,
+) {
+    let current = Devices::from_iter(occupant.device().map(|_| (device_id(slot), is_healthy)));
+    if *devices.borrow() != current {
+        devices.send_replace(current);
     }
 }

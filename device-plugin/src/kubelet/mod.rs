@@ -4,7 +4,7 @@ mod endpoint;
 pub mod gpu;
 pub mod resident_model;
 
-pub use endpoint::{DeviceIds, Endpoint};
+pub use endpoint::{Devices, Endpoint};
 
 #[expect(clippy::pedantic, reason = "generated code")]
 mod proto {

@@ -5,7 +5,7 @@ use tonic::Status;
 use warmset_core::{ResidentModel, Tier};
 use warmset_crds::RESIDENT_MODEL_RESOURCE;
 
-use super::endpoint::{DeviceIds, Resource};
+use super::endpoint::{Devices, Resource};
 use super::gpu::device_id;
 use super::proto::ContainerResponse;
 
@@ -34,13 +34,13 @@ impl Resource for ResidentModels {
 /// The node's devices in each tier.
 #[derive(Default)]
 pub struct ResidentIds {
-    gpu: watch::Sender<DeviceIds>,
-    host: watch::Sender<DeviceIds>,
-    disk: watch::Sender<DeviceIds>,
+    gpu: watch::Sender<Devices>,
+    host: watch::Sender<Devices>,
+    disk: watch::Sender<Devices>,
 }
 
 impl ResidentIds {
-    pub fn subscribe(&self, tier: Tier) -> watch::Receiver<DeviceIds> {
+    pub fn subscribe(&self, tier: Tier) -> watch::Receiver<Devices> {
         match tier {
             Tier::Gpu => self.gpu.subscribe(),
             Tier::Host => self.host.subscribe(),
@@ -61,12 +61,12 @@ impl ResidentIds {
     }
 }
 
-fn replace(ids: &watch::Sender<DeviceIds>, prefix: &str, models: &[ResidentModel], tier: Tier) {
-    let current: DeviceIds = (models.iter().filter(|model| model.tier == tier))
-        .map(|model| format!("{prefix}{}", model.key()))
+fn replace(ids: &watch::Sender<Devices>, prefix: &str, models: &[ResidentModel], tier: Tier) {
+    let current: Devices = (models.iter().filter(|model| model.tier == tier))
+        .map(|model| (format!("{prefix}{}", model.key()), true))
         .collect();
     ids.send_if_modified(|ids| {
-        let former: DeviceIds = ids.extract_if(.., |id| id.starts_with(prefix)).collect();
+        let former: Devices = ids.extract_if(.., |id, _| id.starts_with(prefix)).collect();
         let changed = former != current;
         ids.extend(current);
         changed

@@ -24,7 +24,7 @@ use super::proto::{
     AllocateRequest, ContainerRequest, ContainerResponse, DeviceList, Empty, RegisterRequest,
 };
 use super::resident_model::{ResidentIds, ResidentModels};
-use super::{DeviceIds, Endpoint};
+use super::{Devices, Endpoint};
 use crate::cache::Namespaces;
 use crate::fixtures::{cached, card, holder, parked, resident, short_folder, state_dir};
 use crate::inventory::Inventory;
@@ -86,7 +86,7 @@ impl Kubelet {
     }
 }
 
-async fn serve(resource: impl Resource, ids: watch::Receiver<DeviceIds>) -> (TempDir, Kubelet) {
+async fn serve(resource: impl Resource, ids: watch::Receiver<Devices>) -> (TempDir, Kubelet) {
     let folder = short_folder();
     tokio::spawn(Endpoint::new(resource, folder.path(), ids).run());
     let kubelet = Kubelet::start(folder.path()).await;
@@ -110,7 +110,7 @@ impl Namespaces for StoredGpu {
 struct Slot {
     kubelet: Kubelet,
     stored: StoredGpu,
-    _ids: watch::Sender<DeviceIds>,
+    _ids: watch::Sender<Devices>,
     _folders: [TempDir; 2],
 }
 

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kube::ResourceExt;
-use warmset_core::{Failure, Reason, Report};
+use warmset_core::{Failure, Reason, Report, Stage, Step};
 use warmset_crds::{Gpu, InferenceTask};
 use warmset_wire::{TaskId, ToWorker};
 
 use super::tracked::Tracked;
 use super::write::{Outcome, Pace, Write};
+use crate::health::Finding;
 
 /// A task that is quicker than this costs one write: its finished report.
 pub const FIRST_PROGRESS: Duration = Duration::from_secs(1);
@@ -30,6 +31,7 @@ struct Task {
     object: Tracked<InferenceTask>,
     /// Whether it belongs to the worker that has the lease. The worker hears of no other.
     is_holders: bool,
+    was_assigned: bool,
     /// The worker's latest report. It outlives the worker, whose last word it may be.
     latest: Option<Report>,
     pace: Pace,
@@ -40,11 +42,29 @@ impl Task {
         self.object.get().is_finished() || self.latest.as_ref().is_some_and(Report::is_finished)
     }
 
+    fn report(&self) -> Option<&Report> {
+        self.latest.as_ref().or(self.object.get().status.as_ref())
+    }
+
+    /// The UID of its job, if the task is a range of a batch.
+    fn batch_run(&self) -> Option<&str> {
+        let batch = self.object.get().spec.work.batch.as_ref()?;
+        matches!(batch.step, Step::Run { .. }).then_some(&batch.job_uid)
+    }
+
     fn unstored(&self) -> Option<&Report> {
         let object = self.object.get();
         (self.latest.as_ref())
             .filter(|&latest| !object.is_finished() && object.status.as_ref() != Some(latest))
     }
+}
+
+/// A task that has just ended.
+pub struct Ending {
+    pub task: Arc<InferenceTask>,
+    pub finding: Finding,
+    /// Whether its worker is of no more use.
+    pub breaks_worker: bool,
 }
 
 fn id_of(task: &InferenceTask) -> TaskId {
@@ -60,6 +80,7 @@ impl Relay {
             let mut task = before.remove(&id).unwrap_or_else(|| Task {
                 object: Tracked::new(object.clone()),
                 is_holders: false,
+                was_assigned: false,
                 latest: None,
                 pace: Pace::default(),
             });
@@ -77,38 +98,74 @@ impl Relay {
         self.held = None;
     }
 
-    /// Takes a report from the worker, and says whether it ends its task.
-    pub fn reported(&mut self, id: &TaskId, report: Report) -> bool {
-        let task = self.tasks.get_mut(id);
-        let Some(task) = task.filter(|task| task.is_holders && !task.has_ended()) else {
-            return false;
-        };
-        let ends = report.is_finished();
-        if ends {
-            task.pace.hurry();
-        }
-        task.latest = Some(report.bounded());
-        ends
+    pub fn is_connected(&self) -> bool {
+        self.held.is_some()
     }
 
-    /// The task that the worker is on, or is to take next.
-    fn current(&self) -> Option<&TaskId> {
-        let is_held = |id| self.held.as_ref().is_some_and(|held| held.contains(id));
-        (self.tasks.iter())
-            .filter(|(_, task)| task.is_holders && !task.has_ended())
-            .min_by_key(|(id, task)| (!is_held(*id), task.object.get().creation_timestamp()))
-            .map(|(id, _)| id)
+    fn is_held(&self, id: &TaskId) -> bool {
+        self.held.as_ref().is_some_and(|held| held.contains(id))
+    }
+
+    pub fn reported(&mut self, id: &TaskId, report: Report) -> Option<Ending> {
+        let task = (self.tasks.get_mut(id)).filter(|task| task.is_holders && !task.has_ended())?;
+        let stage = task.report().map_or(Stage::Loading, |before| before.stage);
+        let report = task.latest.insert(report.bounded());
+        if !report.is_finished() {
+            return None;
+        }
+        task.pace.hurry();
+        let reason = report.failure.as_ref().map(|failure| &failure.reason);
+        Some(Ending {
+            task: task.object.get().clone(),
+            finding: Finding::of(&task.object.get().spec.work, stage, report),
+            breaks_worker: matches!(reason, Some(Reason::CudaContextLost | Reason::WorkerHung)),
+        })
+    }
+
+    /// Ends the current task in its worker's stead, and keeps the progress that it had reported.
+    pub fn give_up(&mut self, failure: Failure) -> Option<Ending> {
+        let (id, task) = *self.line().first()?;
+        let report = Report {
+            stage: Stage::Finished,
+            failure: Some(failure),
+            ..task.report().cloned().unwrap_or_default()
+        };
+        self.reported(&id.clone(), report)
+    }
+
+    /// The worker's unfinished tasks. The first is the one that it is on, or is to take next.
+    fn line(&self) -> Vec<(&TaskId, &Task)> {
+        let is_open = |(_, task): &(_, &Task)| task.is_holders && !task.has_ended();
+        let mut line: Vec<_> = self.tasks.iter().filter(is_open).collect();
+        // Times of creation are whole seconds.
+        line.sort_by_key(|(id, task)| {
+            let object = task.object.get();
+            let age = (object.creation_timestamp(), object.spec.attempt);
+            (!self.is_held(id), age)
+        });
+        line
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.is_connected() && self.line().is_empty()
+    }
+
+    /// Whether the worker is on a task. Until it first is, the operator's start deadline applies.
+    pub fn is_owed_progress(&self) -> bool {
+        self.line().first().is_some_and(|(id, task)| {
+            let has_begun = task.was_assigned || task.report().is_some();
+            self.is_held(id) || (has_begun && !self.is_connected())
+        })
     }
 
     /// The running task, once it has lasted long enough to have its progress stored.
     pub fn long_running(&self) -> Option<&InferenceTask> {
-        let object = self.tasks[self.current()?].object.get();
+        let object = self.line().first()?.1.object.get();
         object.status.is_some().then_some(object)
     }
 
-    /// What the worker has yet to be told.
-    pub fn next_messages(&mut self, max_resident_models: u32, now: Instant) -> Vec<ToWorker> {
-        let current = self.current().cloned();
+    /// Has the worker forget the tasks that are over.
+    pub fn releases(&mut self) -> Vec<ToWorker> {
         let Some(held) = &mut self.held else {
             return Vec::new();
         };
@@ -123,19 +180,30 @@ impl Relay {
             });
             false
         });
-        if let Some(id) = current
-            && let Some(task) = self.tasks.get_mut(&id)
-            && held.insert(id.clone())
-        {
-            task.pace.hold_until(now + FIRST_PROGRESS);
-            let work = task.object.get().spec.work.clone();
-            messages.push(ToWorker::Assign {
-                task: id,
-                work,
-                max_resident_models,
-            });
-        }
         messages
+    }
+
+    /// Hands over one task at a time. Only a batch's next range goes early, so that the worker can
+    /// start on it while the one before drains.
+    pub fn assignments(&mut self, max_resident_models: u32, now: Instant) -> Vec<ToWorker> {
+        let line = self.line();
+        let is_followed = matches!(line[..], [(_, first), (_, next), ..]
+            if first.batch_run().is_some() && first.batch_run() == next.batch_run());
+        let due = line.into_iter().take(1 + usize::from(is_followed));
+        let due: Vec<_> = due.map(|(id, _)| id.clone()).collect();
+        let assign = |id: TaskId| {
+            let task = self.tasks.get_mut(&id)?;
+            self.held.as_mut()?.insert(id.clone()).then(|| {
+                task.was_assigned = true;
+                task.pace.hold_until(now + FIRST_PROGRESS);
+                ToWorker::Assign {
+                    task: id,
+                    work: task.object.get().spec.work.clone(),
+                    max_resident_models,
+                }
+            })
+        };
+        due.into_iter().filter_map(assign).collect()
     }
 
     pub fn next_write(&mut self, now: Instant) -> Option<Write> {

@@ -3,14 +3,20 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use warmset_core::ResidentModel;
+use jiff::Timestamp;
+use tracing::warn;
+use warmset_core::{Failure, Reason, ResidentModel};
 use warmset_crds::{Gpu, Holder, InferenceTask};
 use warmset_wire::{ToPlugin, ToWorker};
 
-use super::relay::Relay;
-use super::status;
+use super::condition::Condition;
+use super::others::{Others, Ours};
+use super::relay::{Ending, Relay};
+use super::status::{self, Facts};
 use super::tracked::Tracked;
+use super::watchdog::Watchdog;
 use super::write::{Outcome, Pace, Write};
+use crate::health::{Alarm, Faults, Waits};
 use crate::inventory::Occupant;
 
 /// How long a worker may be away before its models are taken to have gone with it.
@@ -19,10 +25,36 @@ pub const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 /// Whatever a worker says, its `Gpu` is written no more often than this, and once for each task.
 pub const GPU_WRITE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// One moment on both clocks. What must outlast the process is kept in calendar time.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    pub instant: Instant,
+    pub time: Timestamp,
+}
+
+impl Clock {
+    pub fn now() -> Self {
+        Self {
+            instant: Instant::now(),
+            time: Timestamp::now(),
+        }
+    }
+
+    pub fn at(self, instant: Instant) -> Timestamp {
+        self.time + instant.saturating_duration_since(self.instant)
+    }
+}
+
 /// The slot as the node sees it.
 #[derive(Clone)]
 pub struct View {
+    pub clock: Clock,
     pub occupant: Occupant,
+    /// When the occupant's memory was read.
+    pub read_at: Instant,
+    pub alarm: Option<Alarm>,
+    /// The occupant's name and faults in the node's record.
+    pub remembered: Option<(String, Faults)>,
     /// Whether kubelet knows the slot's resource.
     pub is_registered: bool,
     pub gpu: Option<Arc<Gpu>>,
@@ -33,41 +65,59 @@ pub struct View {
 }
 
 pub struct State {
+    clock: Clock,
     occupant: Occupant,
+    read_at: Instant,
+    condition: Condition,
+    others: Others,
     is_registered: bool,
     gpu: Option<Tracked<Gpu>>,
     gpu_pace: Pace,
     holder: Option<Holder>,
+    /// The holder, once it has hung or lost its context.
+    broken_worker: Option<Holder>,
+    watchdog: Watchdog,
     relay: Relay,
     cached: Arc<[ResidentModel]>,
     max_resident_models: u32,
     /// The models in the worker's memory.
     residents: Vec<ResidentModel>,
+    /// What they take of the device, once the worker has said.
+    worker_bytes: Option<u64>,
     /// Set while no worker vouches for the residents.
     residents_expire: Option<Instant>,
 }
 
 impl State {
-    pub fn new(view: View, now: Instant) -> Self {
-        let stored = view.gpu.as_ref().and_then(|gpu| gpu.status.as_ref());
-        let stored_residents = stored.map(|status| status.resident_models.clone());
+    pub fn new(view: View, waits: Waits) -> Self {
+        let stored = (view.gpu.as_ref().and_then(|gpu| gpu.status.clone()))
+            .filter(|status| view.occupant.is_described_by(Some(status)))
+            .unwrap_or_default();
         let mut state = Self {
+            clock: view.clock,
             occupant: Occupant::Unused,
+            read_at: view.read_at,
+            condition: Condition::new(waits),
+            others: Others::new(stored.memory.map_or(0, |m| m.used_by_others_bytes)),
             is_registered: false,
             gpu: None,
             gpu_pace: Pace::default(),
             holder: None,
+            broken_worker: None,
+            watchdog: Watchdog::default(),
             relay: Relay::default(),
             cached: Arc::default(),
             max_resident_models: 0,
             residents: Vec::new(),
+            worker_bytes: None,
             residents_expire: None,
         };
         state.observe(view);
         // The worker is about to reconnect, so a restart need not make its models look cold.
         if state.holder.is_some() {
-            state.residents = status::bounded_residents(stored_residents.unwrap_or_default());
-            state.residents_expire = Some(now + RECONNECT_GRACE);
+            state.residents = status::bounded_residents(stored.resident_models);
+            state.residents_expire = Some(state.clock.instant + RECONNECT_GRACE);
+            state.broken_worker = (stored.broken_worker).filter(|b| state.holder() == Some(b));
         }
         state
     }
@@ -81,6 +131,14 @@ impl State {
         &self.occupant
     }
 
+    pub fn takes_work(&self) -> bool {
+        self.condition.faults.takes_work()
+    }
+
+    pub fn to_remember(&self) -> Option<(&str, &Faults)> {
+        self.condition.to_remember()
+    }
+
     pub fn residents(&self, now: Instant) -> &[ResidentModel] {
         let expired = self.residents_expire.is_some_and(|time| now >= time);
         if expired || self.occupant.device().is_none() {
@@ -90,7 +148,8 @@ impl State {
     }
 
     pub fn observe(&mut self, view: View) {
-        self.occupant = view.occupant;
+        self.condition.observe(&view);
+        (self.clock, self.occupant, self.read_at) = (view.clock, view.occupant, view.read_at);
         self.is_registered = view.is_registered;
         self.cached = view.cached;
         self.max_resident_models = view.max_resident_models;
@@ -111,34 +170,106 @@ impl State {
             self.holder = holder.cloned();
             self.relay.disconnected();
             self.residents.clear();
+            (self.broken_worker, self.worker_bytes) = (None, None);
             self.gpu_pace.hurry();
         }
         self.relay.observe(gpu, view.tasks);
     }
 
-    pub fn heard(&mut self, message: ToPlugin) {
+    pub fn heard(&mut self, message: ToPlugin, now: Instant) {
         match message {
             ToPlugin::Hello { tasks, .. } => self.relay.connected(tasks),
-            ToPlugin::Pulse {} => {}
-            ToPlugin::Residency { models, .. } => {
+            ToPlugin::Pulse {} => self.watchdog.reset(),
+            ToPlugin::Residency {
+                models,
+                device_bytes,
+            } => {
                 self.residents = status::bounded_residents(models);
+                self.worker_bytes = Some(device_bytes);
                 self.residents_expire = None;
             }
             ToPlugin::Report { task, report } => {
-                if self.relay.reported(&task, report) {
-                    self.gpu_pace.hurry();
+                self.watchdog.reset();
+                if let Some(ending) = self.relay.reported(&task, report) {
+                    self.ended(ending, now);
                 }
             }
         }
     }
 
+    fn ended(&mut self, ending: Ending, now: Instant) {
+        let faults = &mut self.condition.faults;
+        faults.task_ended(&ending.task, ending.finding, self.clock.at(now));
+        if ending.breaks_worker {
+            self.broken_worker.clone_from(&self.holder);
+        }
+        self.gpu_pace.hurry();
+    }
+
     pub fn disconnected(&mut self, now: Instant) {
         self.relay.disconnected();
+        self.worker_bytes = None;
         self.residents_expire.get_or_insert(now + RECONNECT_GRACE);
     }
 
+    /// Does what time alone brings about. Call it before asking what to do next.
+    pub fn advance(&mut self, now: Instant) {
+        if self.broken_worker.is_some() || !self.relay.is_owed_progress() {
+            self.watchdog.reset();
+        } else if self.watchdog.silence(now) >= self.condition.waits.watchdog {
+            self.give_up_on_worker(now);
+        }
+        if self.condition.advance(self.clock.at(now)) {
+            self.gpu_pace.hurry();
+        }
+        if let Some(card) = self.occupant.card() {
+            let ours = match (&self.holder, self.worker_bytes) {
+                (None, _) => Ours::Nothing,
+                (Some(_), Some(bytes)) if self.relay.is_idle() => Ours::Steady(bytes),
+                _ => Ours::Unknown,
+            };
+            // A probe holds nearly all of the memory.
+            let is_probing = self.condition.is_probing();
+            let ours = if is_probing { Ours::Unknown } else { ours };
+            self.others.update(card, self.read_at, ours, now);
+        }
+    }
+
+    fn give_up_on_worker(&mut self, now: Instant) {
+        let seconds = self.condition.waits.watchdog.as_secs();
+        // One that is not connected has most likely died, and its pod will say of what.
+        let (reason, what) = if self.relay.is_connected() {
+            (Reason::WorkerHung, "made no progress")
+        } else {
+            (Reason::WorkerLost, "was out of contact")
+        };
+        let message = format!(
+            "the worker {what} for {seconds} s, and is replaced; if sound work can take that long, \
+             raise the chart's health.watchdogSeconds"
+        );
+        warn!("{message}");
+        if let Some(mut ending) = self.relay.give_up(Failure::new(reason, message)) {
+            ending.breaks_worker = true;
+            self.ended(ending, now);
+        }
+    }
+
     pub fn next_messages(&mut self, now: Instant) -> Vec<ToWorker> {
-        self.relay.next_messages(self.max_resident_models, now)
+        let mut messages = self.relay.releases();
+        if self.broken_worker.is_none() && self.takes_work() {
+            messages.extend(self.relay.assignments(self.max_resident_models, now));
+        }
+        messages
+    }
+
+    /// The UUID of a GPU to probe, once its worker has gone. Tell [`Self::probed`] the verdict.
+    pub fn next_probe(&mut self, now: Instant) -> Option<String> {
+        let card = self.occupant.card().filter(|_| self.holder.is_none())?;
+        (self.condition.start_probe(self.clock.at(now))).then(|| card.uuid.clone())
+    }
+
+    pub fn probed(&mut self, verdict: Result<(), String>, now: Instant) {
+        self.condition.probed(verdict, self.clock.at(now));
     }
 
     /// The next write to start. Tell [`Self::wrote`] how it ended before asking for another.
@@ -165,15 +296,18 @@ impl State {
             // The former device's worker is owned by this object, and goes with it.
             return Some(Write::DeleteGpu(gpu.clone()));
         }
-        let active = self.relay.long_running();
-        let models = status::all_tiers(self.residents(now), self.holder(), &self.cached);
-        let status = status::update(
-            stored,
-            &self.occupant,
-            active,
-            models,
-            self.max_resident_models,
-        )?;
+        let Condition { faults, waits, .. } = &self.condition;
+        let facts = Facts {
+            occupant: &self.occupant,
+            outage: faults.outage(*waits),
+            active: self.relay.long_running(),
+            broken_worker: self.broken_worker.as_ref(),
+            ooms: faults.ooms(),
+            used_by_others_bytes: self.others.bytes,
+            resident_models: status::all_tiers(self.residents(now), self.holder(), &self.cached),
+            max_resident_models: self.max_resident_models,
+        };
+        let status = status::update(stored, facts)?;
         Some(Write::GpuStatus(gpu.clone(), status))
     }
 

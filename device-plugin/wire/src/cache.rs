@@ -3,6 +3,7 @@
 //! ```text
 //! <cache>/v1/<org>/<name>/                  a repository: the plugin removes it whole or not at all
 //! <cache>/v1/<org>/<name>/refs/<revision>   holds the commit of a revision that was fetched whole
+//! <cache>/v1/s3:/<name>/uri                 for a model from a bucket, holds its URI
 //! ```
 //!
 //! A worker holds a shared `flock` on a repository's folder while it fetches the model or has it in
@@ -17,6 +18,12 @@ pub const MODELS_FOLDER: &str = "v1";
 /// The folder in a repository that has a file for each revision.
 pub const REFERENCES_FOLDER: &str = "refs";
 
+/// In place of an organisation, for models from buckets. No organisation's name holds a ':'.
+pub const BUCKETS_ORG: &str = "s3:";
+
+/// The file that names the model in a repository of [`BUCKETS_ORG`].
+pub const URI_FILE: &str = "uri";
+
 /// The name of a revision's file. No revision holds a '+', so two never share one.
 pub fn reference_name(revision: &str) -> String {
     revision.replace('/', "+")
@@ -25,7 +32,7 @@ pub fn reference_name(revision: &str) -> String {
 /// The model that a revision's file stands for, if these are names that a worker gives.
 pub fn referenced_model(org: &str, name: &str, reference_name: &str) -> Option<ModelUri> {
     let plain: ModelUri = format!("hf://{org}/{name}").parse().ok()?;
-    if plain.revision() == reference_name {
+    if matches!(&plain, ModelUri::Hub(model) if model.revision() == reference_name) {
         return Some(plain);
     }
     let revision = reference_name.replace('+', "/");
@@ -38,9 +45,13 @@ mod tests {
 
     #[test]
     fn a_revisions_file_names_its_model() {
-        for uri in ["hf://a/b", "hf://a/b@v1", "hf://a/b@refs/pr/1"] {
+        for (uri, revision) in [
+            ("hf://a/b", "main"),
+            ("hf://a/b@v1", "v1"),
+            ("hf://a/b@refs/pr/1", "refs/pr/1"),
+        ] {
             let uri: ModelUri = uri.parse().unwrap();
-            let file = reference_name(uri.revision());
+            let file = reference_name(revision);
             assert_eq!(referenced_model("a", "b", &file), Some(uri));
         }
         assert_eq!(referenced_model("a", "b", ".tmp1234"), None);

@@ -1,5 +1,8 @@
 // A double of libcuda.so: the calls that the engine makes, over the emulator.
 // src/cuda.rs lists the environment variables that describe its GPUs.
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -29,6 +32,7 @@ enum Result : int {
   INVALID_PTX = 218,
   NOT_FOUND = 500,
   ILLEGAL_ADDRESS = 700,
+  LAUNCH_OUT_OF_RESOURCES = 701,
   LAUNCH_FAILED = 719,
   CAPTURE_UNSUPPORTED = 900,
 };
@@ -59,9 +63,14 @@ long long setting(const char* name, long long otherwise) {
 size_t memory_bytes() { return setting("CUDA_DOUBLE_MEMORY_BYTES", 1 << 30); }
 int capability() { return setting("CUDA_DOUBLE_CAPABILITY", 8); }
 
+const char* visible_list() {
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  return chosen && std::strstr(chosen, "GPU-") ? chosen : std::getenv("NVIDIA_VISIBLE_DEVICES");
+}
+
 // Each visible GPU's UUID, as 32 hex digits.
 std::vector<std::string> uuids() {
-  const char* list = std::getenv("NVIDIA_VISIBLE_DEVICES");
+  const char* list = visible_list();
   if (!list || std::strcmp(list, "all") == 0) return {std::string(32, '1')};
   std::vector<std::string> all;
   for (const char* at = list; (at = std::strstr(at, "GPU-"));) {
@@ -72,6 +81,42 @@ std::vector<std::string> uuids() {
     all.back().resize(32, '0');
   }
   return all;
+}
+
+// The fault that a test has given the GPU at this moment, if any.
+std::string fault() {
+  const char* paths = std::getenv("CUDA_DOUBLE_FAULT_FILES");
+  for (const char* at = paths; at && *at; at += std::strspn(at, ":")) {
+    std::string path(at, std::strcspn(at, ":"));
+    at += path.size();
+    if (const size_t gap = path.find("{}"); gap != std::string::npos && visible_list()) {
+      path.replace(gap, 2, visible_list(), std::strcspn(visible_list(), ","));
+    }
+    if (FILE* file = std::fopen(path.c_str(), "re")) {
+      char name[32] = "";
+      const bool has_name = std::fscanf(file, "%31s", name) == 1;
+      std::fclose(file);
+      return has_name ? name : "";
+    }
+  }
+  return "";
+}
+
+// What that fault does to a launch that is about to run.
+Result meet_fault() {
+  std::string name;
+  while ((name = fault()) == "Hang") usleep(10'000);
+  if (name == "LaunchFailure") return LAUNCH_OUT_OF_RESOURCES;
+  if (name == "IllegalAddress") poison = ILLEGAL_ADDRESS;
+  if (name == "HostLeak") {
+    for (int mebibytes = 0; mebibytes < 8192; mebibytes += 64) emulator::allocate_guarded(64 << 20);
+    std::abort();
+  }
+  if (name == "BitFlip" && !allocations.empty()) {
+    const auto is_smaller = [](const auto& one, const auto& other) { return one.second < other.second; };
+    *std::max_element(allocations.begin(), allocations.end(), is_smaller)->first ^= 1;
+  }
+  return SUCCESS;
 }
 
 bool is_allocated(char* start, size_t bytes) {
@@ -159,7 +204,7 @@ API cuMemGetInfo_v2(size_t* free, size_t* total) {
 API cuMemAlloc_v2(char** start, size_t bytes) {
   IN_CONTEXT;
   if (bytes == 0) return INVALID_VALUE;
-  if (bytes > memory_bytes() - allocated_bytes) return OUT_OF_MEMORY;
+  if (bytes > memory_bytes() - allocated_bytes || fault() == "OutOfMemory") return OUT_OF_MEMORY;
   if (!(*start = static_cast<char*>(emulator::allocate_guarded(bytes)))) return OUT_OF_MEMORY;
   allocated_bytes += allocations[*start] = bytes;
   note_peak();
@@ -227,6 +272,7 @@ API cuLaunchKernel(const emulator::Kernel* kernel, unsigned grid_x, unsigned gri
   if (stream->recording) {
     stream->recording->push_back(launch);
   } else {
+    if (const Result failure = meet_fault()) return failure;
     execute(launch);
   }
   return SUCCESS;
@@ -248,6 +294,7 @@ API cuGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; }
 
 API cuGraphLaunch(Graph* graph, Stream*) {
   IN_CONTEXT;
+  if (const Result failure = meet_fault()) return failure;
   for (const emulator::Launch& launch : *graph) execute(launch);
   return SUCCESS;
 }

@@ -1,3 +1,4 @@
-// The engine's own kernel sources, unchanged.
+// The kernel sources of the engine and of the device plugin's probe, unchanged.
 #include "plain.cu"
+#include "probe.cu"
 #include "tensor.cu"

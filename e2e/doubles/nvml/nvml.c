@@ -2,9 +2,8 @@
 //
 // It reports the GPUs in a text file, which it reads at every call so that a test can change them
 // under a running process. The file is the one that NVML_DOUBLE_CONFIG names, or else `nvml.conf`
-// beside this library. While there is no such file, the driver is "not loaded". A line is one GPU:
-//
-//     <ok|lost> <uuid> <total bytes> <used bytes> <major>.<minor> <product name>
+// beside this library. While there is no such file, the driver is "not loaded". Events come from
+// the lines that are appended to the file of the same name and `.events`. src/nvml.rs writes both.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -13,21 +12,42 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
 typedef enum {
     SUCCESS = 0,
     INVALID_ARGUMENT = 2,
+    NOT_SUPPORTED = 3,
+    NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
+    TIMEOUT = 10,
     GPU_IS_LOST = 15,
     ARGUMENT_VERSION_MISMATCH = 25,
     UNKNOWN = 999,
 } Status;
 
-// A GPU's index plus one, so that no handle is null.
+// A hash of the GPU's UUID, so that it stays with its GPU when indices shift.
 typedef uintptr_t Handle;
+
+typedef unsigned long long EventTypes;
+
+typedef struct {
+    Handle device;
+    EventTypes type;
+    unsigned long long data;
+    unsigned gpu_instance, compute_instance;
+} Event;
+
+typedef struct {
+    unsigned field, scope;
+    long long timestamp, latency;
+    unsigned value_type;
+    Status status;
+    unsigned long long value;
+} FieldValue;
 
 typedef struct {
     unsigned version;
@@ -38,6 +58,12 @@ typedef struct {
     char state[8], uuid[96], product[96];
     unsigned long long total_bytes, used_bytes;
     int major, minor;
+    unsigned cores;
+    // Negative for a GPU with no ECC.
+    long long ecc_errors;
+    EventTypes event_types;
+    // The one field that reads as 1.
+    unsigned raised_field;
 } Gpu;
 
 enum { MAX_GPUS = 64 };
@@ -47,21 +73,39 @@ typedef struct {
     Gpu gpus[MAX_GPUS];
 } Machine;
 
-static FILE *open_config(void) {
-    const char *named = getenv("NVML_DOUBLE_CONFIG");
-    if (named) return fopen(named, "re");
+typedef struct {
+    long events_offset;
+    unsigned count;
+    struct {
+        Handle handle;
+        EventTypes types;
+    } members[MAX_GPUS];
+} EventSet;
 
-    Dl_info library;
-    if (!dladdr((void *)open_config, &library)) return NULL;
-    const char *slash = strrchr(library.dli_fname, '/');
-    int folder_length = slash ? (int)(slash - library.dli_fname) + 1 : 0;
+static FILE *open_config(const char *suffix) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%.*snvml.conf", folder_length, library.dli_fname);
+    const char *named = getenv("NVML_DOUBLE_CONFIG");
+    Dl_info library;
+    if (named) {
+        snprintf(path, sizeof path, "%s%s", named, suffix);
+    } else if (dladdr((void *)open_config, &library)) {
+        const char *slash = strrchr(library.dli_fname, '/');
+        int folder_length = slash ? (int)(slash - library.dli_fname) + 1 : 0;
+        snprintf(path, sizeof path, "%.*snvml.conf%s", folder_length, library.dli_fname, suffix);
+    } else {
+        return NULL;
+    }
     return fopen(path, "re");
 }
 
+static Handle handle_of(const char *uuid) {
+    Handle hash = 1;
+    while (*uuid) hash = hash * 31 + *uuid++;
+    return hash;
+}
+
 static Status read_machine(Machine *machine) {
-    FILE *config = open_config();
+    FILE *config = open_config("");
     if (!config) return DRIVER_NOT_LOADED;
 
     Status status = SUCCESS;
@@ -70,9 +114,11 @@ static Status read_machine(Machine *machine) {
     while (fgets(line, sizeof line, config)) {
         if (line[strspn(line, " \t\r\n")] == '\0') continue;
         Gpu gpu;
-        int fields = sscanf(line, "%7s %95s %llu %llu %d.%d %95[^\r\n]", gpu.state, gpu.uuid,
-                            &gpu.total_bytes, &gpu.used_bytes, &gpu.major, &gpu.minor, gpu.product);
-        if (fields != 7 || machine->count == MAX_GPUS) {
+        int fields = sscanf(line, "%7s %95s %llu %llu %d.%d %u %lld %llu %u %95[^\r\n]", gpu.state,
+                            gpu.uuid, &gpu.total_bytes, &gpu.used_bytes, &gpu.major, &gpu.minor,
+                            &gpu.cores, &gpu.ecc_errors, &gpu.event_types, &gpu.raised_field,
+                            gpu.product);
+        if (fields != 11 || machine->count == MAX_GPUS) {
             fprintf(stderr, "NVML double: cannot use this line: %s\n", line);
             status = UNKNOWN;
             break;
@@ -87,9 +133,12 @@ static Status read_gpu(Handle handle, Gpu *gpu) {
     Machine machine;
     Status status = read_machine(&machine);
     if (status != SUCCESS) return status;
-    if (handle == 0 || handle > machine.count) return INVALID_ARGUMENT;
-    *gpu = machine.gpus[handle - 1];
-    return strcmp(gpu->state, "lost") == 0 ? GPU_IS_LOST : SUCCESS;
+    for (unsigned index = 0; index < machine.count; index++) {
+        *gpu = machine.gpus[index];
+        if (handle_of(gpu->uuid) != handle) continue;
+        return strcmp(gpu->state, "lost") == 0 ? GPU_IS_LOST : SUCCESS;
+    }
+    return NOT_FOUND;
 }
 
 static Status copy_text(const char *text, char *buffer, unsigned size) {
@@ -113,9 +162,17 @@ EXPORT Status nvmlDeviceGetCount_v2(unsigned *count) {
 }
 
 EXPORT Status nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
+    Machine machine;
+    Status status = read_machine(&machine);
+    if (status != SUCCESS) return status;
+    if (index >= machine.count) return INVALID_ARGUMENT;
     Gpu gpu;
-    *handle = (Handle)index + 1;
-    return read_gpu(*handle, &gpu);
+    return read_gpu(*handle = handle_of(machine.gpus[index].uuid), &gpu);
+}
+
+EXPORT Status nvmlDeviceGetHandleByUUID(const char *uuid, Handle *handle) {
+    Gpu gpu;
+    return read_gpu(*handle = handle_of(uuid), &gpu);
 }
 
 EXPORT Status nvmlDeviceGetUUID(Handle handle, char *buffer, unsigned size) {
@@ -148,5 +205,101 @@ EXPORT Status nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int 
     if (status != SUCCESS) return status;
     *major = gpu.major;
     *minor = gpu.minor;
+    return SUCCESS;
+}
+
+EXPORT Status nvmlDeviceGetNumGpuCores(Handle handle, unsigned *cores) {
+    Gpu gpu;
+    Status status = read_gpu(handle, &gpu);
+    if (status == SUCCESS) *cores = gpu.cores;
+    return status;
+}
+
+EXPORT Status nvmlDeviceGetTotalEccErrors(Handle handle, int type, int counter, unsigned long long *count) {
+    enum { UNCORRECTED = 1, VOLATILE = 0 };
+    if (type != UNCORRECTED || counter != VOLATILE) return INVALID_ARGUMENT;
+    Gpu gpu;
+    Status status = read_gpu(handle, &gpu);
+    if (status != SUCCESS) return status;
+    if (gpu.ecc_errors < 0) return NOT_SUPPORTED;
+    *count = gpu.ecc_errors;
+    return SUCCESS;
+}
+
+EXPORT Status nvmlDeviceGetFieldValues(Handle handle, int count, FieldValue *values) {
+    enum { UNSIGNED_INT = 1 };
+    Gpu gpu;
+    Status status = read_gpu(handle, &gpu);
+    for (int i = 0; status == SUCCESS && i < count; i++) {
+        values[i].status = gpu.ecc_errors < 0 ? NOT_SUPPORTED : SUCCESS;
+        values[i].value_type = UNSIGNED_INT;
+        values[i].value = values[i].field == gpu.raised_field;
+    }
+    return status;
+}
+
+EXPORT Status nvmlDeviceGetSupportedEventTypes(Handle handle, EventTypes *types) {
+    Gpu gpu;
+    Status status = read_gpu(handle, &gpu);
+    if (status == SUCCESS) *types = gpu.event_types;
+    return status;
+}
+
+// A set hears only of what comes after it.
+EXPORT Status nvmlEventSetCreate(EventSet **set) {
+    if (!(*set = calloc(1, sizeof **set))) return UNKNOWN;
+    FILE *events = open_config(".events");
+    if (events) {
+        fseek(events, 0, SEEK_END);
+        (*set)->events_offset = ftell(events);
+        fclose(events);
+    }
+    return SUCCESS;
+}
+
+EXPORT Status nvmlEventSetFree(EventSet *set) {
+    free(set);
+    return SUCCESS;
+}
+
+EXPORT Status nvmlDeviceRegisterEvents(Handle handle, EventTypes types, EventSet *set) {
+    Gpu gpu;
+    Status status = read_gpu(handle, &gpu);
+    if (status != SUCCESS) return status;
+    if (types & ~gpu.event_types) return NOT_SUPPORTED;
+    if (set->count == MAX_GPUS) return UNKNOWN;
+    set->members[set->count].handle = handle;
+    set->members[set->count++].types = types;
+    return SUCCESS;
+}
+
+static int take_event(EventSet *set, Event *event) {
+    FILE *events = open_config(".events");
+    if (!events) return 0;
+    fseek(events, set->events_offset, SEEK_SET);
+    int is_taken = 0;
+    char line[256], uuid[96];
+    while (!is_taken && fgets(line, sizeof line, events) && strchr(line, '\n')) {
+        set->events_offset = ftell(events);
+        if (sscanf(line, "%95s %llu %llu", uuid, &event->type, &event->data) != 3) continue;
+        event->device = handle_of(uuid);
+        for (unsigned i = 0; i < set->count; i++) {
+            is_taken |= set->members[i].handle == event->device && set->members[i].types & event->type;
+        }
+    }
+    fclose(events);
+    return is_taken;
+}
+
+EXPORT Status nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned timeout_ms) {
+    enum { POLL_MS = 10, POLLS_PER_LOOK = 20 };
+    for (unsigned poll = 0; !take_event(set, event); poll++) {
+        Gpu gpu;
+        for (unsigned i = 0; poll % POLLS_PER_LOOK == 0 && i < set->count; i++) {
+            if (read_gpu(set->members[i].handle, &gpu) == GPU_IS_LOST) return GPU_IS_LOST;
+        }
+        if (poll * POLL_MS >= timeout_ms) return TIMEOUT;
+        usleep(POLL_MS * 1000);
+    }
     return SUCCESS;
 }

@@ -4,7 +4,8 @@
 //! arithmetic, alignment and barriers. It says nothing of speed, or of what the driver makes of
 //! the PTX: `cargo xtask gpu-bundle` checks those.
 
-/// The UUIDs of the GPUs to show, as a container runtime reads it. Default: one GPU.
+/// The UUIDs of the GPUs to show, as a container runtime reads it. Default: one GPU. UUIDs in
+/// `CUDA_VISIBLE_DEVICES` take its place.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// Default: 1 GiB.
 pub const MEMORY_BYTES: &str = "CUDA_DOUBLE_MEMORY_BYTES";
@@ -20,3 +21,30 @@ pub const FAULT_AT_LAUNCH: &str = "CUDA_DOUBLE_FAULT_AT_LAUNCH";
 pub const LAUNCH_LOG: &str = "CUDA_DOUBLE_LAUNCH_LOG";
 /// A file that is kept holding the most bytes that have been allocated at once.
 pub const PEAK_FILE: &str = "CUDA_DOUBLE_PEAK_FILE";
+/// Files, separated by colons, of which the first that exists may name a [`Fault`]. It is read at each
+/// launch and allocation, so a test can change it under a running process. `{}` in a path stands for
+/// the UUID of the first visible GPU.
+pub const FAULT_FILES: &str = "CUDA_DOUBLE_FAULT_FILES";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// Each allocation fails, however much memory is said to be free.
+    OutOfMemory,
+    /// Each launch fails, and leaves the context usable.
+    LaunchFailure,
+    /// A launch meets an illegal address, which poisons the context.
+    IllegalAddress,
+    /// A launch waits until the file names another fault, or none.
+    Hang,
+    /// A launch takes host memory until its process is killed for that, or has 8 GiB.
+    HostLeak,
+    /// Each launch first flips a bit in the largest allocation.
+    BitFlip,
+}
+
+impl Fault {
+    /// The text of a fault file.
+    pub fn text(self) -> String {
+        format!("{self:?}")
+    }
+}

@@ -3,13 +3,54 @@
 //! The double reads its file at every call, so a test can add, change and lose GPUs under a running
 //! process. While the file is missing it says that the driver is not loaded.
 
-use std::{fmt, fs, io, path::Path};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::{fmt, path::Path};
 
 /// The environment variable that names the double's file.
 pub const CONFIG_VARIABLE: &str = "NVML_DOUBLE_CONFIG";
 
 /// The file that the double reads from its own folder when [`CONFIG_VARIABLE`] is not set.
 pub const CONFIG_FILE: &str = "nvml.conf";
+
+/// Added to the name of the double's file, it names the file that [`Event`]s are appended to.
+pub const EVENTS_SUFFIX: &str = ".events";
+
+/// NVML's bits for the types of event.
+pub const ECC_EVENTS: u64 = 2;
+pub const XID_EVENTS: u64 = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    Xid(u32),
+    UncorrectableEcc,
+}
+
+impl Event {
+    /// Its line in the file of events.
+    pub fn line(self, uuid: &str) -> String {
+        match self {
+            Self::Xid(xid) => format!("{uuid} {XID_EVENTS} {xid}\n"),
+            Self::UncorrectableEcc => format!("{uuid} {ECC_EVENTS} 0\n"),
+        }
+    }
+
+    /// Has the double whose file is `config` tell of it.
+    pub fn send(self, config: &Path, uuid: &str) -> io::Result<()> {
+        let path = format!("{}{EVENTS_SUFFIX}", config.display());
+        let mut events = File::options().append(true).create(true).open(path)?;
+        events.write_all(self.line(uuid).as_bytes())
+    }
+}
+
+/// What is outstanding of the repair of a GPU's memory. The numbers are NVML's field IDs.
+#[derive(Clone, Copy, Debug)]
+pub enum Repair {
+    None = 0,
+    RetirementPending = 31,
+    RemapPending = 144,
+    RemapFailed = 145,
+}
 
 /// A GPU for the double to report.
 #[derive(Clone, Debug)]
@@ -20,6 +61,12 @@ pub struct Gpu {
     pub used_bytes: u64,
     /// Major and minor.
     pub compute_capability: (u32, u32),
+    pub cores: u32,
+    /// The count of uncorrectable ones. `None` for a GPU with no ECC.
+    pub ecc_errors: Option<u32>,
+    /// The types of event that it supports.
+    pub event_types: u64,
+    pub repair: Repair,
     /// It is counted, but every question about it fails, as when a card falls off the bus.
     pub lost: bool,
 }
@@ -33,6 +80,10 @@ impl Gpu {
             total_bytes: 16 << 30,
             used_bytes: 0,
             compute_capability: (8, 0),
+            cores: 512,
+            ecc_errors: Some(0),
+            event_types: XID_EVENTS | ECC_EVENTS,
+            repair: Repair::None,
             lost: false,
         }
     }
@@ -45,8 +96,15 @@ impl fmt::Display for Gpu {
         let (major, minor) = self.compute_capability;
         writeln!(
             f,
-            "{state} {} {} {} {major}.{minor} {}",
-            self.uuid, self.total_bytes, self.used_bytes, self.product
+            "{state} {} {} {} {major}.{minor} {} {} {} {} {}",
+            self.uuid,
+            self.total_bytes,
+            self.used_bytes,
+            self.cores,
+            self.ecc_errors.map_or(-1, i64::from),
+            self.event_types,
+            self.repair as u32,
+            self.product
         )
     }
 }

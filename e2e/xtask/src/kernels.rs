@@ -1,4 +1,4 @@
-//! `cargo xtask kernels`: compiles the CUDA kernels to the PTX that the engine embeds.
+//! `cargo xtask kernels`: compiles the CUDA kernels to the PTX that the binaries embed.
 
 use anyhow::Result;
 
@@ -20,9 +20,8 @@ pub fn check() -> Result<()> {
 
 fn compile(flags: &[&str]) -> Result<()> {
     let nvrtc = conda::environment("nvrtc", &[NVRTC])?;
-    let kernels = paths::root().join("worker/engine/kernels");
     progress::step("Compiling the kernels with NVRTC", || {
-        cmd!(paths::binary("warmset-ptx"), kernels)
+        cmd!(paths::binary("warmset-ptx"), paths::root())
             .args(flags)
             .env("LD_LIBRARY_PATH", nvrtc.join("lib"))
             .run()

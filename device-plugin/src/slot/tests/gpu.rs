@@ -1,28 +1,9 @@
-use warmset_core::ResidentModel;
 use warmset_core::limits::{MAX_COUNT, MAX_MODELS_IN_MEMORY, MAX_RESIDENT_MODELS};
 
 use super::*;
-use crate::fixtures::{cached, card, parked};
+use crate::fixtures::{cached, parked};
 use crate::nvml::Card;
 use crate::slot::state::{GPU_WRITE_INTERVAL, RECONNECT_GRACE};
-
-const A_WHILE: Duration = Duration::from_mins(1);
-
-fn gpu(uuid: &str) -> Occupant {
-    Occupant::Gpu(card(uuid))
-}
-
-fn missing() -> Occupant {
-    Occupant::Missing("no driver".to_owned())
-}
-
-impl Rig {
-    fn find(&mut self, occupant: Occupant) -> Vec<String> {
-        self.world.occupant = occupant;
-        self.watch();
-        self.wait(A_WHILE)
-    }
-}
 
 #[test]
 fn a_gpu_object_appears_once_kubelet_knows_the_device() {
@@ -113,7 +94,7 @@ fn a_workers_list_of_models_is_bounded() {
     };
     let mut models = vec![model; 1000];
     models[0] = cached("rival", "invented");
-    rig.state.heard(ToPlugin::Residency { models });
+    rig.holds(models, 0);
     rig.step();
 
     let stored = &rig.gpu_status().resident_models;
@@ -134,7 +115,7 @@ fn each_model_is_listed_in_its_quickest_tier_and_the_disk_outlasts_the_worker() 
     rig.world.cached = disk.clone().into();
     rig.watch();
     let models = vec![parked("a"), resident("model")];
-    rig.state.heard(ToPlugin::Residency { models });
+    rig.holds(models, 0);
     rig.step();
     let listed = [resident("model"), parked("a"), cached("rival", "model")];
     assert_eq!(rig.gpu_status().resident_models, listed);

@@ -1,31 +1,40 @@
 //! A slot's decisions, run synchronously against a model of the API server and a clock that the test
 //! turns.
 
+mod failures;
 mod gpu;
+mod hardware;
 mod link;
+mod memory;
 mod tasks;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
-use warmset_core::{Parameters, Report, Stage, Work};
-use warmset_crds::{Gpu, GpuStatus, InferenceTask, InferenceTaskSpec};
+use warmset_core::{Failure, Reason, Report, ResidentModel, Stage, Work};
+use warmset_crds::{Gpu, GpuSpec, GpuStatus, InferenceTask, InferenceTaskSpec};
 use warmset_wire::{TaskId, ToPlugin, ToWorker};
 
-use super::state::{State, View};
+use super::state::{Clock, State, View};
 use super::write::{Outcome, Write};
-use crate::fixtures::{holder, resident};
+use crate::fixtures::{card, holder, resident, waits};
+use crate::health::Faults;
 use crate::inventory::Occupant;
+use crate::state_dir::device_name;
 
 const NOTHING: [&str; 0] = [];
+const A_WHILE: Duration = Duration::from_mins(1);
 
 struct Rig {
     state: State,
     /// The truth. The state sees it only through [`Rig::watch`].
     world: View,
+    /// The node's record of faults.
+    record: BTreeMap<String, Faults>,
     now: Instant,
     versions: i64,
     api_is_down: bool,
@@ -34,22 +43,32 @@ struct Rig {
 impl Rig {
     /// A slot that has no `Gpu` yet.
     fn new(occupant: Occupant) -> Self {
+        let now = Instant::now();
         let world = View {
+            clock: Clock {
+                instant: now,
+                time: "2030-01-01T00:00:00Z".parse().unwrap(),
+            },
             occupant,
+            read_at: now,
+            alarm: None,
+            remembered: None,
             is_registered: true,
             gpu: None,
             tasks: Vec::new(),
             cached: Arc::default(),
             max_resident_models: 3,
         };
-        let now = Instant::now();
-        Self {
-            state: State::new(world.clone(), now),
+        let mut rig = Self {
+            state: State::new(world.clone(), waits()),
             world,
+            record: BTreeMap::new(),
             now,
             versions: 0,
             api_is_down: false,
-        }
+        };
+        rig.watch();
+        rig
     }
 
     /// A settled slot whose worker, in the namespace "team", is connected and has a model.
@@ -64,12 +83,39 @@ impl Rig {
         rig
     }
 
+    fn time(&self) -> Timestamp {
+        self.world.clock.at(self.now)
+    }
+
+    fn view(&self) -> View {
+        let name = (self.world.occupant.device()).map(|device| device_name(0, &device));
+        let faults = name.as_ref().and_then(|name| self.record.get(name));
+        View {
+            clock: Clock {
+                instant: self.now,
+                time: self.time(),
+            },
+            remembered: name.map(|name| (name, faults.cloned().unwrap_or_default())),
+            ..self.world.clone()
+        }
+    }
+
+    /// The node looks at its devices, and finds this one.
+    fn find(&mut self, occupant: Occupant) -> Vec<String> {
+        let mut done = self.wait(super::TICK);
+        self.now += Duration::from_millis(1);
+        (self.world.occupant, self.world.read_at) = (occupant, self.now);
+        self.watch();
+        done.extend(self.wait(A_WHILE));
+        done
+    }
+
     fn watch(&mut self) {
-        self.state.observe(self.world.clone());
+        self.state.observe(self.view());
     }
 
     fn restart(&mut self) {
-        self.state = State::new(self.world.clone(), self.now);
+        self.state = State::new(self.view(), waits());
     }
 
     fn stamp<K: Resource>(&mut self, mut object: K) -> Arc<K> {
@@ -78,14 +124,26 @@ impl Rig {
         Arc::new(object)
     }
 
-    fn lease(&mut self, namespace: Option<&str>) {
+    fn edit_gpu(&mut self, edit: impl FnOnce(&mut GpuSpec)) {
         let mut gpu = Gpu::clone(self.world.gpu.as_ref().unwrap());
-        gpu.spec.holder = namespace.map(holder);
+        edit(&mut gpu.spec);
         self.world.gpu = Some(self.stamp(gpu));
         self.watch();
     }
 
+    fn lease(&mut self, namespace: Option<&str>) {
+        self.edit_gpu(|spec| spec.holder = namespace.map(holder));
+    }
+
+    fn clear_faults_before(&mut self, time: Timestamp) {
+        self.edit_gpu(|spec| spec.clear_faults_before = Some(Time(time)));
+    }
+
     fn create_task(&mut self, namespace: &str, name: &str) {
+        self.create_task_for(namespace, name, prompt());
+    }
+
+    fn create_task_for(&mut self, namespace: &str, name: &str, work: Work) {
         let spec = InferenceTaskSpec {
             attempt: 1,
             node: "node".to_owned(),
@@ -93,13 +151,7 @@ impl Rig {
             worker: holder(namespace).pod,
             why: String::new(),
             tolerations: Vec::new(),
-            work: Work {
-                model: resident("model").uri,
-                evict: Vec::new(),
-                prompts: vec!["hello".to_owned()],
-                batch: None,
-                parameters: Parameters::default(),
-            },
+            work,
         };
         let mut task = InferenceTask::new(name, spec);
         task.metadata.namespace = Some(namespace.to_owned());
@@ -116,19 +168,29 @@ impl Rig {
         self.watch();
     }
 
+    fn hear(&mut self, message: ToPlugin) {
+        self.state.heard(message, self.now);
+    }
+
     fn hello(&mut self, held: &[&str]) {
         let tasks = held.iter().map(|&name| TaskId(name.to_owned())).collect();
-        self.state.heard(ToPlugin::Hello { protocol: 1, tasks });
+        self.hear(ToPlugin::Hello { protocol: 1, tasks });
     }
 
     fn residency(&mut self, names: &[&str]) {
-        let models = names.iter().copied().map(resident).collect();
-        self.state.heard(ToPlugin::Residency { models });
+        self.holds(names.iter().copied().map(resident).collect(), 0);
+    }
+
+    fn holds(&mut self, models: Vec<ResidentModel>, device_bytes: u64) {
+        self.hear(ToPlugin::Residency {
+            models,
+            device_bytes,
+        });
     }
 
     fn report(&mut self, name: &str, report: Report) {
         let task = TaskId(name.to_owned());
-        self.state.heard(ToPlugin::Report { task, report });
+        self.hear(ToPlugin::Report { task, report });
     }
 
     fn gpu_status(&self) -> &GpuStatus {
@@ -143,6 +205,12 @@ impl Rig {
     fn step(&mut self) -> Vec<String> {
         let mut done = Vec::new();
         loop {
+            self.state.advance(self.now);
+            if let Some((device, faults)) = self.state.to_remember() {
+                self.record.insert(device.to_owned(), faults.clone());
+            }
+            let probe = self.state.next_probe(self.now);
+            done.extend(probe.map(|uuid| format!("probe {uuid}")));
             let messages = self.state.next_messages(self.now).into_iter();
             done.extend(messages.map(|message| match message {
                 ToWorker::Assign { task, .. } => format!("assign {task}"),
@@ -215,4 +283,41 @@ fn at(stage: Stage, completion_tokens: u64) -> Report {
 
 fn finished() -> Report {
     at(Stage::Finished, 7)
+}
+
+fn failed(reason: Reason) -> Report {
+    Report::failed(Failure::new(reason, "a tenant's own words"))
+}
+
+fn prompt() -> Work {
+    Work {
+        prompts: vec!["hello".to_owned()],
+        ..Work::load(resident("model").uri)
+    }
+}
+
+/// The work of one step of the batch `job`.
+fn batch(job: &str, step: serde_json::Value) -> Work {
+    let mut batch = serde_json::json!({
+        "jobUid": job, "input": "pvc://data/in", "output": "pvc://data/out", "ifExists": "Fail",
+    });
+    batch["step"] = step;
+    Work {
+        batch: serde_json::from_value(batch).unwrap(),
+        ..Work::load(resident("model").uri)
+    }
+}
+
+fn range(job: &str) -> Work {
+    let pinned = serde_json::json!({"modelRevision": "a", "inputVersion": "b", "requests": 2});
+    let run = serde_json::json!({"pinned": pinned, "range": {"first": 0, "end": 1}});
+    batch(job, serde_json::json!({ "run": run }))
+}
+
+fn gpu(uuid: &str) -> Occupant {
+    Occupant::Gpu(card(uuid))
+}
+
+fn missing() -> Occupant {
+    Occupant::Missing("no driver".to_owned())
 }

@@ -1,5 +1,5 @@
 use warmset_core::limits::MAX_RESULT_BYTES;
-use warmset_core::{FinishReason, PromptResult, Reason};
+use warmset_core::{FinishReason, PromptResult};
 
 use super::*;
 use crate::slot::relay::{FIRST_PROGRESS, PROGRESS_INTERVAL};
@@ -60,6 +60,19 @@ fn tasks_go_one_at_a_time_and_oldest_first() {
     assert_eq!(rig.step(), NOTHING);
     rig.report("a", finished());
     assert_eq!(rig.step(), ["assign z", "a Finished", "acknowledge a"]);
+}
+
+#[test]
+fn only_the_next_range_of_the_same_batch_is_handed_over_early() {
+    let mut rig = Rig::warm(Occupant::Cpu);
+    for (name, job) in [("a", "one"), ("b", "one"), ("c", "one"), ("d", "two")] {
+        rig.create_task_for("team", name, range(job));
+    }
+    assert_eq!(rig.step(), ["assign a", "assign b"]);
+    rig.report("a", finished());
+    assert_eq!(rig.step(), ["assign c", "a Finished", "acknowledge a"]);
+    rig.report("b", finished());
+    assert_eq!(rig.step(), ["b Finished", "acknowledge b"]);
 }
 
 #[test]
@@ -124,7 +137,7 @@ fn a_finished_report_is_never_replaced() {
 #[test]
 fn a_stale_watch_does_not_run_a_finished_task_again() {
     let mut rig = running();
-    let stale = rig.world.clone();
+    let stale = rig.view();
     rig.report("a", finished());
     let write = rig.state.next_write(rig.now).unwrap();
     let (outcome, _) = rig.store(&write);

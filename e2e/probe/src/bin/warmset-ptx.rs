@@ -1,4 +1,4 @@
-//! Compiles the engine's kernels with NVRTC. `cargo xtask kernels` runs it with a pinned NVRTC.
+//! Compiles the CUDA kernels with NVRTC. `cargo xtask kernels` runs it with a pinned NVRTC.
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,25 +7,32 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
 use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
 
-/// Each source file, and the oldest GPU that it is for. Naming a real GPU makes NVRTC assemble the
-/// PTX too, which is the only check of inline assembly.
-const MODULES: [(&str, &str); 2] = [("plain", "sm_60"), ("tensor", "sm_80")];
+const ENGINE: &str = "worker/engine/kernels";
+
+/// Each source's folder and name, and the oldest GPU that it is for. Naming a real GPU makes NVRTC
+/// assemble the PTX too, which is the only check of inline assembly.
+const MODULES: [(&str, &str, &str); 3] = [
+    (ENGINE, "plain", "sm_60"),
+    (ENGINE, "tensor", "sm_80"),
+    ("device-plugin/kernels", "probe", "sm_60"),
+];
 
 #[derive(Parser)]
 struct Options {
-    /// The folder of kernel sources
-    kernels: PathBuf,
+    /// The repository's root folder
+    root: PathBuf,
     /// Fails if the stored PTX is out of date, and writes nothing
     #[arg(long)]
     check: bool,
 }
 
 fn main() -> Result<()> {
-    let Options { kernels, check } = Options::parse();
-    for (module, architecture) in MODULES {
+    let Options { root, check } = Options::parse();
+    for (folder, module, architecture) in MODULES {
+        let kernels = root.join(folder);
         let options = CompileOptions {
             arch: Some(architecture),
-            include_paths: [kernels.clone(), kernels.join("hardware")]
+            include_paths: [kernels.clone(), root.join(ENGINE).join("hardware")]
                 .map(|folder| folder.display().to_string())
                 .into(),
             options: vec!["--std=c++17".into()],

@@ -119,6 +119,7 @@ fn build(cluster: &Cluster, tag: &str) -> Result<Vec<String>> {
             .quietly()?;
         docker_build(&with_doubles, doubles_dockerfile())
             .arg(format!("--build-arg=PRODUCT={product}"))
+            .args((program == "device-plugin").then_some("--build-arg=GPU_MEMORY_BYTES=4194304"))
             .arg(context("doubles"))
             .quietly()?;
         names.extend([product, with_doubles]);

@@ -1,15 +1,9 @@
-//! The real binary and the real NVML wrapper, over a double of the library.
-
 use std::process::Command;
 
 use serde_json::{Value, json};
 use warmset_doubles::nvml::{self, Gpu};
 
-struct Run {
-    succeeded: bool,
-    stdout: String,
-    stderr: String,
-}
+use crate::{Run, run};
 
 /// With no `gpus`, the library is there and the driver is not loaded.
 fn discover(gpus: Option<&[Gpu]>, arguments: &[&str]) -> Run {
@@ -25,21 +19,13 @@ fn discover(gpus: Option<&[Gpu]>, arguments: &[&str]) -> Run {
     run(&mut command)
 }
 
-fn run(command: &mut Command) -> Run {
-    let output = command.output().unwrap();
-    Run {
-        succeeded: output.status.success(),
-        stdout: String::from_utf8(output.stdout).unwrap(),
-        stderr: String::from_utf8(output.stderr).unwrap(),
-    }
-}
-
 fn big_gpu() -> Gpu {
     Gpu {
         product: "Big GPU 80GB".to_owned(),
         total_bytes: 80 << 30,
         used_bytes: 1 << 30,
         compute_capability: (9, 0),
+        cores: 16896,
         ..Gpu::new(7)
     }
 }
@@ -57,6 +43,8 @@ fn json_describes_each_gpu() {
         "memoryTotalBytes": 80u64 << 30,
         "memoryFreeBytes": 79u64 << 30,
         "computeCapability": "9.0",
+        "multiprocessors": 132,
+        "uncorrectedEccErrors": 0,
     });
     assert_eq!(found["gpus"][1], big);
 }

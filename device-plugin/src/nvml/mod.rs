@@ -1,8 +1,15 @@
-//! Asks NVIDIA's driver which GPUs the node has. Every call blocks, some for seconds.
+//! Asks NVIDIA's driver which GPUs the node has, and how they are. Every call blocks, some for
+//! seconds.
 
-use nvml_wrapper::Nvml;
+mod events;
+
+use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::structs::device::CudaComputeCapability;
+use nvml_wrapper::{Device, Nvml};
 use serde::Serialize;
+
+pub use self::events::{Event, Listener};
 
 /// A GPU as NVML describes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -16,6 +23,9 @@ pub struct Card {
     pub memory_free_bytes: u64,
     /// Major and minor, as in `9.0`.
     pub compute_capability: String,
+    pub multiprocessors: Option<u32>,
+    /// Since the GPU was last reset. `None` if it has no ECC, or has it off.
+    pub uncorrected_ecc_errors: Option<u64>,
 }
 
 /// One look at the node. A GPU that cannot be read does not hide the others.
@@ -62,29 +72,27 @@ impl From<NvmlError> for DriverError {
     }
 }
 
-/// NVML, loaded at first use. It is kept loaded while it works, because loading it can take seconds.
-#[derive(Default)]
-pub struct Driver(Option<Nvml>);
+/// Loading NVML can take seconds, so keep it while it works.
+pub fn open() -> Result<Nvml, DriverError> {
+    Ok(Nvml::init()?)
+}
 
-impl Driver {
-    pub fn scan(&mut self) -> Result<Scan, DriverError> {
-        let nvml = self.0.take().map_or_else(Nvml::init, Ok)?;
-        let mut scan = Scan::default();
-        for index in 0..nvml.device_count()? {
-            match read_card(&nvml, index) {
-                Ok(card) => scan.cards.push(card),
-                Err(cause) => scan.unreadable.push(Unreadable { index, cause }),
-            }
+pub fn scan(nvml: &Nvml) -> Result<Scan, DriverError> {
+    let mut scan = Scan::default();
+    for index in 0..nvml.device_count()? {
+        match read_card(nvml, index) {
+            Ok(card) => scan.cards.push(card),
+            Err(cause) => scan.unreadable.push(Unreadable { index, cause }),
         }
-        self.0 = Some(nvml);
-        Ok(scan)
     }
+    Ok(scan)
 }
 
 fn read_card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
     let device = nvml.device_by_index(index)?;
     let memory = device.memory_info()?;
     let capability = device.cuda_compute_capability()?;
+    let cores = (device.num_cores().ok()).zip(cores_per_multiprocessor(&capability));
     Ok(Card {
         index,
         uuid: device.uuid()?,
@@ -92,5 +100,20 @@ fn read_card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
         memory_total_bytes: memory.total,
         memory_free_bytes: memory.free,
         compute_capability: format!("{}.{}", capability.major, capability.minor),
+        multiprocessors: cores.map(|(all, each)| all / each),
+        uncorrected_ecc_errors: uncorrected_ecc_errors(&device),
     })
+}
+
+/// NVML counts the multiprocessors of a MIG instance, but only the cores of a whole GPU.
+fn cores_per_multiprocessor(capability: &CudaComputeCapability) -> Option<u32> {
+    match (capability.major, capability.minor) {
+        (6 | 8, 0) | (7, _) => Some(64),
+        (6 | 8..=12, _) => Some(128),
+        _ => None,
+    }
+}
+
+pub fn uncorrected_ecc_errors(device: &Device) -> Option<u64> {
+    (device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)).ok()
 }

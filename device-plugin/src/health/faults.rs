@@ -1,0 +1,219 @@
+//! What is remembered of one device, and what follows from it. It does no I/O and reads no clock.
+
+use std::time::Duration;
+
+use jiff::{Timestamp, TimestampRound, Unit};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use warmset_core::Reason;
+use warmset_core::health::{FAILURES_TO_DEGRADE, MAX_RECENT_OOMS, OOM_LIFETIME};
+use warmset_crds::{InferenceTask, Oom};
+
+use super::{Cause, Finding, Waits};
+
+/// A fault this soon after a probe passed is one that the probe cannot find.
+const RELAPSE_WINDOW: Duration = Duration::from_hours(24);
+/// Each relapse doubles the wait for the first probe, this many times at most.
+const MAX_DOUBLINGS: u32 = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Faults {
+    hardware: Option<HardwareFault>,
+    /// When a probe last passed.
+    recovered: Option<Timestamp>,
+    relapses: u32,
+    /// The driver's count, as last read. Only a rise is news.
+    ecc_errors: u64,
+    /// Since the last success or cooldown. With enough of them, the device is Degraded.
+    failures: Vec<FailedTask>,
+    ooms: Vec<Oom>,
+    /// The UID of the last task that failed. After a restart, its worker may report it again.
+    last_failed_task: Option<String>,
+    /// The last `clearFaultsBefore` that was acted on.
+    cleared_before: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct HardwareFault {
+    /// The first. Those that follow are mostly its effects.
+    cause: Cause,
+    first: Timestamp,
+    latest: Timestamp,
+    probe_failure: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct FailedTask {
+    reason: Reason,
+    time: Timestamp,
+}
+
+/// Why a device takes no work. Tenants may read the message, so it quotes none of them.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outage {
+    pub reason: &'static str,
+    pub message: String,
+    /// Only a Degraded device has an end to its outage.
+    pub until: Option<Timestamp>,
+}
+
+impl Faults {
+    pub fn outage(&self, waits: Waits) -> Option<Outage> {
+        if let Some(fault) = &self.hardware {
+            let HardwareFault { cause, first, .. } = fault;
+            let next = match &fault.probe_failure {
+                Some(why) => format!("Its last probe failed: {why}"),
+                None => "It takes work again when a probe passes, or an admin sets its \
+                         spec.clearFaultsBefore"
+                    .to_owned(),
+            };
+            return Some(Outage {
+                reason: cause.reason(),
+                message: warmset_core::message(&format!("{cause} at {first}. {next}")),
+                until: None,
+            });
+        }
+        let until = self.degraded_until(waits)?;
+        let reasons: Vec<_> = self.failures.iter().map(|f| f.reason.as_str()).collect();
+        Some(Outage {
+            reason: "RepeatedFailures",
+            message: format!(
+                "{FAILURES_TO_DEGRADE} tasks in a row failed on it ({}), so it rests until {until}",
+                reasons.join(", ")
+            ),
+            until: Some(until),
+        })
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.hardware.is_none() && self.last_straw().is_none()
+    }
+
+    fn last_straw(&self) -> Option<&FailedTask> {
+        self.failures.get(FAILURES_TO_DEGRADE as usize - 1)
+    }
+
+    /// A status holds whole seconds, and the cooldown must not be cut short.
+    fn degraded_until(&self, waits: Waits) -> Option<Timestamp> {
+        let end = after(self.last_straw()?.time, waits.degraded);
+        Some(floor(after(end, Duration::from_millis(999)), Unit::Second))
+    }
+
+    pub fn ooms(&self) -> &[Oom] {
+        &self.ooms
+    }
+
+    /// Lets go of what has run its time.
+    pub fn advance(&mut self, now: Timestamp, waits: Waits) {
+        // If the clock is set back, no wait grows longer than it was meant to be.
+        let failures = self.failures.iter_mut().map(|failure| &mut failure.time);
+        let fault = self.hardware.iter_mut().map(|fault| &mut fault.latest);
+        for time in failures.chain(fault).filter(|time| **time > now) {
+            *time = floor(now, Unit::Second);
+        }
+        if self.degraded_until(waits).is_some_and(|end| now >= end) {
+            self.failures.clear();
+        }
+        (self.ooms).retain(|oom| now < after(oom.time.0, OOM_LIFETIME));
+    }
+
+    pub fn task_ended(&mut self, task: &InferenceTask, finding: Finding, now: Timestamp) {
+        let (namespace, model) = (task.holder().namespace, task.spec.work.model.key());
+        let time = floor(now, Unit::Millisecond);
+        let failure = match finding {
+            Finding::Nothing => return,
+            Finding::Success => {
+                (self.ooms).retain(|oom| oom.namespace != namespace || oom.model != model);
+                if self.takes_work() {
+                    self.failures.clear();
+                }
+                return;
+            }
+            _ if self.last_failed_task == task.uid() => return,
+            Finding::Failure(reason) => Some(reason),
+            Finding::OutOfMemory {
+                footprint_bytes,
+                is_devices_fault,
+            } => {
+                let surplus = (self.ooms.len() + 1).saturating_sub(MAX_RECENT_OOMS);
+                self.ooms.drain(..surplus);
+                self.ooms.push(Oom {
+                    namespace,
+                    model,
+                    footprint_bytes,
+                    time: MicroTime(time),
+                });
+                is_devices_fault.then_some(Reason::CudaOutOfMemory)
+            }
+        };
+        self.last_failed_task = task.uid();
+        if let Some(reason) = failure.filter(|_| self.takes_work()) {
+            self.failures.push(FailedTask { reason, time });
+        }
+    }
+
+    pub fn raise(&mut self, cause: Cause, time: Timestamp) {
+        // In whole seconds, a storm of alarms changes the record only once a second.
+        let time = floor(time, Unit::Second);
+        if let Some(fault) = &mut self.hardware {
+            fault.latest = fault.latest.max(time);
+            return;
+        }
+        let is_relapse = (self.recovered.take()).is_some_and(|at| time < after(at, RELAPSE_WINDOW));
+        self.relapses = if is_relapse {
+            self.relapses.saturating_add(1)
+        } else {
+            0
+        };
+        self.failures.clear();
+        self.hardware = Some(HardwareFault {
+            cause,
+            first: time,
+            latest: time,
+            probe_failure: None,
+        });
+    }
+
+    /// Takes the driver's count of uncorrectable ECC errors, and says whether it has risen.
+    pub fn count_ecc_errors(&mut self, count: u64) -> bool {
+        std::mem::replace(&mut self.ecc_errors, count) < count
+    }
+
+    /// When an Unhealthy GPU has been quiet for long enough to be probed.
+    pub fn probe_from(&self, waits: Waits) -> Option<Timestamp> {
+        let wait = waits.probe * 2u32.pow(self.relapses.min(MAX_DOUBLINGS));
+        Some(after(self.hardware.as_ref()?.latest, wait))
+    }
+
+    pub fn probed(&mut self, verdict: Result<(), String>, now: Timestamp) {
+        match (&mut self.hardware, verdict) {
+            (None, _) => {}
+            (Some(fault), Err(why)) => fault.probe_failure = Some(why),
+            (Some(_), Ok(())) => (self.hardware, self.recovered) = (None, Some(now)),
+        }
+    }
+
+    /// Acts on an admin's `clearFaultsBefore`, once for each value. It holds whole seconds.
+    pub fn clear_before(&mut self, limit: Timestamp) {
+        if self.cleared_before.replace(limit) == Some(limit) {
+            return;
+        }
+        let is_cleared = |time: Timestamp| time.as_second() <= limit.as_second();
+        self.hardware.take_if(|fault| is_cleared(fault.latest));
+        self.recovered.take_if(|time| is_cleared(*time));
+        self.failures.retain(|failure| !is_cleared(failure.time));
+        self.ooms.retain(|oom| !is_cleared(oom.time.0));
+    }
+}
+
+fn after(time: Timestamp, wait: Duration) -> Timestamp {
+    time.checked_add(wait).unwrap_or(Timestamp::MAX)
+}
+
+fn floor(time: Timestamp, unit: Unit) -> Timestamp {
+    let down = TimestampRound::new().mode(jiff::RoundMode::Floor);
+    time.round(down.smallest(unit)).unwrap_or(time)
+}

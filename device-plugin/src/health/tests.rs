@@ -1,0 +1,75 @@
+use std::fs;
+use std::path::Path;
+
+use tokio::time::sleep;
+
+use super::*;
+use crate::fixtures::waits;
+
+fn load(path: &Path) -> FaultRecord {
+    FaultRecord::load(path.to_owned(), ["GPU-a"].into_iter())
+}
+
+fn reason(record: &FaultRecord) -> Option<&'static str> {
+    Some(record.get("GPU-a").outage(waits())?.reason)
+}
+
+#[tokio::test]
+async fn a_fault_is_read_back_and_a_clean_device_is_not_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("faults.json");
+    let record = load(&path);
+    tokio::spawn(record.keep_saved());
+    record.set("GPU-b", &Faults::default());
+
+    let mut faults = record.get("GPU-a");
+    faults.raise(Cause::Xid(79), Timestamp::now());
+    record.set("GPU-a", &faults);
+    while !path.exists() {
+        sleep(Duration::from_millis(10)).await;
+    }
+    assert_eq!(load(&path).get("GPU-a"), faults);
+    assert!(!fs::read_to_string(path).unwrap().contains("GPU-b"));
+}
+
+/// Nodes keep this file across upgrades.
+#[test]
+fn a_record_of_version_1_keeps_its_spelling() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("faults.json");
+    let time = "2030-01-01T00:00:00Z";
+    let faults = serde_json::json!({
+        "hardware": {"cause": {"xid": 79}, "first": time, "latest": time, "probeFailure": "no"},
+        "recovered": time,
+        "relapses": 1,
+        "eccErrors": 2,
+        "failures": [{"reason": "DeviceError", "time": time}],
+        "ooms": [{
+            "namespace": "a", "model": "b", "footprintBytes": 3,
+            "time": "2030-01-01T00:00:00.001000Z",
+        }],
+        "lastFailedTask": "uid",
+        "clearedBefore": time,
+    });
+    let stored = serde_json::json!({"version": 1, "devices": {"GPU-a": faults}});
+    fs::write(&path, stored.to_string()).unwrap();
+    assert_eq!(serde_json::json!(load(&path).get("GPU-a")), faults);
+}
+
+#[test]
+fn a_record_that_cannot_be_read_sends_each_gpu_to_a_probe() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("faults.json");
+    assert_eq!(reason(&load(&path)), None);
+    for text in ["", "{", r#"{"version":2,"devices":{}}"#] {
+        fs::write(&path, text).unwrap();
+        assert_eq!(reason(&load(&path)), Some("FaultRecordUnreadable"));
+    }
+}
+
+#[test]
+fn the_list_of_ignored_xids_may_be_empty_but_not_malformed() {
+    assert_eq!(parse_xids(""), Ok(vec![]));
+    assert_eq!(parse_xids("13,31"), Ok(vec![13, 31]));
+    assert!(parse_xids("13,all").is_err());
+}
