@@ -151,13 +151,17 @@ impl Footprint {
 
     /// [`Self::least_bytes`] and its terms, in words.
     pub fn terms(&self) -> String {
-        let least = Size(self.least_bytes());
-        if self.sizing.gpu_memory_bytes.is_some() {
-            return format!("{least} (the job's gpuMemory)");
+        match self.sizing.gpu_memory_bytes {
+            Some(bytes) => format!("{} (the stated gpuMemory)", Size(bytes)),
+            None => self.terms_with(self.least_context_length()),
         }
-        let tokens = self.least_context_length();
+    }
+
+    /// [`Self::running_bytes`] and its terms, in words.
+    pub fn terms_with(&self, tokens: u64) -> String {
         format!(
-            "{least} (weights {} + KV cache {} for {tokens} tokens + workspace {} + CUDA context {})",
+            "{} (weights {} + KV cache {} for {tokens} tokens + workspace {} + CUDA context {})",
+            Size(self.running_bytes(tokens)),
             Size(self.weight_bytes),
             Size(self.kv_term_bytes(tokens)),
             Size(self.workspace_bytes),

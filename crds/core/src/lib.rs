@@ -20,7 +20,7 @@ mod work;
 
 pub use batch::{Batch, BatchReport, IfExists, Pinned, Range, Step};
 pub use footprint::{Footprint, HostFootprint, Size, Sizing};
-pub use model::{ModelKey, ModelUri, ModelUriError};
+pub use model::{HubModel, ModelKey, ModelUri, ModelUriError};
 pub use placement::{Placement, Policy, Toleration, TolerationOperator, UnknownPolicy};
 pub use profile::{Mount, Profile};
 pub use reason::{Disposition, Failure, Reason};

@@ -6,18 +6,29 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::limits::MAX_URI_BYTES;
+use crate::{StorageUri, StorageUriError};
+
 const SCHEME: &str = "hf://";
 const DEFAULT_REVISION: &str = "main";
 const MAX_NAME_BYTES: usize = 96;
 const MAX_REVISION_BYTES: usize = 128;
 
+/// A model on the Hugging Face hub, `hf://org/name[@revision]`, or in a folder, `pvc://claim/path`
+/// or `s3://bucket/prefix`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
+pub enum ModelUri {
+    Hub(HubModel),
+    Stored(StorageUri),
+}
+
 /// A model on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision`.
 ///
 /// The organisation and the name are each safe as one segment of a path or a URL. The revision
 /// is one or more such segments joined by `/`, as in `refs/pr/1`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(try_from = "String", into = "String")]
-pub struct ModelUri {
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HubModel {
     org: String,
     name: String,
     revision: Option<String>,
@@ -26,7 +37,10 @@ pub struct ModelUri {
 /// Why a string is not a [`ModelUri`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ModelUriError {
-    #[error("a model URI starts with hf://, as in hf://HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[error(
+        "a model URI starts with hf://, as in hf://HuggingFaceTB/SmolLM2-135M-Instruct, or with \
+         pvc:// or s3://"
+    )]
     Scheme,
     #[error(
         "write the model as hf://org/name; each part is 1 to {MAX_NAME_BYTES} letters, digits, \
@@ -38,9 +52,13 @@ pub enum ModelUriError {
          '_', '-', '.' and '/', or leave '@' out for the main branch"
     )]
     Revision,
+    #[error(transparent)]
+    Storage(StorageUriError),
+    #[error("a model's URI has at most {MAX_URI_BYTES} bytes")]
+    Length,
 }
 
-impl ModelUri {
+impl HubModel {
     pub fn org(&self) -> &str {
         &self.org
     }
@@ -58,13 +76,44 @@ impl ModelUri {
     pub fn revision(&self) -> &str {
         self.revision.as_deref().unwrap_or(DEFAULT_REVISION)
     }
+}
 
+impl ModelUri {
+    /// The last part of the repository's name, or of the folder's path.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Hub(model) => model.name(),
+            Self::Stored(folder) if folder.path().is_empty() => folder.store(),
+            Self::Stored(folder) => folder.file_name(),
+        }
+    }
+
+    /// What all revisions of the model share: `org/name`, or the folder's URI with no last `/`.
+    pub fn repository(&self) -> String {
+        match self {
+            Self::Hub(model) => model.repository(),
+            Self::Stored(folder) => folder.to_string().trim_end_matches('/').to_owned(),
+        }
+    }
+
+    /// The claim that a worker must mount to load it.
+    pub fn claim(&self) -> Option<&str> {
+        match self {
+            Self::Hub(_) => None,
+            Self::Stored(folder) => folder.claim(),
+        }
+    }
+
+    /// A folder keeps its key when its files are overwritten.
     pub fn key(&self) -> ModelKey {
-        let identity = format!("{SCHEME}{}@{}", self.repository(), self.revision());
-        let readable: String = (self.name.chars().take(ModelKey::READABLE_CHARS))
+        let identity = match self {
+            Self::Hub(model) => format!("{SCHEME}{}@{}", model.repository(), model.revision()),
+            Self::Stored(_) => self.repository(),
+        };
+        let readable: String = (self.name().chars().take(ModelKey::READABLE_CHARS))
             .map(|c| match c {
-                '.' | '_' => '-',
-                c => c.to_ascii_lowercase(),
+                c if c.is_ascii_alphanumeric() => c.to_ascii_lowercase(),
+                _ => '-',
             })
             .collect();
         ModelKey(format!("{readable}-{:016x}", fnv1a(identity.as_bytes())))
@@ -75,7 +124,13 @@ impl FromStr for ModelUri {
     type Err = ModelUriError;
 
     fn from_str(uri: &str) -> Result<Self, Self::Err> {
-        let rest = uri.strip_prefix(SCHEME).ok_or(ModelUriError::Scheme)?;
+        let Some(rest) = uri.strip_prefix(SCHEME) else {
+            return match uri.parse() {
+                Err(StorageUriError::Scheme) => Err(ModelUriError::Scheme),
+                _ if uri.len() > MAX_URI_BYTES => Err(ModelUriError::Length),
+                folder => folder.map(Self::Stored).map_err(ModelUriError::Storage),
+            };
+        };
         let (repository, revision) = match rest.split_once('@') {
             Some((repository, revision)) => (repository, Some(revision)),
             None => (rest, None),
@@ -88,11 +143,11 @@ impl FromStr for ModelUri {
         if revision.is_some_and(|r| r.len() > MAX_REVISION_BYTES || !r.split('/').all(is_segment)) {
             return Err(ModelUriError::Revision);
         }
-        Ok(Self {
+        Ok(Self::Hub(HubModel {
             org: org.to_owned(),
             name: name.to_owned(),
             revision: revision.map(str::to_owned),
-        })
+        }))
     }
 }
 
@@ -111,6 +166,15 @@ fn fnv1a(bytes: &[u8]) -> u64 {
 }
 
 impl fmt::Display for ModelUri {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hub(model) => model.fmt(f),
+            Self::Stored(folder) => folder.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for HubModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{SCHEME}{}/{}", self.org, self.name)?;
         self.revision.iter().try_for_each(|r| write!(f, "@{r}"))
@@ -156,7 +220,6 @@ impl fmt::Display for ModelKey {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::limits::MAX_URI_BYTES;
 
     fn key(uri: &str) -> ModelKey {
         uri.parse::<ModelUri>().unwrap().key()
@@ -168,6 +231,8 @@ mod tests {
             "hf://a/b",
             "hf://Org_1/Llama-3.2@v1.0",
             "hf://a/b@refs/pr/1",
+            "pvc://models/a@b/",
+            "s3://bucket/a/b",
         ] {
             assert_eq!(uri.parse::<ModelUri>().unwrap().to_string(), uri);
         }
@@ -178,6 +243,14 @@ mod tests {
         for (uri, error) in [
             ("org/name", ModelUriError::Scheme),
             ("https://huggingface.co/a/b", ModelUriError::Scheme),
+            (
+                "pvc://a/../b",
+                ModelUriError::Storage(StorageUriError::Path),
+            ),
+            (
+                &format!("s3://b/{}", "k".repeat(MAX_URI_BYTES)),
+                ModelUriError::Length,
+            ),
             ("hf://name", ModelUriError::Repository),
             ("hf://../name", ModelUriError::Repository),
             ("hf://a/b/c", ModelUriError::Repository),
@@ -197,6 +270,14 @@ mod tests {
         assert_ne!(key("hf://a/b"), key("hf://a/b@v2"));
         assert_ne!(key("hf://a/b"), key("hf://c/b"));
         assert!(key("hf://a/Llama-3.2").as_str().starts_with("llama-3-2-"));
+    }
+
+    #[test]
+    fn a_folders_key_is_plain_and_the_same_with_a_last_slash() {
+        assert_eq!(key("pvc://a/b"), key("pvc://a/b/"));
+        assert_ne!(key("pvc://a/b"), key("s3://a/b"));
+        assert!(key("s3://a/x/Été 1").as_str().starts_with("-t--1-"));
+        assert!(key("pvc://models").as_str().starts_with("models-"));
     }
 
     #[test]

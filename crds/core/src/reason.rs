@@ -53,7 +53,7 @@ macro_rules! reasons {
 }
 
 reasons! {
-    /// The hub has no such repository or revision.
+    /// The hub has no such repository or revision, or the folder holds no model.
     ModelNotFound => UserFault,
     /// The repository is private or gated.
     ModelAccessDenied => UserFault,

@@ -69,7 +69,7 @@ pub enum Start {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct LoadedModel {
-    /// The hub commit that the model's URI resolved to.
+    /// The hub commit that the model's URI resolved to, or a fingerprint of its files.
     pub revision: String,
     /// The most tokens in a prompt and its answer together.
     pub context_length: u64,

@@ -21,7 +21,7 @@ pub enum Tier {
 pub struct ResidentModel {
     /// The model, as the job that loaded it named it.
     pub uri: ModelUri,
-    /// The hub commit that is held.
+    /// The hub commit that is held, or a fingerprint of the files.
     pub revision: String,
     /// Gpu for the device's memory, Host for the worker's host memory, Disk for the node's cache.
     pub tier: Tier,

@@ -7,7 +7,9 @@ use std::{fs, io};
 use tracing::{info, warn};
 use warmset_core::limits::{MAX_COUNT, MAX_RESIDENT_MODELS, MAX_URI_BYTES};
 use warmset_core::{ModelUri, ResidentModel, Tier};
-use warmset_wire::cache::{BUCKETS_ORG, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, referenced_model};
+use warmset_wire::cache::{
+    BUCKETS_ORG, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, referenced_model,
+};
 
 use super::folder::Folder;
 use crate::state_dir::{StateDir, Tenant};

@@ -10,8 +10,10 @@ const MAX_HEAD_BYTES: u64 = 64 << 10;
 pub struct Request {
     /// The path, without the query.
     pub path: String,
-    /// The first byte of a `Range: bytes=N-` header.
+    /// The first byte of a `Range` header.
     pub first_byte: Option<u64>,
+    /// Its last byte, if it names one.
+    pub last_byte: Option<u64>,
     /// The bearer token.
     pub token: Option<String>,
     pub(crate) query: String,
@@ -38,17 +40,13 @@ impl Request {
                 .find(|header| header.name.eq_ignore_ascii_case(name));
             str::from_utf8(found?.value).ok()
         };
+        let range = header("range").and_then(|range| range.strip_prefix("bytes=")?.split_once('-'));
         let target = parsed.path.unwrap_or_default();
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         Ok(Self {
             path: path.to_owned(),
-            first_byte: header("range").and_then(|range| {
-                range
-                    .strip_prefix("bytes=")?
-                    .strip_suffix('-')?
-                    .parse()
-                    .ok()
-            }),
+            first_byte: range.and_then(|(first, _)| first.parse().ok()),
+            last_byte: range.and_then(|(_, last)| last.parse().ok()),
             token: header("authorization")
                 .and_then(|value| value.strip_prefix("Bearer "))
                 .map(str::to_owned),

@@ -165,9 +165,14 @@ fn download(
         Some(first) if first >= size_bytes => Response::empty(416),
         Some(first) => {
             io::copy(&mut contents.by_ref().take(first), &mut io::sink())?;
-            Response::stream(206, size_bytes - first, contents).header(
+            let last = request
+                .last_byte
+                .unwrap_or(u64::MAX)
+                .clamp(first, size_bytes - 1);
+            let length_bytes = last + 1 - first;
+            Response::stream(206, length_bytes, Box::new(contents.take(length_bytes))).header(
                 "Content-Range",
-                format!("bytes {first}-{}/{size_bytes}", size_bytes - 1),
+                format!("bytes {first}-{last}/{size_bytes}"),
             )
         }
     })

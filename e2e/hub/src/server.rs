@@ -53,8 +53,18 @@ impl RunningHub {
     /// Spoils the next `times` replies to paths that contain `pattern`. Faults for one path strike
     /// in the order given. Weights are served under `/cdn/`.
     pub fn inject(&self, pattern: &str, fault: Fault, times: usize) {
+        self.add_fault(pattern, false, fault, times);
+    }
+
+    /// Likewise for requests that name their last byte, as for a header. `inject` spares those.
+    pub fn inject_in_parts(&self, pattern: &str, fault: Fault, times: usize) {
+        self.add_fault(pattern, true, fault, times);
+    }
+
+    fn add_fault(&self, pattern: &str, in_parts: bool, fault: Fault, times: usize) {
         self.shared.script().faults.push(Injected {
             pattern: pattern.to_owned(),
+            in_parts,
             fault,
             times,
         });
@@ -92,6 +102,7 @@ struct Script {
 
 struct Injected {
     pattern: String,
+    in_parts: bool,
     fault: Fault,
     times: usize,
 }
@@ -125,7 +136,11 @@ impl Script {
     fn admit(&mut self, request: &Request) -> Option<Fault> {
         self.requests.push(request.clone());
         let mut faults = self.faults.iter_mut();
-        let due = faults.find(|due| due.times > 0 && request.path.contains(&due.pattern))?;
+        let due = faults.find(|due| {
+            due.times > 0
+                && due.in_parts == request.last_byte.is_some()
+                && request.path.contains(&due.pattern)
+        })?;
         due.times -= 1;
         Some(due.fault)
     }

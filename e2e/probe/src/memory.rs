@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use warmset_engine::{Device, DeviceError, Engine, LoadError};
+use warmset_engine::{Device, DeviceError, Engine, LoadError, Outline};
 
 use crate::speed::timed;
 use crate::{answer, cases};
@@ -32,7 +32,7 @@ pub fn run(device: &Device, model: &Path) -> Result<()> {
     let ((), seconds) = timed(|| Ok(engine.park()?))?;
     let (parked, weights) = (
         engine.parked_bytes(),
-        warmset_engine::footprint(device, model)?.weight_bytes,
+        device.footprint(&Outline::of_folder(model)?).weight_bytes,
     );
     ensure!(
         parked <= weights && parked > weights / 100 * 99,

@@ -72,6 +72,10 @@ impl Answer {
         })
     }
 
+    pub(crate) fn id(&self) -> u64 {
+        self.shared.id
+    }
+
     pub(crate) fn wants_logits(&self) -> bool {
         self.shared.request.top_logprobs.is_some() || self.counts.is_some()
     }

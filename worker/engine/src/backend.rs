@@ -36,7 +36,9 @@ pub(crate) trait Backend: Send + 'static {
     fn floats(&mut self, rows: usize, width: usize) -> Result<Self::Floats, DeviceError>;
     fn operand(&mut self, rows: usize, width: usize) -> Result<Self::Operand, DeviceError>;
     /// The most pages, in each of the model's layers, that there is room for.
-    fn kv_pages_available(&self) -> Result<usize, DeviceError>;
+    fn kv_pages_available(&self) -> Result<usize, DeviceError> {
+        Ok(usize::MAX)
+    }
     fn kv_cache(&mut self, pages: usize) -> Result<Self::KvCache, DeviceError>;
     /// The sum of every allocation so far, freed or not.
     fn bytes_ever_allocated(&self) -> usize;

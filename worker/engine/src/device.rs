@@ -4,9 +4,9 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use crate::DeviceError;
-use crate::cpu::InstructionSet;
-use crate::cuda::Gpu;
+use crate::cpu::{Cpu, InstructionSet};
+use crate::cuda::{Cuda, Gpu};
+use crate::{DeviceError, Footprint, Outline};
 
 /// A processor or a GPU. It outlives the models loaded on it, and is cheap to clone.
 #[derive(Clone)]
@@ -22,6 +22,8 @@ pub(crate) enum Kind {
 pub struct DeviceMemory {
     pub free_bytes: u64,
     pub total_bytes: u64,
+    /// An estimate of what this process's CUDA context has taken.
+    pub context_bytes: u64,
 }
 
 impl Device {
@@ -38,6 +40,18 @@ impl Device {
     /// The UUID (`GPU-…`, as NVML writes it) of each GPU that CUDA shows, by ordinal.
     pub fn cuda_uuids() -> Result<Vec<String>, DeviceError> {
         crate::cuda::uuids()
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.0, Kind::Cuda(_))
+    }
+
+    /// What a model would need here.
+    pub fn footprint(&self, model: &Outline) -> Footprint {
+        model.footprint(&match &self.0 {
+            Kind::Cpu(..) => Cpu::costs(&model.config),
+            Kind::Cuda(gpu) => Cuda::costs(gpu, &model.config, model.precision),
+        })
     }
 
     /// A GPU's own memory, now. The CPU has none apart from the host's.

@@ -2,20 +2,17 @@
 
 use std::path::Path;
 
+use crate::allowance::Allowance;
 use crate::answer::Answer;
-use crate::backend::Backend;
 use crate::cpu::Cpu;
 use crate::cuda::Cuda;
 use crate::device::Kind;
-use crate::model::config::Config;
-use crate::model::weights::{Checkpoint, Precision};
-use crate::model::{self, Loaded, Model, files};
+use crate::model::weights::Checkpoint;
+use crate::model::{Loaded, Model, files};
 use crate::sampling::NO_TOKEN;
 use crate::schedule::{Batch, PAGE_TOKENS, Scheduler};
 use crate::text::Codec;
-use crate::{
-    CONFIG_FILE, Completion, Device, DeviceError, Footprint, LoadError, Request, RequestError,
-};
+use crate::{Completion, Device, DeviceError, LoadError, Outline, Request, RequestError, Room};
 
 /// One model on one device. Dropping it frees the model's memory.
 ///
@@ -27,16 +24,33 @@ pub struct Engine {
     scheduler: Scheduler<Answer>,
     batch: Batch,
     context_length: usize,
+    allowance: Allowance,
     awake: bool,
 }
 
 impl Engine {
+    /// Loads and wakes a model, with as much of its context as a GPU has memory for.
     pub fn load(device: &Device, folder: &Path) -> Result<Self, LoadError> {
-        let (config, checkpoint) = open(folder)?;
+        let mut engine = Self::load_at_rest(device, folder, &|| {})?;
+        engine.allowance.least_kv_pages = 1;
+        engine.wake()?;
+        let kv_pages = engine.allowance.most_kv_pages;
+        engine.context_length = engine.context_length.min(kv_pages * PAGE_TOKENS);
+        engine.allowance.least_kv_pages = engine.context_length.div_ceil(PAGE_TOKENS);
+        Ok(engine)
+    }
+
+    /// Loads only the weights. `on_read` is called for each block of them, on several threads.
+    pub fn load_at_rest(
+        device: &Device,
+        folder: &Path,
+        on_read: &(dyn Fn() + Sync),
+    ) -> Result<Self, LoadError> {
+        let (outline, checkpoint) = Outline::open(folder, on_read)?;
         // A small model's tokenizer takes as long to read as its weights.
         let (model, codec) = std::thread::scope(|scope| {
-            let codec = scope.spawn(|| Codec::load(folder, &config));
-            (load_model(device, &config, &checkpoint), codec.join())
+            let codec = scope.spawn(|| Codec::load(folder, &outline.config));
+            (load_model(device, &outline, &checkpoint), codec.join())
         });
         // The tokenizers library panics on some malformed files.
         let unreadable = |_| {
@@ -45,12 +59,14 @@ impl Engine {
                 "it cannot be parsed",
             ))
         };
-        let (codec, mut model) = (codec.unwrap_or_else(unreadable)?, model?);
-        let kv_pages = model.wake(1)?;
+        let (codec, model) = (codec.unwrap_or_else(unreadable)?, model?);
+        let footprint = device.footprint(&outline);
+        let room = footprint.room(footprint.max_context_length, u64::MAX);
         Ok(Self {
-            scheduler: Scheduler::new(model.limits(), kv_pages),
-            context_length: config.max_positions.min(kv_pages * PAGE_TOKENS),
-            awake: true,
+            scheduler: Scheduler::new(model.limits(), 0),
+            context_length: room.context_length as usize,
+            allowance: Allowance::new(model.limits(), room),
+            awake: false,
             batch: Batch::default(),
             model,
             codec,
@@ -60,6 +76,24 @@ impl Engine {
     /// The most tokens in a prompt and its answer: the model's limit, cut to what memory holds.
     pub fn context_length(&self) -> usize {
         self.context_length
+    }
+
+    /// Rests, and will wake with this room and a whole batch. It drops every request.
+    pub fn resize(&mut self, room: Room) {
+        self.abort_all();
+        self.rest();
+        self.context_length = room.context_length as usize;
+        self.allowance = Allowance::new(self.model.limits(), room);
+    }
+
+    pub fn is_awake(&self) -> bool {
+        self.awake
+    }
+
+    /// The most requests that run at once, if a lack of memory has lowered it.
+    pub fn shrunk_batch(&self) -> Option<usize> {
+        let limits = self.allowance.limits;
+        (limits != self.model.limits()).then_some(limits.sequences)
     }
 
     /// The device memory set aside for weights, buffers and the KV cache.
@@ -87,9 +121,41 @@ impl Engine {
     /// Undoes [`Self::rest`] and [`Self::park`], as [`Self::step`] does by itself. It needs room for
     /// the same context length as before; without it, the model stays as it was.
     pub fn wake(&mut self) -> Result<(), DeviceError> {
+        self.wake_freeing(&mut || false)
+    }
+
+    /// [`Self::wake`], with the recovery of [`Self::step_freeing`].
+    pub fn wake_freeing(&mut self, free: &mut dyn FnMut() -> bool) -> Result<(), DeviceError> {
+        self.insist(free, |_| Ok(()))
+    }
+
+    /// Does `work` on the awake model, as often as there is something to give up for its memory.
+    fn insist<T>(
+        &mut self,
+        free: &mut dyn FnMut() -> bool,
+        work: impl Fn(&mut Self) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        let before = self.allowance;
+        loop {
+            let error = match self.take_memory().and_then(|()| work(self)) {
+                Err(error @ DeviceError::OutOfMemory { .. }) => error,
+                outcome => return outcome,
+            };
+            // The step may have been cut off anywhere, so its sequences are computed again.
+            self.rest();
+            if !free() {
+                let halved = self.allowance.halved();
+                self.allowance = halved.unwrap_or(before);
+                halved.ok_or(error)?;
+            }
+        }
+    }
+
+    fn take_memory(&mut self) -> Result<(), DeviceError> {
         if !self.awake {
-            let kv_pages = self.model.wake(self.context_length.div_ceil(PAGE_TOKENS))?;
-            self.scheduler.use_new_cache(kv_pages);
+            let kv_pages = self.model.wake(self.allowance)?;
+            self.allowance.most_kv_pages = kv_pages;
+            (self.scheduler).use_new_cache(self.allowance.limits, kv_pages);
             self.awake = true;
         }
         Ok(())
@@ -125,26 +191,43 @@ impl Engine {
 
     /// Drops every request, and keeps the model loaded.
     pub fn abort_all(&mut self) {
-        self.scheduler.clear();
+        self.abort(|_| true);
+    }
+
+    /// Drops the requests with these ids.
+    pub fn abort(&mut self, unwanted: impl Fn(u64) -> bool) {
+        self.scheduler.discard(|answer| unwanted(answer.id()));
     }
 
     /// Runs one forward pass, and returns the requests that it finished.
     /// After an error, every request has been dropped.
     pub fn step(&mut self) -> Result<Vec<Completion>, DeviceError> {
+        self.step_freeing(&mut || false)
+    }
+
+    /// [`Self::step`], for a caller that has other models on the device.
+    ///
+    /// When memory runs out, `free` is asked for some until it says that it has none. Then the batch
+    /// is halved until the step succeeds. No request is lost on the way.
+    pub fn step_freeing(
+        &mut self,
+        free: &mut dyn FnMut() -> bool,
+    ) -> Result<Vec<Completion>, DeviceError> {
         if self.is_idle() {
             return Ok(Vec::new());
         }
-        self.advance().inspect_err(|_| self.abort_all())?;
+        self.advance(free).inspect_err(|_| self.abort_all())?;
         let finished = self.scheduler.remove(Answer::is_finished);
         Ok(finished
             .filter_map(|answer| answer.complete(&self.codec))
             .collect())
     }
 
-    fn advance(&mut self) -> Result<(), DeviceError> {
-        self.wake()?;
-        self.scheduler.plan(&mut self.batch);
-        let tokens = self.model.forward(&self.batch)?;
+    fn advance(&mut self, free: &mut dyn FnMut() -> bool) -> Result<(), DeviceError> {
+        let tokens = self.insist(free, |engine| {
+            engine.scheduler.plan(&mut engine.batch);
+            engine.model.forward(&engine.batch)
+        })?;
         if tokens.contains(&NO_TOKEN) {
             return Err(DeviceError::NotANumber);
         }
@@ -156,33 +239,19 @@ impl Engine {
     }
 }
 
-/// What the model in `folder` would need on `device`. No weights are read.
-pub fn footprint(device: &Device, folder: &Path) -> Result<Footprint, LoadError> {
-    let (config, checkpoint) = open(folder)?;
-    let weights = model::precision(&config, &checkpoint)?;
-    Ok(match device.0 {
-        Kind::Cpu(..) => Footprint::new(&config, weights, Precision::F32, Cpu::LIMITS),
-        Kind::Cuda(_) => Footprint::new(&config, weights, weights, Cuda::LIMITS),
-    })
-}
-
-fn open(folder: &Path) -> Result<(Config, Checkpoint), LoadError> {
-    let config = Config::parse(files::read_text(folder, CONFIG_FILE)?.as_bytes())?;
-    Ok((config, Checkpoint::open(folder)?))
-}
-
 fn load_model(
     device: &Device,
-    config: &Config,
+    outline: &Outline,
     checkpoint: &Checkpoint,
 ) -> Result<Box<dyn Model>, LoadError> {
+    let config = &outline.config;
     Ok(match &device.0 {
         &Kind::Cpu(instructions, threads) => {
             let cpu = Cpu::new(instructions, threads, config);
             Box::new(Loaded::new(cpu, config, checkpoint)?)
         }
         Kind::Cuda(gpu) => {
-            let cuda = Cuda::new(gpu, config, model::precision(config, checkpoint)?)?;
+            let cuda = Cuda::new(gpu, config, outline.precision)?;
             Box::new(Loaded::new(cuda, config, checkpoint)?)
         }
     })

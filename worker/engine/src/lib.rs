@@ -17,6 +17,7 @@
     reason = "every dimension is checked against a limit far below 2^24 when a model is read"
 )]
 
+mod allowance;
 mod answer;
 mod backend;
 mod cpu;
@@ -32,11 +33,11 @@ mod steering;
 mod text;
 
 pub use device::{Device, DeviceMemory, default_threads};
-pub use engine::{Engine, footprint};
+pub use engine::Engine;
 pub use error::{DeviceError, LoadError, RequestError};
 pub use model::files::{
     CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, TOKENIZER_FILE, WEIGHT_INDEX_FILE,
 };
-pub use model::{Footprint, check_config, weight_files};
+pub use model::{Footprint, Header, Outline, Room, check_config, weight_files};
 pub use request::{Candidate, Completion, FinishReason, Message, Prompt, Request, TokenLogprobs};
 pub use steering::Steering;

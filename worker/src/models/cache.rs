@@ -8,6 +8,7 @@
 //!     snapshots/<commit>/<file> a link to a blob; the engine loads this folder
 //!     listings/<commit>         the names, sizes and checksums of the commit's files
 //!     refs/<revision>           the last commit of a branch or tag that was fetched whole
+//!     uri                       for a model from a bucket, which has a repository for each version
 //! ```
 //!
 //! Everything appears by a rename, so readers take no lock. Whatever cannot be read or does not
@@ -16,13 +17,16 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
-use warmset_core::ModelUri;
-use warmset_wire::cache::{MODELS_FOLDER, REFERENCES_FOLDER, reference_name};
+use warmset_core::{HubModel, ModelUri};
+use warmset_wire::cache::{
+    BUCKETS_ORG, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, reference_name,
+};
 
 use super::digest::Commit;
 use super::error::ModelError;
@@ -36,6 +40,10 @@ const SEAL: Duration = Duration::from_hours(262_968);
 
 pub struct RepositoryCache {
     folder: PathBuf,
+    /// The file in `refs` for the name that the model was asked for by.
+    reference_name: String,
+    /// For a model whose folder does not spell its name.
+    uri: Option<String>,
 }
 
 /// Keeps a repository in the cache until it is dropped.
@@ -50,9 +58,21 @@ impl Claim {
 }
 
 impl RepositoryCache {
-    pub fn new(root: &Path, uri: &ModelUri) -> Self {
+    pub fn of_hub(root: &Path, model: &HubModel) -> Self {
         Self {
-            folder: root.join(MODELS_FOLDER).join(uri.org()).join(uri.name()),
+            folder: (root.join(MODELS_FOLDER).join(model.org())).join(model.name()),
+            reference_name: reference_name(model.revision()),
+            uri: None,
+        }
+    }
+
+    /// A folder may be overwritten again and again, and this way its old versions age out.
+    pub fn of_bucket(root: &Path, uri: &ModelUri, fingerprint: &Commit) -> Self {
+        let name = format!("{}-{fingerprint}", uri.key());
+        Self {
+            folder: root.join(MODELS_FOLDER).join(BUCKETS_ORG).join(name),
+            reference_name: fingerprint.to_string(),
+            uri: Some(uri.to_string()),
         }
     }
 
@@ -101,15 +121,18 @@ impl RepositoryCache {
         }
     }
 
-    pub fn reference(&self, revision: &str) -> Option<Commit> {
-        Commit::parse(&fs::read_to_string(self.reference_path(revision)).ok()?)
+    pub fn reference(&self) -> Option<Commit> {
+        Commit::parse(&fs::read_to_string(self.reference_path()).ok()?)
     }
 
-    pub fn set_reference(&self, revision: &str, commit: &Commit) -> io::Result<()> {
-        if self.reference(revision).as_ref() == Some(commit) {
+    pub fn set_reference(&self, commit: &Commit) -> io::Result<()> {
+        if self.reference().as_ref() == Some(commit) {
             return Ok(());
         }
-        replace(&self.reference_path(revision), commit.as_str().as_bytes())
+        if let Some(uri) = &self.uri {
+            replace(&self.folder.join(URI_FILE), uri.as_bytes())?;
+        }
+        replace(&self.reference_path(), commit.as_str().as_bytes())
     }
 
     pub fn listing(&self, commit: &Commit) -> Option<Listing> {
@@ -131,6 +154,13 @@ impl RepositoryCache {
 
     pub fn has_blob(&self, file: &RemoteFile) -> bool {
         is_sealed(&self.blob_path(file), file)
+    }
+
+    pub fn read_blob(&self, file: &RemoteFile, bytes: Range<u64>) -> Option<Vec<u8>> {
+        let blob = File::open(self.blob_path(file)).ok()?;
+        let mut part = vec![0; usize::try_from(bytes.end - bytes.start).ok()?];
+        blob.read_exact_at(&mut part, bytes.start).ok()?;
+        self.has_blob(file).then_some(part)
     }
 
     /// Opens what there is of the file, to be verified and completed. A blob in doubt is taken
@@ -161,8 +191,8 @@ impl RepositoryCache {
         Ok(staged.persist(&link)?)
     }
 
-    fn reference_path(&self, revision: &str) -> PathBuf {
-        (self.folder.join(REFERENCES_FOLDER)).join(reference_name(revision))
+    fn reference_path(&self) -> PathBuf {
+        (self.folder.join(REFERENCES_FOLDER)).join(&self.reference_name)
     }
 
     fn listing_path(&self, commit: &Commit) -> PathBuf {

@@ -6,13 +6,17 @@ use std::io::{self, Read};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-/// A git commit: one unchanging state of a repository.
+/// One unchanging state of a model: a git commit, or a fingerprint of the same form.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit(String);
 
 impl Commit {
     pub fn parse(text: &str) -> Option<Self> {
         decode::<20>(text).map(|bytes| Self(hex::encode(bytes)))
+    }
+
+    pub fn from_digest(digest: &[u8; 32]) -> Self {
+        Self(hex::encode(&digest[..20]))
     }
 
     pub fn as_str(&self) -> &str {

@@ -4,25 +4,31 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 
 use reqwest::StatusCode;
+use warmset_core::HubModel;
 
 use super::digest::Hasher;
 use super::error::ModelError;
 use super::fetch::Fetch;
-use super::hub::root_cause;
+use super::hub::{Hub, root_cause};
 use super::listing::RemoteFile;
 use super::retry::Backoff;
 
 const BLOCK_BYTES: usize = 256 << 10;
 
-/// Makes `file` a verified blob, from whatever part of it is on disk. The caller holds the lock.
-pub fn download(fetch: &Fetch, file: &RemoteFile) -> Result<(), ModelError> {
-    let cache = &fetch.cache;
+/// Makes `partial` a verified copy of `file`, from whatever part of it is there.
+pub fn download(
+    fetch: &Fetch,
+    hub: &Hub,
+    model: &HubModel,
+    file: &RemoteFile,
+    partial: &File,
+) -> Result<(), ModelError> {
     let mut download = Download {
         fetch,
+        hub,
+        model,
         file,
-        partial: cache
-            .open_partial(file)
-            .map_err(|error| cache.error(error))?,
+        partial,
         hasher: file.checksum.hasher(file.size_bytes),
         held_bytes: 0,
         block: vec![0; BLOCK_BYTES],
@@ -40,15 +46,15 @@ pub fn download(fetch: &Fetch, file: &RemoteFile) -> Result<(), ModelError> {
             backoff.pause_after(error)?;
         }
     }
-    cache
-        .seal(file, &download.partial)
-        .map_err(|error| cache.error(error))
+    Ok(())
 }
 
 struct Download<'a> {
     fetch: &'a Fetch<'a>,
+    hub: &'a Hub,
+    model: &'a HubModel,
     file: &'a RemoteFile,
-    partial: File,
+    partial: &'a File,
     /// Has seen exactly the `held_bytes` that `partial` holds.
     hasher: Hasher,
     held_bytes: u64,
@@ -59,7 +65,7 @@ impl Download<'_> {
     fn take_stock(&mut self) -> Result<(), ModelError> {
         loop {
             self.fetch.cancel.check()?;
-            match self.hasher.read_from(&self.partial, &mut self.block) {
+            match self.hasher.read_from(self.partial, &mut self.block) {
                 Ok(0) => return Ok(()),
                 Ok(count) => self.held_bytes += count as u64,
                 Err(error) => return Err(self.fetch.cache.error(error)),
@@ -73,9 +79,7 @@ impl Download<'_> {
 
     fn attempt(&mut self) -> Result<(), ModelError> {
         let Fetch {
-            hub,
             cache,
-            uri,
             commit,
             cancel,
             on_progress,
@@ -87,8 +91,10 @@ impl Download<'_> {
         if self.held_bytes >= *size_bytes {
             self.start_over()?;
         }
-        self.check_room().map_err(|error| cache.error(error))?;
-        let reply = hub.open(uri, commit, name, self.held_bytes)?;
+        check_room(self.partial, name, size_bytes - self.held_bytes)
+            .map_err(|error| cache.error(error))?;
+        let hub = self.hub;
+        let reply = hub.open(self.model, commit, name, self.held_bytes)?;
         if reply.status() != StatusCode::PARTIAL_CONTENT {
             self.start_over()?;
         }
@@ -121,20 +127,16 @@ impl Download<'_> {
             .set_len(0)
             .map_err(|error| self.fetch.cache.error(error))
     }
+}
 
-    /// Filling a node's disk would get its other pods evicted, so a file that cannot fit is not begun.
-    fn check_room(&self) -> io::Result<()> {
-        let disk = rustix::fs::fstatvfs(&self.partial)?;
-        let free_bytes = disk.f_bavail.saturating_mul(disk.f_frsize);
-        let needed_bytes = self.file.size_bytes - self.held_bytes;
-        // Some network file systems report no size at all.
-        if disk.f_blocks == 0 || needed_bytes <= free_bytes {
-            return Ok(());
-        }
-        let terms = format!(
-            "{} needs {needed_bytes} more bytes and {free_bytes} are free",
-            self.file.name
-        );
-        Err(io::Error::new(io::ErrorKind::StorageFull, terms))
+/// Filling a node's disk would get its other pods evicted, so a file that cannot fit is not begun.
+pub fn check_room(partial: &File, name: &str, needed_bytes: u64) -> io::Result<()> {
+    let disk = rustix::fs::fstatvfs(partial)?;
+    let free_bytes = disk.f_bavail.saturating_mul(disk.f_frsize);
+    // Some network file systems report no size at all.
+    if disk.f_blocks == 0 || needed_bytes <= free_bytes {
+        return Ok(());
     }
+    let terms = format!("{name} needs {needed_bytes} more bytes and {free_bytes} are free");
+    Err(io::Error::new(io::ErrorKind::StorageFull, terms))
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use warmset_engine::LoadError;
 
 use crate::cancel::Cancelled;
+use crate::storage::StorageError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
@@ -28,6 +29,8 @@ pub enum ModelError {
         "the hub does not accept the token in HF_TOKEN; replace it, or unset it for a public model"
     )]
     BadToken,
+    #[error("HF_TOKEN holds a character that no token has; copy it again")]
+    MalformedToken,
     #[error(
         "the hub refuses the model (403 Forbidden); check the spelling of its name, that HF_TOKEN \
          may read it, and that any mirror or proxy on the way allows it"
@@ -41,12 +44,13 @@ pub enum ModelError {
     #[error("the hub gives no checksum for {0:?}; check that HF_TOKEN may read the model")]
     NoChecksum(String),
     #[error(
-        "the repository has no {0}; choose a model in the transformers format, with safetensors \
+        "the model has no {0}; choose a model in the transformers format, with safetensors \
          weights"
     )]
     UnsupportedFormat(&'static str),
     #[error(
-        "the model's index names {0:?}, which its repository does not hold; upload the model again"
+        "the model's index names {0:?}, which is not among its safetensors files; upload the \
+         model again"
     )]
     MissingShard(String),
     #[error(
@@ -63,6 +67,18 @@ pub enum ModelError {
         folder.display()
     )]
     Cache { folder: PathBuf, cause: io::Error },
+    #[error(
+        "there is no config.json, and there are no safetensors weights; check the spelling of the \
+         path, and name the folder that holds them"
+    )]
+    NoFiles,
+    #[error(
+        "the model's files were changed after the job had begun; run the job again once they are \
+         whole, and write each new version to a folder of its own"
+    )]
+    Changed,
+    #[error(transparent)]
+    Storage(#[from] StorageError),
     #[error(transparent)]
     Load(#[from] LoadError),
     #[error(transparent)]

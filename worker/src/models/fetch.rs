@@ -1,11 +1,14 @@
-//! Chooses the files of a commit that the engine needs, and sees that the cache has them.
+//! Chooses the files of a version that the engine needs, and sees that the cache has them.
 
 use std::fs;
+use std::ops::Range;
 use std::path::PathBuf;
+use std::rc::Rc;
 
-use warmset_core::ModelUri;
+use warmset_core::HubModel;
 use warmset_engine::{
-    CONFIG_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, TOKENIZER_FILE, WEIGHT_INDEX_FILE,
+    CONFIG_FILE, Header, Outline, SINGLE_WEIGHT_FILE, SUPPORT_FILES, TOKENIZER_FILE,
+    WEIGHT_INDEX_FILE,
 };
 
 use super::cache::RepositoryCache;
@@ -15,74 +18,122 @@ use super::error::ModelError;
 use super::hub::Hub;
 use super::listing::{Listing, RemoteFile};
 use super::retry::Backoff;
+use super::stored::Stored;
 use crate::cancel::CancelToken;
 
 /// The most that is read into memory of a configuration or an index. Real ones stay under 10 MiB.
-const MAX_DESCRIPTION_BYTES: u64 = 64 << 20;
+pub const MAX_DESCRIPTION_BYTES: u64 = 64 << 20;
 
 /// Is told a file's name, the bytes fetched so far, and its size.
 pub type OnProgress<'a> = &'a dyn Fn(&str, u64, u64);
 
+pub enum Remote {
+    Hub(Rc<Hub>, HubModel),
+    Bucket(Stored),
+}
+
 pub struct Fetch<'a> {
-    pub hub: &'a Hub,
-    pub cache: RepositoryCache,
-    pub uri: &'a ModelUri,
+    remote: &'a Remote,
+    listing: Listing,
+    is_listing_cached: bool,
+    pub cache: &'a RepositoryCache,
     pub commit: &'a Commit,
     pub cancel: &'a CancelToken,
     pub on_progress: OnProgress<'a>,
-    /// Hash even the files that look untouched.
+    /// Verify even the files that look untouched.
     pub distrusts_cache: bool,
 }
 
-impl Fetch<'_> {
-    /// Returns a folder that the engine can load. If the cache has it, the hub is not asked.
-    pub fn run(&self) -> Result<PathBuf, ModelError> {
-        let Self {
-            hub,
+impl<'a> Fetch<'a> {
+    /// If the cache has the whole commit, the hub is not asked, now or later.
+    pub fn new(
+        remote: &'a Remote,
+        cache: &'a RepositoryCache,
+        commit: &'a Commit,
+        cancel: &'a CancelToken,
+        on_progress: OnProgress<'a>,
+    ) -> Result<Self, ModelError> {
+        let cached = cache.listing(commit);
+        Ok(Self {
+            is_listing_cached: cached.is_some(),
+            listing: match (cached, remote) {
+                (Some(listing), _) => listing,
+                (None, Remote::Bucket(stored)) => stored.listing(),
+                (None, Remote::Hub(hub, model)) => {
+                    Backoff::new(cancel).run(|| hub.list(model, commit))?
+                }
+            },
+            remote,
             cache,
-            uri,
             commit,
             cancel,
-            ..
-        } = self;
-        if let Some(listing) = cache.listing(commit) {
-            self.ensure_all(&listing)?;
-        } else {
-            let listing = Backoff::new(cancel).run(|| hub.list(uri, commit))?;
-            self.ensure_all(&listing)?;
-            cache
-                .set_listing(commit, &listing)
-                .map_err(|error| cache.error(error))?;
+            on_progress,
+            distrusts_cache: false,
+        })
+    }
+
+    pub fn outline(&self) -> Result<Outline, ModelError> {
+        let config = self.config()?;
+        let weights = self.weight_files()?;
+        let tokenizer = self.required(TOKENIZER_FILE)?;
+        let header = |file: &RemoteFile| {
+            Header::read(&file.name, file.size_bytes, |bytes| self.part(file, bytes))
+        };
+        let headers: Vec<_> = weights.iter().map(header).collect::<Result<_, _>>()?;
+        Ok(Outline::new(&config, &headers, tokenizer.size_bytes)?)
+    }
+
+    /// Returns a folder that the engine can load.
+    pub fn run(&self) -> Result<PathBuf, ModelError> {
+        let Self { cache, commit, .. } = self;
+        self.config()?;
+        for name in SUPPORT_FILES {
+            if self.listing.contains(name) {
+                self.ensure(&self.listing.file(name)?)?;
+            }
         }
+        for file in self.weight_files()? {
+            self.ensure(&file)?;
+        }
+        if !self.is_listing_cached {
+            (cache.set_listing(commit, &self.listing)).map_err(|error| cache.error(error))?;
+        }
+        (cache.set_reference(commit)).map_err(|error| cache.error(error))?;
         Ok(cache.snapshot(commit))
     }
 
-    /// The small files come first, so that a model that cannot run costs no download of weights.
-    fn ensure_all(&self, listing: &Listing) -> Result<(), ModelError> {
-        if !listing.contains(CONFIG_FILE) {
-            return Err(ModelError::UnsupportedFormat(CONFIG_FILE));
+    fn required(&self, name: &'static str) -> Result<RemoteFile, ModelError> {
+        if !self.listing.contains(name) {
+            return Err(ModelError::UnsupportedFormat(name));
         }
-        warmset_engine::check_config(&self.read(&listing.file(CONFIG_FILE)?)?)?;
+        self.listing.file(name)
+    }
 
-        let weights = if listing.contains(SINGLE_WEIGHT_FILE) {
-            vec![SINGLE_WEIGHT_FILE.to_owned()]
-        } else if listing.contains(WEIGHT_INDEX_FILE) {
-            warmset_engine::weight_files(&self.read(&listing.file(WEIGHT_INDEX_FILE)?)?)?
-        } else {
-            return Err(ModelError::UnsupportedFormat(SINGLE_WEIGHT_FILE));
-        };
-        if !listing.contains(TOKENIZER_FILE) {
-            return Err(ModelError::UnsupportedFormat(TOKENIZER_FILE));
+    fn config(&self) -> Result<Vec<u8>, ModelError> {
+        let config = self.read(&self.required(CONFIG_FILE)?)?;
+        warmset_engine::check_config(&config)?;
+        Ok(config)
+    }
+
+    fn weight_files(&self) -> Result<Vec<RemoteFile>, ModelError> {
+        let listing = &self.listing;
+        if listing.contains(SINGLE_WEIGHT_FILE) || !listing.contains(WEIGHT_INDEX_FILE) {
+            return Ok(vec![self.required(SINGLE_WEIGHT_FILE)?]);
         }
-        let support = SUPPORT_FILES
-            .iter()
-            .copied()
-            .filter(|name| listing.contains(name));
-        let names = support.chain(weights.iter().map(String::as_str));
-        let files: Vec<_> = names
-            .map(|name| listing.file(name))
-            .collect::<Result<_, _>>()?;
-        files.iter().try_for_each(|file| self.ensure(file))
+        let names = warmset_engine::weight_files(&self.read(&listing.file(WEIGHT_INDEX_FILE)?)?)?;
+        names.iter().map(|name| listing.file(name)).collect()
+    }
+
+    /// Some bytes of a file, which is not fetched for them.
+    fn part(&self, file: &RemoteFile, bytes: Range<u64>) -> Result<Vec<u8>, ModelError> {
+        self.cancel.check()?;
+        let cached = (!self.distrusts_cache).then(|| self.cache.read_blob(file, bytes.clone()));
+        match (cached.flatten(), self.remote) {
+            (Some(part), _) => Ok(part),
+            (None, Remote::Bucket(stored)) => stored.read(&file.name, bytes),
+            (None, Remote::Hub(hub, model)) => Backoff::new(self.cancel)
+                .run(|| hub.read(model, self.commit, &file.name, bytes.clone())),
+        }
     }
 
     fn read(&self, file: &RemoteFile) -> Result<Vec<u8>, ModelError> {
@@ -98,15 +149,20 @@ impl Fetch<'_> {
     }
 
     fn ensure(&self, file: &RemoteFile) -> Result<(), ModelError> {
-        if !self.distrusts_cache && self.cache.has(self.commit, file) {
+        let cache = self.cache;
+        let on_disk = |error| cache.error(error);
+        if !self.distrusts_cache && cache.has(self.commit, file) {
             return Ok(());
         }
-        let _lock = self.cache.lock(self.cancel)?;
-        if self.distrusts_cache || !self.cache.has_blob(file) {
-            download(self, file)?;
+        let _lock = cache.lock(self.cancel)?;
+        if self.distrusts_cache || !cache.has_blob(file) {
+            let partial = cache.open_partial(file).map_err(on_disk)?;
+            match self.remote {
+                Remote::Hub(hub, model) => download(self, hub, model, file, &partial)?,
+                Remote::Bucket(stored) => stored.copy(self, file, &partial)?,
+            }
+            cache.seal(file, &partial).map_err(on_disk)?;
         }
-        self.cache
-            .link(self.commit, file)
-            .map_err(|error| self.cache.error(error))
+        cache.link(self.commit, file).map_err(on_disk)
     }
 }

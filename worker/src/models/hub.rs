@@ -3,7 +3,8 @@
 use std::cell::OnceCell;
 use std::env;
 use std::error::Error;
-use std::io::Read;
+use std::io::{self, Read};
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
@@ -13,7 +14,7 @@ use reqwest::redirect::Policy;
 use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use warmset_core::ModelUri;
+use warmset_core::HubModel;
 
 use super::digest::Commit;
 use super::error::ModelError;
@@ -30,7 +31,8 @@ const MAX_PAGES: usize = 1000;
 
 pub struct Hub {
     endpoint: Url,
-    authorization: Option<HeaderValue>,
+    /// Checked on use, so that a bad one does not stop a model from elsewhere.
+    token: Option<String>,
     stall_timeout: Duration,
     /// Built on first use: it reads the system's certificates, which a cached commit never needs.
     client: OnceCell<Client>,
@@ -51,13 +53,6 @@ impl Hub {
         .ok()
         .filter(|url| matches!(url.scheme(), "http" | "https"))
         .with_context(|| format!("HF_ENDPOINT must be a URL such as {DEFAULT_ENDPOINT}"))?;
-        let mut authorization = setting("HF_TOKEN")
-            .map(|token| HeaderValue::try_from(format!("Bearer {token}")))
-            .transpose()
-            .context("HF_TOKEN holds a character that no token has; copy it again")?;
-        if let Some(secret) = &mut authorization {
-            secret.set_sensitive(true);
-        }
         let stall_timeout = match setting("HF_HUB_DOWNLOAD_TIMEOUT") {
             None => DEFAULT_STALL_TIMEOUT,
             Some(seconds) => (seconds.parse::<u32>().ok().filter(|&seconds| seconds > 0))
@@ -66,14 +61,14 @@ impl Hub {
         };
         Ok(Self {
             endpoint,
-            authorization,
+            token: setting("HF_TOKEN"),
             stall_timeout,
             client: OnceCell::new(),
         })
     }
 
     /// The commit that the URI's revision points to now.
-    pub fn resolve(&self, uri: &ModelUri, timeout: Option<Duration>) -> Result<Commit, ModelError> {
+    pub fn resolve(&self, uri: &HubModel, timeout: Option<Duration>) -> Result<Commit, ModelError> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
@@ -85,7 +80,7 @@ impl Hub {
         Commit::parse(&revision.sha).ok_or_else(|| self.unavailable("named no commit"))
     }
 
-    pub fn list(&self, uri: &ModelUri, commit: &Commit) -> Result<Listing, ModelError> {
+    pub fn list(&self, uri: &HubModel, commit: &Commit) -> Result<Listing, ModelError> {
         let mut url = self.api_url(uri, "tree", commit.as_str());
         let mut listing = Listing::default();
         for _ in 0..MAX_PAGES {
@@ -104,16 +99,43 @@ impl Hub {
     /// Asks for a file from `first_byte` on. The hub may send all of it instead, with status 200.
     pub fn open(
         &self,
-        uri: &ModelUri,
+        uri: &HubModel,
         commit: &Commit,
         name: &str,
         first_byte: u64,
     ) -> Result<Response, ModelError> {
-        let url = self.url(&[uri.org(), uri.name(), "resolve", commit.as_str(), name]);
-        self.get(url, uri, |get| match first_byte {
-            0 => get,
-            _ => get.header(RANGE, format!("bytes={first_byte}-")),
-        })
+        self.get(
+            self.file_url(uri, commit, name),
+            uri,
+            |get| match first_byte {
+                0 => get,
+                _ => get.header(RANGE, format!("bytes={first_byte}-")),
+            },
+        )
+    }
+
+    /// A part of a file. If the hub sends all of it instead, it is hung up on after that part.
+    pub fn read(
+        &self,
+        uri: &HubModel,
+        commit: &Commit,
+        name: &str,
+        Range { start, end }: Range<u64>,
+    ) -> Result<Vec<u8>, ModelError> {
+        let range = format!("bytes={start}-{}", end - 1);
+        let url = self.file_url(uri, commit, name);
+        let mut reply = self.get(url, uri, |get| get.header(RANGE, &range))?;
+        let unwanted_bytes = match reply.status() {
+            StatusCode::PARTIAL_CONTENT => 0,
+            _ => start,
+        };
+        let mut part = vec![0; usize::try_from(end - start).expect("a header fits in memory")];
+        io::copy(&mut reply.by_ref().take(unwanted_bytes), &mut io::sink())
+            .and_then(|_| reply.read_exact(&mut part))
+            .map_err(|error| {
+                self.unavailable(&format!("broke off in {name} ({})", root_cause(&error)))
+            })?;
+        Ok(part)
     }
 
     /// A failure that may pass. `what` continues "the hub at HOST ...".
@@ -138,7 +160,11 @@ impl Hub {
         url
     }
 
-    fn api_url(&self, uri: &ModelUri, resource: &str, revision: &str) -> Url {
+    fn file_url(&self, uri: &HubModel, commit: &Commit, name: &str) -> Url {
+        self.url(&[uri.org(), uri.name(), "resolve", commit.as_str(), name])
+    }
+
+    fn api_url(&self, uri: &HubModel, resource: &str, revision: &str) -> Url {
         self.url(&["api", "models", uri.org(), uri.name(), resource, revision])
     }
 
@@ -147,12 +173,15 @@ impl Hub {
     fn get(
         &self,
         mut url: Url,
-        uri: &ModelUri,
+        uri: &HubModel,
         refine: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, ModelError> {
         for _ in 0..=MAX_REDIRECTS {
             let mut request = refine(self.client()?.get(url.clone()));
-            if let Some(secret) = self.authorization.as_ref().filter(|_| self.owns(&url)) {
+            if let Some(token) = self.token.as_ref().filter(|_| self.owns(&url)) {
+                let mut secret = HeaderValue::try_from(format!("Bearer {token}"))
+                    .map_err(|_| ModelError::MalformedToken)?;
+                secret.set_sensitive(true);
                 request = request.header(AUTHORIZATION, secret);
             }
             let reply = request.send().map_err(|error| self.unreachable(&error))?;
@@ -207,7 +236,7 @@ impl Hub {
         self.unavailable(&format!("cannot be reached ({})", root_cause(error)))
     }
 
-    fn refusal(&self, reply: &Response, uri: &ModelUri) -> ModelError {
+    fn refusal(&self, reply: &Response, uri: &HubModel) -> ModelError {
         let status = reply.status();
         let is_from_hub = self.owns(reply.url());
         match (status, header(reply, "x-error-code")) {

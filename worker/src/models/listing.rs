@@ -75,6 +75,19 @@ impl Listing {
     }
 }
 
+impl FromIterator<RemoteFile> for Listing {
+    fn from_iter<I: IntoIterator<Item = RemoteFile>>(files: I) -> Self {
+        let entry = |file: RemoteFile| {
+            let listed = Listed {
+                size_bytes: file.size_bytes,
+                checksum: file.checksum.to_string(),
+            };
+            (file.name, listed)
+        };
+        Self(files.into_iter().map(entry).collect())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

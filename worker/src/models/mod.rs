@@ -1,7 +1,12 @@
-//! From a model's URI to a loaded engine, by way of the hub and a disk cache.
+//! From a model's URI to a loaded engine.
 //!
-//! A revision is first pinned to its commit, and all that follows names the commit, so a push to
-//! the repository in mid-download cannot mix two models.
+//! ```text
+//! URI ─pin─▶ Version ─open─▶ Model: outline (headers only), then fetch, then load
+//! ```
+//!
+//! A model is first pinned: to its commit on the hub, or to a fingerprint of its files. All that
+//! follows names that version, so a change in mid-download cannot mix two models. Files from the hub
+//! or a bucket pass through a disk cache, and those on a claim are read where they lie.
 
 mod cache;
 mod digest;
@@ -11,124 +16,198 @@ mod fetch;
 mod hub;
 mod listing;
 mod retry;
+mod stored;
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
-use warmset_core::{Footprint, ModelUri};
-use warmset_engine::{Device, Engine, LoadError};
+use warmset_core::{HubModel, ModelUri};
+use warmset_engine::{Device, Engine, LoadError, Outline};
 
 pub use self::cache::Claim;
 use self::cache::RepositoryCache;
 pub use self::digest::Commit;
 pub use self::error::ModelError;
-use self::fetch::{Fetch, OnProgress};
+use self::fetch::{Fetch, OnProgress, Remote};
 use self::hub::Hub;
 use self::retry::Backoff;
+use self::stored::Stored;
 use crate::cancel::CancelToken;
+use crate::storage::{Location, Storage};
 
 /// How long the hub has to answer when a cached commit could be used instead.
 const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(3);
 
 pub struct ModelStore {
-    hub: Hub,
+    hub: Rc<Hub>,
+    storage: Storage,
     cache_dir: PathBuf,
 }
 
 impl ModelStore {
     pub fn from_env(cache_dir: PathBuf) -> anyhow::Result<Self> {
         Ok(Self {
-            hub: Hub::from_env()?,
+            hub: Rc::new(Hub::from_env()?),
+            storage: Storage::from_env(),
             cache_dir,
         })
     }
 
-    /// The commit that `uri` stands for: the hub's answer, or the cached one if the hub gives none.
-    /// A refusal is an answer, so a model that was withdrawn does not live on in the cache.
-    pub fn resolve(&self, uri: &ModelUri, cancel: &CancelToken) -> Result<Commit, ModelError> {
-        if let Some(commit) = Commit::parse(uri.revision()) {
+    /// The version that `uri` stands for now, or else the one `wanted` and no other.
+    pub fn pin(
+        &self,
+        uri: &ModelUri,
+        wanted: Option<&Commit>,
+        cancel: &CancelToken,
+    ) -> Result<Version, ModelError> {
+        let (commit, origin) = match uri {
+            ModelUri::Hub(model) => {
+                let cache = RepositoryCache::of_hub(&self.cache_dir, model);
+                let commit = match wanted {
+                    Some(commit) => commit.clone(),
+                    None => self.resolve(model, &cache, cancel)?,
+                };
+                let remote = Remote::Hub(Rc::clone(&self.hub), model.clone());
+                (commit, Origin::Remote(remote, cache))
+            }
+            ModelUri::Stored(folder) => {
+                let stored = Stored::list(self.storage.locate(folder, cancel)?)?;
+                let commit = stored.fingerprint();
+                if wanted.is_some_and(|wanted| *wanted != commit) {
+                    return Err(ModelError::Changed);
+                }
+                let origin = match folder.claim() {
+                    Some(_) => Origin::InPlace(stored),
+                    None => {
+                        let cache = RepositoryCache::of_bucket(&self.cache_dir, uri, &commit);
+                        Origin::Remote(Remote::Bucket(stored), cache)
+                    }
+                };
+                (commit, origin)
+            }
+        };
+        Ok(Version { commit, origin })
+    }
+
+    /// The hub's answer, or the cached one if the hub gives none. A refusal is an answer, so a model
+    /// that was withdrawn does not live on in the cache.
+    fn resolve(
+        &self,
+        model: &HubModel,
+        cache: &RepositoryCache,
+        cancel: &CancelToken,
+    ) -> Result<Commit, ModelError> {
+        if let Some(commit) = Commit::parse(model.revision()) {
             return Ok(commit);
         }
-        let Some(cached) = RepositoryCache::new(&self.cache_dir, uri).reference(uri.revision())
-        else {
-            return Backoff::new(cancel).run(|| self.hub.resolve(uri, None));
+        let Some(cached) = cache.reference() else {
+            return Backoff::new(cancel).run(|| self.hub.resolve(model, None));
         };
-        match self.hub.resolve(uri, Some(PATIENCE_WHEN_CACHED)) {
+        match self.hub.resolve(model, Some(PATIENCE_WHEN_CACHED)) {
             Err(ModelError::HubUnavailable { cause, .. }) => {
-                tracing::warn!("{cause}; using the cached commit {cached} of {uri}");
+                tracing::warn!("{cause}; using the cached commit {cached} of {model}");
                 Ok(cached)
             }
             answer => answer,
         }
     }
+}
 
-    /// Puts what the engine needs of `commit` in the cache.
-    pub fn fetch<'a>(
+/// One unchanging state of a model.
+pub struct Version {
+    pub commit: Commit,
+    origin: Origin,
+}
+
+enum Origin {
+    Remote(Remote, RepositoryCache),
+    InPlace(Stored),
+}
+
+impl Version {
+    /// A folder on this machine, as it is now.
+    pub fn of_folder(folder: &Path, cancel: &CancelToken) -> Result<Self, ModelError> {
+        let stored = Stored::list(Location::local(folder, cancel))?;
+        Ok(Self {
+            commit: stored.fingerprint(),
+            origin: Origin::InPlace(stored),
+        })
+    }
+
+    pub fn open<'a>(
         &'a self,
-        uri: &'a ModelUri,
-        commit: &'a Commit,
         cancel: &'a CancelToken,
         on_progress: OnProgress<'a>,
-    ) -> Result<FetchedModel<'a>, ModelError> {
-        let cache = RepositoryCache::new(&self.cache_dir, uri);
-        let claim = cache.claim().map_err(|error| cache.error(error))?;
-        let fetch = Fetch {
-            hub: &self.hub,
-            cache,
-            uri,
-            commit,
-            cancel,
-            on_progress,
-            distrusts_cache: false,
-        };
-        let folder = fetch.run()?;
-        let cache = &fetch.cache;
-        cache
-            .set_reference(uri.revision(), commit)
-            .map_err(|error| cache.error(error))?;
-        Ok(FetchedModel {
-            fetch,
-            folder,
-            claim,
-        })
-    }
-}
-
-/// A model that is on disk, with an architecture that the engine runs.
-pub struct FetchedModel<'a> {
-    fetch: Fetch<'a>,
-    folder: PathBuf,
-    claim: Claim,
-}
-
-impl FetchedModel<'_> {
-    pub fn footprint(&mut self, device: &Device) -> Result<Footprint, ModelError> {
-        let terms = self.read(|folder| warmset_engine::footprint(device, folder))?;
-        Ok(Footprint {
-            weight_bytes: terms.weight_bytes,
-            workspace_bytes: terms.workspace_bytes,
-            kv_bytes_per_token: terms.kv_bytes_per_token,
-            max_context_length: terms.max_context_length,
-            ..Footprint::default()
-        })
-    }
-
-    pub fn load(&mut self, device: &Device) -> Result<Engine, ModelError> {
-        self.read(|folder| Engine::load(device, folder))
-    }
-
-    pub fn into_claim(self) -> Claim {
-        self.claim
-    }
-
-    fn read<T>(&mut self, read: impl Fn(&Path) -> Result<T, LoadError>) -> Result<T, ModelError> {
-        match read(&self.folder) {
-            // The model is blamed only once the disk has been cleared of suspicion.
-            Err(LoadError::Corrupt { .. } | LoadError::Io { .. }) => {
-                self.fetch.distrusts_cache = true;
-                Ok(read(&self.fetch.run()?)?)
+    ) -> Result<Model<'a>, ModelError> {
+        let files = match &self.origin {
+            Origin::Remote(remote, cache) => {
+                let claim = cache.claim().map_err(|error| cache.error(error))?;
+                let fetch = Fetch::new(remote, cache, &self.commit, cancel, on_progress)?;
+                Files::Cached(fetch, claim)
             }
-            outcome => Ok(outcome?),
+            Origin::InPlace(stored) => Files::InPlace(stored),
+        };
+        Ok(Model { files, cancel })
+    }
+}
+
+/// A version's files, wherever they are so far.
+pub struct Model<'a> {
+    files: Files<'a>,
+    cancel: &'a CancelToken,
+}
+
+enum Files<'a> {
+    Cached(Fetch<'a>, Claim),
+    InPlace(&'a Stored),
+}
+
+impl Model<'_> {
+    /// Reads the config and the weights' headers, and none of the weights.
+    pub fn outline(&mut self) -> Result<Outline, ModelError> {
+        match &mut self.files {
+            Files::Cached(fetch, _) => with_second_opinion(fetch, Fetch::outline),
+            Files::InPlace(stored) => stored.read_in_place(Outline::of_folder),
         }
+    }
+
+    /// Brings the weights to this machine.
+    pub fn fetch(&self) -> Result<(), ModelError> {
+        match &self.files {
+            Files::Cached(fetch, _) => fetch.run().map(drop),
+            Files::InPlace(_) => Ok(()),
+        }
+    }
+
+    /// The engine is at rest.
+    pub fn load(&mut self, device: &Device) -> Result<Engine, ModelError> {
+        let cancel = self.cancel;
+        let load = |folder: &Path| Engine::load_at_rest(device, folder, &|| cancel.pulse());
+        match &mut self.files {
+            Files::Cached(fetch, _) => with_second_opinion(fetch, |fetch| Ok(load(&fetch.run()?)?)),
+            Files::InPlace(stored) => stored.read_in_place(load),
+        }
+    }
+
+    pub fn into_claim(self) -> Option<Claim> {
+        match self.files {
+            Files::Cached(_, claim) => Some(claim),
+            Files::InPlace(_) => None,
+        }
+    }
+}
+
+/// The model is blamed only once the disk and the network have been cleared of suspicion.
+fn with_second_opinion<'a, T>(
+    fetch: &mut Fetch<'a>,
+    read: impl Fn(&Fetch<'a>) -> Result<T, ModelError>,
+) -> Result<T, ModelError> {
+    match read(fetch) {
+        Err(ModelError::Load(LoadError::Corrupt { .. } | LoadError::Io { .. })) => {
+            fetch.distrusts_cache = true;
+            read(fetch)
+        }
+        outcome => outcome,
     }
 }

@@ -40,7 +40,10 @@ pub fn run(
                 ),
                 Device::Gpu { .. } => (Reason::CudaOutOfMemory, "a larger GPU"),
             };
-            let message = format!("{message}; it takes a smaller model, or {mend}");
+            let message = format!(
+                "{message}, even with no other model and the smallest batch; it takes a smaller \
+                 model or context length, or {mend}"
+            );
             attempt.finish(Some(Failure::new(reason, message)));
         }
         Err(Interruption::Poisoned(failure)) => {
@@ -65,20 +68,21 @@ impl Attempt<'_> {
     fn execute(&mut self, residency: &mut Residency) -> Result<(), Interruption> {
         // The hub may take minutes to answer, and silence would look like a worker that is not up.
         self.publish();
-        let engine = residency.acquire(self.task, &mut self.report)?;
+        residency.acquire(self.task, &mut self.report)?;
         self.report.stage = Stage::Generating;
         self.report.load_seconds = Some(self.started.elapsed().as_secs_f64());
         self.publish();
         // Whatever is left in the engine would turn up in the next task's results.
-        self.generate(engine).inspect_err(|_| engine.abort_all())
+        (self.generate(residency)).inspect_err(|_| residency.engine().abort_all())
     }
 
-    fn generate(&mut self, engine: &mut Engine) -> Result<(), Interruption> {
+    fn generate(&mut self, residency: &mut Residency) -> Result<(), Interruption> {
         let Task { work, cancel, .. } = self.task;
         let mut waiting = (0..).zip(&work.prompts).peekable();
         let mut published = Instant::now();
-        while waiting.peek().is_some() || !engine.is_idle() {
+        while waiting.peek().is_some() || !residency.engine().is_idle() {
             cancel.check()?;
+            let engine = residency.engine();
             if let Some((index, prompt)) = waiting.next_if(|_| engine.has_room()) {
                 if let Err(error) = submit(engine, index, prompt, &work.parameters) {
                     self.report.requests.failed += 1;
@@ -87,7 +91,7 @@ impl Attempt<'_> {
                 }
                 continue;
             }
-            for completion in engine.step()? {
+            for completion in residency.step(self.task, &mut self.report)? {
                 self.record(completion);
             }
             if published.elapsed() >= PROGRESS_INTERVAL {

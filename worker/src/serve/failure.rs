@@ -5,6 +5,7 @@ use warmset_engine::{DeviceError, LoadError, RequestError};
 
 use crate::cancel::Cancelled;
 use crate::models::ModelError;
+use crate::storage::Fault;
 
 /// Why a task stopped short.
 pub enum Interruption {
@@ -25,9 +26,23 @@ impl Interruption {
             ModelError::Load(LoadError::Device(error)) => {
                 return Self::from_device(&error, &message);
             }
-            ModelError::NotFound | ModelError::RevisionNotFound(_) => Reason::ModelNotFound,
+            ModelError::Storage(error) => match error.fault {
+                Fault::Cancelled => return Self::Cancelled,
+                Fault::NotFound => Reason::ModelNotFound,
+                Fault::Changed => Reason::ModelChanged,
+                Fault::Denied(_) => Reason::StorageAccessDenied,
+                Fault::Invalid(_) => Reason::InvalidStorage,
+                Fault::Exists | Fault::Full(_) | Fault::Unavailable(_) => {
+                    Reason::StorageUnavailable
+                }
+            },
+            ModelError::Changed => Reason::ModelChanged,
+            ModelError::NotFound | ModelError::RevisionNotFound(_) | ModelError::NoFiles => {
+                Reason::ModelNotFound
+            }
             ModelError::Gated
             | ModelError::BadToken
+            | ModelError::MalformedToken
             | ModelError::Forbidden
             | ModelError::NoChecksum(_) => Reason::ModelAccessDenied,
             ModelError::HubUnavailable { .. } => Reason::HubUnavailable,
@@ -47,8 +62,12 @@ impl Interruption {
 
     fn from_device(error: &DeviceError, message: &str) -> Self {
         match error {
-            DeviceError::OutOfMemory { .. } => Self::OutOfMemory(message.to_owned()),
-            DeviceError::Poisoned(_) => Self::Poisoned(Failure::new(Reason::DeviceError, message)),
+            DeviceError::OutOfMemory { device, detail } => {
+                Self::OutOfMemory(format!("out of memory on {device}: {detail}"))
+            }
+            DeviceError::Poisoned(_) => {
+                Self::Poisoned(Failure::new(Reason::CudaContextLost, message))
+            }
             DeviceError::NotANumber => Self::Failed(Failure::new(Reason::CorruptModel, message)),
             DeviceError::NoDriver(_) | DeviceError::Failed(_) => {
                 Self::Failed(Failure::new(Reason::DeviceError, message))
@@ -59,19 +78,15 @@ impl Interruption {
 
 /// An error's own advice is for someone at a shell, who can set the worker's variables.
 fn in_a_cluster(error: &ModelError) -> String {
-    const PUBLIC_ONLY: &str = "jobs send the hub no token, so the model must be public";
     match error {
-        ModelError::NotFound => format!(
-            "the model was not found on the hub; check the spelling of its name and of any \
-             revision; {PUBLIC_ONLY}"
-        ),
-        ModelError::Gated | ModelError::NoChecksum(_) => {
-            format!("the model is gated; {PUBLIC_ONLY} and ungated")
+        ModelError::NotFound
+        | ModelError::Gated
+        | ModelError::BadToken
+        | ModelError::MalformedToken
+        | ModelError::NoChecksum(_)
+        | ModelError::Forbidden => {
+            format!("{error}; a job's HF_TOKEN is that key of the Secret in its secretName")
         }
-        ModelError::Forbidden => format!(
-            "the hub refuses the model (403 Forbidden); check the spelling of its name, and that \
-             any mirror or proxy on the way allows it; {PUBLIC_ONLY}"
-        ),
         ModelError::HubUnavailable { cause, .. } => {
             format!("{cause}; check the network and the chart's hub.endpoint")
         }

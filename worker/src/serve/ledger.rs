@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use warmset_core::limits::MAX_QUEUED_TASKS;
 use warmset_core::{Failure, Reason, Report, ResidentModel, Work};
-use warmset_wire::{TaskId, ToPlugin};
+use warmset_wire::{PULSE_INTERVAL, TaskId, ToPlugin};
 
 use crate::cancel::CancelToken;
 
@@ -24,6 +24,8 @@ pub struct Task {
 pub struct Ledger {
     state: Mutex<State>,
     changed: Condvar,
+    /// Every task's token shares its signs of life, since one that was cancelled may still be busy.
+    life: CancelToken,
 }
 
 #[derive(Default)]
@@ -46,6 +48,10 @@ struct Held {
 }
 
 impl Ledger {
+    pub fn new_token(&self) -> CancelToken {
+        self.life.detached()
+    }
+
     pub fn held_tasks(&self) -> Vec<TaskId> {
         self.lock()
             .held
@@ -120,11 +126,20 @@ impl Ledger {
 
     /// Waits for something to tell the plugin. `None` once the connection has broken.
     pub fn next_message(&self) -> Option<ToPlugin> {
-        let mut state = self.wait_until(Duration::MAX, |state| {
+        let has_news = |state: &State| {
             !state.is_connected
                 || state.owes_residency
                 || state.held.iter().any(|held| held.owes_report)
-        });
+        };
+        let mut state = loop {
+            let state = self.wait_until(PULSE_INTERVAL, has_news);
+            if has_news(&state) {
+                break state;
+            }
+            if self.life.take_pulse() {
+                return Some(ToPlugin::Pulse {});
+            }
+        };
         if !state.is_connected {
             return None;
         }

@@ -6,7 +6,6 @@ use std::thread;
 use warmset_wire::{Error, RECONNECT_INTERVAL, Receiver, Sender, ToWorker};
 
 use super::ledger::{Ledger, Task};
-use crate::cancel::CancelToken;
 
 /// Connects, and connects again, for as long as the process lives.
 pub fn maintain(socket: &Path, ledger: &Ledger) -> ! {
@@ -52,7 +51,7 @@ fn converse(mut sender: Sender, mut receiver: Receiver, ledger: &Ledger) -> Erro
                     id: task,
                     work,
                     max_resident_models,
-                    cancel: CancelToken::default(),
+                    cancel: ledger.new_token(),
                 }),
                 Ok(ToWorker::Cancel { task } | ToWorker::Acknowledge { task }) => {
                     ledger.release(&task);

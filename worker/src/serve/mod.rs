@@ -69,7 +69,7 @@ fn open<'a>(environment: &Environment, ledger: &'a Ledger) -> Result<Residency<'
         warmset_wire::Device::Cpu => Device::cpu(warmset_engine::default_threads()),
         warmset_wire::Device::Gpu { uuid } => open_gpu(uuid)
             .with_context(|| format!("cannot use {uuid}"))
-            .map_err(because(Reason::DeviceError))?,
+            .map_err(because(Reason::CudaContextLost))?,
     };
     tracing::info!("using {device}");
     Ok(Residency::new(device, store, ledger))

@@ -1,16 +1,16 @@
-//! Gets a task its model, from the quickest tier that has it.
+//! Gets a task its model, from the quickest tier that has it, and keeps it running.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use warmset_core::{Footprint, LoadedModel, ModelUri, Report, Start, Tier};
-use warmset_engine::{Device, Engine};
+use warmset_core::{Failure, LoadedModel, ModelUri, Reason, Report, Start, Step, Tier, Work};
+use warmset_engine::{Completion, Device, DeviceError, Engine, LoadError, Room};
 
 use super::failure::Interruption;
 use super::ledger::{Ledger, Task};
-use super::shelf::{Need, Resident, Shelf};
-use crate::cancel::CancelToken;
-use crate::models::{Commit, ModelError, ModelStore};
+use super::shelf::{Resident, Shelf};
+use crate::admission::{Demand, Held, Verdict};
+use crate::models::{Commit, ModelError, ModelStore, Version};
 
 /// How long a branch or tag is taken to point where it last did. Jobs in quick succession skip the
 /// hub's round trip and spare its rate limit, and a job that starts this long after a push sees it.
@@ -33,81 +33,153 @@ impl<'a> Residency<'a> {
         }
     }
 
+    /// Pins the task's model and puts its footprint in `report`. No weights are fetched.
+    /// A model that is too large for this GPU passes, since another GPU may run it.
+    pub fn measure(&mut self, task: &Task, report: &mut Report) -> Result<Commit, Interruption> {
+        let failed = |error| Interruption::from_model(&task.work.model, error);
+        let version = self.store.pin(&task.work.model, None, &task.cancel);
+        let version = version.map_err(failed)?;
+        let mut model = version.open(&task.cancel, &|_, _, _| {}).map_err(failed)?;
+        let demand = Demand::measure(&self.device, &model.outline().map_err(failed)?)?;
+        let demand = demand.sized(task.work.sizing);
+        report.footprint = Some(demand.footprint);
+        let verdict = self.shelf.judge_if_emptied(&demand, Held::default())?;
+        self.announce();
+        match verdict.admit() {
+            Err(refusal) if refusal.reason != Reason::InsufficientGpuMemory => {
+                return Err(refused(task, refusal));
+            }
+            _ => {}
+        }
+        report.model = Some(LoadedModel {
+            revision: version.commit.to_string(),
+            context_length: verdict.room.context_length,
+        });
+        Ok(version.commit.clone())
+    }
+
     /// Makes the task's model ready to run. What is learnt on the way goes in `report`.
-    pub fn acquire(
+    pub fn acquire(&mut self, task: &Task, report: &mut Report) -> Result<(), Interruption> {
+        let outcome = self.find(task, report).map(|resident| {
+            report.model = Some(LoadedModel {
+                revision: resident.commit.to_string(),
+                context_length: resident.engine.context_length() as u64,
+            });
+            note_shrinking(&resident.engine, report);
+            self.shelf.put(resident);
+        });
+        self.announce();
+        outcome
+    }
+
+    /// The model that was last acquired.
+    pub fn engine(&mut self) -> &mut Engine {
+        self.shelf.newest()
+    }
+
+    /// One step of [`Self::engine`]. If memory runs out, idle models go, and then the batch shrinks.
+    pub fn step(
         &mut self,
         task: &Task,
         report: &mut Report,
-    ) -> Result<&mut Engine, Interruption> {
-        let uri = &task.work.model;
-        let resolved = self.resolve(uri, &task.cancel);
-        let (commit, resolved_at) =
-            resolved.map_err(|error| Interruption::from_model(uri, error))?;
-
-        let taken = match self.shelf.take(uri, &commit) {
-            Some(resident) => self.wake(task, resident, report),
-            None => self.load(task, &commit, report),
-        };
-        let outcome = taken.map(|resident| {
-            report.model = Some(LoadedModel {
-                revision: commit.to_string(),
-                context_length: resident.engine.context_length() as u64,
-            });
-            self.shelf.put(Resident {
-                uri: uri.clone(),
-                resolved_at,
-                ..resident
-            });
+    ) -> Result<Vec<Completion>, Interruption> {
+        let mut running = self.shelf.take_newest();
+        let mut ran_out = false;
+        let stepped = running.engine.step_freeing(&mut || {
+            ran_out = true;
+            self.shelf.evict(task)
         });
-        (self.ledger).set_residency(self.shelf.list(), self.shelf.device_bytes());
-        outcome.map(|()| self.shelf.newest())
-    }
-
-    fn resolve(
-        &self,
-        uri: &ModelUri,
-        cancel: &CancelToken,
-    ) -> Result<(Commit, Instant), ModelError> {
-        match self.shelf.named(uri) {
-            Some(held) if held.resolved_at.elapsed() < REVISION_LIFETIME => {
-                Ok((held.commit.clone(), held.resolved_at))
-            }
-            _ => Ok((self.store.resolve(uri, cancel)?, Instant::now())),
+        note_shrinking(&running.engine, report);
+        self.shelf.put(running);
+        if ran_out {
+            tracing::warn!(task = %task.id, "the device ran out of memory");
+            self.announce();
         }
+        Ok(stepped?)
     }
 
-    /// A model that cannot be woken is let go, so that its next task loads it to fit what is free.
+    fn announce(&self) {
+        (self.ledger).set_residency(self.shelf.list(), self.shelf.device_bytes());
+    }
+
+    fn find(&mut self, task: &Task, report: &mut Report) -> Result<Resident, Interruption> {
+        let uri = &task.work.model;
+        let failed = |error| Interruption::from_model(uri, error);
+        let pinned = pinned_commit(&task.work)?;
+        let known = pinned.clone().or_else(|| self.recent_commit(uri));
+        if let Some(resident) = known.and_then(|commit| self.shelf.take(uri, &commit)) {
+            return self.wake(task, resident, report);
+        }
+
+        let version = self.store.pin(uri, pinned.as_ref(), &task.cancel);
+        let version = version.map_err(failed)?;
+        let resolved_at = pinned.is_none().then(Instant::now);
+        let resident = match self.shelf.take(uri, &version.commit) {
+            Some(resident) => self.wake(task, resident, report)?,
+            None => self.load(task, &version, report)?,
+        };
+        Ok(Resident {
+            resolved_at,
+            ..resident
+        })
+    }
+
+    /// A folder's files are looked at for each job, so that one overwritten is never served stale.
+    fn recent_commit(&self, uri: &ModelUri) -> Option<Commit> {
+        let held = self.shelf.named(uri)?;
+        let is_recent = held.resolved_at?.elapsed() < REVISION_LIFETIME;
+        (is_recent && matches!(uri, ModelUri::Hub(_))).then(|| held.commit.clone())
+    }
+
     fn wake(
         &mut self,
         task: &Task,
         mut resident: Resident,
         report: &mut Report,
     ) -> Result<Resident, Interruption> {
-        let tier = resident.tier();
+        let (tier, sizing) = (resident.tier(), task.work.sizing);
         report.start = Some(if tier == Tier::Gpu {
             Start::Warm
         } else {
             Start::Cold
         });
-        report.footprint = Some(resident.footprint);
-        resident.claim.renew();
+        let demand = resident.demand.sized(sizing);
+        report.footprint = Some(demand.footprint);
+        if let Some(claim) = &resident.claim {
+            claim.renew();
+        }
 
-        let need = Need::new(task, resident.footprint);
-        let held_bytes = resident.engine.resident_bytes();
-        self.shelf.make_room(&need, held_bytes)?;
-        (self.shelf.insist(&need, || Ok(resident.engine.wake()?)))?;
-        let new_bytes = resident.engine.resident_bytes().saturating_sub(held_bytes);
-        self.shelf.make_room_to_fill(&need, new_bytes)?;
+        let engine = &mut resident.engine;
+        // Resizing gives a batch that has shrunk its whole size again, but drops its requests.
+        let is_ready = !engine.is_idle()
+            || (engine.is_awake()
+                && resident.demand.footprint.sizing == sizing
+                && engine.shrunk_batch().is_none());
+        if is_ready {
+            self.shelf.make_place(task);
+        } else {
+            engine.rest();
+            let own = resident.own_memory();
+            let room = match self.make_room(task, &demand, own, report) {
+                Ok(room) => room,
+                Err(refusal) => {
+                    self.shelf.put(resident);
+                    return Err(refusal);
+                }
+            };
+            resident.demand = demand;
+            self.start(task, &mut resident.engine, room)?;
+        }
         report.loaded_from = Some(tier);
         Ok(resident)
     }
 
-    /// Nothing is evicted until the model is on disk and known to fit, so one that is misspelt,
-    /// unsupported or too large costs the others nothing.
+    /// No weights are fetched until the model is known to fit, and nothing is evicted until they are
+    /// on disk. So one that is misspelt, unsupported or too large costs the others nothing.
     fn load(
         &mut self,
         task: &Task,
-        commit: &Commit,
+        version: &Version,
         report: &mut Report,
     ) -> Result<Resident, Interruption> {
         let uri = &task.work.model;
@@ -117,45 +189,83 @@ impl<'a> Residency<'a> {
 
         let source = Cell::new(Some(Tier::Disk));
         let on_download = |_: &str, _, _| source.set(None);
-        let fetched = self.store.fetch(uri, commit, &task.cancel, &on_download);
-        let mut fetched = fetched.map_err(failed)?;
-        let footprint = fetched.footprint(&self.device).map_err(failed)?;
-        report.footprint = Some(footprint);
+        let mut model = version.open(&task.cancel, &on_download).map_err(failed)?;
+        let demand = Demand::measure(&self.device, &model.outline().map_err(failed)?)?;
+        let demand = demand.sized(task.work.sizing);
+        report.footprint = Some(demand.footprint);
+        let verdict = self.shelf.judge_if_emptied(&demand, Held::default())?;
+        admit(task, &verdict, report)?;
+        model.fetch().map_err(failed)?;
         task.cancel.check()?;
 
-        let room_bytes = self.shelf.room_if_emptied()?;
-        if !footprint.fits(room_bytes) {
-            return Err(too_large(uri, footprint, room_bytes));
-        }
-        let need = Need::new(task, footprint);
         self.shelf.forget(uri);
-        self.shelf.make_room(&need, 0)?;
-        (self.ledger).set_residency(self.shelf.list(), self.shelf.device_bytes());
-        let engine = (self.shelf).insist(&need, || fetched.load(&self.device).map_err(failed))?;
-        let new_bytes = engine
-            .resident_bytes()
-            .saturating_sub(footprint.weight_bytes);
-        self.shelf.make_room_to_fill(&need, new_bytes)?;
+        let room = self.make_room(task, &demand, Held::default(), report)?;
+        self.announce();
+        let mut engine = loop {
+            match model.load(&self.device) {
+                Err(ModelError::Load(LoadError::Device(DeviceError::OutOfMemory { .. })))
+                    if self.shelf.evict(task) => {}
+                loaded => break loaded.map_err(failed)?,
+            }
+        };
+        self.start(task, &mut engine, room)?;
         report.loaded_from = source.get();
         Ok(Resident {
             engine,
             uri: uri.clone(),
-            commit: commit.clone(),
-            resolved_at: Instant::now(),
-            footprint,
-            claim: fetched.into_claim(),
+            commit: version.commit.clone(),
+            resolved_at: None,
+            demand,
+            claim: model.into_claim(),
         })
+    }
+
+    /// `own` is what the model holds already.
+    fn make_room(
+        &mut self,
+        task: &Task,
+        demand: &Demand,
+        own: Held,
+        report: &mut Report,
+    ) -> Result<Room, Interruption> {
+        admit(task, &self.shelf.judge_if_emptied(demand, own)?, report)?;
+        admit(task, &self.shelf.make_room(task, demand, own)?, report)
+    }
+
+    fn start(&mut self, task: &Task, engine: &mut Engine, room: Room) -> Result<(), DeviceError> {
+        engine.resize(room);
+        engine.wake_freeing(&mut || self.shelf.evict(task))
     }
 }
 
-fn too_large(uri: &ModelUri, footprint: Footprint, room_bytes: u64) -> Interruption {
-    const MIB: u64 = 1 << 20;
-    let least = footprint.least_bytes().div_ceil(MIB);
-    let weights = footprint.weight_bytes / MIB;
-    Interruption::OutOfMemory(format!(
-        "{uri} needs {least} MiB ({weights} MiB of weights, and {} MiB of buffers and KV cache), \
-         and the worker has {} MiB with every other model evicted",
-        least - weights,
-        room_bytes / MIB,
-    ))
+/// The revision that a range must run: the one that its job began with.
+fn pinned_commit(work: &Work) -> Result<Option<Commit>, Interruption> {
+    let Some(Step::Run { pinned, .. }) = work.batch.as_ref().map(|batch| &batch.step) else {
+        return Ok(None);
+    };
+    let commit = Commit::parse(&pinned.model_revision);
+    (commit.map(Some)).ok_or_else(|| Interruption::from_model(&work.model, ModelError::Changed))
+}
+
+fn admit(task: &Task, verdict: &Verdict, report: &mut Report) -> Result<Room, Interruption> {
+    verdict.admit().map_err(|refusal| {
+        if refusal.reason == Reason::InsufficientGpuMemory {
+            report.usable_bytes = verdict.supply.gpu_usable_bytes();
+        }
+        refused(task, refusal)
+    })
+}
+
+fn refused(task: &Task, Failure { reason, message }: Failure) -> Interruption {
+    let limit = match reason {
+        Reason::HostOutOfMemory => " (the limit is the chart's worker.resources.limits.memory)",
+        _ => "",
+    };
+    let message = format!("cannot load {}: {message}{limit}", task.work.model);
+    Interruption::Failed(Failure::new(reason, message))
+}
+
+fn note_shrinking(engine: &Engine, report: &mut Report) {
+    let shrunk = engine.shrunk_batch().map(|requests| requests as u64);
+    report.shrunk_batch = shrunk.or(report.shrunk_batch);
 }

@@ -1,17 +1,16 @@
 //! The models that stay in memory between tasks, and which of them gives way.
 //!
 //! Only the model of the latest task is awake. The others rest on the device with their weights
-//! alone, or are parked in host memory. Memory is measured afresh after each eviction.
+//! alone, or are parked in host memory. The model that room is made for is off the shelf meanwhile.
 
 use std::time::Instant;
 
 use warmset_core::limits::MAX_MODELS_IN_MEMORY;
-use warmset_core::{Footprint, ModelKey, ModelUri, ResidentModel, Tier};
+use warmset_core::{HostFootprint, ModelUri, ResidentModel, Tier};
 use warmset_engine::{Device, DeviceError, Engine};
 
-use super::failure::Interruption;
 use super::ledger::Task;
-use crate::host_memory;
+use crate::admission::{Demand, Held, HostMemory, Supply, Verdict};
 use crate::models::{Claim, Commit};
 
 /// Parking leaves this much host memory for the next model's tokenizer and for a task's text.
@@ -21,10 +20,11 @@ pub struct Resident {
     pub engine: Engine,
     pub uri: ModelUri,
     pub commit: Commit,
-    /// When the hub last said that `uri` stands for `commit`.
-    pub resolved_at: Instant,
-    pub footprint: Footprint,
-    pub claim: Claim,
+    /// When `uri` was last seen to stand for `commit`.
+    pub resolved_at: Option<Instant>,
+    /// As its latest task sized it.
+    pub demand: Demand,
+    pub claim: Option<Claim>,
 }
 
 impl Resident {
@@ -34,21 +34,16 @@ impl Resident {
             _ => Tier::Host,
         }
     }
-}
 
-/// The model that room is made for. It is off the shelf meanwhile.
-pub struct Need<'a> {
-    footprint: Footprint,
-    evict_first: &'a [ModelKey],
-    max_resident_models: usize,
-}
-
-impl<'a> Need<'a> {
-    pub fn new(task: &'a Task, footprint: Footprint) -> Self {
-        Self {
-            footprint,
-            evict_first: &task.work.evict,
-            max_resident_models: (task.max_resident_models as usize).min(MAX_MODELS_IN_MEMORY),
+    /// The terms of its need that it has met already.
+    pub fn own_memory(&self) -> Held {
+        let footprint = self.demand.footprint;
+        Held {
+            gpu_bytes: match self.tier() {
+                Tier::Gpu => footprint.weight_bytes,
+                _ => 0,
+            },
+            host_bytes: footprint.host.loaded_bytes(),
         }
     }
 }
@@ -73,7 +68,7 @@ impl Shelf {
             uri: model.uri.clone(),
             revision: model.commit.to_string(),
             tier: model.tier(),
-            bytes: model.footprint.weight_bytes,
+            bytes: model.demand.footprint.weight_bytes,
             namespace: None,
         };
         let mut models: Vec<_> = self.models.iter().map(describe).collect();
@@ -98,13 +93,18 @@ impl Shelf {
         self.models.retain(|model| model.uri.key() != key);
     }
 
-    /// Takes this commit off the shelf, under whichever of its names it was loaded.
+    /// Takes this commit off the shelf, under whichever of its names it was loaded, and gives it
+    /// this one.
     pub fn take(&mut self, uri: &ModelUri, commit: &Commit) -> Option<Resident> {
         let position = (self.models.iter())
             .position(|held| held.commit == *commit && held.uri.repository() == uri.repository())?;
         let resident = self.models.remove(position);
         self.forget(uri);
-        Some(resident)
+        Some(Resident {
+            resolved_at: (resident.resolved_at).filter(|_| resident.uri.key() == uri.key()),
+            uri: uri.clone(),
+            ..resident
+        })
     }
 
     pub fn put(&mut self, resident: Resident) {
@@ -116,118 +116,105 @@ impl Shelf {
         &mut self.models.last_mut().expect("a model was put").engine
     }
 
-    /// The device memory that a model could have if every other were evicted.
-    pub fn room_if_emptied(&mut self) -> Result<u64, DeviceError> {
-        self.rest();
-        let held = self
-            .models
-            .iter()
-            .map(|model| model.engine.resident_bytes());
-        Ok(self.free_bytes()? + held.sum::<u64>())
+    pub fn take_newest(&mut self) -> Resident {
+        self.models.pop().expect("a model was put")
     }
 
-    /// Evicts until the model has a place and its memory, `held_bytes` of which it has already.
-    pub fn make_room(&mut self, need: &Need, held_bytes: u64) -> Result<(), DeviceError> {
-        self.rest();
-        while self.in_tier(Tier::Gpu).count() >= need.max_resident_models && self.evict(need)? {}
-        while self.models.len() >= MAX_MODELS_IN_MEMORY && self.drop_parked(need) {}
-        // On a GPU, what is free when a model is loaded limits its context from then on.
-        let wanted_bytes = match self.device.memory()? {
-            Some(_) => need.footprint.full_bytes(),
-            None => need.footprint.least_bytes(),
-        };
-        self.evict_until_free(need, wanted_bytes.saturating_sub(held_bytes))
-    }
-
-    /// On the CPU a new KV cache takes memory only as it fills, so room is made for all of it.
-    pub fn make_room_to_fill(
-        &mut self,
-        need: &Need,
-        untouched_bytes: u64,
-    ) -> Result<(), DeviceError> {
-        if self.device.memory()?.is_some() {
-            return Ok(());
+    /// How a model that holds `own` would fare if every other were evicted.
+    pub fn judge_if_emptied(&mut self, demand: &Demand, own: Held) -> Result<Verdict, DeviceError> {
+        let mut held = own;
+        for model in &mut self.models {
+            model.engine.rest();
+            let footprint = model.demand.footprint;
+            held.host_bytes += footprint.host.overhead_bytes;
+            if self.device.is_gpu() && model.tier() == Tier::Gpu {
+                held.gpu_bytes += footprint.weight_bytes;
+            } else {
+                held.host_bytes += footprint.weight_bytes;
+            }
         }
-        self.evict_until_free(need, untouched_bytes)
+        Ok(Verdict::new(demand, Supply::measure(&self.device, held)?))
     }
 
-    /// A footprint leaves out alignment and the driver's own use. So while `attempt` runs out of
-    /// memory, one more model is evicted and it is tried again.
-    pub fn insist<T>(
+    /// Evicts until there is a place for one more model.
+    pub fn make_place(&mut self, task: &Task) {
+        let most = (task.max_resident_models as usize).min(MAX_MODELS_IN_MEMORY);
+        while self.in_tier(Tier::Gpu).count() >= most && self.evict(task) {}
+        while self.models.len() >= MAX_MODELS_IN_MEMORY && self.discard(task, Tier::Host).is_some()
+        {
+        }
+    }
+
+    /// Evicts until the model has a place, and memory for its whole context or nothing is left to
+    /// evict. Memory is measured afresh after each eviction.
+    pub fn make_room(
         &mut self,
-        need: &Need,
-        mut attempt: impl FnMut() -> Result<T, Interruption>,
-    ) -> Result<T, Interruption> {
+        task: &Task,
+        demand: &Demand,
+        own: Held,
+    ) -> Result<Verdict, DeviceError> {
+        self.make_place(task);
         loop {
-            match attempt() {
-                Err(Interruption::OutOfMemory(_)) if self.evict(need)? => {}
-                outcome => return outcome,
+            let verdict = Verdict::new(demand, Supply::measure(&self.device, own)?);
+            let has_freed = (!verdict.gpu_is_ample() && self.evict(task))
+                || (!verdict.host_is_ample()
+                    && ([Tier::Host, Tier::Gpu].into_iter())
+                        .any(|tier| self.discard(task, tier).is_some()));
+            if !has_freed {
+                return Ok(verdict);
             }
         }
     }
 
-    fn rest(&mut self) {
-        for model in &mut self.models {
-            model.engine.rest();
-        }
-    }
-
-    fn free_bytes(&self) -> Result<u64, DeviceError> {
-        let gpu = self.device.memory()?;
-        Ok(gpu.map_or_else(host_memory::spare_bytes, |memory| memory.free_bytes))
-    }
-
-    fn evict_until_free(&mut self, need: &Need, bytes: u64) -> Result<(), DeviceError> {
-        while bytes > 0 && self.free_bytes()? < bytes && self.evict(need)? {}
-        Ok(())
-    }
-
     /// Takes the least wanted model off the device, and says whether there was one.
-    fn evict(&mut self, need: &Need) -> Result<bool, DeviceError> {
-        let Some(position) = self.least_wanted(need, Tier::Gpu) else {
-            return Ok(false);
+    pub fn evict(&mut self, task: &Task) -> bool {
+        let Some(position) = self.least_wanted(task, Tier::Gpu) else {
+            return false;
         };
         let mut model = self.models.remove(position);
-        let bytes = model.engine.resident_bytes();
-        if self.device.memory()?.is_some() && self.make_host_room(need, bytes) {
+        let bytes = model.demand.footprint.weight_bytes;
+        if self.device.is_gpu() && self.make_host_room(task, bytes) {
             match model.engine.park() {
                 Ok(()) => {
                     tracing::info!(model = %model.uri, "parked in host memory");
                     self.models.push(model);
-                    return Ok(true);
+                    return true;
                 }
                 Err(error) => tracing::warn!(model = %model.uri, "cannot park: {error}"),
             }
         }
         tracing::info!(model = %model.uri, "evicted");
-        Ok(true)
+        true
     }
 
     /// Drops parked models to make room for another, unless that would not be enough.
-    fn make_host_room(&mut self, need: &Need, bytes: u64) -> bool {
-        let wanted_bytes = bytes + HOST_RESERVE_BYTES;
-        loop {
-            let lacking_bytes = wanted_bytes.saturating_sub(host_memory::spare_bytes());
-            if lacking_bytes == 0 {
-                return true;
-            }
-            let parked = self.models.iter().map(|model| model.engine.parked_bytes());
-            if parked.sum::<u64>() < lacking_bytes || !self.drop_parked(need) {
-                return false;
-            }
+    fn make_host_room(&mut self, task: &Task, bytes: u64) -> bool {
+        let is_enough =
+            |memory_bytes| HostFootprint::allowed_bytes(memory_bytes) >= bytes + HOST_RESERVE_BYTES;
+        let mut memory_bytes = HostMemory::measure().map_or(0, |memory| memory.bytes);
+        let parked = self.models.iter().map(|model| model.engine.parked_bytes());
+        if !is_enough(parked.fold(memory_bytes, u64::saturating_add)) {
+            return false;
         }
+        while !is_enough(memory_bytes)
+            && let Some(freed_bytes) = self.discard(task, Tier::Host)
+        {
+            memory_bytes += freed_bytes;
+        }
+        true
     }
 
-    fn drop_parked(&mut self, need: &Need) -> bool {
-        let position = self.least_wanted(need, Tier::Host);
-        let dropped = position.map(|position| self.models.remove(position));
-        (dropped.inspect(|model| tracing::info!(model = %model.uri, "evicted"))).is_some()
+    /// Drops the least wanted model of a tier, and returns what it had parked.
+    fn discard(&mut self, task: &Task, tier: Tier) -> Option<u64> {
+        let model = self.models.remove(self.least_wanted(task, tier)?);
+        tracing::info!(model = %model.uri, "evicted");
+        Some(model.engine.parked_bytes())
     }
 
-    fn least_wanted(&self, need: &Need, tier: Tier) -> Option<usize> {
+    fn least_wanted(&self, task: &Task, tier: Tier) -> Option<usize> {
         let rank = |&position: &usize| {
             let key = self.models[position].uri.key();
-            let named = need.evict_first.iter().position(|first| *first == key);
+            let named = task.work.evict.iter().position(|first| *first == key);
             named.unwrap_or(usize::MAX)
         };
         self.in_tier(tier).min_by_key(rank)

@@ -66,6 +66,7 @@ impl Scene {
     pub fn weight_downloads(&self) -> Vec<u64> {
         self.requests_to("/cdn/")
             .iter()
+            .filter(|request| request.last_byte.is_none())
             .map(|request| request.first_byte.unwrap_or(0))
             .collect()
     }

@@ -27,13 +27,14 @@ use self::matmul::{Finish, multiply};
 use self::matrix::Matrix;
 use self::pool::Pool;
 use crate::backend::{Backend, OpResult, Select};
+use crate::model::Costs;
 use crate::model::config::Config;
-use crate::model::weights::Tensor;
+use crate::model::weights::{Precision, Tensor};
 use crate::schedule::{Batch, StepLimits};
 use crate::{DeviceError, LoadError};
 
-/// The most that the KV cache grows to. Only pages that have been used take memory.
-const KV_BYTES: usize = 1 << 30;
+/// What the KV cache usually grows to. Only pages that have been used take memory.
+const KV_BYTES: u64 = 1 << 30;
 
 /// Rows of a cheap operation that are worth handing to another thread.
 const ROWS_PER_TASK: usize = 8;
@@ -59,6 +60,21 @@ impl Cpu {
             config: config.clone(),
             rotations: Vec::new(),
             bytes_ever_allocated: 0,
+        }
+    }
+
+    pub(crate) fn costs(config: &Config) -> Costs {
+        Costs {
+            limits: Self::LIMITS,
+            operands: Precision::F32,
+            taken: |bytes| bytes,
+            page_bytes: KvCache::page_bytes(config.heads),
+            usual_kv_bytes: KV_BYTES,
+            max_kv_tokens: usize::MAX,
+            step_bytes: 0,
+            scratch_bytes: 0,
+            builds_on_host: true,
+            host_bytes: 0,
         }
     }
 
@@ -112,10 +128,6 @@ impl Backend for Cpu {
 
     fn operand(&mut self, rows: usize, width: usize) -> Result<Rows, DeviceError> {
         self.floats(rows, width)
-    }
-
-    fn kv_pages_available(&self) -> Result<usize, DeviceError> {
-        Ok(KV_BYTES / (self.config.layers * KvCache::page_bytes(self.config.heads)))
     }
 
     fn kv_cache(&mut self, pages: usize) -> Result<KvCache, DeviceError> {

@@ -63,11 +63,12 @@ impl Attention {
             precision,
             warps_wanted,
             frequencies,
-            partials: Memory::new(
-                gpu,
-                warps_wanted * TILE_QUERIES * (heads.dim + 2) * size_of::<f32>(),
-            )?,
+            partials: Memory::new(gpu, Self::partials_bytes(gpu, heads))?,
         })
+    }
+
+    pub(super) fn partials_bytes(gpu: &Gpu, heads: Heads) -> usize {
+        WARPS_WANTED * gpu.multiprocessors * TILE_QUERIES * (heads.dim + 2) * size_of::<f32>()
     }
 
     pub(super) fn allocated_bytes(&self) -> usize {

@@ -15,6 +15,9 @@ const TENSOR_PTX: &str = concat!(include_str!("../../kernels/ptx/tensor.ptx"), "
 const PLAIN_CAPABILITY: usize = 6;
 const TENSOR_CAPABILITY: usize = 8;
 
+/// Most of a context is stacks for the threads that each multiprocessor can hold.
+const CONTEXT_BYTES_PER_MULTIPROCESSOR: u64 = 4 << 20;
+
 /// A driver handle. The driver lets any thread use one, once the context is current there.
 #[derive(Clone, Copy)]
 pub(super) struct Handle<T>(pub *mut T);
@@ -35,6 +38,7 @@ pub(crate) struct Gpu {
     context: Handle<sys::CUctx_st>,
     modules: Vec<Handle<sys::CUmod_st>>,
     name: String,
+    context_bytes: u64,
     pub(super) multiprocessors: usize,
     pub(super) has_tensor_kernels: bool,
 }
@@ -106,6 +110,7 @@ impl Gpu {
             context: Handle(context),
             modules: Vec::new(),
             name,
+            context_bytes: 0,
             multiprocessors,
             has_tensor_kernels: capability >= TENSOR_CAPABILITY,
         };
@@ -116,6 +121,10 @@ impl Gpu {
             gpu.modules
                 .push(Handle(module.during("loading the kernels")?));
         }
+        // CUDA does not say which part of the memory in use is this process's.
+        let memory = gpu.memory()?;
+        gpu.context_bytes = (memory.total_bytes.saturating_sub(memory.free_bytes))
+            .min(CONTEXT_BYTES_PER_MULTIPROCESSOR * multiprocessors as u64);
         Ok(gpu)
     }
 
@@ -135,6 +144,7 @@ impl Gpu {
         Ok(DeviceMemory {
             free_bytes: free as u64,
             total_bytes: total as u64,
+            context_bytes: self.context_bytes,
         })
     }
 

@@ -13,6 +13,9 @@ use crate::DeviceError;
 /// An address on the device.
 pub(super) type Address = u64;
 
+/// The driver takes memory in blocks of this size. Only small allocations share one.
+const BLOCK_BYTES: usize = 2 << 20;
+
 pub(crate) struct Memory {
     gpu: Arc<Gpu>,
     pub(super) address: Address,
@@ -35,6 +38,14 @@ impl Memory {
             address,
             bytes,
         })
+    }
+
+    /// What an allocation of `bytes` takes of the free memory.
+    pub(super) fn taken_bytes(bytes: usize) -> usize {
+        match BLOCK_BYTES / bytes.next_multiple_of(512).max(1) {
+            0 => bytes.next_multiple_of(BLOCK_BYTES),
+            sharers => BLOCK_BYTES / sharers,
+        }
     }
 
     /// The address of `bytes` bytes at `offset`, which must lie inside.

@@ -29,18 +29,21 @@ use self::step::{Layout, StepData};
 use self::stream::{Graph, Stream};
 use self::weights::Weights;
 use crate::backend::{Backend, OpResult, Select};
+use crate::model::Costs;
 use crate::model::config::Config;
 use crate::model::weights::{Precision, Tensor};
 use crate::schedule::{Batch, PAGE_TOKENS, StepLimits};
 use crate::{DeviceError, LoadError};
 
 /// The share of free memory that the KV cache may take. The rest is for the driver's own needs.
-const KV_PERCENT_OF_FREE: usize = 85;
+const KV_PERCENT_OF_FREE: usize = 89;
 const MAX_KV_PAGES: usize = 1 << 16;
 
 /// Recording costs about as much as this many small steps save, so a layout must first recur.
 const STEPS_BEFORE_RECORDING: usize = 4;
 const MAX_GRAPHS: usize = 64;
+/// What the driver is allowed on the host for one model's graphs.
+const GRAPHS_HOST_BYTES: usize = 64 << 20;
 
 /// Row-major, as stored.
 pub(crate) struct Matrix {
@@ -113,6 +116,22 @@ impl Cuda {
         })
     }
 
+    pub(crate) fn costs(gpu: &Gpu, config: &Config, precision: Precision) -> Costs {
+        let step_bytes = StepData::bytes(Self::LIMITS, config.heads, MAX_KV_PAGES);
+        Costs {
+            limits: Self::LIMITS,
+            operands: precision,
+            taken: Memory::taken_bytes,
+            page_bytes: page_bytes(config),
+            usual_kv_bytes: u64::MAX,
+            max_kv_tokens: MAX_KV_PAGES * PAGE_TOKENS,
+            step_bytes: Memory::taken_bytes(step_bytes),
+            scratch_bytes: Memory::taken_bytes(Attention::partials_bytes(gpu, config.heads)),
+            builds_on_host: false,
+            host_bytes: weights::STAGING_BYTES + GRAPHS_HOST_BYTES,
+        }
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<Memory, DeviceError> {
         Memory::new(&self.gpu, bytes).inspect(|_| self.bytes_ever_allocated += bytes)
     }
@@ -146,10 +165,10 @@ impl Cuda {
         };
         self.matmul.launch(&self.stream, product)
     }
+}
 
-    fn page_bytes(&self) -> usize {
-        2 * PAGE_TOKENS * self.config.heads.kv_width() * size_of::<u16>()
-    }
+fn page_bytes(config: &Config) -> usize {
+    2 * PAGE_TOKENS * config.heads.kv_width() * size_of::<u16>()
 }
 
 /// Whole warps for a row, at `items` a thread where `most` threads allow.
@@ -197,11 +216,11 @@ impl Backend for Cuda {
 
     fn kv_pages_available(&self) -> Result<usize, DeviceError> {
         let bytes = self.gpu.memory()?.free_bytes as usize / 100 * KV_PERCENT_OF_FREE;
-        Ok(MAX_KV_PAGES.min(bytes / (self.config.layers * self.page_bytes())))
+        Ok(MAX_KV_PAGES.min(bytes / (self.config.layers * page_bytes(&self.config))))
     }
 
     fn kv_cache(&mut self, pages: usize) -> Result<Memory, DeviceError> {
-        let memory = self.allocate(pages * self.page_bytes())?;
+        let memory = self.allocate(pages * page_bytes(&self.config))?;
         self.stream.zero(&memory).map(|()| memory)
     }
 

@@ -45,16 +45,19 @@ impl StepData {
         heads: Heads,
         max_pages: usize,
     ) -> Result<Self, DeviceError> {
-        let tiles = (limits.tokens * heads.group()).div_ceil(TILE_QUERIES) + limits.sequences;
-        let bytes = size_of::<u32>() * (3 * limits.tokens + limits.sequences + max_pages)
-            + size_of::<Draw>() * limits.sequences
-            + size_of::<QueryTile>() * tiles;
         Ok(Self {
-            memory: Memory::new(gpu, bytes)?,
+            memory: Memory::new(gpu, Self::bytes(limits, heads, max_pages))?,
             layout: Layout::default(),
             host: Vec::new(),
             group: heads.group(),
         })
+    }
+
+    pub(super) fn bytes(limits: StepLimits, heads: Heads, max_pages: usize) -> usize {
+        let tiles = (limits.tokens * heads.group()).div_ceil(TILE_QUERIES) + limits.sequences;
+        size_of::<u32>() * (3 * limits.tokens + limits.sequences + max_pages)
+            + size_of::<Draw>() * limits.sequences
+            + size_of::<QueryTile>() * tiles
     }
 
     pub(super) fn send(&mut self, stream: &Stream, batch: &Batch) -> OpResult {

@@ -15,6 +15,7 @@ use crate::{DeviceError, LoadError};
 
 const PIECE_BYTES: usize = 4 << 20;
 const MAX_THREADS: usize = 8;
+pub(super) const STAGING_BYTES: usize = MAX_THREADS * PIECE_BYTES;
 
 pub(super) struct Weights {
     gpu: Arc<Gpu>,

@@ -1,7 +1,7 @@
 //! The Llama architecture, written once for every back end.
 
 use super::config::Config;
-use super::weights::{Checkpoint, Precision, Tensor};
+use super::weights::{self, Checkpoint, Header, Precision, Tensor};
 use crate::backend::{Backend, OpResult, Select};
 use crate::schedule::{Batch, StepLimits};
 use crate::{DeviceError, LoadError};
@@ -79,7 +79,7 @@ impl<B: Backend> Llama<B> {
     ) -> Result<Self, LoadError> {
         let source = Source {
             checkpoint,
-            precision: precision(config, checkpoint)?,
+            precision: precision(config, checkpoint.headers())?,
         };
         let Config {
             hidden,
@@ -131,7 +131,7 @@ const EMBEDDING: &str = "model.embed_tokens.weight";
 
 /// A checkpoint whose matrices must all have one precision.
 struct Source<'a> {
-    checkpoint: &'a Checkpoint,
+    checkpoint: &'a Checkpoint<'a>,
     precision: Precision,
 }
 
@@ -153,8 +153,12 @@ impl Source<'_> {
 }
 
 impl<B: Backend> Buffers<B> {
-    pub(super) fn new(backend: &mut B, config: &Config) -> Result<Self, DeviceError> {
-        let StepLimits { tokens, sequences } = B::LIMITS;
+    pub(super) fn new(
+        backend: &mut B,
+        config: &Config,
+        limits: StepLimits,
+    ) -> Result<Self, DeviceError> {
+        let StepLimits { tokens, sequences } = limits;
         Ok(Self {
             residual: backend.floats(tokens, config.hidden)?,
             normed: backend.operand(tokens, config.hidden)?,
@@ -166,8 +170,6 @@ impl<B: Backend> Buffers<B> {
     }
 }
 
-pub(crate) fn precision(config: &Config, checkpoint: &Checkpoint) -> Result<Precision, LoadError> {
-    Ok(checkpoint
-        .tensor(EMBEDDING, &[config.vocab, config.hidden])?
-        .precision)
+pub(super) fn precision(config: &Config, headers: &[Header]) -> Result<Precision, LoadError> {
+    Ok(weights::find(headers, EMBEDDING, &[config.vocab, config.hidden])?.precision)
 }

@@ -4,12 +4,10 @@ use super::Model;
 use super::config::Config;
 use super::llama::{Buffers, Llama};
 use super::weights::Checkpoint;
+use crate::allowance::Allowance;
 use crate::backend::{Backend, OpResult};
-use crate::schedule::{Batch, PAGE_TOKENS, StepLimits};
+use crate::schedule::{Batch, StepLimits};
 use crate::{DeviceError, LoadError};
-
-/// The KV cache stops at this many tokens, unless one sequence can be longer.
-const KV_TOKENS_WANTED: usize = 256 * 1024;
 
 /// What a model needs only while it runs.
 struct Workspace<B: Backend> {
@@ -45,16 +43,13 @@ impl<B: Backend> Loaded<B> {
         })
     }
 
-    fn new_workspace(&mut self, least_kv_pages: usize) -> Result<Workspace<B>, DeviceError> {
+    fn new_workspace(&mut self, allowance: Allowance) -> Result<Workspace<B>, DeviceError> {
         let bytes_before = self.backend.bytes_ever_allocated();
-        let buffers = Buffers::new(&mut self.backend, &self.config)?;
-        let sequence_pages = self.config.max_positions.div_ceil(PAGE_TOKENS);
-        let wanted = (KV_TOKENS_WANTED / PAGE_TOKENS)
-            .clamp(sequence_pages, sequence_pages * B::LIMITS.sequences);
+        let buffers = Buffers::new(&mut self.backend, &self.config, allowance.limits)?;
         // Where even the least does not fit, asking for it gives the device's own refusal.
-        let kv_pages = wanted
+        let kv_pages = (allowance.most_kv_pages)
             .min(self.backend.kv_pages_available()?)
-            .max(least_kv_pages);
+            .max(allowance.least_kv_pages);
         let caches = (0..self.config.layers).map(|_| self.backend.kv_cache(kv_pages));
         Ok(Workspace {
             buffers,
@@ -96,14 +91,14 @@ impl<B: Backend> Model for Loaded<B> {
         self.backend.park()
     }
 
-    fn wake(&mut self, least_kv_pages: usize) -> Result<usize, DeviceError> {
+    fn wake(&mut self, allowance: Allowance) -> Result<usize, DeviceError> {
         if let Some(workspace) = &self.workspace {
             return Ok(workspace.kv_pages);
         }
         let woken = self
             .backend
             .unpark()
-            .and_then(|()| self.new_workspace(least_kv_pages));
+            .and_then(|()| self.new_workspace(allowance));
         self.backend.settle(woken.is_ok());
         Ok(self.workspace.insert(woken?).kv_pages)
     }

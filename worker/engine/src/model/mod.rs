@@ -8,11 +8,12 @@ mod loaded;
 mod rope;
 pub(crate) mod weights;
 
-pub use footprint::Footprint;
-pub(crate) use llama::precision;
+pub(crate) use footprint::Costs;
+pub use footprint::{Footprint, Outline, Room};
 pub(crate) use loaded::Loaded;
-pub use weights::weight_files;
+pub use weights::{Header, weight_files};
 
+use crate::allowance::Allowance;
 use crate::schedule::{Batch, StepLimits};
 use crate::{DeviceError, LoadError};
 
@@ -30,7 +31,7 @@ pub(crate) trait Model: Send {
     fn rest(&mut self);
     fn park(&mut self) -> Result<(), DeviceError>;
     /// Makes the model ready to run, and returns its KV cache's pages. A failure changes nothing.
-    fn wake(&mut self, least_kv_pages: usize) -> Result<usize, DeviceError>;
+    fn wake(&mut self, allowance: Allowance) -> Result<usize, DeviceError>;
     /// Runs a step, and draws a token for each of its outputs.
     fn forward(&mut self, batch: &Batch) -> Result<Vec<u32>, DeviceError>;
     /// The logits behind one output of the last step.

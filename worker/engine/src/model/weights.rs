@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use half::{bf16, f16};
-use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use safetensors::tensor::{Dtype, Metadata};
 use serde::Deserialize;
 
 use super::files::{self, SINGLE_WEIGHT_FILE, WEIGHT_INDEX_FILE};
@@ -17,6 +18,8 @@ use crate::LoadError;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Room for about 500 tensors.
+const USUAL_HEADER_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Precision {
@@ -63,59 +66,100 @@ pub fn weight_files(index_json: &[u8]) -> Result<Vec<String>, LoadError> {
     Ok(names.into_iter().collect())
 }
 
-struct Shard {
+/// What the start of a safetensors file says of the rest.
+pub struct Header {
     name: String,
-    file: File,
+    file_bytes: u64,
     data_start: u64,
-    header: Metadata,
+    tensors: Metadata,
 }
 
-impl Shard {
-    fn open(folder: &Path, name: &str) -> Result<Self, LoadError> {
-        let io = |error| LoadError::io(name, error);
-        let file = File::open(folder.join(name)).map_err(io)?;
-        let length = file.metadata().map_err(io)?.len();
-        let cut_off = |needed: u64| {
-            LoadError::corrupt(
-                name,
-                format!("it is cut off at {length} bytes, and needs {needed}"),
-            )
+impl Header {
+    /// `read` gives a range of the file. It is called twice only for a very long header.
+    pub fn read<E: From<LoadError>>(
+        name: &str,
+        file_bytes: u64,
+        read: impl Fn(Range<u64>) -> Result<Vec<u8>, E>,
+    ) -> Result<Self, E> {
+        let holds = |needed: u64| {
+            let problem = || format!("it is cut off at {file_bytes} bytes, and needs {needed}");
+            (needed <= file_bytes)
+                .then_some(())
+                .ok_or_else(|| LoadError::corrupt(name, problem()))
         };
-        let read = |offset: u64, bytes: u64| {
-            if offset + bytes > length {
-                return Err(cut_off(offset + bytes));
-            }
-            let mut buffer = vec![0; bytes as usize];
-            file.read_exact_at(&mut buffer, offset).map_err(io)?;
-            Ok(buffer)
-        };
-        files::refuse_lfs_pointer(name, &read(0, length.min(64))?)?;
-        let header_bytes = u64::from_le(bytemuck::pod_read_unaligned(&read(0, 8)?));
-        if header_bytes > MAX_HEADER_BYTES {
-            return Err(LoadError::corrupt(name, "it is not a safetensors file"));
+        let not_safetensors = || LoadError::corrupt(name, "it is not a safetensors file");
+        holds(8)?;
+        let mut start = read(0..file_bytes.min(USUAL_HEADER_BYTES))?;
+        files::refuse_lfs_pointer(name, &start)?;
+        let header_bytes = (start.first_chunk().copied().map(u64::from_le_bytes))
+            .filter(|&bytes| bytes <= MAX_HEADER_BYTES);
+        let data_start = 8 + header_bytes.ok_or_else(not_safetensors)?;
+        holds(data_start)?;
+        if data_start > start.len() as u64 {
+            start.extend(read(start.len() as u64..data_start)?);
         }
-        let header: Metadata = files::parse_json(name, &read(8, header_bytes)?)?;
-        let data_start = 8 + header_bytes;
-        let needed = data_start.saturating_add(header.data_len() as u64);
-        if needed > length {
-            return Err(cut_off(needed));
-        }
+        let json = start.get(8..data_start as usize);
+        let tensors: Metadata = files::parse_json(name, json.ok_or_else(not_safetensors)?)?;
+        holds(data_start.saturating_add(tensors.data_len() as u64))?;
         Ok(Self {
             name: name.to_owned(),
-            file,
+            file_bytes,
             data_start,
-            header,
+            tensors,
         })
+    }
+
+    pub(crate) fn file_bytes(&self) -> u64 {
+        self.file_bytes
     }
 }
 
-/// A model's weight files, with their headers checked.
-pub(crate) struct Checkpoint {
-    shards: Vec<Shard>,
+/// Where a tensor is among a model's headers.
+pub(crate) struct Place {
+    shard: usize,
+    start: u64,
+    pub precision: Precision,
 }
 
-impl Checkpoint {
-    pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
+/// Finds a matrix or a vector, which must have this shape.
+pub(crate) fn find(headers: &[Header], name: &str, shape: &[usize]) -> Result<Place, LoadError> {
+    let mut shards = headers.iter().enumerate();
+    let (shard, info) = shards
+        .find_map(|(shard, header)| Some((shard, header.tensors.info(name)?)))
+        .ok_or_else(|| LoadError::corrupt("the checkpoint", format!("it has no tensor {name}")))?;
+    let precision = match info.dtype {
+        Dtype::BF16 => Precision::Bf16,
+        Dtype::F16 => Precision::F16,
+        Dtype::F32 => Precision::F32,
+        other => {
+            return Err(LoadError::Unsupported(format!(
+                "{name} is stored as {other}; choose BF16, F16 or F32 weights"
+            )));
+        }
+    };
+    if info.shape != shape {
+        let problem = format!(
+            "{name} has shape {:?}, but the config needs {shape:?}",
+            info.shape
+        );
+        return Err(LoadError::corrupt(&headers[shard].name, problem));
+    }
+    Ok(Place {
+        shard,
+        start: headers[shard].data_start + info.data_offsets.0 as u64,
+        precision,
+    })
+}
+
+/// A model's weight files, with their headers checked.
+pub(crate) struct Checkpoint<'a> {
+    files: Vec<File>,
+    headers: Vec<Header>,
+    on_read: &'a (dyn Fn() + Sync),
+}
+
+impl<'a> Checkpoint<'a> {
+    pub(crate) fn open(folder: &Path, on_read: &'a (dyn Fn() + Sync)) -> Result<Self, LoadError> {
         // Like transformers, prefer the single file: an index beside it is left from an older save.
         let index = if folder.join(SINGLE_WEIGHT_FILE).exists() {
             None
@@ -126,46 +170,36 @@ impl Checkpoint {
             Some(index) => weight_files(index.as_bytes())?,
             None => vec![SINGLE_WEIGHT_FILE.to_owned()],
         };
-        let shards = names.iter().map(|name| Shard::open(folder, name));
+        let open = |name: &String| {
+            let io = |error| LoadError::io(name, error);
+            let file = File::open(folder.join(name)).map_err(io)?;
+            let header = Header::read(name, file.metadata().map_err(io)?.len(), |range| {
+                let mut bytes = vec![0; (range.end - range.start) as usize];
+                let read = file.read_exact_at(&mut bytes, range.start);
+                read.map(|()| bytes).map_err(io)
+            })?;
+            Ok((file, header))
+        };
+        let (files, headers) = names.iter().map(open).collect::<Result<_, LoadError>>()?;
         Ok(Self {
-            shards: shards.collect::<Result<_, _>>()?,
+            files,
+            headers,
+            on_read,
         })
     }
 
-    fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
-        let mut shards = self.shards.iter();
-        shards.find_map(|shard| Some((shard, shard.header.info(name)?)))
+    pub(crate) fn headers(&self) -> &[Header] {
+        &self.headers
     }
 
     /// A matrix or a vector, which must have this shape.
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, LoadError> {
-        let Some((shard, info)) = self.find(name) else {
-            return Err(LoadError::corrupt(
-                "the checkpoint",
-                format!("it has no tensor {name}"),
-            ));
-        };
-        let precision = match info.dtype {
-            Dtype::BF16 => Precision::Bf16,
-            Dtype::F16 => Precision::F16,
-            Dtype::F32 => Precision::F32,
-            other => {
-                return Err(LoadError::Unsupported(format!(
-                    "{name} is stored as {other}; choose BF16, F16 or F32 weights"
-                )));
-            }
-        };
-        if info.shape != shape {
-            let problem = format!(
-                "{name} has shape {:?}, but the config needs {shape:?}",
-                info.shape
-            );
-            return Err(LoadError::corrupt(&shard.name, problem));
-        }
+        let place = find(&self.headers, name, shape)?;
         Ok(Tensor {
-            shard,
-            start: shard.data_start + info.data_offsets.0 as u64,
-            precision,
+            checkpoint: self,
+            shard: place.shard,
+            start: place.start,
+            precision: place.precision,
             rows: shape[0],
             columns: shape.get(1).copied().unwrap_or(1),
         })
@@ -175,7 +209,8 @@ impl Checkpoint {
 /// Where a row-major tensor lies in its file.
 #[derive(Clone, Copy)]
 pub(crate) struct Tensor<'a> {
-    shard: &'a Shard,
+    checkpoint: &'a Checkpoint<'a>,
+    shard: usize,
     start: u64,
     pub precision: Precision,
     pub rows: usize,
@@ -189,10 +224,10 @@ impl Tensor<'_> {
 
     /// Fills `buffer`, from `offset` bytes into the tensor.
     pub(crate) fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<(), LoadError> {
-        self.shard
-            .file
+        (self.checkpoint.on_read)();
+        self.checkpoint.files[self.shard]
             .read_exact_at(buffer, self.start + offset as u64)
-            .map_err(|error| LoadError::io(&self.shard.name, error))
+            .map_err(|error| LoadError::io(&self.checkpoint.headers[self.shard].name, error))
     }
 
     pub(crate) fn to_f32(self) -> Result<Vec<f32>, LoadError> {

@@ -6,7 +6,7 @@ use crate::sampling::Draw;
 pub(crate) const PAGE_TOKENS: usize = 32;
 
 /// The most that one step may hold, which sizes a model's buffers.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct StepLimits {
     pub tokens: usize,
     pub sequences: usize,

@@ -44,12 +44,13 @@ impl<S: Sequence> Scheduler<S> {
             waiting: VecDeque::new(),
             running: Vec::new(),
         };
-        scheduler.use_new_cache(pages);
+        scheduler.use_new_cache(limits, pages);
         scheduler
     }
 
     /// Sequences that were running are computed again.
-    pub(crate) fn use_new_cache(&mut self, pages: usize) {
+    pub(crate) fn use_new_cache(&mut self, limits: StepLimits, pages: usize) {
+        self.limits = limits;
         self.free_pages = (0..pages as u32).rev().collect();
         for running in self.running.drain(..).rev() {
             self.waiting.push_front(running.sequence);
@@ -72,11 +73,9 @@ impl<S: Sequence> Scheduler<S> {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    pub(crate) fn clear(&mut self) {
-        self.waiting.clear();
-        for running in self.running.drain(..) {
-            self.free_pages.extend(running.pages);
-        }
+    pub(crate) fn discard(&mut self, unwanted: impl Fn(&S) -> bool) {
+        self.waiting.retain(|sequence| !unwanted(sequence));
+        self.remove(unwanted).for_each(drop);
     }
 
     /// Fills `batch` with the next step, and counts its tokens as cached.

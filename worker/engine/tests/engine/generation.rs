@@ -2,8 +2,7 @@ use std::collections::HashSet;
 use std::fs;
 
 use warmset_engine::{
-    Device, Engine, FinishReason, Prompt, Request, RequestError, Steering, default_threads,
-    footprint,
+    Device, Engine, FinishReason, Outline, Prompt, Request, RequestError, Steering, default_threads,
 };
 use warmset_test_models::SeededLlama;
 
@@ -183,7 +182,8 @@ fn resting_frees_all_but_the_weights_and_loses_no_request() {
     let folder = folder_of(&SeededLlama::tiny());
     let mut engine = load(&folder).unwrap();
     let expected = answer(&mut engine, request("Once", 8));
-    let needs = footprint(&Device::cpu(default_threads()), folder.path()).unwrap();
+    let needs =
+        Device::cpu(default_threads()).footprint(&Outline::of_folder(folder.path()).unwrap());
     let least_awake = needs.weight_bytes + needs.workspace_bytes + 512 * needs.kv_bytes_per_token;
     assert!(engine.resident_bytes() >= least_awake);
 

@@ -1,7 +1,38 @@
 //! How much more host memory this process can take.
 
-use std::fs;
 use std::path::Path;
+use std::{fmt, fs};
+
+use warmset_core::Size;
+
+/// Version 1 writes "no limit" as a number near 2^63.
+const UNLIMITED_BYTES: u64 = 1 << 62;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostMemory {
+    pub bytes: u64,
+    pub source: Source,
+}
+
+/// Where the figure comes from. It prints as a phrase that follows the figure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Available,
+    Cgroup { limit_bytes: u64 },
+    Total,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Available => f.write_str("available on the machine"),
+            Self::Cgroup { limit_bytes } => {
+                write!(f, "left of a cgroup's limit of {}", Size(*limit_bytes))
+            }
+            Self::Total => f.write_str("of total RAM, since what is available cannot be read"),
+        }
+    }
+}
 
 /// Where one version of cgroups keeps the figures.
 struct Hierarchy {
@@ -11,6 +42,7 @@ struct Hierarchy {
     limit_file: &'static str,
     usage_file: &'static str,
     /// The lines of `memory.stat` that count the page cache, which the kernel gives up on demand.
+    /// Locked pages and shared memory are in neither.
     page_cache: [&'static str; 2],
 }
 
@@ -31,23 +63,29 @@ const HIERARCHIES: [Hierarchy; 2] = [
     },
 ];
 
-/// Nine tenths of the least that the machine and each of this process's cgroups have left. Where
-/// nothing can be read, there is none.
-pub fn spare_bytes() -> u64 {
-    available_bytes(Path::new("/")).unwrap_or(0) / 10 * 9
-}
+impl HostMemory {
+    /// The least that the machine and each of this process's cgroups have left.
+    pub fn measure() -> Option<Self> {
+        Self::under(Path::new("/"))
+    }
 
-fn available_bytes(root: &Path) -> Option<u64> {
-    let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
-    let machine = machine.map(|kibibytes| kibibytes.saturating_mul(1024));
-    let memberships = read(&root.join("proc/self/cgroup"));
-    let cgroups = (HIERARCHIES.iter()).filter_map(|cgroups| cgroups.tightest(root, &memberships));
-    cgroups.chain(machine).min()
+    fn under(root: &Path) -> Option<Self> {
+        let meminfo = read(&root.join("proc/meminfo"));
+        let machine = |name, source| {
+            let bytes = field(&meminfo, name)?.saturating_mul(1024);
+            Some(Self { bytes, source })
+        };
+        let machine = machine("MemAvailable:", Source::Available)
+            .or_else(|| machine("MemTotal:", Source::Total));
+        let memberships = read(&root.join("proc/self/cgroup"));
+        let cgroups = (HIERARCHIES.iter()).filter_map(|kind| kind.tightest(root, &memberships));
+        cgroups.chain(machine).min_by_key(|memory| memory.bytes)
+    }
 }
 
 impl Hierarchy {
     /// A container's own cgroup may be the root of its mount, where its path names nothing.
-    fn tightest(&self, root: &Path, memberships: &str) -> Option<u64> {
+    fn tightest(&self, root: &Path, memberships: &str) -> Option<HostMemory> {
         let own = memberships.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
             let is_ours = controllers.split(',').any(|name| name == self.controller);
@@ -55,15 +93,19 @@ impl Hierarchy {
         })?;
         let mount = root.join(self.mount);
         let levels = own.ancestors().map(|level| mount.join(level));
-        levels.filter_map(|level| self.left_in(&level)).min()
+        (levels.filter_map(|level| self.left_in(&level))).min_by_key(|memory| memory.bytes)
     }
 
-    fn left_in(&self, cgroup: &Path) -> Option<u64> {
+    fn left_in(&self, cgroup: &Path) -> Option<HostMemory> {
         let number = |file| read(&cgroup.join(file)).trim().parse::<u64>().ok();
-        let (limit_bytes, usage_bytes) = (number(self.limit_file)?, number(self.usage_file)?);
+        let limit_bytes = number(self.limit_file).filter(|&bytes| bytes < UNLIMITED_BYTES)?;
+        let usage_bytes = number(self.usage_file)?;
         let stat = read(&cgroup.join("memory.stat"));
         let page_cache = self.page_cache.iter().filter_map(|name| field(&stat, name));
-        Some(limit_bytes.saturating_sub(page_cache.fold(usage_bytes, u64::saturating_sub)))
+        Some(HostMemory {
+            bytes: limit_bytes.saturating_sub(page_cache.fold(usage_bytes, u64::saturating_sub)),
+            source: Source::Cgroup { limit_bytes },
+        })
     }
 }
 
@@ -87,13 +129,17 @@ mod tests {
     const MACHINE: (&str, &str) = ("proc/meminfo", "MemTotal: 99 kB\nMemAvailable:  8 kB\n");
 
     fn available_with(files: &[(&str, &str)]) -> Option<u64> {
+        memory_with(files).map(|memory| memory.bytes)
+    }
+
+    fn memory_with(files: &[(&str, &str)]) -> Option<HostMemory> {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_bytes(root.path())
+        HostMemory::under(root.path())
     }
 
     #[test]
@@ -117,6 +163,45 @@ mod tests {
             ("sys/fs/cgroup/pods/pod/worker/memory.current", "1000\n"),
         ];
         assert_eq!(available_with(&files), Some(1300));
+    }
+
+    #[test]
+    fn total_ram_is_the_last_resort_and_says_so() {
+        let memory = memory_with(&[
+            ("proc/meminfo", "MemTotal: 99 kB\n"),
+            ("proc/self/cgroup", "4:memory:/pod\n"),
+            ("sys/fs/cgroup/memory/pod/memory.limit_in_bytes", "1000\n"),
+            (
+                "sys/fs/cgroup/memory/memory.limit_in_bytes",
+                "9223372036854771712\n",
+            ),
+            (
+                "sys/fs/cgroup/memory/memory.usage_in_bytes",
+                "9223372036854771711\n",
+            ),
+        ]);
+        let HostMemory { bytes, source } = memory.unwrap();
+        assert_eq!(bytes, 99 * 1024);
+        assert!(source.to_string().contains("total RAM"), "{source}");
+    }
+
+    #[test]
+    fn an_ancestor_under_version_1_may_be_the_tightest_and_its_locked_pages_are_not_free() {
+        let stat = "total_cache 900\ntotal_unevictable 800\ntotal_active_file 100\n";
+        let memory = memory_with(&[
+            MACHINE,
+            ("proc/self/cgroup", "4:cpu,memory:/pods/pod\n"),
+            ("sys/fs/cgroup/memory/pods/memory.limit_in_bytes", "3000\n"),
+            ("sys/fs/cgroup/memory/pods/memory.usage_in_bytes", "2900\n"),
+            ("sys/fs/cgroup/memory/pods/memory.stat", stat),
+            (
+                "sys/fs/cgroup/memory/pods/pod/memory.limit_in_bytes",
+                "2000\n",
+            ),
+            ("sys/fs/cgroup/memory/pods/pod/memory.usage_in_bytes", "0\n"),
+        ]);
+        let source = Source::Cgroup { limit_bytes: 3000 };
+        assert_eq!(memory, Some(HostMemory { bytes: 200, source }));
     }
 
     #[test]

@@ -1,0 +1,151 @@
+//! A model in a folder of the user's: on a claim, in a bucket or on this machine.
+
+use std::fs::File;
+use std::io::{self, BufRead, Read, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use warmset_engine::{
+    CONFIG_FILE, LoadError, SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE,
+};
+
+use super::digest::{Checksum, Commit};
+use super::error::ModelError;
+use super::fetch::{Fetch, MAX_DESCRIPTION_BYTES};
+use super::listing::{Listing, RemoteFile};
+use crate::storage::{Access, Entry, Fault, Location, Reader};
+
+/// The folder's model files, as they were when it was listed.
+pub struct Stored {
+    folder: Location,
+    files: Vec<Entry>,
+}
+
+fn known_names() -> impl Iterator<Item = &'static str> {
+    (SUPPORT_FILES.iter().copied()).chain([CONFIG_FILE, WEIGHT_INDEX_FILE, SINGLE_WEIGHT_FILE])
+}
+
+impl Stored {
+    /// Other files are left out, so that a job's output or a training log beside the model does not
+    /// make it a new one.
+    pub fn list(folder: Location) -> Result<Self, ModelError> {
+        let mut files = folder.list()?;
+        files.retain(|Entry { name, .. }| {
+            name.ends_with(".safetensors") || known_names().any(|known| known == name)
+        });
+        if files.is_empty() {
+            return Err(ModelError::NoFiles);
+        }
+        Ok(Self { folder, files })
+    }
+
+    pub fn fingerprint(&self) -> Commit {
+        let mut hasher = Sha256::new();
+        for file in &self.files {
+            hasher.update(stamp(file));
+        }
+        Commit::from_digest(&hasher.finalize().into())
+    }
+
+    /// Lets `read` at the folder, and sees that what it read was the version that was listed.
+    pub fn read_in_place<T>(
+        &self,
+        read: impl FnOnce(&Path) -> Result<T, LoadError>,
+    ) -> Result<T, ModelError> {
+        let outcome = self.checked_path().and_then(|path| match read(&path) {
+            Err(LoadError::Io { file, error }) => {
+                let file = self.folder.join(&file);
+                Err(file.io_error(Access::Read, error).into())
+            }
+            outcome => Ok(outcome?),
+        });
+        match Self::list(self.folder.clone()) {
+            Ok(now) if now.files == self.files => outcome,
+            Ok(_) | Err(ModelError::NoFiles) => Err(ModelError::Changed),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The engine follows links, so each file that it may open is first seen to lie in its claim.
+    fn checked_path(&self) -> Result<PathBuf, ModelError> {
+        for name in known_names() {
+            self.folder.join(name).local_path()?;
+        }
+        if self.entry(SINGLE_WEIGHT_FILE).is_err() && self.entry(WEIGHT_INDEX_FILE).is_ok() {
+            let index = self.read(WEIGHT_INDEX_FILE, 0..MAX_DESCRIPTION_BYTES)?;
+            for shard in warmset_engine::weight_files(&index)? {
+                self.folder.join(&shard).local_path()?;
+                self.entry(&shard)?;
+            }
+        }
+        self.folder.local_path()?.ok_or(ModelError::NoFiles)
+    }
+
+    /// A bucket gives no checksum that holds for every upload, so a file's version names its blob.
+    pub fn listing(&self) -> Listing {
+        let describe = |file: &Entry| RemoteFile {
+            name: file.name.clone(),
+            size_bytes: file.stat.size_bytes,
+            checksum: Checksum::Sha256(stamp(file)),
+        };
+        self.files.iter().map(describe).collect()
+    }
+
+    pub fn read(&self, name: &str, bytes: Range<u64>) -> Result<Vec<u8>, ModelError> {
+        let mut read = Vec::new();
+        (self.reader(name, bytes)?.read_to_end(&mut read))
+            .map_err(|error| self.read_error(name, error))?;
+        Ok(read)
+    }
+
+    /// Copies the whole file, since a part left by an earlier try cannot be verified.
+    pub fn copy(
+        &self,
+        fetch: &Fetch,
+        file: &RemoteFile,
+        mut partial: &File,
+    ) -> Result<(), ModelError> {
+        let RemoteFile {
+            name, size_bytes, ..
+        } = file;
+        let on_disk = |error| fetch.cache.error(error);
+        partial.set_len(0).map_err(on_disk)?;
+        super::download::check_room(partial, name, *size_bytes).map_err(on_disk)?;
+        let mut reader = self.reader(name, 0..*size_bytes)?;
+        let mut held_bytes = 0;
+        loop {
+            (fetch.on_progress)(name, held_bytes, *size_bytes);
+            let block = reader.fill_buf();
+            let block = block.map_err(|error| self.read_error(name, error))?;
+            let count = block.len();
+            if count == 0 {
+                return Ok(());
+            }
+            partial.write_all(block).map_err(on_disk)?;
+            reader.consume(count);
+            held_bytes += count as u64;
+        }
+    }
+
+    fn reader(&self, name: &str, bytes: Range<u64>) -> Result<Reader, ModelError> {
+        let stat = &self.entry(name)?.stat;
+        Ok(self.folder.join(name).read_range(stat, bytes))
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry, ModelError> {
+        (self.files.iter().find(|file| file.name == name))
+            .ok_or_else(|| ModelError::MissingShard(name.to_owned()))
+    }
+
+    fn read_error(&self, name: &str, error: io::Error) -> ModelError {
+        match self.folder.join(name).io_error(Access::Read, error) {
+            error if error.fault == Fault::Changed => ModelError::Changed,
+            error => error.into(),
+        }
+    }
+}
+
+fn stamp(Entry { name, stat }: &Entry) -> [u8; 32] {
+    Sha256::digest(format!("{name}\0{}\0{}", stat.size_bytes, stat.version)).into()
+}

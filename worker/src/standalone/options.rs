@@ -1,0 +1,158 @@
+//! The flags that name a model and its device.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::{env, fmt};
+
+use anyhow::{Context, Result};
+use warmset_core::{ModelUri, Sizing};
+
+/// More than any machine has cores, and few enough that starting them cannot fail.
+const MAX_THREADS: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct ModelOptions {
+    /// hf://org/name, hf://org/name@revision, s3://bucket/prefix, or a folder
+    #[arg(long, value_name = "URI_OR_PATH")]
+    pub(super) model: ModelSource,
+    /// auto (the first GPU, or else the CPU), cpu, or cuda:N
+    #[arg(long, default_value = "auto")]
+    pub(super) device: DeviceChoice,
+    /// Threads on the CPU [default: the cores that this process may use]
+    #[arg(long, value_name = "N", value_parser = parse_threads)]
+    pub(super) threads: Option<NonZeroUsize>,
+    /// The most tokens in a prompt and its answer [default: the model's, cut to what fits]
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1..))]
+    context_length: Option<u64>,
+    /// The GPU memory that must be free, as in 20Gi [default: the computed footprint]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    gpu_memory: Option<u64>,
+    /// Where downloaded models are kept [default: $XDG_CACHE_HOME/warmset or ~/.cache/warmset]
+    #[arg(long, value_name = "DIR", env = "WARMSET_CACHE_DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl ModelOptions {
+    pub(super) fn sizing(&self) -> Sizing {
+        Sizing {
+            context_length: self.context_length,
+            gpu_memory_bytes: self.gpu_memory,
+        }
+    }
+
+    pub(super) fn cache_dir(&self) -> Result<PathBuf> {
+        let default = || {
+            let stated = env::var_os("XDG_CACHE_HOME")
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute());
+            Some(
+                stated
+                    .or_else(|| Some(env::home_dir()?.join(".cache")))?
+                    .join("warmset"),
+            )
+        };
+        (self.cache_dir.clone().or_else(default))
+            .context("there is no home folder to keep models in; pass --cache-dir")
+    }
+}
+
+#[derive(Clone)]
+pub enum ModelSource {
+    Uri(ModelUri),
+    Folder(PathBuf),
+}
+
+impl fmt::Display for ModelSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Uri(uri) => uri.fmt(f),
+            Self::Folder(folder) => folder.display().fmt(f),
+        }
+    }
+}
+
+impl FromStr for ModelSource {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let path = PathBuf::from(text);
+        if path.is_dir() {
+            Ok(Self::Folder(path))
+        } else if text.contains("://") {
+            text.parse::<ModelUri>()
+                .map(Self::Uri)
+                .map_err(|error| error.to_string())
+        } else if path.exists() {
+            Err("it is a file; name the folder that holds the model's config.json".into())
+        } else {
+            Err("there is no such folder; for a model on the hub, write hf://org/name".into())
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            _ => (text
+                .strip_prefix("cuda:")
+                .and_then(|ordinal| ordinal.parse().ok()))
+            .map(Self::Cuda)
+            .ok_or("write auto, cpu, or cuda:N with N from 0"),
+        }
+    }
+}
+
+fn parse_threads(text: &str) -> Result<NonZeroUsize, String> {
+    let threads = text
+        .parse::<NonZeroUsize>()
+        .ok()
+        .filter(|threads| threads.get() <= MAX_THREADS);
+    threads.ok_or_else(|| format!("write a whole number from 1 to {MAX_THREADS}"))
+}
+
+/// A size as Kubernetes writes it.
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "it is checked to be positive, and saturates"
+)]
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = |units: [&str; 5], base: f64| {
+        let power = (0..).zip(units).find(|(_, name)| *name == unit)?.0;
+        Some(base.powi(power))
+    };
+    let scale = power(["", "Ki", "Mi", "Gi", "Ti"], 1024.0)
+        .or_else(|| power(["", "k", "M", "G", "T"], 1000.0));
+    (number.parse::<f64>().ok().zip(scale))
+        .map(|(number, scale)| number * scale)
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("write a size such as 20Gi, 1.5Gi or 800M")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_kubernetes_reads_them() {
+        let sizes = ["20Gi", "1.5Ki", "800M", "7"].map(parse_size);
+        assert_eq!(sizes, [20 << 30, 1536, 800_000_000, 7].map(Ok));
+        for text in ["", "Gi", "20GB", "0", "-1Gi", "inf", "5m"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}
