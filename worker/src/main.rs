@@ -5,13 +5,14 @@
     reason = "OpenAI is a name, and `--help` prints some comments"
 )]
 
+mod admission;
 mod batch;
 mod cancel;
-mod host_memory;
 mod models;
 mod openai;
 mod panic;
 mod serve;
+mod standalone;
 mod storage;
 
 use std::io::{self, IsTerminal};
@@ -29,7 +30,9 @@ use tracing_subscriber::EnvFilter;
 #[command(name = "warmset-worker", version)]
 enum Command {
     /// Answer an OpenAI batch file, with no cluster
-    Batch(batch::Options),
+    Batch(Box<batch::command::Options>),
+    /// Show what a model needs, and whether this machine has it. No weights are fetched
+    Inspect(standalone::InspectOptions),
     /// Run the tasks that the node's device plugin assigns, as a worker pod does
     Serve,
 }
@@ -62,7 +65,12 @@ fn run(command: &Command) -> anyhow::Result<()> {
         Command::Batch(options) => {
             log.without_time().init();
             exit_on_signals(|signal| 128 + signal)?;
-            batch::batch(options)
+            batch::command::run(options)
+        }
+        Command::Inspect(options) => {
+            log.without_time().init();
+            exit_on_signals(|signal| 128 + signal)?;
+            standalone::inspect(options)
         }
         Command::Serve => {
             log.init();

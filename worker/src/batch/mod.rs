@@ -1,117 +1,87 @@
-//! `warmset-worker batch`: one OpenAI batch file, with no cluster.
+//! A file of OpenAI batch requests, answered so that no interruption loses more than seconds.
+//!
+//! ```text
+//!            prepare            run, for any ranges on any workers        finalize
+//! input ──────────────▶ index ────────────────────────────────▶ chunks ────────────▶ output
+//! ```
+//!
+//! Between the steps everything is in the job's working [`folder`], beside the output. Each step may
+//! be stopped at any point, repeated, or run twice at once. `serve` runs them as tasks, and the
+//! [`command`] runs one after another.
 
+mod chunk;
+pub mod command;
+mod committed;
+mod error;
+mod finalize;
+mod folder;
+#[cfg(test)]
+mod fuzz;
+mod index;
 mod input;
-mod options;
-mod output;
-mod progress;
+mod outcome;
+mod prepare;
+mod repeats;
 mod run;
-mod window;
 
-use std::fs::File;
-use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use warmset_core::ModelUri;
-use warmset_engine::{Device, DeviceError, Engine};
+use sha2::{Digest, Sha256};
+use warmset_core::Pinned;
 
-use self::input::Lines;
-pub use self::options::Options;
-use self::options::{DeviceChoice, ModelSource};
-use self::output::Output;
-use self::progress::{DownloadBar, Progress};
+pub use self::error::BatchError;
+pub use self::finalize::{Ending, Published};
+use self::folder::Folder;
+pub use self::outcome::Tally;
+pub use self::run::{Progress, Run};
 use crate::cancel::CancelToken;
-use crate::models::ModelStore;
-use crate::openai::ModelName;
+use crate::storage::{Fault, Location, Stat};
 
-pub fn batch(options: &Options) -> Result<()> {
-    // The files come first: a slip in their names should not cost a download.
-    let cannot_read = || format!("cannot read the input {}", options.input.display());
-    let cannot_write = || format!("cannot write the output {}", options.output.display());
-    let file = File::open(&options.input).with_context(cannot_read)?;
-    let mut output = Output::create(&options.output, &file).with_context(cannot_write)?;
-    let mut input = Lines::new(file).with_context(cannot_read)?;
-    let total = count_requests(&options.input).with_context(cannot_read)?;
-
-    let device = open_device(options)?;
-    let (mut engine, model) = match &options.model {
-        ModelSource::Hub(uri) => {
-            load_from_hub(options, uri, &device).with_context(|| format!("cannot load {uri}"))?
-        }
-        ModelSource::Folder(folder) => {
-            let name = folder.display().to_string();
-            let engine =
-                Engine::load(&device, folder).with_context(|| format!("cannot load {name}"))?;
-            (engine, ModelName { name, commit: None })
-        }
-    };
-
-    let mut progress = Progress::start(total);
-    run::run(&mut engine, &model, &mut input, &mut output, &mut progress)?;
-    output.publish().with_context(cannot_write)?;
-    progress.finish();
-    Ok(())
+/// The files of one batch.
+#[derive(Clone)]
+pub struct Job {
+    /// Goes into the ids of its output lines.
+    pub id: Arc<str>,
+    pub input: Location,
+    pub output: Location,
+    pub working_folder: Location,
+    pub cancel: CancelToken,
 }
 
-/// `None` for a pipe, which can be read only once.
-fn count_requests(path: &Path) -> Result<Option<u64>> {
-    if !path.is_file() {
-        return Ok(None);
-    }
-    let mut lines = Lines::new(File::open(path)?)?;
-    let mut count = 0;
-    while lines.read()?.is_some() {
-        count += 1;
-    }
-    Ok(Some(count))
-}
-
-fn open_device(options: &Options) -> Result<Device> {
-    let cpu = || {
-        Device::cpu(
-            options
-                .threads
-                .unwrap_or_else(warmset_engine::default_threads),
+impl Job {
+    fn folder(&self, pinned: &Pinned) -> Folder {
+        Folder::new(
+            &self.working_folder,
+            &pinned.model_revision,
+            &pinned.input_version,
         )
-    };
-    let cuda = |ordinal| {
-        Device::cuda(ordinal)
-            .with_context(|| format!("cannot use cuda:{ordinal} (--device cpu needs no GPU)"))
-    };
-    let device = match options.device {
-        DeviceChoice::Cpu => cpu(),
-        DeviceChoice::Cuda(ordinal) => cuda(ordinal)?,
-        DeviceChoice::Auto => match Device::cuda_uuids() {
-            Ok(gpus) if gpus.is_empty() => cpu(),
-            Ok(_) => cuda(0)?,
-            Err(DeviceError::NoDriver(_)) => cpu(),
-            Err(error) => {
-                tracing::warn!("there is a CUDA driver, but it does not start: {error}");
-                cpu()
-            }
-        },
-    };
-    tracing::info!("using {device}");
-    Ok(device)
+    }
+
+    fn with_token(&self, cancel: &CancelToken) -> Self {
+        Self {
+            id: Arc::clone(&self.id),
+            input: self.input.with_token(cancel),
+            output: self.output.with_token(cancel),
+            working_folder: self.working_folder.with_token(cancel),
+            cancel: cancel.clone(),
+        }
+    }
+
+    /// The input, if it is still the one that was pinned.
+    pub fn pinned_input(&self, pinned: &Pinned) -> Result<Stat, BatchError> {
+        match self.input.stat() {
+            Ok(stat) if input_version(&stat) == pinned.input_version => Ok(stat),
+            Err(error) if error.fault != Fault::NotFound => Err(error.into()),
+            _ => Err(BatchError::InputChanged(self.input.to_string())),
+        }
+    }
 }
 
-fn load_from_hub(
-    options: &Options,
-    uri: &ModelUri,
-    device: &Device,
-) -> Result<(Engine, ModelName)> {
-    let store = ModelStore::from_env(options.cache_dir()?)?;
-    // A signal ends the process, and the cache is safe against that at every point.
-    let never = CancelToken::default();
-    let commit = store.resolve(uri, &never)?;
-    tracing::info!("loading {uri} at commit {commit}");
-    let bar = DownloadBar::new();
-    let show = |name: &str, held_bytes, size_bytes| bar.show(name, held_bytes, size_bytes);
-    let engine = store.fetch(uri, &commit, &never, &show)?.load(device)?;
-    Ok((
-        engine,
-        ModelName {
-            name: uri.repository(),
-            commit: Some(commit.to_string()),
-        },
-    ))
+fn input_version(stat: &Stat) -> String {
+    short_digest(format!("{} {}", stat.size_bytes, stat.version))
+}
+
+/// 16 hex digits, for names that need only differ from a few others.
+fn short_digest(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(&Sha256::digest(bytes)[..8])
 }

@@ -1,5 +1,6 @@
 //! Output lines.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
@@ -45,9 +46,12 @@ impl Shape {
 
 /// The input line that an output line belongs to.
 pub struct Recipient {
+    /// Tells this batch's ids from another's.
+    pub batch: Arc<str>,
     /// Among the file's requests, from 0.
     pub position: u64,
-    pub line_number: u64,
+    /// `None` if the input can no longer be read.
+    pub line_number: Option<u64>,
     pub custom_id: Option<String>,
 }
 
@@ -79,7 +83,10 @@ impl Recipient {
     /// The rejection in words, with the line that it concerns.
     pub fn explain(&self, rejection: &Rejection) -> String {
         let (Rejection::Line { message, .. } | Rejection::Body { message, .. }) = rejection;
-        format!("line {}: {message}", self.line_number)
+        match self.line_number {
+            Some(number) => format!("line {number}: {message}"),
+            None => format!("request {}: {message}", self.position + 1),
+        }
     }
 
     pub fn reject(&self, rejection: &Rejection) -> String {
@@ -96,6 +103,11 @@ impl Recipient {
         }
     }
 
+    /// The `id` of the output line, which is its first field.
+    pub fn line_id(&self) -> String {
+        self.id("batch_req_")
+    }
+
     fn response(&self, status_code: u16, body: Value) -> Value {
         let mut response = json!({"status_code": status_code, "request_id": self.id("req_")});
         response["body"] = body;
@@ -103,15 +115,17 @@ impl Recipient {
     }
 
     fn line(&self, response: Value, error: Value) -> String {
-        let mut line = json!({"id": self.id("batch_req_"), "custom_id": self.custom_id});
+        let mut line = json!({"id": self.line_id(), "custom_id": self.custom_id});
         line["response"] = response;
         line["error"] = error;
         line.to_string()
     }
 
-    /// Unique in the file, and the same each time that the file is run.
+    /// Unique, and the same whichever attempt makes the line.
     fn id(&self, prefix: &str) -> String {
         let digest = Sha256::new_with_prefix(self.position.to_le_bytes())
+            .chain_update(self.batch.as_bytes())
+            .chain_update([0])
             .chain_update(self.custom_id.as_deref().unwrap_or_default())
             .finalize();
         format!("{prefix}{}", hex::encode(&digest[..16]))

@@ -56,6 +56,13 @@ impl Place {
         }
     }
 
+    pub fn parent(&self) -> Self {
+        Self {
+            path: self.path.parent().unwrap_or(&self.path).to_owned(),
+            claim: self.claim.clone(),
+        }
+    }
+
     /// The path with every link followed, as far as it exists.
     pub fn resolve(&self) -> Result<PathBuf, Fault> {
         let path = path::absolute(&self.path)?;
@@ -139,6 +146,12 @@ impl Place {
 
     pub fn remove(&self) -> Result<(), Fault> {
         Ok(unless_missing(fs::remove_file(self.resolve()?))?)
+    }
+
+    pub fn remove_if_empty(&self) {
+        if self.resolve().is_ok() {
+            drop(fs::remove_dir(&self.path));
+        }
     }
 
     /// A link is removed, and not what it leads to.

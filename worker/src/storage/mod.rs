@@ -107,6 +107,19 @@ impl Location {
         }
     }
 
+    /// The folder that holds this, which is not the top of its store.
+    pub fn parent(&self) -> Self {
+        let (shown, _) = (self.shown.trim_end_matches('/').rsplit_once('/')).unwrap_or_default();
+        Self {
+            shown: format!("{shown}/"),
+            place: match &self.place {
+                Place::Disk(place) => Place::Disk(place.parent()),
+                Place::S3(place) => Place::S3(place.parent()),
+            },
+            cancel: self.cancel.clone(),
+        }
+    }
+
     /// The same location under another token.
     pub fn with_token(&self, cancel: &CancelToken) -> Self {
         Self {
@@ -181,6 +194,13 @@ impl Location {
     pub fn remove_folder(&self) -> Result<(), StorageError> {
         let on_disk = |disk: &disk::Place| disk.remove_folder(&self.cancel);
         self.apply(Access::Remove, on_disk, s3::Place::remove_folder)
+    }
+
+    /// Removes this folder if it holds nothing and that can be done. A bucket has no empty folders.
+    pub fn remove_if_empty(&self) {
+        if let Place::Disk(place) = &self.place {
+            place.remove_if_empty();
+        }
     }
 
     /// The error of a [`Reader`] or a [`Writer`] as it was before it passed through [`std::io`].

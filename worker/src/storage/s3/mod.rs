@@ -63,6 +63,13 @@ impl Place {
         }
     }
 
+    pub fn parent(&self) -> Self {
+        Self {
+            client: Arc::clone(&self.client),
+            key: self.key.rsplit_once('/').unwrap_or_default().0.to_owned(),
+        }
+    }
+
     pub fn stat(&self, cancel: &CancelToken) -> Result<Stat, Fault> {
         let (store, key) = (&self.client.store, self.key()?);
         Ok(stat(&self.client.call(cancel, || store.head(&key))?))

@@ -1,0 +1,158 @@
+//! The command's input and output as the files of a job.
+
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::path::{self, Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+use warmset_core::{IfExists, StorageUri};
+
+use crate::batch::Job;
+use crate::batch::folder::unless_done;
+use crate::batch::input::Lines;
+use crate::cancel::CancelToken;
+use crate::storage::{Location, Storage};
+
+/// A file as the command line names it.
+#[derive(Clone)]
+pub enum FileName {
+    Path(PathBuf),
+    Uri(StorageUri),
+}
+
+impl FromStr for FileName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() || text.ends_with('/') {
+            return Err("it names a folder; name a file".into());
+        } else if !text.contains("://") {
+            return Ok(Self::Path(text.into()));
+        }
+        match text.parse::<StorageUri>() {
+            Ok(uri) if uri.is_folder() => Err("it names a whole bucket; add a key".into()),
+            Ok(uri) => Ok(Self::Uri(uri)),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}
+
+/// Nothing is left beside the output until [`Self::into_job`].
+pub struct Files {
+    job: Job,
+    /// All that came through the pipe, if the input is one, and its digest.
+    piped: Option<(File, String)>,
+}
+
+impl Files {
+    /// Refuses an input that is plainly no batch.
+    pub fn open(input: &FileName, output: &FileName) -> Result<Self> {
+        // A signal ends the process, and the working folder is safe against that at every point.
+        let (storage, cancel) = (Storage::from_env(), CancelToken::default());
+        let (output, name) = match output {
+            FileName::Uri(uri) => (storage.locate(uri, &cancel)?, uri.file_name().to_owned()),
+            FileName::Path(path) => {
+                let path = real_output(path)
+                    .with_context(|| format!("cannot write the output {}", path.display()))?;
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                (Location::local(&path, &cancel), name.into_owned())
+            }
+        };
+        let job = Job {
+            id: name.as_str().into(),
+            input: match input {
+                FileName::Uri(uri) => storage.locate(uri, &cancel)?,
+                FileName::Path(path) => Location::local(path, &cancel),
+            },
+            working_folder: output.parent().join(&working_folder_name(&name)),
+            output,
+            cancel,
+        };
+        let piped = match input {
+            FileName::Path(path) if path.exists() && !path.is_file() && !path.is_dir() => {
+                let cannot_read = || format!("cannot read the input {}", path.display());
+                Some(spool(path).with_context(cannot_read)?)
+            }
+            _ => job.check_input().map(|()| None)?,
+        };
+        Ok(Self { job, piped })
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// What came through a pipe is kept under its digest, so that the same again resumes.
+    pub fn into_job(self) -> Result<Job> {
+        let Self { mut job, piped } = self;
+        if let Some((mut spool, digest)) = piped {
+            job.input = job.working_folder.join(&format!("piped-{digest}"));
+            if job.input.try_stat()?.is_none() {
+                let mut copy = job.input.write(&job.working_folder, IfExists::Fail)?;
+                spool.rewind()?;
+                io::copy(&mut spool, &mut copy)?;
+                unless_done(copy.finish())?;
+            }
+        }
+        Ok(job)
+    }
+}
+
+/// The output's own name may be as long as a name can be.
+fn working_folder_name(output_name: &str) -> String {
+    const MAX_NAME_BYTES: usize = 240;
+    if output_name.len() <= MAX_NAME_BYTES {
+        format!(".warmset-{output_name}")
+    } else {
+        format!(".warmset-{}", crate::batch::short_digest(output_name))
+    }
+}
+
+/// A link keeps pointing at the result, and the working folder is on the result's file system.
+fn real_output(path: &Path) -> Result<PathBuf> {
+    if path.exists() {
+        ensure!(
+            path.is_file(),
+            "it is a folder, a device or a pipe; name a regular file"
+        );
+        return Ok(fs::canonicalize(path)?);
+    }
+    let path = path::absolute(path)?;
+    ensure!(
+        path.parent().is_some_and(Path::is_dir),
+        "its folder must exist"
+    );
+    Ok(path)
+}
+
+fn spool(pipe: &Path) -> Result<(File, String)> {
+    let mut spool = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
+    let mut tee = Tee {
+        copy: &spool,
+        digest: Sha256::new(),
+    };
+    io::copy(&mut File::open(pipe)?, &mut tee)?;
+    let digest = hex::encode(&tee.digest.finalize()[..16]);
+    spool.rewind()?;
+    Lines::new(spool.try_clone()?)?;
+    Ok((spool, digest))
+}
+
+struct Tee<'a> {
+    copy: &'a File,
+    digest: Sha256,
+}
+
+impl io::Write for Tee<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.copy.write(bytes)?;
+        self.digest.update(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,261 @@
+//! The last step: join the chunks, publish them as one file, and remove them.
+
+use std::io::{self, BufRead, Read, Write};
+use std::sync::Arc;
+
+use warmset_core::{IfExists, Pinned, Reason};
+
+use super::committed::Committed;
+use super::input::{Line, Lines, MAX_LINE_BYTES};
+use super::outcome::Outcome;
+use super::{BatchError, Job, Tally};
+use crate::openai::{Envelope, Recipient, Rejection};
+use crate::storage::{Access, Fault, Location, StorageError};
+
+/// How a job of the cluster ends.
+pub struct Ending<'a> {
+    pub if_exists: IfExists,
+    /// Takes the output of a job that fails.
+    pub partial_output: &'a Location,
+    pub max_failed_percent: u32,
+    /// Why the job stopped short, if it did.
+    pub stopped: Option<&'a Reason>,
+}
+
+/// What a published file holds.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Published {
+    pub tally: Tally,
+    pub first_error: Option<String>,
+    pub is_partial: bool,
+}
+
+impl Published {
+    fn count(&mut self, outcome: Outcome) {
+        self.tally += outcome.tally;
+        self.first_error = self.first_error.take().or(outcome.error);
+    }
+}
+
+impl Job {
+    /// Publishes under the output's name or the partial one, unless another attempt has, and then
+    /// removes the working folder.
+    pub fn finalize(&self, pinned: &Pinned, ending: &Ending) -> Result<Published, BatchError> {
+        let published = match self.find_published(ending)? {
+            Some(published) => published,
+            // An attempt that runs at the same time takes the name, and then the chunks.
+            None => match self.publish_as_it_ends(pinned, ending) {
+                Err(error @ (BatchError::OutputExists(_) | BatchError::Gap { .. })) => {
+                    self.find_published(ending)?.ok_or(error)?
+                }
+                published => published?,
+            },
+        };
+        match self.clean_up(pinned) {
+            Err(error) if matches!(error.fault, Fault::Unavailable(_) | Fault::Cancelled) => {
+                return Err(error.into());
+            }
+            // Trying again would not help, and the output is whole.
+            Err(error) => tracing::warn!("{error}"),
+            Ok(()) => {}
+        }
+        Ok(published)
+    }
+
+    /// Publishes over any older output, however many lines are errors.
+    pub fn publish(&self, pinned: &Pinned) -> Result<Published, BatchError> {
+        let published = self.join(pinned, &self.output, IfExists::Replace, None, |_| true)?;
+        Ok(published.expect("any tally will do"))
+    }
+
+    pub fn clean_up(&self, pinned: &Pinned) -> Result<(), StorageError> {
+        self.folder(pinned).index().remove()?;
+        self.working_folder.remove_folder()
+    }
+
+    fn publish_as_it_ends(
+        &self,
+        pinned: &Pinned,
+        ending: &Ending,
+    ) -> Result<Published, BatchError> {
+        if ending.stopped.is_none() {
+            self.pinned_input(pinned)?;
+            // Most jobs pass, so the chunks are counted and written in one reading.
+            let passes = |tally: Tally| {
+                !(tally.requests(pinned.requests)).has_too_many_failed(ending.max_failed_percent)
+            };
+            if let Some(whole) = self.join(pinned, &self.output, ending.if_exists, None, passes)? {
+                return Ok(whole);
+            }
+        }
+        let (file, stopped) = (ending.partial_output, ending.stopped);
+        let published = self.join(pinned, file, IfExists::Fail, stopped, |_| true)?;
+        Ok(Published {
+            is_partial: true,
+            ..published.expect("any tally will do")
+        })
+    }
+
+    /// Writes one line for each request to `file`, or gives up as soon as the tally does not pass.
+    /// A request with no line is a gap, unless the job has `stopped`.
+    fn join(
+        &self,
+        pinned: &Pinned,
+        file: &Location,
+        if_exists: IfExists,
+        stopped: Option<&Reason>,
+        passes: impl Fn(Tally) -> bool,
+    ) -> Result<Option<Published>, BatchError> {
+        let mut committed = Committed::new(self.folder(pinned), pinned.requests);
+        let mut unanswered = stopped
+            .map(|why| Unanswered::new(self, pinned, why))
+            .transpose()?;
+        let mut writer = file.write(&self.working_folder, if_exists)?;
+        let mut published = Published::default();
+        for position in 0..pinned.requests {
+            self.cancel.check()?;
+            let outcome = match (committed.take(position)?, &mut unanswered) {
+                (Some(outcome), _) => outcome,
+                (None, Some(unanswered)) => unanswered.outcome(position)?,
+                (None, None) => {
+                    let folder = self.working_folder.to_string();
+                    drop(writer);
+                    self.working_folder.remove_if_empty();
+                    return Err(BatchError::Gap { folder, position });
+                }
+            };
+            writeln!(writer, "{}", outcome.line).map_err(|e| file.io_error(Access::Write, e))?;
+            published.count(outcome);
+            if !passes(published.tally) {
+                return Ok(None);
+            }
+        }
+        match writer.finish() {
+            Err(error) if error.fault == Fault::Exists => {
+                Err(BatchError::OutputExists(error.place))
+            }
+            finished => Ok(finished.map(|()| Some(published))?),
+        }
+    }
+
+    fn find_published(&self, ending: &Ending) -> Result<Option<Published>, BatchError> {
+        for (file, is_partial) in [(&self.output, false), (ending.partial_output, true)] {
+            match self
+                .read_if_own(file)
+                .map_err(|error| file.io_error(Access::Read, error))
+            {
+                Ok(Some(published)) => {
+                    return Ok(Some(Published {
+                        is_partial,
+                        ..published
+                    }));
+                }
+                // What is no regular file is not this job's, and must not keep it from ending.
+                Err(error) if !matches!(error.fault, Fault::Invalid(_)) => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// A file appears only when it is whole, and its first line's id says whose it is. So no record
+    /// of the publishing has to outlive the working folder.
+    fn read_if_own(&self, file: &Location) -> io::Result<Option<Published>> {
+        let Some(stat) = file.try_stat().map_err(io::Error::other)? else {
+            return Ok(None);
+        };
+        let mut head = Vec::new();
+        let longest_head = 2 * MAX_LINE_BYTES as u64;
+        file.read(&stat)
+            .take(longest_head)
+            .read_until(b'\n', &mut head)?;
+        let first = self.recipient(0, None, Envelope::salvage_custom_id(&head));
+        if !head.starts_with(format!("{{\"id\":\"{}\"", first.line_id()).as_bytes()) {
+            return Ok(None);
+        }
+        let mut published = Published::default();
+        for line in file.read(&stat).split(b'\n') {
+            match String::from_utf8(line?).ok().and_then(Outcome::parse) {
+                Some(outcome) => published.count(outcome),
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(published))
+    }
+
+    fn recipient(
+        &self,
+        position: u64,
+        line_number: Option<u64>,
+        custom_id: Option<String>,
+    ) -> Recipient {
+        Recipient {
+            batch: Arc::clone(&self.id),
+            position,
+            line_number,
+            custom_id,
+        }
+    }
+}
+
+/// Makes the error lines of a job that has stopped. It reads the input and not the index, since a
+/// lost working folder is one reason to stop.
+struct Unanswered<'a> {
+    job: &'a Job,
+    rejection: Rejection,
+    /// `None` once the input cannot be had. The lines then have no `custom_id`.
+    lines: Option<Lines>,
+    next_position: u64,
+}
+
+impl<'a> Unanswered<'a> {
+    fn new(job: &'a Job, pinned: &Pinned, why: &Reason) -> Result<Self, BatchError> {
+        let code = match why {
+            Reason::Cancelled => "batch_cancelled",
+            Reason::DeadlineExceeded => "batch_expired",
+            _ => "batch_failed",
+        };
+        let message = format!("the job stopped ({why}) before this request had its answer");
+        let lines = job.pinned_input(pinned).and_then(|input| job.lines(&input));
+        Ok(Self {
+            job,
+            rejection: Rejection::line(code, message),
+            lines: unless_lasting(lines.map(Some))?,
+            next_position: 0,
+        })
+    }
+
+    fn outcome(&mut self, position: u64) -> Result<Outcome, BatchError> {
+        let line = self.line(position)?;
+        let (number, custom_id) = line.map(|line| (line.number, line.custom_id())).unzip();
+        let recipient = self.job.recipient(position, number, custom_id.flatten());
+        Ok(Outcome {
+            line: recipient.reject(&self.rejection),
+            tally: Tally::FAILURE,
+            error: Some(recipient.explain(&self.rejection)),
+        })
+    }
+
+    fn line(&mut self, position: u64) -> Result<Option<Line>, BatchError> {
+        while let Some(lines) = &mut self.lines {
+            let read = lines.read().map_err(|error| self.job.input_error(error));
+            self.next_position += 1;
+            match unless_lasting(read)? {
+                Some((_, line)) if self.next_position > position => return Ok(Some(line)),
+                Some(_) => {}
+                None => self.lines = None,
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// An error that another attempt would meet too becomes `None`.
+fn unless_lasting<T>(read: Result<Option<T>, BatchError>) -> Result<Option<T>, BatchError> {
+    match read {
+        Err(error) if !matches!(error.reason(), None | Some(Reason::StorageUnavailable)) => {
+            Ok(None)
+        }
+        read => read,
+    }
+}

@@ -1,0 +1,82 @@
+//! What a batch keeps in its working folder, in version 1 of the format.
+//!
+//! ```text
+//! v1-<digest of the model's revision and the input's version>/
+//!     index             where each request is
+//!     input.jsonl       the requests in plain UTF-8, only if the input is not
+//!     chunks/000012/    the answers to requests 120,000 to 129,999
+//! ```
+//!
+//! No file is ever changed. The index is written last and removed first, so the folder is in use
+//! exactly while it has one.
+
+use warmset_core::IfExists;
+
+use super::chunk::{self, Name};
+use super::{BatchError, short_digest};
+use crate::storage::{Fault, Location, StorageError, Writer};
+
+#[derive(Clone)]
+pub struct Folder(Location);
+
+impl Folder {
+    /// Two attempts that pinned different versions never meet each other's files.
+    pub fn new(working_folder: &Location, model_revision: &str, input_version: &str) -> Self {
+        let digest = short_digest(format!("{model_revision} {input_version}"));
+        Self(working_folder.join(&format!("v1-{digest}")))
+    }
+
+    pub fn index(&self) -> Location {
+        self.0.join("index")
+    }
+
+    pub fn plain_input(&self) -> Location {
+        self.0.join("input.jsonl")
+    }
+
+    pub fn block(&self, block: u64) -> Location {
+        self.0.join(&format!("chunks/{block:06}"))
+    }
+
+    /// Begins one of the folder's own files.
+    pub fn create(&self, file: &Location) -> Result<Writer, StorageError> {
+        file.write(&self.0, IfExists::Fail)
+    }
+
+    /// Stores `lines`, which are in order and all in one block.
+    pub fn commit(&self, lines: &[(u64, String)]) -> Result<(), BatchError> {
+        let (name, bytes) = chunk::encode(lines);
+        unless_done(self.chunk(&name).put(&self.0, IfExists::Fail, &bytes))?;
+        // Whoever removes the folder takes the index before looking for chunks. So either they see
+        // this one, or its writer sees that the index is gone.
+        if self.index().try_stat()?.is_none() {
+            self.0.remove_folder()?;
+            self.remove_if_empty();
+            return Err(self.lost());
+        }
+        Ok(())
+    }
+
+    /// Leaves no empty folders beside the output.
+    pub fn remove_if_empty(&self) {
+        self.0.remove_if_empty();
+        self.0.parent().remove_if_empty();
+    }
+
+    pub fn lost(&self) -> BatchError {
+        BatchError::FolderLost(self.0.to_string())
+    }
+
+    fn chunk(&self, name: &Name) -> Location {
+        self.block(chunk::block_of(name.first))
+            .join(&name.to_string())
+    }
+}
+
+/// A name in the folder stands for its content, so a file that exists is as good as one's own.
+pub fn unless_done(created: Result<(), StorageError>) -> Result<(), StorageError> {
+    match created {
+        Err(error) if error.fault == Fault::Exists => Ok(()),
+        created => created,
+    }
+}

@@ -1,0 +1,108 @@
+//! What output lines add up to.
+
+use std::ops::AddAssign;
+
+use serde::Deserialize;
+use warmset_core::{Report, Requests};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub completed: u64,
+    pub failed: u64,
+    pub prompt_tokens: u64,
+    pub completion_tokens: u64,
+}
+
+impl Tally {
+    pub const FAILURE: Self = Self {
+        completed: 0,
+        failed: 1,
+        prompt_tokens: 0,
+        completion_tokens: 0,
+    };
+
+    pub fn answer(prompt_tokens: u64, completion_tokens: u64) -> Self {
+        Self {
+            completed: 1,
+            failed: 0,
+            prompt_tokens,
+            completion_tokens,
+        }
+    }
+
+    pub fn requests(self, total: u64) -> Requests {
+        Requests {
+            total,
+            completed: self.completed,
+            failed: self.failed,
+        }
+    }
+
+    pub fn write_to(self, report: &mut Report) {
+        report.requests = self.requests(report.requests.total);
+        report.usage.prompt_tokens = self.prompt_tokens;
+        report.usage.completion_tokens = self.completion_tokens;
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.completed += other.completed;
+        self.failed += other.failed;
+        // These may have been read from a file.
+        self.prompt_tokens = self.prompt_tokens.saturating_add(other.prompt_tokens);
+        self.completion_tokens = (self.completion_tokens).saturating_add(other.completion_tokens);
+    }
+}
+
+/// An output line that has been read back.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// With no newline.
+    pub line: String,
+    pub tally: Tally,
+    pub error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    response: Option<Response>,
+    error: Option<Message>,
+}
+
+#[derive(Deserialize)]
+struct Response {
+    body: Body,
+}
+
+#[derive(Deserialize)]
+struct Body {
+    usage: Option<Usage>,
+    error: Option<Message>,
+}
+
+#[derive(Deserialize)]
+struct Usage {
+    prompt_tokens: u64,
+    completion_tokens: u64,
+}
+
+#[derive(Deserialize)]
+struct Message {
+    message: String,
+}
+
+impl Outcome {
+    /// `None` if it is neither an answer nor an error.
+    pub fn parse(line: String) -> Option<Self> {
+        let Line { response, error } = serde_json::from_str(&line).ok()?;
+        let (usage, refusal) = response.map_or((None, None), |r| (r.body.usage, r.body.error));
+        let error = error.or(refusal).map(|error| error.message);
+        let tally = match (usage, &error) {
+            (_, Some(_)) => Tally::FAILURE,
+            (Some(usage), None) => Tally::answer(usage.prompt_tokens, usage.completion_tokens),
+            (None, None) => return None,
+        };
+        Some(Self { line, tally, error })
+    }
+}

@@ -1,0 +1,101 @@
+//! Reads a range ahead of the engine, and leaves out what is already committed.
+
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
+use std::thread::{self, Thread};
+use std::{mem, vec};
+
+use warmset_core::{Pinned, Range};
+
+use crate::batch::committed::Committed;
+use crate::batch::index::{Indexed, Requests};
+use crate::batch::{BatchError, Job, Tally};
+use crate::cancel::CancelToken;
+
+/// A parcel is sent when it has this many items, or bytes.
+const PARCEL_ITEMS: usize = 256;
+const PARCEL_BYTES: usize = 1 << 20;
+const PARCELS_AHEAD: usize = 4;
+
+/// One for each request of the range, in order.
+pub enum Item {
+    Request(Indexed),
+    Committed(Tally),
+}
+
+type Parcel = Result<Vec<Item>, BatchError>;
+
+pub struct Feeder {
+    parcels: Receiver<Parcel>,
+    parcel: vec::IntoIter<Item>,
+    cancel: CancelToken,
+}
+
+impl Feeder {
+    pub fn start(job: &Job, pinned: &Pinned, range: Range) -> Self {
+        let cancel = job.cancel.detached();
+        let (job, pinned, engine) = (job.with_token(&cancel), pinned.clone(), thread::current());
+        let (sender, parcels) = mpsc::sync_channel(PARCELS_AHEAD);
+        thread::spawn(move || {
+            if let Err(error) = read(&job, &pinned, range, &sender, &engine) {
+                // Nobody listens if the range has been stopped.
+                drop(sender.send(Err(error)));
+                engine.unpark();
+            }
+        });
+        Self {
+            parcels,
+            parcel: vec::IntoIter::default(),
+            cancel,
+        }
+    }
+
+    /// `None` if the next item has not been read yet. Do not ask past the range's end or an error.
+    pub fn next(&mut self) -> Result<Option<Item>, BatchError> {
+        if self.parcel.len() == 0 {
+            match self.parcels.try_recv() {
+                Ok(parcel) => self.parcel = parcel?.into_iter(),
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Disconnected) => panic!("the feeder has panicked"),
+            }
+        }
+        Ok(self.parcel.next())
+    }
+}
+
+impl Drop for Feeder {
+    fn drop(&mut self) {
+        self.cancel.cancel();
+    }
+}
+
+fn read(
+    job: &Job,
+    pinned: &Pinned,
+    range: Range,
+    sender: &SyncSender<Parcel>,
+    engine: &Thread,
+) -> Result<(), BatchError> {
+    if range.is_empty() {
+        return Ok(());
+    }
+    let mut requests = Requests::open(job, pinned, range)?;
+    let mut committed = Committed::new(job.folder(pinned), range.end);
+    let (mut parcel, mut parcel_bytes) = (Vec::new(), 0);
+    for position in range.first..range.end {
+        let request = requests.read()?;
+        parcel_bytes += request.line.bytes.len();
+        parcel.push(match committed.take(position)? {
+            Some(outcome) => Item::Committed(outcome.tally),
+            None => Item::Request(request),
+        });
+        let is_last = position + 1 == range.end;
+        if is_last || parcel.len() == PARCEL_ITEMS || parcel_bytes >= PARCEL_BYTES {
+            if sender.send(Ok(mem::take(&mut parcel))).is_err() {
+                break;
+            }
+            parcel_bytes = 0;
+            engine.unpark();
+        }
+    }
+    Ok(())
+}
