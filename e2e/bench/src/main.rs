@@ -1,6 +1,7 @@
-//! The benchmarks that talk to an API server. `cargo xtask bench` prepares what each needs.
+//! The benchmarks that drive the product's programs. `cargo xtask bench` prepares what each needs.
 
 mod api;
+mod million;
 mod process;
 mod sample;
 mod scale;
@@ -30,6 +31,8 @@ enum Benchmark {
     Warm(warm::Options),
     /// The planner and the operator on a large fleet of fake nodes, and against kube-scheduler
     Scale(scale::Options),
+    /// The time and memory of a batch of a million lines, against one of 100,000
+    Million(million::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -46,6 +49,7 @@ async fn main() -> ExitCode {
 async fn run(args: Args) -> Result<()> {
     let mut report: Report = match args.benchmark {
         Benchmark::Warm(options) => warm::run(&options).await?,
+        Benchmark::Million(options) => until_interrupted(million::run(&options)).await?,
         Benchmark::Scale(options) => until_interrupted(scale::run(&options)).await?,
     };
     let cores = std::thread::available_parallelism()?;

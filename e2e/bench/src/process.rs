@@ -51,6 +51,14 @@ impl Service {
         }
     }
 
+    /// Whether the program has ended. It fails if that was with an error.
+    pub fn has_succeeded(&mut self) -> Result<bool> {
+        match self.child.try_wait()? {
+            Some(status) if !status.success() => self.check().map(|()| false),
+            status => Ok(status.is_some()),
+        }
+    }
+
     pub fn last_words(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();

@@ -3,6 +3,7 @@
 mod control_plane;
 mod engine;
 mod llama_cpp;
+mod million;
 mod trace;
 
 use std::path::PathBuf;
@@ -31,6 +32,8 @@ enum Benchmark {
     Scale,
     /// The placement policies against a pod for each job, in the simulator
     Trace,
+    /// The time and memory of a batch of a million lines, against one of 100,000
+    Million,
 }
 
 impl Options {
@@ -42,6 +45,7 @@ impl Options {
         let report = match self.name {
             Benchmark::Trace => trace::run(self.trace.as_deref())?,
             Benchmark::Engine => engine::run()?,
+            Benchmark::Million => return million::run(self.json),
             Benchmark::Warm => return control_plane::warm(self.json),
             Benchmark::Scale => return control_plane::scale(self.json),
         };
