@@ -11,6 +11,7 @@ use warmset_crds::{
     InferenceTask, Phase, condition,
 };
 
+use super::manual::assert_all_explained;
 use super::node::Behaviour;
 use super::objects;
 use super::store::Store;
@@ -122,7 +123,9 @@ impl Cluster {
     fn show(&mut self, change: Change) {
         self.operator.world.apply(change, self.now);
         let complaints = self.operator.world.complaints.drain(..);
-        self.events.extend(complaints.map(|(_, event)| event));
+        let events: Vec<_> = complaints.map(|(_, event)| event).collect();
+        assert_all_explained(None, &events);
+        self.events.extend(events);
         self.operator.alarm = self.now;
     }
 
@@ -203,7 +206,8 @@ impl Cluster {
         };
         if outcome == Outcome::Written {
             self.log.push(write.to_string());
-            if let Write::SetStatus { events, .. } = write {
+            if let Write::SetStatus { status, events, .. } = write {
+                assert_all_explained(Some(status), events);
                 self.events.extend(events.clone());
             }
         }

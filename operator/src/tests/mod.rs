@@ -6,6 +6,7 @@ mod failures;
 mod health;
 mod jobs;
 mod lifetimes;
+mod manual;
 mod memory;
 mod node;
 mod objects;
