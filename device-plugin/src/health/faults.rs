@@ -10,7 +10,7 @@ use warmset_core::Reason;
 use warmset_core::health::{FAILURES_TO_DEGRADE, MAX_RECENT_OOMS, OOM_LIFETIME};
 use warmset_crds::{InferenceTask, Oom};
 
-use super::{Cause, Finding, Waits};
+use super::{Cause, Finding, REPEATED_FAILURES, Waits};
 
 /// A fault this soon after a probe passed is one that the probe cannot find.
 const RELAPSE_WINDOW: Duration = Duration::from_hours(24);
@@ -79,7 +79,7 @@ impl Faults {
         let until = self.degraded_until(waits)?;
         let reasons: Vec<_> = self.failures.iter().map(|f| f.reason.as_str()).collect();
         Some(Outage {
-            reason: "RepeatedFailures",
+            reason: REPEATED_FAILURES,
             message: format!(
                 "{FAILURES_TO_DEGRADE} tasks in a row failed on it ({}), so it rests until {until}",
                 reasons.join(", ")

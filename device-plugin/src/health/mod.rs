@@ -26,6 +26,10 @@ pub use self::blame::Finding;
 pub use self::faults::{Faults, Outage};
 pub use self::record::FaultRecord;
 
+/// With those of [`Cause`], the reasons in a `Gpu`'s status.
+const REPEATED_FAILURES: &str = "RepeatedFailures";
+pub const DEVICE_MISSING: &str = "DeviceMissing";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The XIDs that say nothing against a GPU, separated by commas.

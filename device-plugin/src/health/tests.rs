@@ -73,3 +73,21 @@ fn the_list_of_ignored_xids_may_be_empty_but_not_malformed() {
     assert_eq!(parse_xids("13,31"), Ok(vec![13, 31]));
     assert!(parse_xids("13,all").is_err());
 }
+
+#[test]
+fn the_manual_has_a_row_for_each_reason() {
+    let manual = include_str!("../../../docs/troubleshooting.md");
+    let causes = [
+        Cause::Xid(48),
+        Cause::Ecc,
+        Cause::Lost,
+        Cause::UnreadableRecord,
+    ];
+    for reason in causes
+        .map(Cause::reason)
+        .iter()
+        .chain(&[REPEATED_FAILURES, DEVICE_MISSING])
+    {
+        assert!(manual.contains(&format!("\n| `{reason}` |")), "{reason}");
+    }
+}

@@ -6,7 +6,7 @@ use warmset_core::limits::{MAX_COUNT, MAX_MODELS_IN_MEMORY, MAX_RESIDENT_MODELS}
 use warmset_core::{ResidentModel, Tier};
 use warmset_crds::{GpuMemory, GpuState, GpuStatus, Holder, InferenceTask, Oom};
 
-use crate::health::Outage;
+use crate::health::{DEVICE_MISSING, Outage};
 use crate::inventory::Occupant;
 
 /// Free memory that has moved by less than this share of the total has not changed.
@@ -63,7 +63,7 @@ pub fn update(stored: Option<&GpuStatus>, facts: Facts) -> Option<GpuStatus> {
             // A hardware fault says more, and is likely the cause.
             outage.take_if(|outage| outage.until.is_some());
             outage.get_or_insert_with(|| Outage {
-                reason: "DeviceMissing",
+                reason: DEVICE_MISSING,
                 message: why.clone(),
                 until: None,
             });
