@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use clap::Parser;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
@@ -61,31 +61,32 @@ fn run(command: &Command) -> anyhow::Result<()> {
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .with_target(false);
+    // A write past `ulimit -f` then fails like one to a full disk, and does not kill the process.
+    signal_hook::flag::register(SIGXFSZ, Arc::default())?;
     match command {
         Command::Batch(options) => {
             log.without_time().init();
-            exit_on_signals(|signal| 128 + signal)?;
+            exit_on_signals()?;
             batch::command::run(options)
         }
         Command::Inspect(options) => {
             log.without_time().init();
-            exit_on_signals(|signal| 128 + signal)?;
+            exit_on_signals()?;
             standalone::inspect(options)
         }
         Command::Serve => {
             log.init();
-            exit_on_signals(|_| 0)?;
             serve::serve()
         }
     }
 }
 
 /// A container's first process ignores a signal that it has no handler for. Exiting on the spot is
-/// safe: the cache and the output change only by renames, and locks end with the process.
-fn exit_on_signals(status: fn(i32) -> i32) -> io::Result<()> {
+/// safe: the cache, the chunks and the output change only by renames, and locks end with the process.
+fn exit_on_signals() -> io::Result<()> {
     for signal in [SIGINT, SIGTERM] {
         let always = Arc::new(AtomicBool::new(true));
-        signal_hook::flag::register_conditional_shutdown(signal, status(signal), always)?;
+        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, always)?;
     }
     Ok(())
 }

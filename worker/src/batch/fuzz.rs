@@ -142,7 +142,7 @@ fn request_like() -> impl Strategy<Value = Value> {
     })
 }
 
-fn prepared(file: &[u8]) -> (TempDir, Job, Pinned) {
+pub fn prepared(file: &[u8]) -> (TempDir, Job, Pinned) {
     let (folder, cancel) = (tempfile::tempdir().unwrap(), CancelToken::default());
     fs::write(folder.path().join("in"), file).unwrap();
     let [input, output, working_folder] =
@@ -158,7 +158,7 @@ fn prepared(file: &[u8]) -> (TempDir, Job, Pinned) {
     (folder, job, pinned)
 }
 
-fn error_lines(positions: impl IntoIterator<Item = u64>) -> Vec<(u64, String)> {
+pub fn error_lines(positions: impl IntoIterator<Item = u64>) -> Vec<(u64, String)> {
     let line = |position: u64| json!({"error": {"message": position.to_string()}}).to_string();
     positions
         .into_iter()

@@ -3,6 +3,7 @@
 use warmset_core::{Failure, ModelUri, Reason};
 use warmset_engine::{DeviceError, LoadError, RequestError};
 
+use crate::batch::BatchError;
 use crate::cancel::Cancelled;
 use crate::models::ModelError;
 use crate::storage::Fault;
@@ -97,6 +98,13 @@ fn in_a_cluster(error: &ModelError) -> String {
 impl From<Cancelled> for Interruption {
     fn from(_: Cancelled) -> Self {
         Self::Cancelled
+    }
+}
+
+impl From<BatchError> for Interruption {
+    fn from(error: BatchError) -> Self {
+        let failed = |reason| Self::Failed(Failure::new(reason, error.to_string()));
+        error.reason().map_or(Self::Cancelled, failed)
     }
 }
 

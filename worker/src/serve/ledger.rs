@@ -36,6 +36,8 @@ struct State {
     device_bytes: u64,
     owes_residency: bool,
     is_connected: bool,
+    is_closed: bool,
+    exit_holds: usize,
 }
 
 struct Held {
@@ -45,6 +47,15 @@ struct Held {
     cancel: CancelToken,
     report: Option<Report>,
     owes_report: bool,
+}
+
+/// While it lives, [`Ledger::close`] waits.
+pub struct ExitHold<'a>(&'a Ledger);
+
+impl Drop for ExitHold<'_> {
+    fn drop(&mut self) {
+        self.0.update(|state| state.exit_holds -= 1);
+    }
 }
 
 impl Ledger {
@@ -161,9 +172,40 @@ impl Ledger {
     /// Waits for a task that has not started, for at most `patience`.
     pub fn next_task(&self, patience: Duration) -> Option<Task> {
         let mut state = self.wait_until(patience, |state| {
-            state.held.iter().any(|held| held.waiting.is_some())
+            !state.is_closed && state.held.iter().any(|held| held.waiting.is_some())
         });
-        state.held.iter_mut().find_map(|held| held.waiting.take())
+        state.take_next_if(|_| true)
+    }
+
+    /// The next task that has not started, if there is one now and it is `wanted`.
+    pub fn next_task_if(&self, wanted: impl FnOnce(&Work) -> bool) -> Option<Task> {
+        self.lock().take_next_if(wanted)
+    }
+
+    /// Queues a task again, in its old place.
+    pub fn put_back(&self, task: Task) {
+        self.update(|state| {
+            if let Some(held) = state.find(&task.id) {
+                held.waiting = Some(task);
+            }
+        });
+    }
+
+    pub fn hold_exit(&self) -> ExitHold<'_> {
+        self.update(|state| state.exit_holds += 1);
+        ExitHold(self)
+    }
+
+    /// Stops every task and starts no other. Waits, for at most `patience`, until their answers are
+    /// saved.
+    pub fn close(&self, patience: Duration) {
+        self.update(|state| {
+            state.is_closed = true;
+            for held in &state.held {
+                held.cancel.cancel();
+            }
+        });
+        drop(self.wait_until(patience, |state| state.exit_holds == 0));
     }
 
     /// Waits, for at most `patience`, until the plugin has stored every report.
@@ -195,6 +237,12 @@ impl Ledger {
 }
 
 impl State {
+    fn take_next_if(&mut self, wanted: impl FnOnce(&Work) -> bool) -> Option<Task> {
+        let next = self.held.iter_mut().find(|held| held.waiting.is_some())?;
+        next.waiting
+            .take_if(|task| !self.is_closed && wanted(&task.work))
+    }
+
     fn find(&mut self, id: &TaskId) -> Option<&mut Held> {
         self.held.iter_mut().find(|held| held.id == *id)
     }

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use warmset_test_hub::{Hub, Request, RunningHub};
@@ -145,6 +145,12 @@ impl Batch {
         Process(self.complete().stderr(Stdio::null()).spawn().unwrap())
     }
 
+    /// As [`Self::spawn`], with a pipe to its standard input.
+    pub fn spawn_with_pipe(mut self) -> Process {
+        self.command.stdin(Stdio::piped());
+        self.spawn()
+    }
+
     #[track_caller]
     pub fn succeeds(mut self) -> Outcome {
         let (status, stderr) = self.run();
@@ -206,6 +212,16 @@ pub struct Process(pub Child);
 impl Process {
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// A write past the limit fails as one to a full volume does.
+    pub fn limit_file_size(&self, bytes: Option<u64>) {
+        let usual = getrlimit(Resource::Fsize);
+        let limit = Rlimit {
+            current: bytes.or(usual.current),
+            ..usual
+        };
+        prlimit(Some(Pid::from_child(&self.0)), Resource::Fsize, limit).unwrap();
     }
 
     #[track_caller]
@@ -279,6 +295,20 @@ pub fn file_names(folder: &Path) -> Vec<String> {
         .collect();
     names.sort();
     names
+}
+
+/// The chunks of every batch under `folder`.
+pub fn chunk_paths(folder: &Path) -> Vec<PathBuf> {
+    let paths = file_names(folder).into_iter().map(|name| folder.join(name));
+    let (folders, mut files): (Vec<_>, Vec<_>) = paths.partition(|path| path.is_dir());
+    files.retain(|file| file.iter().any(|part| part == "chunks"));
+    files.extend(folders.iter().flat_map(|folder| chunk_paths(folder)));
+    files
+}
+
+pub fn chunks_in(folder: &Path) -> Vec<Vec<u8>> {
+    let paths = chunk_paths(folder).into_iter();
+    paths.map(|path| fs::read(path).unwrap()).collect()
 }
 
 pub fn cut_in_half(path: &Path) -> u64 {

@@ -236,3 +236,48 @@ impl Scribe {
 fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::committed::Committed;
+    use crate::batch::fuzz::{error_lines, prepared};
+
+    #[test]
+    fn a_line_is_saved_in_time_though_the_one_before_it_never_ends() {
+        let (_folder, job, pinned) = prepared(b"{}\n{}\n");
+        let mut committer = Committer::start(&job, &pinned, Range { first: 0, end: 2 });
+        let [(_, first), (_, second)] = error_lines(0..2).try_into().unwrap();
+        committer.add(1, Tally::FAILURE, second);
+        let started = Instant::now();
+        while Committed::new(job.folder(&pinned), 2)
+            .take(1)
+            .unwrap()
+            .is_none()
+        {
+            assert!(started.elapsed() < Duration::from_mins(2), "it never was");
+            thread::park_timeout(COMMIT_INTERVAL);
+        }
+        assert_eq!(committer.progress(), Progress::default());
+
+        committer.add(0, Tally::FAILURE, first);
+        assert_eq!(committer.stop(Duration::MAX).tally.failed, 2);
+    }
+
+    #[test]
+    fn lines_that_wait_for_an_earlier_one_fill_it_only_until_that_ends() {
+        let (_folder, job, pinned) = prepared(b"{}");
+        let end = (MAX_HELD_BYTES >> 20) as u64 + 1;
+        let mut committer = Committer::start(&job, &pinned, Range { first: 0, end });
+        for position in 1..end {
+            assert!(!committer.is_full());
+            committer.add(position, Tally::FAILURE, " ".repeat(1 << 20));
+        }
+        assert!(committer.is_full());
+        committer.skip(0, Tally::FAILURE);
+        while !committer.is_done().unwrap() {
+            thread::park();
+        }
+        assert!(!committer.is_full());
+    }
+}

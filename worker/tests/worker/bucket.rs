@@ -1,0 +1,287 @@
+//! Batches in a real S3 server, while things go wrong.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::thread;
+
+use rustix::process::Signal;
+use serde_json::json;
+use warmset_core::{IfExists, Reason, Report};
+use warmset_test_s3::{Keys, Server};
+
+use crate::gate::Gate;
+use crate::plugin::{Plugin, serve_command, start};
+use crate::scene::{Batch, Process, Scene, TINY, eventually};
+use crate::tasks::{
+    Job, assert_fails, assert_keeps, assert_whole, padded_requests, requests, success,
+};
+
+/// A worker with `keys` for the server at `endpoint`.
+struct Pod {
+    worker: Process,
+    plugin: Plugin,
+    scene: Scene,
+}
+
+impl Pod {
+    fn new(endpoint: &str, keys: Keys) -> Self {
+        let scene = Scene::new();
+        fs::create_dir(scene.path("cache")).unwrap();
+        let mut command = serve_command(&scene, "cpu");
+        let (worker, plugin) = start(&scene, command.envs(keys.environment(endpoint)));
+        Self {
+            worker,
+            plugin,
+            scene,
+        }
+    }
+
+    /// Puts `input` in the bucket's `folder`.
+    fn prepare(&mut self, server: &Server, folder: &str, input: String) -> Job {
+        server.put(&format!("{folder}/in.jsonl"), input);
+        Job::new(&format!("s3://data/{folder}")).prepared(&mut self.plugin)
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.scene.path("worker.log")).unwrap()
+    }
+}
+
+fn chunks(server: &Server, folder: &str) -> Vec<Vec<u8>> {
+    let keys = server
+        .list(folder)
+        .into_iter()
+        .filter(|key| key.contains("/chunks/"));
+    keys.map(|key| server.get(&key).unwrap()).collect()
+}
+
+/// Checks that the folder holds a whole output beside its input, and nothing else.
+#[track_caller]
+fn assert_published(server: &Server, folder: &str, count: usize) -> Vec<u8> {
+    let names = ["in.jsonl", "out.jsonl"].map(|name| format!("{folder}/{name}"));
+    assert_eq!(server.list(folder), names);
+    let output = server.get(&names[1]).unwrap();
+    assert_whole(&output, count);
+    output
+}
+
+/// A server is slow to start, so the cases that leave it running share one.
+#[test]
+fn tasks_keep_their_promises_in_a_bucket() {
+    let server = Server::start();
+    let gate = Gate::before(server.address());
+    let mut gated = Pod::new(&gate.endpoint(), Keys::WRITER);
+    let mut other = Pod::new(&server.endpoint(), Keys::WRITER);
+    the_next_range_does_not_wait_for_the_one_before(&server, &gate, &mut gated);
+    a_zombies_late_chunk_is_removed_by_its_writer(&server, &gate, &mut gated, &mut other);
+    an_output_that_appears_at_the_last_moment_is_kept(&server, &gate, &mut gated);
+    a_finalize_that_is_killed_after_publishing_is_repeated(&server, &gate, gated, &mut other);
+    a_replaced_input_is_noticed(&server, &mut other);
+    a_refusal_has_its_reason_and_shows_no_key(&server, &mut other);
+}
+
+fn the_next_range_does_not_wait_for_the_one_before(server: &Server, gate: &Gate, pod: &mut Pod) {
+    let job = pod.prepare(server, "a b%2F+é", requests(6));
+    gate.close_to("PUT", "/000000000000-");
+    pod.plugin.assign("first", job.range(0, 3));
+    gate.wait_for_request();
+    let second = success(pod.plugin.run("second", job.range(3, 6)));
+    assert_eq!(second.requests.completed, 3);
+    assert!(second.usage.gpu_seconds <= 0.0, "the time is the first's");
+    gate.open();
+    success(pod.plugin.wait_for("first", Report::is_finished));
+    pod.plugin.acknowledge("first");
+    success(pod.plugin.run("finalize", job.finalize(None)));
+    assert_published(server, "a b%2F+é", 6);
+}
+
+fn a_zombies_late_chunk_is_removed_by_its_writer(
+    server: &Server,
+    gate: &Gate,
+    zombie: &mut Pod,
+    other: &mut Pod,
+) {
+    let job = other.prepare(server, "zombie", requests(6));
+    gate.close_to("PUT", "/chunks/");
+    zombie.plugin.assign("old", job.range(0, 4));
+    gate.wait_for_request();
+    success(other.plugin.run("recut", job.range(0, 6)));
+    success(other.plugin.run("finalize", job.finalize(None)));
+    let output = assert_published(server, "zombie", 6);
+
+    gate.open();
+    let end = zombie.plugin.wait_for("old", Report::is_finished);
+    zombie.plugin.acknowledge("old");
+    assert_fails(end, &Reason::ResultsMissing, "was removed");
+    assert_eq!(assert_published(server, "zombie", 6), output);
+}
+
+fn an_output_that_appears_at_the_last_moment_is_kept(server: &Server, gate: &Gate, pod: &mut Pod) {
+    for (folder, padding_bytes, method, url_part) in [
+        ("small", 0, "PUT", "/out.jsonl"),
+        ("multipart", 3 << 20, "POST", "/out.jsonl?uploadId="),
+    ] {
+        let mut job = pod.prepare(server, folder, padded_requests(3, padding_bytes));
+        success(pod.plugin.run("run", job.range(0, 3)));
+        gate.close_to(method, url_part);
+        pod.plugin.assign("finalize", job.finalize(None));
+        gate.wait_for_request();
+        let output = format!("{folder}/out.jsonl");
+        server.put(&output, "theirs");
+        gate.open();
+        let end = pod.plugin.wait_for("finalize", Report::is_finished);
+        pod.plugin.acknowledge("finalize");
+        assert_fails(end, &Reason::OutputExists, &output);
+        assert_eq!(server.get(&output).unwrap(), b"theirs");
+
+        job.batch.if_exists = IfExists::Replace;
+        success(pod.plugin.run("replace", job.finalize(None)));
+        assert_published(server, folder, 3);
+    }
+}
+
+fn a_finalize_that_is_killed_after_publishing_is_repeated(
+    server: &Server,
+    gate: &Gate,
+    mut killed: Pod,
+    other: &mut Pod,
+) {
+    let job = other.prepare(server, "killed", requests(3));
+    success(other.plugin.run("run", job.range(0, 3)));
+    gate.close_to("POST", "?delete");
+    killed.plugin.assign("finalize", job.finalize(None));
+    gate.wait_for_request();
+    killed.worker.signal(Signal::KILL);
+    killed.worker.exit_status();
+    gate.drop_requests();
+    assert!(server.get("killed/out.jsonl").is_some() && !chunks(server, "killed").is_empty());
+
+    let again = success(other.plugin.run("finalize", job.finalize(None)));
+    assert_eq!(again.requests.completed, 3);
+    assert_published(server, "killed", 3);
+}
+
+fn a_replaced_input_is_noticed(server: &Server, pod: &mut Pod) {
+    let job = pod.prepare(server, "changed", requests(2));
+    server.put("changed/in.jsonl", requests(2).replace("r1", "r9"));
+    let report = pod.plugin.run("run", job.range(0, 1));
+    assert_fails(report, &Reason::InputChanged, "s3://data/changed/in.jsonl");
+}
+
+fn a_refusal_has_its_reason_and_shows_no_key(server: &Server, writer: &mut Pod) {
+    server.put("refused/in.jsonl", requests(1));
+    let missing = writer
+        .plugin
+        .run("missing", Job::new("s3://data/typo").prepare());
+    assert_fails(missing, &Reason::InputNotFound, "spelling");
+
+    let wrong = Keys {
+        secret: "secret-with-a-slip",
+        ..Keys::WRITER
+    };
+    for (keys, cause) in [(Keys::READER, "cannot write"), (wrong, "cannot read")] {
+        let mut pod = Pod::new(&server.endpoint(), keys);
+        let report = pod
+            .plugin
+            .run("prepare", Job::new("s3://data/refused").prepare());
+        let said = assert_fails(report, &Reason::StorageAccessDenied, cause) + &pod.log();
+        assert!(
+            !said.contains(keys.secret) && !said.contains(keys.id),
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn a_range_rides_out_a_restart_and_a_denied_write_loses_no_chunk() {
+    let mut server = Server::start();
+    let gate = Gate::before(server.address());
+    let mut pod = Pod::new(&gate.endpoint(), Keys::WRITER);
+    let job = pod.prepare(&server, "job", requests(6));
+    gate.close_to("PUT", "/chunks/");
+    pod.plugin.assign("restarted", job.range(0, 3));
+    gate.wait_for_request();
+    server.stop();
+    gate.open();
+    eventually(|| pod.log().find("trying again"));
+    server.restart();
+    success(pod.plugin.wait_for("restarted", Report::is_finished));
+    pod.plugin.acknowledge("restarted");
+    let committed = chunks(&server, "job");
+
+    let mut denied = Pod::new(&server.endpoint(), Keys::READER);
+    let report = denied.plugin.run("denied", job.range(0, 6));
+    assert_eq!(report.requests.completed, 3);
+    assert_fails(report, &Reason::StorageAccessDenied, "AccessDenied");
+    success(pod.plugin.run("rest", job.range(3, 6)));
+    success(pod.plugin.run("finalize", job.finalize(None)));
+    assert_keeps(&assert_published(&server, "job", 6), &committed);
+}
+
+/// A loopback server that gives every request this reply. Returns its URL.
+fn credential_service(status: u16, body: String) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let head = BufReader::new(&client).lines().map_while(Result::ok);
+            head.take_while(|line| !line.is_empty()).for_each(drop);
+            let length = body.len();
+            let headers = format!("Connection: close\r\nContent-Length: {length}");
+            drop(write!(
+                client,
+                "HTTP/1.1 {status} \r\n{headers}\r\n\r\n{body}"
+            ));
+        }
+    });
+    url
+}
+
+/// The command with no keys, and with a machine's metadata service that knows no role.
+fn keyless_command(scene: &Scene, endpoint: &str) -> Batch {
+    (scene.batch(TINY).flag("--input", "s3://data/in.jsonl"))
+        .env("AWS_ENDPOINT_URL", endpoint)
+        .env(
+            "AWS_METADATA_ENDPOINT",
+            credential_service(404, String::new()),
+        )
+}
+
+#[test]
+fn the_command_resumes_in_a_bucket_with_a_cloud_identity() {
+    let (server, scene) = (Server::start(), Scene::new());
+    let gate = Gate::before(server.address());
+    server.put("in.jsonl", requests(5));
+    keyless_command(&scene, &gate.endpoint()).fails_with("no S3 credentials");
+
+    fs::write(scene.path("token"), "the service account's").unwrap();
+    let credentials = json!({
+        "AccessKeyId": Keys::WRITER.id,
+        "SecretAccessKey": Keys::WRITER.secret,
+        "Token": "",
+        "Expiration": "2999-01-01T00:00:00Z",
+    });
+    let identity = credential_service(200, credentials.to_string());
+    let command = || {
+        (keyless_command(&scene, &gate.endpoint()).flag("--output", "s3://data/out.jsonl"))
+            .env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &identity)
+            .env(
+                "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+                scene.path("token"),
+            )
+            .spawn()
+    };
+    gate.close_to("PUT", "/data/out.jsonl");
+    let killed = command();
+    gate.wait_for_request();
+    drop(killed);
+    gate.drop_requests();
+    let committed = chunks(&server, "");
+
+    assert!(command().exit_status().success());
+    assert_eq!(server.list(""), ["in.jsonl", "out.jsonl"]);
+    let output = server.get("out.jsonl").unwrap();
+    assert_whole(&output, 5);
+    assert_keeps(&output, &committed);
+}

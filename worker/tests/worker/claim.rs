@@ -1,0 +1,348 @@
+//! The tasks of a batch, on a claim.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use warmset_core::{IfExists, Reason, Report};
+
+use crate::plugin::{Plugin, serve_command, start};
+use crate::scene::{
+    Process, Scene, chat, chunk_paths, chunks_in, completion, cut_in_half, file_names, json_lines,
+    read_json_lines,
+};
+use crate::tasks::{
+    Job, assert_fails, assert_keeps, assert_whole, padded_requests, requests, success,
+};
+
+const PARTIAL: &str = "out.partial-0a1b2c3d.jsonl";
+
+/// A worker with the claim `data`, which holds `in.jsonl`.
+struct Pod {
+    worker: Process,
+    plugin: Plugin,
+    claim: PathBuf,
+    scene: Scene,
+}
+
+impl Pod {
+    fn new(input: &str) -> Self {
+        let scene = Scene::new();
+        let claim = scene.path("claims/data");
+        for folder in [&claim, &scene.path("cache")] {
+            fs::create_dir_all(folder).unwrap();
+        }
+        fs::write(claim.join("in.jsonl"), input).unwrap();
+        let (worker, plugin) = Self::start(&scene);
+        Self {
+            worker,
+            plugin,
+            claim,
+            scene,
+        }
+    }
+
+    fn start(scene: &Scene) -> (Process, Plugin) {
+        let mut command = serve_command(scene, "cpu");
+        start(
+            scene,
+            command.env("WARMSET_CLAIMS_DIR", scene.path("claims")),
+        )
+    }
+
+    fn prepare(&mut self) -> Job {
+        Job::new("pvc://data").prepared(&mut self.plugin)
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.claim.join(name)).unwrap()
+    }
+}
+
+fn counts(report: &Report) -> (u64, u64, u64) {
+    let skipped = report.batch.as_ref().unwrap().skipped;
+    (report.requests.completed, report.requests.failed, skipped)
+}
+
+fn codes(path: &Path) -> Vec<String> {
+    let code = |line: &Value| line["error"]["code"].as_str().unwrap_or("ok").to_owned();
+    read_json_lines(path).iter().map(code).collect()
+}
+
+#[test]
+fn ranges_that_overlap_give_one_line_each_and_repeat_nothing() {
+    let mut pod = Pod::new(&requests(30));
+    let job = pod.prepare();
+    assert!(pod.scene.weight_downloads().is_empty());
+    assert_eq!(counts(&pod.plugin.run("a", job.range(10, 20))), (10, 0, 0));
+    assert_eq!(counts(&pod.plugin.run("b", job.range(0, 15))), (15, 0, 5));
+    let chunks = chunks_in(&pod.claim);
+    let again = pod.plugin.run("c", job.range(5, 30));
+    assert_eq!(
+        (counts(&again), again.usage.completion_tokens),
+        ((25, 0, 15), 25 * 8)
+    );
+
+    let published = success(pod.plugin.run("finalize", job.finalize(None)));
+    assert_eq!(counts(&published), (30, 0, 0));
+    let output = pod.read("out.jsonl");
+    assert_whole(&output, 30);
+    assert_keeps(&output, &chunks);
+
+    for stopped in [None, Some(Reason::Cancelled)] {
+        let repeated = success(pod.plugin.run("again", job.finalize(stopped)));
+        assert_eq!(
+            (repeated.requests, &repeated.batch),
+            (published.requests, &published.batch)
+        );
+    }
+    let late = pod.plugin.run("late", job.range(0, 30));
+    assert_fails(late, &Reason::ResultsMissing, "was removed");
+    assert_eq!(pod.read("out.jsonl"), output);
+    assert_eq!(file_names(&pod.claim), ["in.jsonl", "out.jsonl"]);
+}
+
+#[test]
+fn a_lines_own_values_win_over_the_jobs_parameters() {
+    let lines = [
+        chat("a", &json!({"max_tokens": null})),
+        chat("b", &json!({"max_tokens": 5})),
+    ];
+    let mut pod = Pod::new(&json_lines(&lines));
+    let job = pod.prepare();
+    let mut range = job.range(0, 2);
+    range.parameters.max_tokens = Some(3);
+    assert_eq!(pod.plugin.run("run", range).usage.completion_tokens, 3 + 5);
+}
+
+#[test]
+fn files_that_cannot_work_are_refused_before_any_work() {
+    let mut pod = Pod::new(&requests(1));
+    fs::write(pod.claim.join("table.csv"), "id,prompt\n1,secret prompt\n").unwrap();
+    fs::write(pod.claim.join("old.jsonl"), "old").unwrap();
+    symlink(pod.scene.path("work"), pod.claim.join("outside")).unwrap();
+    symlink(pod.scene.path("worker.log"), pod.claim.join("link")).unwrap();
+    for (input, output, reason, cause) in [
+        (
+            "data/typo",
+            "data/new",
+            Reason::InputNotFound,
+            "pvc://data/typo",
+        ),
+        ("data/table.csv", "data/new", Reason::InvalidInput, "CSV"),
+        (
+            "data/link",
+            "data/new",
+            Reason::InvalidStorage,
+            "out of the claim",
+        ),
+        (
+            "data/in.jsonl",
+            "data/outside/new",
+            Reason::InvalidStorage,
+            "out of the claim",
+        ),
+        (
+            "data/in.jsonl",
+            "data/old.jsonl",
+            Reason::OutputExists,
+            "ifExists",
+        ),
+        (
+            "data/in.jsonl",
+            "data/in.jsonl",
+            Reason::InvalidStorage,
+            "it is the input",
+        ),
+        (
+            "data/in.jsonl",
+            "data/old.jsonl/new",
+            Reason::InvalidStorage,
+            "check its path",
+        ),
+        (
+            "data/in.jsonl",
+            "other/new",
+            Reason::InvalidStorage,
+            "not mounted",
+        ),
+    ] {
+        let mut job = Job::new("pvc://data");
+        job.batch.input = format!("pvc://{input}").parse().unwrap();
+        job.batch.output = format!("pvc://{output}").parse().unwrap();
+        let message = assert_fails(pod.plugin.run("prepare", job.prepare()), &reason, cause);
+        assert!(!message.contains("secret"), "{message}");
+    }
+    assert!(pod.scene.hub.requests().is_empty());
+    assert_eq!(file_names(&pod.claim).len(), 5);
+    assert!(file_names(&pod.scene.path("work")).is_empty());
+}
+
+#[test]
+fn another_jobs_output_is_replaced_only_on_request_and_never_taken_for_ones_own() {
+    let mut pod = Pod::new(&requests(2));
+    let first = pod.prepare();
+    let mut second = Job::new("pvc://data");
+    second.batch.job_uid = "second".into();
+    let mut second = second.prepared(&mut pod.plugin);
+    for job in [&first, &second] {
+        success(pod.plugin.run("run", job.range(0, 2)));
+    }
+    success(pod.plugin.run("finalize", first.finalize(None)));
+    let chunks = chunks_in(&pod.claim);
+
+    let refused = pod.plugin.run("finalize", second.finalize(None));
+    assert_fails(refused, &Reason::OutputExists, "pvc://data/out.jsonl");
+    second.batch.if_exists = IfExists::Replace;
+    success(pod.plugin.run("finalize", second.finalize(None)));
+    assert_keeps(&pod.read("out.jsonl"), &chunks);
+}
+
+#[test]
+fn a_job_that_stops_publishes_what_it_has_beside_the_output() {
+    for (reason, code) in [
+        (Reason::Cancelled, "batch_cancelled"),
+        (Reason::DeadlineExceeded, "batch_expired"),
+        (Reason::WorkerLost, "batch_failed"),
+    ] {
+        let mut pod = Pod::new(&format!("\n{}", requests(4)));
+        let job = pod.prepare();
+        success(pod.plugin.run("run", job.range(1, 3)));
+        let gap = pod.plugin.run("gap", job.finalize(None));
+        assert_fails(gap, &Reason::ResultsMissing, "request 1 is missing");
+
+        for _ in 0..2 {
+            let report = success(pod.plugin.run("stop", job.finalize(Some(reason.clone()))));
+            assert_eq!(counts(&report), (2, 2, 0));
+            let batch = report.batch.unwrap();
+            assert!(batch.partial && batch.first_error.unwrap().starts_with("line 2: "));
+        }
+        assert_eq!(file_names(&pod.claim), ["in.jsonl", PARTIAL]);
+        assert_eq!(codes(&pod.claim.join(PARTIAL)), [code, "ok", "ok", code]);
+        assert_eq!(
+            read_json_lines(&pod.claim.join(PARTIAL))[3]["custom_id"],
+            "r3"
+        );
+    }
+}
+
+#[test]
+fn too_many_failed_lines_keep_the_output_from_its_name() {
+    for (max_failed_percent, name) in [(25, "out.jsonl"), (24, PARTIAL)] {
+        let mut pod = Pod::new(&(requests(3) + &requests(1)));
+        let mut job = pod.prepare();
+        job.max_failed_percent = max_failed_percent;
+        assert_eq!(counts(&pod.plugin.run("last", job.range(3, 4))), (0, 1, 0));
+        success(pod.plugin.run("rest", job.range(0, 3)));
+        let batch = success(pod.plugin.run("finalize", job.finalize(None)))
+            .batch
+            .unwrap();
+
+        assert_eq!(batch.partial, name == PARTIAL);
+        assert!(
+            batch
+                .first_error
+                .unwrap()
+                .starts_with("line 4: line 1 has the same")
+        );
+        assert_eq!(file_names(&pod.claim), ["in.jsonl", name]);
+    }
+}
+
+#[test]
+fn a_changed_input_fails_the_job_and_its_answers_are_still_published() {
+    let mut pod = Pod::new(&requests(3));
+    let job = pod.prepare();
+    success(pod.plugin.run("run", job.range(0, 1)));
+
+    let input = pod.claim.join("in.jsonl");
+    let modified = input.metadata().unwrap().modified().unwrap();
+    fs::write(&input, requests(3).replace("Once", "ONCE")).unwrap();
+    File::open(&input).unwrap().set_modified(modified).unwrap();
+    let same_size_and_time = pod.plugin.run("run", job.range(1, 3));
+    assert_fails(same_size_and_time, &Reason::InputChanged, "in.jsonl");
+    fs::write(&input, requests(4)).unwrap();
+    for work in [job.range(1, 3), job.finalize(None)] {
+        assert_fails(
+            pod.plugin.run("task", work),
+            &Reason::InputChanged,
+            "in.jsonl",
+        );
+    }
+
+    success(
+        pod.plugin
+            .run("stop", job.finalize(Some(Reason::InputChanged))),
+    );
+    assert_eq!(
+        codes(&pod.claim.join(PARTIAL)),
+        ["ok", "batch_failed", "batch_failed"]
+    );
+    assert_eq!(
+        read_json_lines(&pod.claim.join(PARTIAL))[1]["custom_id"],
+        Value::Null
+    );
+}
+
+#[test]
+fn a_full_volume_gives_its_reason_and_loses_no_chunk() {
+    let mut pod = Pod::new(&padded_requests(4, 100_000));
+    let job = pod.prepare();
+    success(pod.plugin.run("fits", job.range(0, 2)));
+    let chunks = chunks_in(&pod.claim);
+
+    pod.worker.limit_file_size(Some(90_000));
+    let full = pod.plugin.run("full", job.range(0, 4));
+    assert_eq!(counts(&full), (2, 0, 2));
+    assert_fails(full, &Reason::StorageFull, "free some space");
+    pod.worker.limit_file_size(None);
+    success(pod.plugin.run("again", job.range(2, 4)));
+
+    pod.worker.limit_file_size(Some(300_000));
+    let full = pod.plugin.run("full", job.finalize(None));
+    assert_fails(full, &Reason::StorageFull, "out.jsonl");
+    assert!(!pod.claim.join("out.jsonl").exists());
+    pod.worker.limit_file_size(None);
+    success(pod.plugin.run("again", job.finalize(None)));
+    assert_whole(&pod.read("out.jsonl"), 4);
+    assert_keeps(&pod.read("out.jsonl"), &chunks);
+}
+
+#[test]
+fn a_damaged_chunk_is_answered_again() {
+    let mut pod = Pod::new(&requests(1));
+    let job = pod.prepare();
+    success(pod.plugin.run("run", job.range(0, 1)));
+    cut_in_half(&chunk_paths(&pod.claim)[0]);
+    assert_eq!(counts(&pod.plugin.run("again", job.range(0, 1))), (1, 0, 0));
+    success(pod.plugin.run("finalize", job.finalize(None)));
+    assert_whole(&pod.read("out.jsonl"), 1);
+}
+
+#[test]
+fn what_is_finished_is_committed_on_a_cancellation_and_on_sigterm() {
+    let long = |index: usize| completion(&index.to_string(), &json!({"max_tokens": 400}));
+    let long_ones = json_lines(&(0..500).map(long).collect::<Vec<_>>());
+    for is_cancelled in [true, false] {
+        let mut pod = Pod::new(&format!("{{refused at once\n{long_ones}"));
+        let job = pod.prepare();
+        pod.plugin.assign("run", job.range(0, 501));
+        pod.plugin.wait_for("run", |report| {
+            report.batch.as_ref().unwrap().concurrency > 0
+        });
+        if is_cancelled {
+            pod.plugin.cancel("run");
+        } else {
+            pod.worker.signal(Signal::TERM);
+            assert!(pod.worker.exit_status().success());
+            (pod.worker, pod.plugin) = Pod::start(&pod.scene);
+        }
+        success(
+            pod.plugin
+                .run("stop", job.finalize(Some(Reason::Cancelled))),
+        );
+        assert_eq!(codes(&pod.claim.join(PARTIAL))[0], "invalid_json_line");
+    }
+}

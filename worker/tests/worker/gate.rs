@@ -1,0 +1,106 @@
+//! Stands between a worker and the S3 server, and holds chosen requests until the test is ready.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+use crate::scene::eventually;
+
+pub struct Gate {
+    address: SocketAddr,
+    shared: Arc<(Mutex<State>, Condvar)>,
+}
+
+#[derive(Default)]
+struct State {
+    /// A method, and a part of a URL.
+    closed_to: Option<(&'static str, &'static str)>,
+    has_held: bool,
+    /// Counts the times that the held requests were dropped.
+    drops: u32,
+}
+
+impl Gate {
+    pub fn before(server: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let gate = Self {
+            address: listener.local_addr().unwrap(),
+            shared: Arc::default(),
+        };
+        let shared = Arc::clone(&gate.shared);
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let shared = Arc::clone(&shared);
+                thread::spawn(move || {
+                    drop(relay(&client, server, &shared));
+                    drop(client.shutdown(Shutdown::Both));
+                });
+            }
+        });
+        gate
+    }
+
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn close_to(&self, method: &'static str, url_part: &'static str) {
+        let mut state = self.shared.0.lock().unwrap();
+        (state.closed_to, state.has_held) = (Some((method, url_part)), false);
+    }
+
+    #[track_caller]
+    pub fn wait_for_request(&self) {
+        eventually(|| self.shared.0.lock().unwrap().has_held.then_some(()));
+    }
+
+    pub fn open(&self) {
+        self.shared.0.lock().unwrap().closed_to = None;
+        self.shared.1.notify_all();
+    }
+
+    /// Opens, but the requests that were held never arrive.
+    pub fn drop_requests(&self) {
+        self.shared.0.lock().unwrap().drops += 1;
+        self.open();
+    }
+}
+
+fn relay(
+    mut client: &TcpStream,
+    server: SocketAddr,
+    (state, opened): &(Mutex<State>, Condvar),
+) -> io::Result<()> {
+    let mut server = TcpStream::connect(server)?;
+    let (mut replies, mut to_client) = (server.try_clone()?, client.try_clone()?);
+    thread::spawn(move || {
+        drop(io::copy(&mut replies, &mut to_client));
+        drop(to_client.shutdown(Shutdown::Both));
+    });
+    let mut block = vec![0; 1 << 16];
+    // A client sends a request only after the last reply, so a request begins a block.
+    while let count @ 1.. = client.read(&mut block)? {
+        let first_line = block[..count].split(|&byte| byte == b'\r').next();
+        let first_line = String::from_utf8_lossy(first_line.unwrap_or_default());
+        let is_held = |state: &mut State| {
+            let is_chosen =
+                |(method, part)| first_line.starts_with(method) && first_line.contains(part);
+            let is_held = state.closed_to.is_some_and(is_chosen);
+            state.has_held |= is_held;
+            is_held
+        };
+        let state = state.lock().unwrap();
+        let drops = state.drops;
+        if opened
+            .wait_while(state, |state| state.drops == drops && is_held(state))
+            .unwrap()
+            .drops
+            != drops
+        {
+            break;
+        }
+        server.write_all(&block[..count])?;
+    }
+    server.shutdown(Shutdown::Both)
+}
