@@ -61,7 +61,7 @@ pub struct HostFootprint {
     pub file_bytes: u64,
     /// The token embedding in f32, of which 60% count. For a GPU it counts as none.
     pub embedding_bytes: u64,
-    /// The tokenizer, the requests in progress, and the buffers that files are read into.
+    /// The program, the tokenizer and buffers, as far as the other two terms leave no room for them.
     pub overhead_bytes: u64,
 }
 

@@ -86,6 +86,27 @@ fn the_least_recently_used_go_first_whoever_owns_them() {
 }
 
 #[test]
+fn a_model_from_a_bucket_is_listed_by_its_uri_and_kept_to_the_budget() {
+    let mut rig = Rig::with_room_for(2);
+    let buckets = rig.cache("team.1").join("v1/s3:");
+    fs::create_dir_all(&buckets).unwrap();
+    for (name, uri) in [
+        ("old", "s3://b/old"),
+        ("x", "hf://a/b"),
+        ("new", "s3://b/new"),
+    ] {
+        let repository = rig.fetch("team.1", name);
+        let used = repository.metadata().unwrap().modified().unwrap();
+        fs::write(repository.join("blobs/weights"), [0; 900]).unwrap();
+        fs::write(repository.join("uri"), uri).unwrap();
+        File::open(&repository).unwrap().set_modified(used).unwrap();
+        fs::rename(repository, buckets.join(name)).unwrap();
+    }
+    assert_eq!(rig.trim(), ["team/new"]);
+    assert!(!buckets.join("old").exists());
+}
+
+#[test]
 fn a_claimed_model_stays_until_it_is_let_go() {
     let mut rig = Rig::with_room_for(0);
     let claim = File::open(rig.fetch("team.1", "claimed")).unwrap();

@@ -104,6 +104,8 @@ std::string fault() {
 
 // What that fault does to a launch that is about to run.
 Result meet_fault() {
+  static long long calls;
+  if (++calls == setting("CUDA_DOUBLE_OOM_AT_LAUNCH", 0)) return OUT_OF_MEMORY;
   std::string name;
   while ((name = fault()) == "Hang") usleep(10'000);
   if (name == "LaunchFailure") return LAUNCH_OUT_OF_RESOURCES;

@@ -17,6 +17,8 @@ pub const MULTIPROCESSORS: &str = "CUDA_DOUBLE_MULTIPROCESSORS";
 pub const REVERSED: &str = "CUDA_DOUBLE_REVERSED";
 /// The launch, counted from 1, that meets an illegal address and poisons the context.
 pub const FAULT_AT_LAUNCH: &str = "CUDA_DOUBLE_FAULT_AT_LAUNCH";
+/// The launch of a kernel or a graph, counted from 1, that the driver has no memory for.
+pub const OOM_AT_LAUNCH: &str = "CUDA_DOUBLE_OOM_AT_LAUNCH";
 /// A file that each launched kernel's name is appended to.
 pub const LAUNCH_LOG: &str = "CUDA_DOUBLE_LAUNCH_LOG";
 /// A file that is kept holding the most bytes that have been allocated at once.

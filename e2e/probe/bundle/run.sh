@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Checks and times Warmset's CUDA and NVML paths on this host's first GPU, and changes none of the
-# GPU's settings. It needs only the NVIDIA driver. With Python it also prints a table of speeds,
+# GPU's settings. For a few seconds it fills the GPU's memory, so use one that nothing else needs.
+# It needs only the NVIDIA driver. With Python it also prints a table of speeds,
 # and with PyTorch and transformers it measures them beside it.
 #
 # usage: run.sh [SIZE...]    the shapes to time: tiny, 1b or 8b. Default: 1b, and 8b if it fits
@@ -51,6 +52,13 @@ time_the_engine() {
   fi
 }
 
+the_footprint_is_true() {
+  local inspect=(./warmset-worker inspect --device cuda:0 --model "$scratch/$1")
+  "${inspect[@]}" || return
+  "${inspect[@]}" --json >"$scratch/verdict.json" || return
+  ./warmset-probe footprint "$scratch/$1" "$scratch/verdict.json"
+}
+
 check "NVML discovery" nvml_and_cuda_see_the_same_gpus
 check "Answers on the CPU" ./warmset-probe agree --large
 check "Answers on the GPU" ./warmset-probe agree --large --gpu 0
@@ -64,8 +72,10 @@ if [ ${#sizes[@]} = 0 ]; then
 fi
 for size in "${sizes[@]}"; do
   check "Speed, with seeded $size weights" time_the_engine "$size"
+  check "Footprint of the $size model" the_footprint_is_true "$size"
 done
-check "Parking, and running out of memory" ./warmset-probe memory "$scratch/${sizes[-1]}"
+check "Parking" ./warmset-probe memory "$scratch/${sizes[-1]}"
+check "Running out of memory" ./warmset-probe oom "$scratch/${sizes[0]}"
 
 printf '\nchecks failed: %s\n' "$failures"
 [ "$failures" = 0 ]

@@ -1,8 +1,11 @@
 //! Checks and times the engine on a device. It needs no network, and makes its own models.
 
 mod agree;
+mod ballast;
 mod cases;
+mod footprint;
 mod memory;
+mod oom;
 mod speed;
 
 use std::num::NonZeroUsize;
@@ -11,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, Subcommand, ValueEnum};
 use warmset_engine::{Completion, Device, Engine, Request, default_threads};
-use warmset_test_models::{SeededLlama, Shape};
+use warmset_test_models::{Dtype, SeededLlama, Shape};
 
 #[derive(Parser)]
 #[command(about)]
@@ -33,7 +36,11 @@ enum Command {
         #[arg(long)]
         large: bool,
     },
-    /// Rests and parks a model, fills the GPU, and checks that the answer stays the same
+    /// Compares the GPU memory that a model takes with what `warmset-worker inspect --json` said
+    Footprint { model: PathBuf, verdict: PathBuf },
+    /// Makes the GPU run out of memory, and checks each stage of the recovery
+    Oom { model: PathBuf },
+    /// Rests and parks a model, and checks that the answer stays the same
     Memory { model: PathBuf },
     /// Times prefill and decode, and prints JSON
     Speed(speed::Options),
@@ -41,8 +48,20 @@ enum Command {
     Uuids,
     /// Writes the models and prompts that reference.py answers
     WriteCases { folder: PathBuf },
-    /// Writes seeded BF16 weights in a real model's shape
-    WriteModel { size: Size, folder: PathBuf },
+    /// Writes seeded weights in a real model's shape
+    WriteModel {
+        size: Size,
+        folder: PathBuf,
+        #[arg(long, default_value = "bf16")]
+        dtype: Precision,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    Bf16,
+    F16,
+    F32,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -62,19 +81,32 @@ fn main() -> Result<()> {
     } = Options::parse();
     let cpu = Device::cpu(threads);
     let open = || gpu.map_or_else(|| Ok(cpu.clone()), Device::cuda);
+    let open_gpu = || Device::cuda(gpu.unwrap_or(0));
     match command {
         Command::Agree { large } => agree::run(&open()?, gpu.map(|_| &cpu), large)?,
-        Command::Memory { model } => memory::run(&Device::cuda(gpu.unwrap_or(0))?, &model)?,
+        Command::Memory { model } => memory::run(&open_gpu()?, &model)?,
+        Command::Footprint { model, verdict } => footprint::run(&open_gpu()?, &model, &verdict)?,
+        Command::Oom { model } => oom::run(&open_gpu()?, &model)?,
         Command::Speed(options) => options.run(open)?,
         Command::Uuids => println!("{}", Device::cuda_uuids()?.join("\n")),
         Command::WriteCases { folder } => cases::write_all(&folder)?,
-        Command::WriteModel { size, folder } => {
+        Command::WriteModel {
+            size,
+            folder,
+            dtype,
+        } => {
+            let dtype = match dtype {
+                Precision::Bf16 => Dtype::Bf16,
+                Precision::F16 => Dtype::F16,
+                Precision::F32 => Dtype::F32,
+            };
             let shape = match size {
                 Size::Tiny => Shape::TINY,
                 Size::Llama1b => Shape::LLAMA_1B,
                 Size::Llama8b => Shape::LLAMA_8B,
             };
             SeededLlama::new(shape)
+                .dtype(dtype)
                 .shards(shape.layers / 2)
                 .write(&folder)?;
         }

@@ -87,16 +87,44 @@ fn the_plain_kernels_agree_in_both_thread_orders() {
     }
 }
 
-#[test]
-fn a_model_survives_resting_parking_and_a_full_gpu() {
+const SMALL_GPU: &[(&str, &str)] = &[(cuda::MEMORY_BYTES, "100000000")];
+
+fn tiny_model() -> tempfile::TempDir {
     let model = tempfile::tempdir().unwrap();
     SeededLlama::tiny().write(model.path()).unwrap();
-    let arguments = ["memory", model.path().to_str().unwrap()];
-    let report = succeeds(&arguments, &[(cuda::MEMORY_BYTES, "100000000")]);
+    model
+}
+
+#[test]
+fn a_model_survives_resting_parking_and_running_out_of_memory() {
+    let folder = tiny_model();
+    let model = folder.path().to_str().unwrap();
+    succeeds(&["memory", model], SMALL_GPU);
+    let report = succeeds(&["oom", model], SMALL_GPU);
     assert!(
         report.contains("CUDA_ERROR_OUT_OF_MEMORY while allocating"),
         "{report}"
     );
+}
+
+#[test]
+fn a_footprint_is_held_to_the_measured_one() {
+    let folder = tiny_model();
+    let verdict = folder.path().join("verdict.json");
+    let [model, path] = [folder.path(), &verdict].map(|path| path.to_str().unwrap());
+    let claim = |need_mib: u64| {
+        let claimed = serde_json::json!({
+            "contextLength": 512,
+            "kvCacheTokens": 512,
+            "footprint": {"weightBytes": 1},
+            "gpu": {"needBytes": need_mib << 20},
+        });
+        fs::write(&verdict, claimed.to_string()).unwrap();
+    };
+    claim(10);
+    succeeds(&["footprint", model, path], SMALL_GPU);
+    claim(5);
+    fails_with("not 100% to 135%", &["footprint", model, path], SMALL_GPU);
 }
 
 #[test]

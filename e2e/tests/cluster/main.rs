@@ -9,7 +9,7 @@ mod scenarios;
 use std::process::ExitCode;
 
 use harness::{Devices, Scenario};
-use scenarios::{devices, failures, jobs, outages, placement, residency};
+use scenarios::{admission, devices, failures, faults, jobs, outages, placement, residency};
 
 /// Lists scenarios, with the devices that they need the chart to offer.
 macro_rules! scenarios {
@@ -45,6 +45,7 @@ fn main() -> ExitCode {
             placement::a_jobs_tolerations_reach_its_worker,
             placement::a_job_queues_behind_the_warm_gpu,
             placement::an_idle_worker_and_a_finished_job_go_in_time,
+            admission::a_model_is_loaded_from_a_bucket_and_from_a_claim,
             residency::two_models_share_a_device_and_both_are_warm,
             residency::past_the_limit_a_model_is_evicted_to_disk,
             residency::a_model_past_the_containers_limit_is_refused_and_evicts_nothing,
@@ -66,7 +67,17 @@ fn main() -> ExitCode {
         ]
         EmulatedGpus: [
             devices::a_job_runs_through_cuda_on_the_gpu_that_was_chosen,
+            admission::a_model_that_fits_no_gpu_waits_with_its_arithmetic_and_harms_nobody,
             residency::a_gpu_parks_a_model_in_host_memory_and_wakes_it,
+            faults::out_of_memory_on_one_gpu_ends_in_success_on_another,
+            faults::out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart,
+            faults::three_failures_rest_a_gpu_and_one_after_the_cooldown_does_not,
+            faults::a_poisoned_context_costs_its_own_worker_only,
+            faults::a_hung_worker_loses_its_task_and_is_replaced,
+            faults::a_worker_that_is_killed_for_its_memory_is_host_out_of_memory,
+            faults::an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes,
+            faults::an_ecc_error_keeps_a_job_waiting_until_an_admin_clears_it,
+            faults::a_lost_gpu_that_sends_no_events_is_found_by_looking,
         ]
     })
 }

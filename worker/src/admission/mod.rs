@@ -19,7 +19,7 @@ use warmset_engine::{Device, DeviceError, DeviceMemory, Outline, Room};
 pub use self::host_memory::HostMemory;
 
 /// The program's own code, stacks and heap, with the requests that it has in hand.
-const PROCESS_BYTES: u64 = 11 << 20;
+const PROCESS_BYTES: u64 = 16 << 20;
 
 /// What a model asks of a device, for one job.
 #[derive(Clone, Copy, Debug)]
@@ -35,20 +35,30 @@ impl Demand {
     }
 
     fn new(engine: warmset_engine::Footprint, context_bytes: u64) -> Self {
+        let mut host = HostFootprint {
+            file_bytes: engine.host_file_bytes,
+            embedding_bytes: engine.host_embedding_bytes,
+            overhead_bytes: 0,
+        };
+        // For any but a very small model, the other terms' margin has room for all of the overhead.
+        let margin_bytes = host.loaded_bytes() - host.file_bytes;
+        host.overhead_bytes = (engine.host_tokenizer_bytes)
+            .saturating_add(engine.host_buffer_bytes + PROCESS_BYTES)
+            .saturating_sub(margin_bytes);
         let footprint = Footprint {
             weight_bytes: engine.weight_bytes,
             workspace_bytes: engine.workspace_bytes,
             kv_bytes_per_token: engine.kv_bytes_per_token,
             cuda_context_bytes: context_bytes + engine.scratch_bytes,
             max_context_length: engine.max_context_length,
-            host: HostFootprint {
-                file_bytes: engine.host_file_bytes,
-                embedding_bytes: engine.host_embedding_bytes,
-                overhead_bytes: engine.host_overhead_bytes.saturating_add(PROCESS_BYTES),
-            },
+            host,
             sizing: Sizing::default(),
         };
         Self { footprint, engine }
+    }
+
+    pub fn tokenizer_bytes(&self) -> u64 {
+        self.engine.host_tokenizer_bytes
     }
 
     #[must_use]

@@ -12,9 +12,9 @@ const MEASURED: [(u64, u64, u64); 5] = [
     (16_740_812_704, 5120, 18_167_088),
 ];
 
-/// A model with no KV cache, workspace or overhead.
+/// A model with no KV cache or workspace.
 fn built_from(file_bytes: u64, hidden: u64) -> Demand {
-    let mut demand = Demand::new(
+    Demand::new(
         warmset_engine::Footprint {
             host_file_bytes: file_bytes,
             host_embedding_bytes: 248_320 * hidden * 4,
@@ -23,9 +23,7 @@ fn built_from(file_bytes: u64, hidden: u64) -> Demand {
             ..Default::default()
         },
         0,
-    );
-    demand.footprint.host.overhead_bytes = 0;
-    demand
+    )
 }
 
 /// 1,000 MiB of weights, and 1 MiB of KV cache for each 8 tokens.

@@ -77,12 +77,11 @@ impl ModelStore {
                 if wanted.is_some_and(|wanted| *wanted != commit) {
                     return Err(ModelError::Changed);
                 }
-                let origin = match folder.claim() {
-                    Some(_) => Origin::InPlace(stored),
-                    None => {
-                        let cache = RepositoryCache::of_bucket(&self.cache_dir, uri, &commit);
-                        Origin::Remote(Remote::Bucket(stored), cache)
-                    }
+                let origin = if folder.claim().is_some() {
+                    Origin::InPlace(stored)
+                } else {
+                    let cache = RepositoryCache::of_bucket(&self.cache_dir, uri, &commit);
+                    Origin::Remote(Remote::Bucket(stored), cache)
                 };
                 (commit, origin)
             }

@@ -126,7 +126,7 @@ impl Shelf {
         for model in &mut self.models {
             model.engine.rest();
             let footprint = model.demand.footprint;
-            held.host_bytes += footprint.host.overhead_bytes;
+            held.host_bytes += model.demand.tokenizer_bytes();
             if self.device.is_gpu() && model.tier() == Tier::Gpu {
                 held.gpu_bytes += footprint.weight_bytes;
             } else {

@@ -162,8 +162,9 @@ fn a_file_larger_than_the_disk_is_not_begun() {
     listing["model.safetensors"]["sizeBytes"] = (1_u64 << 62).into();
     fs::write(path, listing.to_string()).unwrap();
 
-    scene
-        .batch(TINY)
+    // The host would not admit a file of that size, but a GPU's need does not depend on it.
+    (scene.batch(TINY).flag("--device", "cuda:0"))
+        .env("LD_LIBRARY_PATH", warmset_doubles::library_dir())
         .fails_with("is full (model.safetensors needs");
     assert_eq!(scene.weight_downloads().len(), 1);
 }

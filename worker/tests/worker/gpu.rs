@@ -71,7 +71,7 @@ fn a_worker_whose_gpu_is_not_in_its_container_says_so_in_its_task_and_exits() {
     let scene = Scene::new();
     let (mut worker, mut plugin) = start(&scene, &mut serve_with_gpus(&scene, OTHER));
     let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
-    assert_eq!(failure.reason, Reason::DeviceError);
+    assert_eq!(failure.reason, Reason::CudaContextLost);
     assert!(
         failure.message.contains(OURS) && failure.message.contains(OTHER),
         "{failure}"
@@ -89,7 +89,7 @@ fn a_poisoned_context_is_reported_and_then_the_worker_exits() {
         .wait_for("task", Report::is_finished)
         .failure
         .unwrap();
-    assert_eq!(failure.reason, Reason::DeviceError);
+    assert_eq!(failure.reason, Reason::CudaContextLost);
     assert_eq!(plugin.residency, []);
 
     plugin.acknowledge("task");

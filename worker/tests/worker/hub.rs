@@ -96,7 +96,7 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
         .into_iter()
         .map(|request| request.token)
         .collect();
-    assert_eq!(at_cdn, [None, None]);
+    assert_eq!(at_cdn, [None, None, None]);
     assert!(!refused.contains("hf_other") && !outcome.stderr.contains("hf_secret"));
 }
 

@@ -1,13 +1,20 @@
 //! Tests of the `warmset-worker` binary, run as its users run it.
 
+mod admission;
 mod batch;
+mod bucket;
 mod cache;
+mod claim;
 mod files;
+mod gate;
 mod gpu;
 mod hub;
 mod openai;
 mod plugin;
 mod reference;
 mod residency;
+mod resume;
 mod scene;
 mod serve;
+mod stored_models;
+mod tasks;

@@ -122,6 +122,10 @@ impl Plugin {
         }
     }
 
+    pub fn wait_for_pulse(&mut self) {
+        while warmset_wire::read::<ToPlugin>(&mut self.stream).unwrap() != (ToPlugin::Pulse {}) {}
+    }
+
     /// Takes a task from its assignment to its acknowledgement.
     pub fn run(&mut self, task: &str, work: Work) -> Report {
         self.assign(task, work);

@@ -13,7 +13,7 @@ use crate::plugin::{Plugin, start, start_on_cpu, work};
 use crate::scene::{Process, Scene};
 
 /// A scene whose hub has these models, each with its own weights.
-fn scene_with(names: &[&str], shape: Shape) -> Scene {
+pub fn scene_with(names: &[&str], shape: Shape) -> Scene {
     let scene = Scene::new();
     for (seed, name) in (1..).zip(names) {
         scene.publish(name, &SeededLlama::new(shape).seed(seed));
@@ -21,37 +21,37 @@ fn scene_with(names: &[&str], shape: Shape) -> Scene {
     scene
 }
 
-fn start_on_gpu(scene: &Scene, memory_mib: u64) -> (Process, Plugin) {
+pub fn start_on_gpu(scene: &Scene, memory_mib: u64) -> (Process, Plugin) {
     let mut command = serve_with_gpus(scene, &format!("{OTHER},{OURS}"));
     let memory_bytes = (memory_mib << 20).to_string();
     start(scene, command.env(cuda::MEMORY_BYTES, memory_bytes))
 }
 
-fn loading(name: &str) -> Work {
+pub fn loading(name: &str) -> Work {
     work(&format!("hf://test/{name}"), &[])
 }
 
 impl Plugin {
     #[track_caller]
-    fn succeed(&mut self, work: Work) -> Report {
+    pub fn succeed(&mut self, work: Work) -> Report {
         let report = self.run("task", work);
         assert_eq!(report.verdict(), Ok(()));
         report
     }
 
     #[track_caller]
-    fn load(&mut self, name: &str) -> Report {
+    pub fn load(&mut self, name: &str) -> Report {
         self.succeed(loading(name))
     }
 
     #[track_caller]
-    fn ask(&mut self, name: &str) -> Report {
+    pub fn ask(&mut self, name: &str) -> Report {
         let mut work = work(&format!("hf://test/{name}"), &["hi"]);
         work.parameters.max_tokens = Some(3);
         self.succeed(work)
     }
 
-    fn holds(&self, tier: Tier) -> Vec<&str> {
+    pub fn holds(&self, tier: Tier) -> Vec<&str> {
         let models = self.residency.iter().filter(|model| model.tier == tier);
         models.map(|model| model.uri.name()).collect()
     }
@@ -171,8 +171,10 @@ fn a_model_that_cannot_fit_shows_its_terms_and_evicts_nothing() {
 
     let refused = plugin.run("large", loading("large"));
     let failure = refused.failure.unwrap();
-    assert_eq!(failure.reason, Reason::CudaOutOfMemory);
-    assert!(failure.message.contains("72 MiB of weights"), "{failure}");
+    assert_eq!(failure.reason, Reason::InsufficientGpuMemory);
+    assert!(failure.message.contains("weights 73 MiB"), "{failure}");
+    assert_eq!(scene.weight_downloads().len(), 1);
+    assert!(refused.usable_bytes.unwrap().abs_diff(64 << 20) < 1 << 20);
     assert!(!refused.footprint.unwrap().fits(64 << 20));
     assert_eq!(plugin.ask("tiny").start, Some(Start::Warm));
 }

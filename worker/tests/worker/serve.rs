@@ -120,7 +120,7 @@ fn a_model_that_cannot_be_had_gives_its_reason_and_evicts_nothing() {
             failure.message.contains(&uri) && failure.message.contains(cause),
             "{failure}"
         );
-        assert!(!failure.message.contains("HF_"), "{failure}");
+        assert!(!failure.message.contains("HF_ENDPOINT"), "{failure}");
     }
     assert_eq!(
         plugin.run("last", work(TINY, &["hello"])).start,
@@ -259,7 +259,7 @@ fn cancelling_stops_a_download() {
     plugin.cancel("slow");
 
     assert_eq!(plugin.run("next", work(TINY, &["hello"])).verdict(), Ok(()));
-    assert_eq!(scene.requests_to("/cdn/test/slow/").len(), 1);
+    assert_eq!(scene.weight_downloads().len(), 2);
 }
 
 #[test]

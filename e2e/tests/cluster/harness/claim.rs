@@ -1,5 +1,7 @@
 //! A bound claim, and the files on its volume. kind has no provisioner here, so volumes are static.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::{Kubectl, Node, Tenant, shell};
@@ -52,6 +54,12 @@ impl Claim {
         let exec = ["exec", "--interactive", &self.node.name];
         let command = [&exec[..], &["sh", "-c", write, "sh", &path]].concat();
         shell::attempt("docker", &command, contents).expect("the file is written");
+    }
+
+    /// Copies a folder of this machine to `path`.
+    pub fn copy(&self, folder: &Path, path: &str) {
+        let to = format!("{}:{}/{path}", self.node.name, self.folder);
+        shell::run("docker", &["cp", folder.to_str().unwrap(), &to]);
     }
 
     /// A file's text, less the space at its ends, if there is such a file.

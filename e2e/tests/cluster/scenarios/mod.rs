@@ -1,5 +1,7 @@
+pub mod admission;
 pub mod devices;
 pub mod failures;
+pub mod faults;
 mod held;
 pub mod jobs;
 pub mod outages;

@@ -10,7 +10,7 @@ use crate::harness::{
     text,
 };
 
-const CACHES: &str = "/var/lib/warmset/v1/caches";
+pub(super) const CACHES: &str = "/var/lib/warmset/v1/caches";
 
 pub fn two_models_share_a_device_and_both_are_warm(tenant: &Tenant) {
     let gpu = first_gpu();
@@ -54,9 +54,9 @@ pub fn a_model_past_the_containers_limit_is_refused_and_evicts_nothing(tenant: &
     let large = Job::once(&tenant.kubectl, "large", "fails", |job| job.is("Failed"));
     let failed = large.condition("Failed");
     assert_eq!(failed["reason"], "HostOutOfMemory");
-    assert_mentions(text(&failed["message"]), "256 MiB of weights");
+    assert_mentions(text(&failed["message"]), "282 MiB for 110% of its files");
 
-    await_tiers(tenant, &gpu, &["tiny Gpu", "SmolLM2-135M-Instruct Disk"]);
+    await_tiers(tenant, &gpu, &["tiny Gpu"]);
     assert_unharmed(tenant, &first);
 }
 
@@ -128,7 +128,7 @@ pub fn a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down(tenant:
     assert!(!has_cache(&reborn) && has_cache(tenant));
 }
 
-fn first_gpu() -> String {
+pub(super) fn first_gpu() -> String {
     format!("{}.0", Node::all()[0].name)
 }
 
@@ -144,7 +144,7 @@ fn gpu_with_limit(max_resident_models: u32) -> String {
 
 /// A pinned job has nothing loaded ahead for it, so only the scenario moves models.
 #[track_caller]
-fn run_on(tenant: &Tenant, gpu: &str, model: &str) -> Job {
+pub(super) fn run_on(tenant: &Tenant, gpu: &str, model: &str) -> Job {
     let name = format!("job-{}", tenant.kubectl.list(&["inferencejobs"]).len());
     let mut job = manifest(&name, model, &["Hello"]);
     job["spec"]["placement"] = json!({"gpus": [gpu]});
@@ -170,7 +170,7 @@ fn tiers(tenant: &Tenant, gpu: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn await_tiers(tenant: &Tenant, gpu: &str, wanted: &[&str]) {
+pub(super) fn await_tiers(tenant: &Tenant, gpu: &str, wanted: &[&str]) {
     let what = format!("{gpu} lists {wanted:?}");
     eventually(&what, || tiers(tenant, gpu), |tiers| tiers == wanted);
 }

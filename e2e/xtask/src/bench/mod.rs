@@ -3,6 +3,7 @@
 mod control_plane;
 mod engine;
 mod llama_cpp;
+mod memory;
 mod million;
 mod trace;
 
@@ -26,12 +27,16 @@ pub struct Options {
 enum Benchmark {
     /// The CPU engine against llama.cpp built for this machine
     Engine,
+    /// The memory that admission computes against the worker's peak; fails outside 1 to 1.35
+    Memory,
     /// A warm job against a batch/v1 Job on kind, and the idle installation
     Warm,
     /// 5,000 GPUs and 10,000 jobs on fake nodes, and placement against kube-scheduler
     Scale,
     /// The placement policies against a pod for each job, in the simulator
     Trace,
+    /// From a GPU's fault to its job's status on kind, against the Node's and a batch/v1 Job's
+    Fault,
     /// The time and memory of a batch of a million lines, against one of 100,000
     Million,
 }
@@ -46,7 +51,9 @@ impl Options {
             Benchmark::Trace => trace::run(self.trace.as_deref())?,
             Benchmark::Engine => engine::run()?,
             Benchmark::Million => return million::run(self.json),
+            Benchmark::Memory => return memory::run(self.json),
             Benchmark::Warm => return control_plane::warm(self.json),
+            Benchmark::Fault => return control_plane::fault(self.json),
             Benchmark::Scale => return control_plane::scale(self.json),
         };
         report.print(self.json);

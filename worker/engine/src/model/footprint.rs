@@ -115,8 +115,8 @@ impl Outline {
             max_context_length: max_positions.min(costs.max_kv_tokens) as u64,
             host_file_bytes: if_on_host(self.file_bytes),
             host_embedding_bytes: if_on_host((vocab * hidden * size_of::<f32>()) as u64),
-            host_overhead_bytes: (self.tokenizer_bytes.saturating_mul(TOKENIZER_GROWTH))
-                .saturating_add(costs.host_bytes as u64),
+            host_tokenizer_bytes: self.tokenizer_bytes.saturating_mul(TOKENIZER_GROWTH),
+            host_buffer_bytes: costs.host_bytes as u64,
             usual_kv_tokens: KV_TOKENS_WANTED.min(costs.usual_kv_bytes / kv_bytes_per_token),
             max_sequences: sequences as u64,
         }
@@ -158,8 +158,10 @@ pub struct Footprint {
     pub host_file_bytes: u64,
     /// The token embedding as `f32`, likewise.
     pub host_embedding_bytes: u64,
-    /// The tokenizer, and the buffers that files are read into.
-    pub host_overhead_bytes: u64,
+    pub host_tokenizer_bytes: u64,
+    /// Host memory that is needed only while the model is loading or running.
+    pub host_buffer_bytes: u64,
+    /// What the KV cache stops at, unless one context is longer.
     pub usual_kv_tokens: u64,
     pub max_sequences: u64,
 }

@@ -1,0 +1,203 @@
+//! Models on a claim and in a bucket.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use serde_json::json;
+use warmset_core::{
+    Batch, IfExists, Pinned, Range, Reason, Report, Sizing, Start, Step, Tier, Work,
+};
+use warmset_test_models::SeededLlama;
+use warmset_test_s3::{Keys, Server};
+
+use crate::plugin::{Plugin, serve_command, start, work};
+use crate::scene::{Process, Scene, chat, file_names, json_lines, read_json_lines};
+
+const ON_CLAIM: &str = "pvc://data/model";
+const IN_BUCKET: &str = "s3://data/models/tiny/";
+
+fn start_with_claims(scene: &Scene) -> (Process, Plugin) {
+    let mut command = serve_command(scene, "cpu");
+    command.env("WARMSET_CLAIMS_DIR", scene.path("claims"));
+    start(scene, &mut command)
+}
+
+/// Each seed's files have a time of their own, however coarse the file system's clock.
+fn save(folder: &Path, seed: u64) {
+    SeededLlama::tiny().seed(seed).write(folder).unwrap();
+    let weights = File::open(folder.join("model.safetensors")).unwrap();
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seed);
+    weights.set_modified(time).unwrap();
+}
+
+fn upload(scene: &Scene, server: &Server, seed: u64) {
+    let folder = scene.path("upload");
+    let model = SeededLlama::tiny().seed(seed).shards(2);
+    model.write(&folder).unwrap();
+    for name in file_names(&folder) {
+        let bytes = fs::read(folder.join(&name)).unwrap();
+        server.put(&format!("models/tiny/{name}"), bytes);
+    }
+}
+
+fn revision(report: &Report) -> &str {
+    &report.model.as_ref().unwrap().revision
+}
+
+fn reason(plugin: &mut Plugin, work: Work) -> Reason {
+    plugin.run("task", work).failure.unwrap().reason
+}
+
+#[test]
+fn a_model_on_a_claim_is_read_in_place_and_loaded_afresh_once_overwritten() {
+    let scene = Scene::new();
+    let folder = scene.path("claims/data/model");
+    save(&folder, 1);
+    let (_worker, mut plugin) = start_with_claims(&scene);
+    let first = plugin.succeed(work(ON_CLAIM, &["hi"]));
+    assert!(!scene.path("cache/v1").exists());
+
+    fs::write(folder.join("training.log"), "more").unwrap();
+    let warm = plugin.succeed(work("pvc://data/model/", &["hi"]));
+    assert_eq!(warm.start, Some(Start::Warm));
+    assert_eq!(revision(&warm), revision(&first));
+
+    save(&folder, 2);
+    let second = plugin.succeed(work(ON_CLAIM, &["hi"]));
+    assert_eq!(second.start, Some(Start::Cold));
+    assert_ne!(revision(&second), revision(&first));
+    assert_ne!(second.results, first.results);
+    assert_eq!(plugin.residency.len(), 1);
+}
+
+#[test]
+fn a_folder_with_no_model_or_with_a_link_out_of_its_claim_is_refused() {
+    let scene = Scene::new();
+    let outside = scene.publish("outside", &SeededLlama::tiny().shards(2));
+    let shard = "model-00001-of-00002.safetensors";
+    let (_worker, mut plugin) = start_with_claims(&scene);
+    for name in [shard, "tokenizer_config.json"] {
+        let folder = scene.path("claims/data").join(name);
+        SeededLlama::tiny().shards(2).write(&folder).unwrap();
+        fs::remove_file(folder.join(name)).unwrap();
+        symlink(outside.join(name), folder.join(name)).unwrap();
+        let linked = work(&format!("pvc://data/{name}"), &[]);
+        assert_eq!(reason(&mut plugin, linked), Reason::InvalidStorage);
+    }
+    let misspelt = work("pvc://data/modle", &[]);
+    assert_eq!(reason(&mut plugin, misspelt), Reason::ModelNotFound);
+}
+
+#[test]
+fn a_range_runs_the_version_that_its_job_began_with_or_none() {
+    let scene = Scene::new();
+    let folder = scene.path("claims/data/model");
+    save(&folder, 1);
+    fs::create_dir(scene.path("cache")).unwrap();
+    let lines = ["a", "b", "c"].map(|id| chat(id, &json!({})));
+    fs::write(scene.path("claims/data/in.jsonl"), json_lines(&lines)).unwrap();
+    let step = |step| Work {
+        batch: Some(Box::new(Batch {
+            job_uid: "job".into(),
+            input: "pvc://data/in.jsonl".parse().unwrap(),
+            output: "pvc://data/out.jsonl".parse().unwrap(),
+            if_exists: IfExists::Fail,
+            step,
+        })),
+        ..work(ON_CLAIM, &[])
+    };
+    let run = |pinned: &Pinned, first| {
+        let (pinned, end) = (pinned.clone(), first + 1);
+        let range = Range { first, end };
+        step(Step::Run { pinned, range })
+    };
+    let (_worker, mut plugin) = start_with_claims(&scene);
+    let prepared = plugin.succeed(step(Step::Prepare {}));
+    assert!(prepared.footprint.is_some() && plugin.residency.is_empty());
+    let pinned = prepared.batch.unwrap().pinned.unwrap();
+    plugin.succeed(run(&pinned, 0));
+
+    save(&folder, 2);
+    let from_memory = plugin.succeed(run(&pinned, 1));
+    assert_eq!(revision(&from_memory), pinned.model_revision);
+    plugin.succeed(work(ON_CLAIM, &["another job"]));
+    assert_eq!(reason(&mut plugin, run(&pinned, 2)), Reason::ModelChanged);
+}
+
+#[test]
+fn a_model_in_a_bucket_is_admitted_first_cached_and_loaded_afresh_once_overwritten() {
+    let (scene, server) = (Scene::new(), Server::start());
+    upload(&scene, &server, 1);
+    let keys = Keys::READER.environment(&server.endpoint());
+    let start = |keys| start(&scene, serve_command(&scene, "cpu").envs(keys));
+    let (worker, mut plugin) = start(keys.clone());
+
+    let sizing = Sizing {
+        context_length: Some(513),
+        ..Sizing::default()
+    };
+    let too_long = Work {
+        sizing,
+        ..work(IN_BUCKET, &[])
+    };
+    assert_eq!(reason(&mut plugin, too_long), Reason::InvalidRequest);
+    let [repository] = &file_names(&scene.path("cache/v1/s3:"))[..] else {
+        panic!("there is not one repository");
+    };
+    let repository = scene.path("cache/v1/s3:").join(repository);
+    assert_eq!(file_names(&repository.join("blobs")).len(), 2);
+    let misspelt = work("s3://data/models/tin", &[]);
+    assert_eq!(reason(&mut plugin, misspelt), Reason::ModelNotFound);
+
+    let first = plugin.succeed(work(IN_BUCKET, &["hi"]));
+    assert_eq!(first.loaded_from, None);
+    let named = fs::read_to_string(repository.join("uri")).unwrap();
+    assert_eq!(named, IN_BUCKET);
+    drop(worker);
+
+    let (worker, mut plugin) = start(keys.clone());
+    let cached = plugin.succeed(work(IN_BUCKET, &["hi"]));
+    assert_eq!(cached.loaded_from, Some(Tier::Disk));
+    assert_eq!(cached.results, first.results);
+    upload(&scene, &server, 2);
+    let second = plugin.succeed(work(IN_BUCKET, &["hi"]));
+    assert_ne!(second.results, first.results);
+    drop(worker);
+
+    let with_keys = keys.iter();
+    let batch = with_keys.fold(scene.batch(IN_BUCKET), |batch, (name, value)| {
+        batch.env(name, value)
+    });
+    assert_eq!(batch.succeeds().commit(), revision(&second));
+    let output = read_json_lines(&scene.path("work/out.jsonl"));
+    assert_eq!(
+        output[0]["response"]["body"]["model"],
+        "s3://data/models/tiny"
+    );
+
+    let wrong = Keys {
+        secret: "wrong",
+        ..Keys::READER
+    };
+    let (_worker, mut plugin) = start(wrong.environment(&server.endpoint()));
+    let denied = reason(&mut plugin, work(IN_BUCKET, &[]));
+    assert_eq!(denied, Reason::StorageAccessDenied);
+}
+
+#[test]
+fn a_pod_uses_the_token_that_its_secret_gives_it() {
+    let scene = Scene::with_hub(|hub| hub.require_token("hf_secret"));
+    for (token, expected) in [
+        ("hf_secret\n", None),
+        ("hf_other", Some(Reason::ModelNotFound)),
+        ("hf_\u{1}", Some(Reason::ModelAccessDenied)),
+    ] {
+        let mut command = serve_command(&scene, "cpu");
+        let (_worker, mut plugin) = start(&scene, command.env("HF_TOKEN", token));
+        let failure = plugin.run("task", work("hf://test/tiny", &[])).failure;
+        assert!(failure.iter().all(|it| it.message.contains("secretName")));
+        assert_eq!(failure.map(|failure| failure.reason), expected);
+    }
+}
