@@ -22,6 +22,12 @@ const WIDE: Shape = Shape {
     ..Shape::TINY
 };
 
+/// A KV cache of 512 MiB for its whole context.
+const LONG: Shape = Shape {
+    context: 1 << 20,
+    ..Shape::TINY
+};
+
 /// The verdict, and the error if it is a refusal.
 fn inspect(scene: &Scene, gpu_mib: u64, arguments: &[&str]) -> (String, Option<String>) {
     let output = (scene.worker().arg("inspect").args(arguments))
@@ -171,11 +177,7 @@ fn the_need_for_gpu_memory_is_1_to_1_35_times_the_peak() {
 
 #[test]
 fn a_context_is_the_one_asked_for_or_is_cut_to_what_fits() {
-    let long = Shape {
-        context: 1 << 20,
-        ..Shape::TINY
-    };
-    let scene = scene_with(&["long"], long);
+    let scene = scene_with(&["long"], LONG);
     let (_worker, mut plugin) = start_on_gpu(&scene, 64);
     let mut with = |context_length| plugin.run("task", sized("long", context_length, None));
     let cut = with(None).model.unwrap().context_length;
@@ -273,6 +275,12 @@ fn a_model_past_the_hosts_memory_is_not_fetched_and_evicts_nothing() {
     set_available(&scene, 100 * MIB);
     plugin.load("wide");
     assert_eq!(plugin.holds(Tier::Gpu), ["tiny", "wide"]);
+
+    // Its context is cut only once there is nothing left to evict.
+    scene.publish("long", &SeededLlama::new(LONG));
+    let context_length = plugin.load("long").model.unwrap().context_length;
+    assert!((128 << 10..180 << 10).contains(&context_length));
+    assert_eq!(plugin.holds(Tier::Gpu), ["long"]);
 }
 
 #[test]
