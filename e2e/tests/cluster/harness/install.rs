@@ -4,9 +4,12 @@ use std::net::SocketAddr;
 
 use serde_json::Value;
 
-use super::{Fault, Kubectl, Node, emulated_gpus, eventually, repository_file, shell, text};
+use super::{Fault, Kubectl, Node, emulated_gpus, eventually, gpu, repository_file, shell, text};
 
 const RELEASE: [&str; 2] = ["warmset", "--namespace=warmset-system"];
+
+/// A Degraded GPU stays so while a scenario looks at it, and a mended one is soon probed.
+const HEALTH: &str = "health.degradedSeconds=3600,health.probeSeconds=1";
 
 /// What the device plugin finds.
 #[derive(Clone, Copy)]
@@ -38,10 +41,13 @@ impl Devices {
         let values = values();
         if values["devices"]["source"] != source || values["image"]["registry"] != registry {
             upgrade(&format!(
-                "devices.source={source},image.registry={registry}"
+                "devices.source={source},image.registry={registry},{HEALTH}"
             ));
         }
         for (node, count) in slots {
+            if matches!(self, Self::EmulatedGpus) {
+                mend_gpus(&node, count);
+            }
             await_slots(&node, count);
         }
     }
@@ -83,6 +89,20 @@ fn await_old_operators() {
     let is_leaving = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_string();
     let leaving = || Component::Operator.pods().iter().any(is_leaving);
     eventually("the old operators have gone", leaving, |leaving| !leaving);
+}
+
+/// Undoes what the last scenario did to them, even one that was interrupted.
+fn mend_gpus(node: &Node, count: usize) {
+    let empty = r#"for lock in "$1"/GPU-*; do [ ! -s "$lock" ] || : >"$lock"; done"#;
+    node.run(&["sh", "-c", empty, "sh", gpu::LOCKS]);
+    let selector = format!("--field-selector=spec.node={}", node.name);
+    let gpus = eventually(
+        &format!("{} has {count} GPUs", node.name),
+        || Kubectl::system().list(&["gpus", &selector]),
+        |gpus| gpus.len() == count && gpus.iter().all(|gpu| gpu["status"]["uuid"].is_string()),
+    );
+    let names: Vec<_> = (gpus.iter().map(|gpu| text(&gpu["metadata"]["name"]))).collect();
+    gpu::clear_faults(&names);
 }
 
 fn await_slots(node: &Node, count: usize) {

@@ -1,6 +1,7 @@
 //! Plays the scenarios, and gives them their means.
 
 mod claim;
+mod gpu;
 mod install;
 mod job;
 mod node;
@@ -17,6 +18,7 @@ use std::{env, thread};
 use libtest_mimic::{Arguments, Trial};
 
 pub use claim::Claim;
+pub use gpu::Gpu;
 pub use install::{Component, Devices, override_values};
 pub use job::{Job, manifest};
 pub use node::{Node, close_all_gpus_but, emulated_gpus};

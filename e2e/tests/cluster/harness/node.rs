@@ -8,7 +8,7 @@ use warmset_doubles::nvml;
 use super::{Fault, Kubectl, install, shell, text};
 
 /// Where the test images tell the double of NVML to look.
-const NVML_CONFIG: &str = "/var/lib/warmset/nvml.conf";
+pub(super) const NVML_CONFIG: &str = "/var/lib/warmset/nvml.conf";
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -131,7 +131,9 @@ impl Node {
 /// The GPUs that the double of NVML shows on each node, in slot order.
 pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
     let serials = [1..=2, 3..=5];
-    let gpus = serials.map(|serials| serials.map(nvml::Gpu::new).collect());
+    let mut gpus: [Vec<_>; 2] = serials.map(|serials| serials.map(nvml::Gpu::new).collect());
+    // An old consumer card, between two that must be heard all the same.
+    (gpus[1][1].event_types, gpus[1][1].ecc_errors) = (0, None);
     Node::all().into_iter().zip(gpus).collect()
 }
 

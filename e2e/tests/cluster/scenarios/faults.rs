@@ -1,0 +1,319 @@
+//! Each fault of a GPU or its worker: what the job's user reads, and the recovery.
+//!
+//! A job that must be running when its fault strikes is held in its first kernel by `Hang`.
+
+use serde_json::{Value, json};
+use warmset_doubles::cuda::Fault::{Hang, HostLeak, IllegalAddress, LaunchFailure, OutOfMemory};
+use warmset_doubles::nvml::{Event, Repair};
+
+use super::assert_unharmed;
+use crate::harness::{
+    Component, Fault, Gpu, Job, Kubectl, Tenant, assert_mentions, eventually, manifest,
+    override_values, text,
+};
+
+pub fn out_of_memory_on_one_gpu_ends_in_success_on_another(tenant: &Tenant) {
+    let (jobs, [full, roomy, ..]) = (Jobs::of(tenant), Gpu::all());
+    let no_memory = full.inject(OutOfMemory);
+    jobs.submit("moved", &[&full, &roomy]);
+
+    let job = tenant.succeeded("moved");
+    let attempts = [(&full, "CudaOutOfMemory"), (&roomy, "Succeeded")];
+    assert_attempts(&job, &attempts);
+    assert_condition(&job, "OutOfMemory", "False", "Recovered", "CudaOutOfMemory");
+    jobs.await_warning("moved", "CudaOutOfMemory");
+    let status = full.once("has the strike", |status| status["recentOoms"].is_array());
+    assert_eq!(
+        status["recentOoms"][0]["namespace"],
+        tenant.kubectl.namespace
+    );
+
+    drop(no_memory);
+    let next = jobs.succeeds("next", &full);
+    assert_eq!(next.worker(), job.status["attempts"][0]["worker"]);
+    assert_unharmed(tenant, &next);
+    full.once("has no strike", |status| status["recentOoms"].is_null());
+}
+
+pub fn out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart(tenant: &Tenant) {
+    let (jobs, [first, _, second, ..]) = (Jobs::of(tenant), Gpu::all());
+    let _long_cooldown = override_values("placement.oomCooldownSeconds=3600");
+    let no_memory = [&first, &second].map(|gpu| gpu.inject(OutOfMemory));
+    let cools_down = |name| {
+        jobs.submit(name, &[&first, &second]);
+        let job = jobs.reaches(name, "ModelCoolingDown");
+        for words in [
+            &first.name,
+            &second.name,
+            "for another",
+            "a smaller variant",
+        ] {
+            assert_condition(&job, "OutOfMemory", "True", "ModelCoolingDown", words);
+        }
+        jobs.await_warning(name, "ModelCoolingDown");
+        job
+    };
+    let attempts = [(&first, "CudaOutOfMemory"), (&second, "CudaOutOfMemory")];
+    assert_attempts(&cools_down("struck"), &attempts);
+
+    drop(no_memory);
+    drop(Component::stop_operator());
+    assert_attempts(&cools_down("later"), &[]);
+
+    let shorter = r#"--patch={"data": {"oomCooldownSeconds": "1"}}"#;
+    Kubectl::system().run(&["patch", "configmap/warmset-operator", shorter]);
+    for name in ["struck", "later"] {
+        let job = tenant.succeeded(name);
+        assert_condition(
+            &job,
+            "OutOfMemory",
+            "False",
+            "Recovered",
+            "ModelCoolingDown",
+        );
+    }
+}
+
+pub fn three_failures_rest_a_gpu_and_one_after_the_cooldown_does_not(tenant: &Tenant) {
+    let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
+    let failing = gpu.inject(LaunchFailure);
+    jobs.fails("first", &gpu, "DeviceError");
+    jobs.fails("second", &gpu, "DeviceError");
+    let mut mistake = jobs.manifest("mistake", &[&gpu]);
+    mistake["spec"]["input"]["prompts"] = json!(["word ".repeat(1000)]);
+    tenant.submit(&mistake);
+    jobs.reaches("mistake", "PromptTooLong");
+    assert!(gpu.status()["reason"].is_null());
+
+    jobs.fails("third", &gpu, "DeviceError");
+    let status = gpu.becomes("Degraded");
+    assert_eq!(status["reason"], "RepeatedFailures");
+    assert_mentions(text(&status["message"]), text(&status["degradedUntil"]));
+    jobs.submit("waiting", &[&gpu]);
+    let waiting = jobs.reaches("waiting", "NoGpuAvailable");
+    assert_condition(&waiting, "Degraded", "True", "GpuDegraded", "1 degraded");
+    jobs.await_warning("waiting", "GpuDegraded");
+    gpu.await_unhealthy_to_kubelet();
+
+    // Its success would reset the count by itself.
+    tenant.kubectl.run(&["delete", "ij", "waiting"]);
+    let short_cooldown = override_values("health.degradedSeconds=1");
+    gpu.becomes("Idle");
+    drop(short_cooldown);
+    jobs.fails("fourth", &gpu, "DeviceError");
+    drop(failing);
+    jobs.succeeds("fifth", &gpu);
+}
+
+pub fn a_poisoned_context_costs_its_own_worker_only(tenant: &Tenant) {
+    let (jobs, [gpu, neighbour, ..]) = (Jobs::of(tenant), Gpu::all());
+    let bystander_held = jobs.hold("bystander", &[&neighbour]);
+    let held = jobs.hold("poisoned", &[&gpu]);
+
+    let closed = gpu.close();
+    let poison = gpu.inject(IllegalAddress);
+    jobs.await_warning("poisoned", "CudaContextLost");
+    drop((poison, held, closed));
+
+    let job = tenant.succeeded("poisoned");
+    assert_attempts(&job, &[(&gpu, "CudaContextLost"), (&gpu, "Succeeded")]);
+    let attempts = &job.status["attempts"];
+    assert_mentions(text(&attempts[0]["message"]), "ILLEGAL_ADDRESS");
+    assert_ne!(attempts[0]["worker"], attempts[1]["worker"]);
+    drop(bystander_held);
+    assert_attempts(&tenant.succeeded("bystander"), &[(&neighbour, "Succeeded")]);
+}
+
+pub fn a_hung_worker_loses_its_task_and_is_replaced(tenant: &Tenant) {
+    let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
+    let hang = gpu.inject(Hang);
+    let impatient = override_values("health.watchdogSeconds=2");
+    let job = jobs.fails("hung", &gpu, "WorkerHung");
+    assert_condition(&job, "Failed", "True", "WorkerHung", "no progress for 2 s");
+    let pods = || tenant.kubectl.list(&["pods"]).len();
+    eventually("its pod is gone", pods, |&pods| pods == 0);
+
+    drop((impatient, hang));
+    jobs.succeeds("next", &gpu);
+}
+
+pub fn a_worker_that_is_killed_for_its_memory_is_host_out_of_memory(tenant: &Tenant) {
+    let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
+    let held = jobs.hold("greedy", &[&gpu]);
+    let leak = gpu.inject(HostLeak);
+
+    let job = jobs.reaches("greedy", "HostOutOfMemory");
+    assert!(job.is("Failed"));
+    let mend = "worker.resources.limits.memory";
+    assert_condition(&job, "OutOfMemory", "True", "HostOutOfMemory", mend);
+    jobs.await_warning("greedy", "HostOutOfMemory");
+
+    drop((leak, held));
+    jobs.succeeds("next", &gpu);
+}
+
+pub fn an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes(tenant: &Tenant) {
+    let (jobs, [spare, .., gpu]) = (Jobs::of(tenant), Gpu::all());
+    let held = jobs.hold("moved", &[&gpu, &spare]);
+    gpu.describe(|card| card.repair = Repair::RemapPending);
+    // The first is an application's. A GPU's status names the first that counts.
+    gpu.send(Event::Xid(31));
+    gpu.send(Event::Xid(48));
+
+    let job = tenant.succeeded("moved");
+    assert_attempts(&job, &[(&gpu, "GpuUnhealthy"), (&spare, "Succeeded")]);
+    assert_condition(&job, "Degraded", "False", "Recovered", "XID 48");
+    jobs.await_warning("moved", "GpuUnhealthy");
+    await_failed_probe(&gpu, "XidError", "reset it");
+    gpu.await_unhealthy_to_kubelet();
+
+    // As after a reboot, which may number the cards anew.
+    let stopped = Component::stop_plugin();
+    gpu.describe_reordered(|card| card.repair = Repair::RemapFailed);
+    drop(stopped);
+    let status = await_failed_probe(&gpu, "XidError", "replace it");
+    assert_eq!(status["uuid"], gpu.uuid());
+
+    drop(held);
+    gpu.describe_reordered(|_| {});
+    jobs.succeeds("back", &gpu);
+}
+
+pub fn an_ecc_error_keeps_a_job_waiting_until_an_admin_clears_it(tenant: &Tenant) {
+    let (jobs, [_, _, gpu, ..]) = (Jobs::of(tenant), Gpu::all());
+    // With this, the plugin has surely acted on the clearing that each scenario starts with.
+    jobs.succeeds("before", &gpu);
+    gpu.describe(|card| card.repair = Repair::RetirementPending);
+    gpu.send(Event::UncorrectableEcc);
+    await_failed_probe(&gpu, "EccError", "reset it");
+
+    jobs.submit("waiting", &[&gpu]);
+    let job = jobs.reaches("waiting", "NoGpuAvailable");
+    assert_condition(&job, "Degraded", "True", "GpuUnhealthy", "1 unhealthy");
+    jobs.await_warning("waiting", "GpuUnhealthy");
+
+    gpu.clear_faults();
+    assert_attempts(&tenant.succeeded("waiting"), &[(&gpu, "Succeeded")]);
+}
+
+pub fn a_lost_gpu_that_sends_no_events_is_found_by_looking(tenant: &Tenant) {
+    const TAKEN_BYTES: u64 = 3 << 30;
+    let (jobs, [.., gpu, neighbour]) = (Jobs::of(tenant), Gpu::all());
+    let held = jobs.hold("moved", &[&gpu, &neighbour]);
+    gpu.describe(|card| card.lost = true);
+
+    let job = tenant.succeeded("moved");
+    assert_attempts(&job, &[(&gpu, "GpuUnhealthy"), (&neighbour, "Succeeded")]);
+    assert_condition(&job, "Degraded", "False", "Recovered", "DeviceLost");
+    jobs.await_warning("moved", "GpuUnhealthy");
+
+    drop(held);
+    gpu.describe(|card| card.used_bytes = TAKEN_BYTES);
+    let status = gpu.once("is back, with another's process on it", |status| {
+        status["state"] == "Idle" && status["memory"]["usedByOthersBytes"] == TAKEN_BYTES
+    });
+    assert_eq!(status["multiprocessors"], 8);
+}
+
+/// A tenant's jobs of one model.
+struct Jobs<'a> {
+    tenant: &'a Tenant,
+    model: String,
+}
+
+impl<'a> Jobs<'a> {
+    fn of(tenant: &'a Tenant) -> Self {
+        let (model, _) = tenant.publish("tiny");
+        Self { tenant, model }
+    }
+
+    /// A job that may use these GPUs, and takes the first unless something rules it out.
+    fn manifest(&self, name: &str, gpus: &[&Gpu]) -> Value {
+        let names: Vec<_> = gpus.iter().map(|gpu| &gpu.name).collect();
+        let expression = format!("gpu.name == '{}' ? 1 : 0", names[0]);
+        let mut job = manifest(name, &self.model, &["Hello"]);
+        job["spec"]["placement"] =
+            json!({"gpus": names, "policy": "Custom", "expression": expression});
+        job
+    }
+
+    fn submit(&self, name: &str, gpus: &[&Gpu]) {
+        self.tenant.submit(&self.manifest(name, gpus));
+    }
+
+    /// Starts a job, and holds it on the first of its GPUs.
+    #[track_caller]
+    fn hold(&self, name: &str, gpus: &[&Gpu]) -> Fault {
+        let hang = gpus[0].inject(Hang);
+        self.submit(name, gpus);
+        assert_eq!(self.reaches(name, "Generating").gpu(), gpus[0].name);
+        hang
+    }
+
+    /// Waits for the reason that `kubectl get` shows.
+    #[track_caller]
+    fn reaches(&self, name: &str, reason: &str) -> Job {
+        let kubectl = &self.tenant.kubectl;
+        Job::once(kubectl, name, &format!("says {reason}"), |job| {
+            job.condition("Complete")["reason"] == reason
+        })
+    }
+
+    #[track_caller]
+    fn succeeds(&self, name: &str, gpu: &Gpu) -> Job {
+        self.submit(name, &[gpu]);
+        self.tenant.succeeded(name)
+    }
+
+    /// Runs a job that has no retries, and must fail.
+    #[track_caller]
+    fn fails(&self, name: &str, gpu: &Gpu, reason: &str) -> Job {
+        let mut job = self.manifest(name, &[gpu]);
+        job["spec"]["retryLimit"] = json!(0);
+        self.tenant.submit(&job);
+        let job = self.reaches(name, reason);
+        assert!(job.is("Failed"), "{:#}", job.status);
+        self.await_warning(name, reason);
+        job
+    }
+
+    #[track_caller]
+    fn await_warning(&self, name: &str, reason: &str) {
+        let selector = format!("--field-selector=type=Warning,involvedObject.name={name}");
+        let reasons = || -> Vec<_> {
+            let events = self.tenant.kubectl.list(&["events", &selector]);
+            events.iter().map(|event| event["reason"].clone()).collect()
+        };
+        let what = format!("an Event warns {name} of {reason}");
+        eventually(&what, reasons, |reasons| reasons.contains(&json!(reason)));
+    }
+}
+
+/// The GPU and the end of each attempt that began. kubelet may turn a pod away at any time.
+#[track_caller]
+fn assert_attempts(job: &Job, expected: &[(&Gpu, &str)]) {
+    let attempts = job.status["attempts"].as_array().into_iter().flatten();
+    let found: Vec<_> = attempts
+        .map(|attempt| (text(&attempt["gpus"][0]), text(&attempt["reason"])))
+        .filter(|&(_, reason)| reason != "WorkerNotStarted")
+        .collect();
+    let expected = expected.iter().map(|&(gpu, end)| (gpu.name.as_str(), end));
+    assert_eq!(found, expected.collect::<Vec<_>>(), "{:#}", job.status);
+}
+
+#[track_caller]
+fn assert_condition(job: &Job, kind: &str, status: &str, reason: &str, words: &str) {
+    let condition = job.condition(kind);
+    let found = [&condition["status"], &condition["reason"]];
+    assert_eq!(found, [status, reason], "{:#}", job.status);
+    assert_mentions(text(&condition["message"]), words);
+}
+
+#[track_caller]
+fn await_failed_probe(gpu: &Gpu, reason: &str, mend: &str) -> Value {
+    let status = gpu.once("has failed a probe", |status| {
+        (status["message"].as_str()).is_some_and(|message| message.ends_with(mend))
+    });
+    assert_eq!([&status["state"], &status["reason"]], ["Unhealthy", reason]);
+    status
+}
