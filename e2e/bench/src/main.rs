@@ -1,6 +1,7 @@
 //! The benchmarks that drive the product's programs. `cargo xtask bench` prepares what each needs.
 
 mod api;
+mod fault;
 mod million;
 mod process;
 mod sample;
@@ -31,6 +32,8 @@ enum Benchmark {
     Warm(warm::Options),
     /// The planner and the operator on a large fleet of fake nodes, and against kube-scheduler
     Scale(scale::Options),
+    /// From a GPU's fault to its job's status, on a kind cluster that has the driver doubles
+    Fault(fault::Options),
     /// The time and memory of a batch of a million lines, against one of 100,000
     Million(million::Options),
 }
@@ -48,9 +51,10 @@ async fn main() -> ExitCode {
 
 async fn run(args: Args) -> Result<()> {
     let mut report: Report = match args.benchmark {
-        Benchmark::Warm(options) => warm::run(&options).await?,
+        Benchmark::Warm(options) => Box::pin(warm::run(&options)).await?,
         Benchmark::Million(options) => until_interrupted(million::run(&options)).await?,
         Benchmark::Scale(options) => until_interrupted(scale::run(&options)).await?,
+        Benchmark::Fault(options) => fault::run(&options).await?,
     };
     let cores = std::thread::available_parallelism()?;
     report.setting = format!("{}; {cores} cores in all", report.setting);

@@ -1,14 +1,30 @@
 //! Prepares the benchmarks that talk to an API server. `e2e/bench` runs them, and prints the report.
 
 use std::env;
+use std::process::Command;
 
 use anyhow::Result;
 
-use crate::cluster::{self, Claim, KUBERNETES_VERSION};
+use crate::cluster::{self, Claim, Cluster, KUBERNETES_VERSION};
 use crate::process::{Run, cmd};
 use crate::{conda, paths, release};
 
 pub(super) fn warm(json: bool) -> Result<()> {
+    on_kind("warm", json, |_, mut bench| bench.run())
+}
+
+pub(super) fn fault(json: bool) -> Result<()> {
+    on_kind("fault", json, |cluster, mut bench| {
+        cluster.with_doubles(|| bench.run())
+    })
+}
+
+/// Deploys a release build, and has `run` run the benchmark of this name.
+fn on_kind(
+    name: &str,
+    json: bool,
+    run: impl FnOnce(&Cluster, Command) -> Result<()>,
+) -> Result<()> {
     let mut claim = Claim::take()?;
     let [bench, ..] = release::build([
         "warmset-bench",
@@ -20,7 +36,8 @@ pub(super) fn warm(json: bool) -> Result<()> {
     let cluster = claim.start()?;
     cluster.deploy_from(&release::folder())?;
     let mut bench = cluster.command(bench);
-    bench.arg("warm").args(json.then_some("--json")).run()
+    bench.arg(name).args(json.then_some("--json"));
+    run(&cluster, bench)
 }
 
 pub(super) fn scale(json: bool) -> Result<()> {

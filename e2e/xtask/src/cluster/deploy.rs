@@ -31,6 +31,25 @@ impl Cluster {
         })
     }
 
+    /// Has the plugins look for GPUs through the doubles of NVIDIA's libraries, while `work` runs.
+    pub fn with_doubles(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let helm = |verb| {
+            let mut helm = self.command("helm");
+            helm.args([verb, RELEASE, NAMESPACE, "--force-conflicts", "--wait"]);
+            helm
+        };
+        let registry = images::DOUBLES_REGISTRY;
+        helm("upgrade")
+            .arg(paths::root().join("charts/warmset"))
+            .arg("--reuse-values")
+            .arg(format!(
+                "--set=devices.source=nvml,image.registry={registry}"
+            ))
+            .quietly()?;
+        let outcome = work();
+        outcome.and(helm("rollback").quietly())
+    }
+
     fn install(&self, tag: &str, hub: &str) -> Result<()> {
         // Helm refuses to upgrade over a run of its own that was cut off.
         self.command("kubectl")

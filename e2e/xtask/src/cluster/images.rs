@@ -15,7 +15,7 @@ use crate::{paths, progress};
 
 pub const REGISTRY: &str = "localhost/warmset";
 /// Has the same images under the same tag, with the doubles of NVIDIA's libraries added.
-const DOUBLES_REGISTRY: &str = "localhost/warmset-doubles";
+pub const DOUBLES_REGISTRY: &str = "localhost/warmset-doubles";
 
 const PROGRAMS: [&str; 3] = ["operator", "device-plugin", "worker"];
 /// Where Linux distributions keep their TLS roots. The images keep theirs at the first.

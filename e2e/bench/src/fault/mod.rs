@@ -1,0 +1,90 @@
+//! The time from a GPU's fault to the status that its job's user reads.
+//!
+//! The faults come from the doubles of NVIDIA's libraries, and strike a job that is held in its first
+//! kernel. Each has a peer that meets the same fault on the same node:
+//!
+//! - An XID also makes the device Unhealthy to kubelet, which is all that a device plugin can do. The
+//!   peer is the Node's allocatable count, in the same round.
+//! - An illegal address also ends a `batch/v1` Job that runs `warmset-worker batch`.
+
+mod node;
+mod scene;
+mod watch;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use warmset_bench_report::{Report, Table};
+use warmset_test_models::SeededLlama;
+
+use self::scene::Scene;
+use crate::sample::Sample;
+use crate::{announce, api, until_interrupted};
+
+/// kubelet looks at its devices this often. The XIDs are spread evenly over that time.
+const NODE_STATUS_PERIOD: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Each fault is timed this many times, in turns
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// The folder whose ORG/NAME subfolders the cluster's hub serves
+    #[arg(long, env = "WARMSET_TEST_HUB_MODELS")]
+    hub_models: PathBuf,
+}
+
+pub async fn run(options: &Options) -> Result<Report> {
+    let client = Client::try_default().await?;
+    let namespaces = Api::<Namespace>::all(client.clone());
+    let namespace = json!({"metadata": {"generateName": "bench-"}});
+    let namespace = api::create(&namespaces, namespace).await?.name_any();
+    let models = options.hub_models.join(&namespace);
+    let report = until_interrupted(async {
+        std::fs::create_dir_all(models.join("tiny"))?;
+        SeededLlama::tiny().write(&models.join("tiny"))?;
+        measure(Scene::set(client, &namespace).await?, options.rounds).await
+    });
+    let report = report.await;
+    let removed = std::fs::remove_dir_all(models).map_err(Into::into);
+    let deleted = api::delete(&namespaces, &namespace).await;
+    report.and_then(|report| removed.and(deleted).map(|()| report))
+}
+
+async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
+    announce(&format!("Timing {rounds} rounds"));
+    let [mut xid, mut poison] = <[[Sample; 2]; 2]>::default();
+    for round in 0..rounds {
+        let (ours, worker) = scene.time_poison().await?;
+        poison[0].push(ours);
+        poison[1].push(scene.time_peers_poison(&worker).await?);
+        let offset = NODE_STATUS_PERIOD * (2 * round + 1) / (2 * rounds);
+        let (ours, theirs) = scene.time_xid(offset).await?;
+        xid[0].push(ours);
+        xid[1].push(theirs);
+    }
+    Ok(Report {
+        setting: format!(
+            "Faults from the driver doubles, on kind {}; {rounds} of each",
+            scene.client.apiserver_version().await?.git_version,
+        ),
+        tables: vec![
+            table("an XID", "the Node's allocatable", &xid),
+            table("an illegal address", "a batch/v1 Job's status", &poison),
+        ],
+    })
+}
+
+fn table(fault: &str, peer: &str, samples: &[Sample; 2]) -> Table {
+    let columns = ["the job's status", peer, "ratio"];
+    let mut table = Table::new(format!("ms from {fault} to"), &columns);
+    for (name, percent) in [("median", 50), ("fastest", 0), ("slowest", 100)] {
+        let [ours, theirs] = samples.each_ref().map(|one| one.percentile_ms(percent));
+        table.row(name, &[ours, theirs, theirs / ours]);
+    }
+    table
+}
