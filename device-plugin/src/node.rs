@@ -87,7 +87,8 @@ pub struct Node {
     pub waits: Waits,
 }
 
-/// Runs until a signal. Nothing needs flushing then: a worker keeps each report until it is stored.
+/// Runs until a signal. A worker keeps each report until it is stored, and the runtime waits for a
+/// write of the fault record, so nothing needs flushing then.
 pub async fn serve(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
