@@ -29,11 +29,15 @@ nvml_and_cuda_see_the_same_gpus() {
   done <"$scratch/uuids"
 }
 
+the_health_probe_passes() {
+  time ./warmset-device-plugin probe "$(head -n1 "$scratch/uuids")"
+}
+
 the_worker_runs_a_batch() {
   ./warmset-probe write-model tiny "$scratch/tiny" || return
   for id in $(seq 40); do
     printf '{"custom_id":"%s","method":"POST","url":"/v1/chat/completions","body":%s}\n' "$id" \
-      '{"messages":[{"role":"user","content":"Hello"}],"max_tokens":8,"top_p":0.9}'
+      '{"messages":[{"role":"user","content":"Hello"}],"max_tokens":8,"top_p":0.9,"n":2,"presence_penalty":1}'
   done >"$scratch/in.jsonl"
   ./warmset-worker batch --device cuda:0 --model "$scratch/tiny" \
     --input "$scratch/in.jsonl" --output "$scratch/out.jsonl" || return
@@ -60,6 +64,7 @@ the_footprint_is_true() {
 }
 
 check "NVML discovery" nvml_and_cuda_see_the_same_gpus
+check "The plugin's health probe" the_health_probe_passes
 check "Answers on the CPU" ./warmset-probe agree --large
 check "Answers on the GPU" ./warmset-probe agree --large --gpu 0
 check "warmset-worker batch" the_worker_runs_a_batch
