@@ -72,6 +72,8 @@ worker:
   # A worker goes this long after its last job, and its models leave memory with it. With 0 it
   # stays only while jobs queue for it. A change restarts nothing.
   idleSeconds: 3600
+  # A worker that mounts claims goes this soon, so that they can be mounted elsewhere.
+  claimIdleSeconds: 60
   # A job goes back to placement if no worker has begun it after this long. Allow for an image pull.
   startSeconds: 600
   # The most models that a worker keeps in its device's memory, from 1 to 32.

@@ -12,6 +12,17 @@ pub fn job() -> Vec<Value> {
         column("GPU", "string", ".status.attempts[-1:].gpus[0]"),
         column("Reason", "string", &complete("reason")),
         age(),
+        wide(column("Workers", "integer", ".status.progress.workers")),
+        wide(column(
+            "Rate",
+            "number",
+            ".status.progress.requestsPerSecond",
+        )),
+        wide(column(
+            "Finish",
+            "string",
+            ".status.progress.expectedFinish",
+        )),
         wide(column("Start", "string", ".status.attempts[-1:].start")),
         wide(column("Message", "string", &complete("message"))),
     ]
@@ -22,6 +33,8 @@ pub fn task() -> Vec<Value> {
         column("GPU", "string", ".spec.gpus[0]"),
         column("Worker", "string", ".spec.worker"),
         column("Stage", "string", ".status.stage"),
+        column("First", "integer", ".spec.work.batch.step.run.range.first"),
+        column("End", "integer", ".spec.work.batch.step.run.range.end"),
         age(),
     ]
 }

@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use warmset_core::{Footprint, Parameters, Placement, PromptResult, Requests, Start, Usage};
 
-/// What to run, and where. Only the placement and the TTL can change after creation.
+use crate::{BatchProgress, BatchRecord, Output, Published};
+
+/// What to run, and where. Only suspend, cancel, parallelism, placement, the deadline and the TTL
+/// can change after creation.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "warmset.dev",
@@ -17,7 +20,7 @@ use warmset_core::{Footprint, Parameters, Placement, PromptResult, Requests, Sta
     category = "warmset",
     status = "InferenceJobStatus",
     derive = "PartialEq",
-    doc = "A batch of prompts for one model. It runs on a worker that already holds the model, if one is free."
+    doc = "A batch of requests for one model, inline or in a file. It runs on workers that already hold the model, if any are free."
 )]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceJobSpec {
@@ -25,18 +28,48 @@ pub struct InferenceJobSpec {
     pub model: Model,
     /// The requests.
     pub input: Input,
-    /// How every prompt is answered.
+    /// Where the answers to input.uri go.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Output>,
+    /// How every request is answered. A line of input.uri may give its own values, which win.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parameters: Option<Parameters>,
+    /// A Secret of the job's namespace that becomes its workers' environment: `HF_TOKEN`, and
+    /// `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_name: Option<String>,
+    /// The service account that its workers run as, for cloud identity. They get no token for the
+    /// Kubernetes API. Default: the namespace's default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<String>,
+    /// The most workers that answer input.uri at once, from 1 to 5000. It can change while the job
+    /// runs. Default: 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parallelism: Option<u32>,
     /// Which GPUs the job may use, and how one is chosen. A change does not move an attempt that
     /// has been placed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
-    /// How often the job is tried again after a failure that another attempt may not meet, from 0
+    /// How often the job, or each range of input.uri, is tried again after a failure that another attempt may not meet, from 0
     /// to 100. A drain, a pod that never started and a GPU that is too small cost none. Default: 3.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_limit: Option<u32>,
-    /// The job, with its answers, is deleted this long after it succeeds or fails. Default: never.
+    /// If a larger share of the requests than this ends in an error, the job fails. It is judged at
+    /// the end, from 0 to 100. Default: 10.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_failed_percent: Option<u32>,
+    /// The job is stopped, and fails, this long after it was created or last resumed. Default: never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub active_deadline_seconds: Option<u32>,
+    /// While true, the job uses no GPU. A job with input.uri goes on from where it was, and one with
+    /// input.prompts starts again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspend: Option<bool>,
+    /// Stops the job for good. One with input.uri publishes what was done, and names it in
+    /// status.output. It cannot be undone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancel: Option<bool>,
+    /// The job, with its status.results, is deleted this long after it succeeds or fails. Default: never.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ttl_seconds_after_finished: Option<u32>,
 }
@@ -45,7 +78,7 @@ pub struct InferenceJobSpec {
 #[serde(rename_all = "camelCase")]
 pub struct Model {
     /// A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a
-    /// branch, tag or commit.
+    /// branch, tag or commit. Or a folder of its files: `pvc://claim/path` or `s3://bucket/prefix`.
     pub uri: String,
     /// The most tokens in a prompt and its answer together. The job waits for a GPU that holds all
     /// of them. Default: the model's own limit, cut to what fits.
@@ -62,15 +95,19 @@ pub struct Input {
     /// conversation of its own. The answers are in status.results.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub prompts: Vec<String>,
+    /// In place of prompts, a file of `OpenAI` batch lines of any length: `pvc://claim/path` or
+    /// `s3://bucket/key`. The answers go to output.uri.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uri: Option<String>,
 }
 
 /// What has come of the job. Only the operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InferenceJobStatus {
     /// Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is
-    /// tried again goes back to Pending.
+    /// tried again goes back to Pending, and one with spec.suspend is Suspended.
     pub phase: Phase,
-    /// Placed, Complete, Failed, `OutOfMemory` and Degraded. The reason and message of Complete
+    /// Placed, Complete, Failed, Suspended, `OutOfMemory` and Degraded. The reason and message of Complete
     /// always say what the job is doing, or why it waits.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
@@ -80,18 +117,28 @@ pub struct InferenceJobStatus {
     /// Counts of the job's requests.
     #[serde(default)]
     pub requests: Requests,
+    /// For input.uri: how far the job has come, and how fast it goes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<BatchProgress>,
     /// What the attempts that have ended consumed.
     #[serde(default)]
     pub usage: Usage,
-    /// How many retries the job has spent.
+    /// For input.prompts: how many retries the job has spent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
-    /// The latest 10 attempts to run the job, oldest first.
+    /// The latest 10 attempts to run the job, oldest first. For input.uri, the latest 4 that failed
+    /// and the latest 4 of the rest.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attempts: Vec<Attempt>,
     /// One for each prompt, in order, once the job has finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<PromptResult>,
+    /// For input.uri: the file that was published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Published>,
+    /// For input.uri, until the job ends: the operator's record of what is done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<Box<BatchRecord>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -113,6 +160,7 @@ pub enum Phase {
     #[default]
     Pending,
     Running,
+    Suspended,
     Succeeded,
     Failed,
 }
@@ -129,6 +177,9 @@ impl Phase {
 pub struct Attempt {
     /// From 1.
     pub number: u32,
+    /// For input.uri: Prepare, Finalize, or Run with a range of requests, as in "Run 0..32".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<String>,
     /// The Gpu objects that it ran on.
     pub gpus: Vec<String>,
     /// The worker pod that ran it.
@@ -146,7 +197,7 @@ pub struct Attempt {
     /// When it ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<Time>,
-    /// How it ended: Succeeded, or the reason for its failure.
+    /// How it ended: Succeeded, the reason for its failure, or why it was no longer wanted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// Why it failed, in words.
@@ -157,6 +208,10 @@ pub struct Attempt {
 impl Attempt {
     /// The most attempts that a status lists.
     pub const MAX_LISTED: usize = 10;
+
+    pub fn has_failed(&self) -> bool {
+        self.message.is_some()
+    }
 }
 
 impl InferenceJob {
@@ -164,6 +219,24 @@ impl InferenceJob {
 
     pub fn retry_limit(&self) -> u32 {
         self.spec.retry_limit.unwrap_or(Self::DEFAULT_RETRY_LIMIT)
+    }
+
+    pub fn max_failed_percent(&self) -> u32 {
+        (self.spec.max_failed_percent).unwrap_or(Requests::DEFAULT_MAX_FAILED_PERCENT)
+    }
+
+    pub fn parallelism(&self) -> u32 {
+        self.spec.parallelism.unwrap_or(1)
+    }
+
+    /// Whether its requests are in a file.
+    pub fn is_batch(&self) -> bool {
+        self.spec.input.uri.is_some()
+    }
+
+    pub fn batch_record(&self) -> &BatchRecord {
+        let record = self.status.as_ref().and_then(|s| s.batch.as_deref());
+        record.unwrap_or(BatchRecord::EMPTY)
     }
 
     /// What a worker has measured for this job.

@@ -30,6 +30,9 @@
 //! while the worker is still cancelling, or before a finished task is deleted: the plugin hands
 //! over unfinished tasks one at a time, oldest first.
 //!
+//! A job with an input file has many tasks, several at a time. Where two of its ranges wait for one
+//! worker, the plugin hands over both.
+//!
 //! A load ahead is a task with no prompts and no job. Its `Gpu` owns it, it goes to the worker that
 //! is there already, and it is deleted when it ends.
 //!
@@ -40,6 +43,7 @@
 //! and creates it anew. `status.residentModels` describes the worker that is connected and the
 //! node's disk, so with no worker it has only the Disk tier.
 
+mod batch;
 mod columns;
 mod gpu;
 mod job;
@@ -47,6 +51,7 @@ mod rules;
 mod schema;
 mod task;
 
+pub use batch::{BatchProgress, BatchRecord, Output, Published, Setback};
 pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder, Oom};
 pub use job::{
     Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Model, ModelStatus, Phase,
@@ -78,6 +83,8 @@ pub mod condition {
     pub const COMPLETE: &str = "Complete";
     /// Present, and true, once the job has failed.
     pub const FAILED: &str = "Failed";
+    /// True while the job is suspended. Once false, its time is when the job was resumed.
+    pub const SUSPENDED: &str = "Suspended";
     /// True from when the job's model runs out of memory until an attempt succeeds.
     pub const OUT_OF_MEMORY: &str = "OutOfMemory";
     /// True from when a Degraded or Unhealthy GPU holds the job up until an attempt succeeds.

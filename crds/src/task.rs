@@ -3,7 +3,7 @@
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{Report, Toleration, Work};
+use warmset_core::{Profile, Range, Report, Step, Toleration, Work};
 
 use crate::{Gpu, Holder};
 
@@ -17,7 +17,7 @@ use crate::{Gpu, Holder};
     category = "warmset",
     status = "Report",
     derive = "PartialEq",
-    doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status. A task with no prompts has no job: it loads a model ahead of demand.",
+    doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status. A task with no prompts and no batch has no job: it loads a model ahead of demand.",
     selectable = ".spec.node"
 )]
 #[serde(rename_all = "camelCase")]
@@ -35,6 +35,9 @@ pub struct InferenceTaskSpec {
     /// The job's tolerations, which the worker's pod is given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
+    /// The Secret, service account and claims that the worker's pod is given.
+    #[serde(default, skip_serializing_if = "Profile::is_plain")]
+    pub profile: Profile,
     /// What the worker is asked to do.
     pub work: Work,
 }
@@ -67,6 +70,19 @@ impl InferenceTask {
     /// Whether it belongs to no job, and only loads a model that jobs are expected to need.
     pub fn is_load_ahead(&self) -> bool {
         self.spec.work.is_load()
+    }
+
+    /// The step of a batch that it takes.
+    pub fn step(&self) -> Option<&Step> {
+        Some(&self.spec.work.batch.as_ref()?.step)
+    }
+
+    /// The requests of a batch that it answers.
+    pub fn range(&self) -> Option<Range> {
+        match self.step()? {
+            Step::Run { range, .. } => Some(*range),
+            Step::Prepare {} | Step::Finalize { .. } => None,
+        }
     }
 
     pub fn is_finished(&self) -> bool {

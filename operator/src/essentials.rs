@@ -7,6 +7,7 @@ use kube::Resource;
 use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceTask};
 
 use crate::room::Neighbour;
+use crate::volumes::{Volume, VolumeClaim};
 use crate::worker;
 
 /// A kind that the operator watches.
@@ -43,6 +44,7 @@ impl Watched for Pod {
         self.spec = self.spec.map(|spec| PodSpec {
             node_name: spec.node_name,
             tolerations: spec.tolerations,
+            scheduling_gates: spec.scheduling_gates,
             ..PodSpec::default()
         });
         let container = |status: ContainerStatus| ContainerStatus {
@@ -84,6 +86,8 @@ impl Watched for Node {
 impl Watched for InferenceTask {}
 impl Watched for Gpu {}
 impl Watched for Neighbour {}
+impl Watched for VolumeClaim {}
+impl Watched for Volume {}
 impl Watched for ConfigMap {}
 
 fn only<T>(items: Option<Vec<T>>, keep: impl Fn(&T) -> bool) -> Vec<T> {

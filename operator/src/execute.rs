@@ -17,6 +17,7 @@ use warmset_crds::{Gpu, HOLDER_UID_ANNOTATION, Holder, InferenceJob};
 
 use crate::ledger::Outcome;
 use crate::table::id;
+use crate::template::GATE;
 use crate::worker;
 use crate::write::{Event, Write};
 
@@ -101,6 +102,15 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
             let (pods, params) = (api(client, &**pod), post_params());
             let reply = pods.create_subresource("binding", id(&**pod).1, &params, &binding);
             reply.await.map(|IgnoredAny| ())
+        }
+        Write::UngatePod(pod) => {
+            // Others may have gates of their own on it.
+            let removal = Patch::Strategic(json!({
+                "metadata": {"resourceVersion": pod.resource_version()},
+                "spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]},
+            }));
+            let (pods, params) = (api(client, &**pod), PatchParams::apply(NAME));
+            pods.patch(id(&**pod).1, &params, &removal).await.map(drop)
         }
         Write::SetTolerations(pod, tolerations) => {
             let swap = Patch::Merge(json!({

@@ -1,13 +1,16 @@
-//! What is worked out of jobs, GPUs and nodes when they change.
+//! What is worked out of jobs, workers, GPUs and nodes when they change.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
-use warmset_core::{ModelKey, ModelUri, ModelUriError, Parameters, Policy, ResidentModel, Sizing};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use warmset_core::{
+    ModelKey, ModelUri, ModelUriError, Parameters, Policy, Profile, ResidentModel, Sizing, Step,
+    StorageUri, Work,
+};
 use warmset_crds::{Gpu, GpuState, InferenceJob};
 use warmset_placement::{Expression, ExpressionError};
 
 use crate::cache::{Cached, Facts};
-use crate::room;
+use crate::{room, worker};
 
 pub type CachedJob = Cached<InferenceJob, JobFacts>;
 pub type CachedGpu = Cached<Gpu, GpuFacts>;
@@ -15,6 +18,9 @@ pub type CachedGpu = Cached<Gpu, GpuFacts>;
 pub struct JobFacts {
     pub model: Result<(ModelUri, ModelKey), ModelUriError>,
     pub sizing: Sizing,
+    /// The input and the output of a batch, or what is wrong with them.
+    pub files: Result<Option<Box<[StorageUri; 2]>>, String>,
+    pub profile: Profile,
     pub expression: Option<Result<Expression, ExpressionError>>,
 }
 
@@ -32,12 +38,42 @@ impl Facts<InferenceJob> for JobFacts {
             context_length: job.spec.model.context_length,
             gpu_memory_bytes: job.spec.model.gpu_memory.as_deref().and_then(room::bytes),
         };
+        let files = files(job);
+        let mut profile = Profile {
+            secret_name: job.spec.secret_name.clone(),
+            service_account_name: job.spec.service_account_name.clone(),
+            claims: Vec::new(),
+        };
+        if let Some(claim) = model.as_ref().ok().and_then(|(uri, _)| uri.claim()) {
+            profile.mount(claim, false);
+        }
+        for (uri, writable) in files
+            .iter()
+            .flatten()
+            .flat_map(|f| f.iter().zip([false, true]))
+        {
+            if let Some(claim) = uri.claim() {
+                profile.mount(claim, writable);
+            }
+        }
         Self {
             model,
+            files,
+            profile,
             sizing,
             expression,
         }
     }
+}
+
+fn files(job: &InferenceJob) -> Result<Option<Box<[StorageUri; 2]>>, String> {
+    let Some(input) = &job.spec.input.uri else {
+        return Ok(None);
+    };
+    let output = job.spec.output.as_ref().map_or("", |output| &output.uri);
+    let parse = |field, uri: &str| uri.parse().map_err(|error| format!("{field}: {error}"));
+    let files = [parse("input.uri", input)?, parse("output.uri", output)?];
+    Ok(Some(files.into()))
 }
 
 fn source(job: &InferenceJob) -> Option<&str> {
@@ -48,10 +84,25 @@ pub fn policy(job: &InferenceJob, default: Policy) -> Policy {
     (job.spec.placement.as_ref().and_then(|p| p.policy)).unwrap_or(default)
 }
 
-/// The most tokens that the prompts may be answered with.
-pub fn size(prompts: &[String], parameters: Option<&Parameters>) -> u64 {
+/// The most tokens that so many requests may be answered with. For a file's, it is a guess.
+pub fn size(requests: u64, parameters: Option<&Parameters>) -> u64 {
     let max_tokens = parameters.and_then(|parameters| parameters.max_tokens);
-    prompts.len() as u64 * u64::from(max_tokens.unwrap_or(Parameters::DEFAULT_MAX_TOKENS))
+    requests.saturating_mul(max_tokens.unwrap_or(Parameters::DEFAULT_MAX_TOKENS).into())
+}
+
+/// Only a load ahead has none.
+pub fn size_of_work(work: &Work) -> u64 {
+    match work.batch.as_ref().map(|batch| &batch.step) {
+        None => size(work.prompts.len() as u64, Some(&work.parameters)),
+        Some(Step::Run { range, .. }) => size(range.len(), Some(&work.parameters)),
+        Some(Step::Prepare {} | Step::Finalize { .. }) => 1,
+    }
+}
+
+impl Facts<Pod> for Profile {
+    fn of(pod: &Pod, _: Option<&Cached<Pod, Self>>, _: Timestamp) -> Self {
+        worker::profile_of(pod)
+    }
 }
 
 pub struct GpuFacts {

@@ -5,11 +5,12 @@ use std::collections::HashMap;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
-use warmset_core::{Failure, Policy, Start};
+use warmset_core::{Failure, Policy, Profile, Reason, Start};
 use warmset_crds::{Gpu, InferenceTask};
 use warmset_placement::{Learner, Observation};
 
 use crate::cache::Cached;
+use crate::crews::Crews;
 use crate::facts::{self, CachedJob};
 use crate::meta::{created, since_epoch};
 use crate::table::{Id, Table, id};
@@ -23,12 +24,15 @@ const REFUSAL_MEMORY: SignedDuration = SignedDuration::from_secs(30);
 #[derive(Default)]
 pub struct History {
     pub learner: Learner,
+    pub crews: Crews,
     /// When each namespace was last given a GPU.
     pub last_served: HashMap<String, Timestamp>,
     /// The GPU that `RoundRobin` last chose.
     pub last_in_turn: Option<String>,
     /// How each worker that has lately gone ended, and when.
     departed: Table<(Failure, Timestamp)>,
+    /// The workers whose credentials were refused, and when.
+    denied: Table<Timestamp>,
     last_ends: HashMap<String, LastEnds>,
     refusals: HashMap<String, Refusal>,
 }
@@ -59,7 +63,9 @@ impl History {
         let is_confined = (job.spec.placement.as_ref()).is_some_and(|placement| {
             !placement.gpus.is_empty() || !placement.node_selector.is_empty()
         });
-        let roams = facts::policy(job, default_policy) == Policy::Fastest && !is_confined;
+        let roams = facts::policy(job, default_policy) == Policy::Fastest
+            && !is_confined
+            && cached.facts.profile.is_plain();
         // A creation time is in whole seconds, and after a restart the first sight comes late.
         let at = (cached.first_seen).min(created(job) + SignedDuration::from_secs(1));
         (self.learner).arrived_for(id(job).0, model, roams, since_epoch(at));
@@ -89,9 +95,17 @@ impl History {
             };
             self.refusals.insert(id(gpu).1.to_owned(), refusal);
         }
+        let reason = report.failure.as_ref().map(|failure| &failure.reason);
+        if task.spec.profile.secret_name.is_some() && reason.is_some_and(may_be_the_secrets_fault) {
+            self.denied.insert((namespace, &task.spec.worker), now);
+        }
+        // The time of any other step says nothing of the model's speed.
+        let is_typical =
+            (report.batch.as_ref()).is_none_or(|b| task.range().is_some() && b.skipped == 0);
         if !report.is_finished() || report.verdict().is_err() {
             self.learner.failed(namespace, &model);
-        } else if let Some(status) = gpu.and_then(|gpu| gpu.status.as_ref())
+        } else if is_typical
+            && let Some(status) = gpu.and_then(|gpu| gpu.status.as_ref())
             && let (Some(load_seconds), Some(run_seconds)) =
                 (report.load_seconds, report.run_seconds())
         {
@@ -100,14 +114,19 @@ impl History {
                 namespace,
                 model: &model,
                 product: &status.product,
-                size: facts::size(&work.prompts, Some(&work.parameters)),
+                size: facts::size_of_work(work),
                 load: was_cold.then_some((report.loaded_from, load_seconds)),
                 run_seconds,
             });
         }
     }
 
-    pub fn worker_changed(&mut self, old: &Cached<Pod>, new: Option<&Pod>, now: Timestamp) {
+    pub fn worker_changed(
+        &mut self,
+        old: &Cached<Pod, Profile>,
+        new: Option<&Pod>,
+        now: Timestamp,
+    ) {
         let was_starting = matches!(worker::state(&old.object), State::Unbound | State::Starting);
         match new.map(worker::state) {
             Some(State::Running) if was_starting => {
@@ -121,6 +140,7 @@ impl History {
 
     pub fn gpu_gone(&mut self, gpu: &str) {
         self.last_ends.remove(gpu);
+        self.crews.gpu_gone(gpu);
         self.refusals.remove(gpu);
     }
 
@@ -135,6 +155,11 @@ impl History {
             .then_some((refusal.usable_bytes, refusal.until))
     }
 
+    /// A pod reads its Secret only when it starts, so such a worker would never see it mended.
+    pub fn was_denied(&self, worker: Id) -> bool {
+        self.denied.get(worker).is_some()
+    }
+
     pub fn departure(&self, pod: Id) -> Option<&Failure> {
         self.departed.get(pod).map(|(failure, _)| failure)
     }
@@ -142,6 +167,8 @@ impl History {
     pub fn forget_old(&mut self, now: Timestamp) {
         let oldest = now - MEMORY;
         self.departed.retain(|(_, at)| *at > oldest);
+        self.denied.retain(|at| *at > oldest);
+        self.crews.forget_before(oldest);
         self.last_served.retain(|_, at| *at > oldest);
         self.refusals.retain(|_, refusal| refusal.until > now);
     }
@@ -150,4 +177,16 @@ impl History {
 fn used_by_others_bytes(gpu: &Gpu) -> u64 {
     let memory = gpu.status.as_ref().and_then(|status| status.memory);
     memory.map_or(0, |memory| memory.used_by_others_bytes)
+}
+
+fn may_be_the_secrets_fault(reason: &Reason) -> bool {
+    matches!(
+        reason,
+        Reason::ModelNotFound
+            | Reason::ModelAccessDenied
+            | Reason::InputNotFound
+            | Reason::InvalidStorage
+            | Reason::StorageAccessDenied
+            | Reason::StorageUnavailable
+    )
 }

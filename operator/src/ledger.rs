@@ -92,6 +92,10 @@ impl Ledger {
         }
     }
 
+    pub fn is_deleting_pod(&self, target: &Target) -> bool {
+        (self.0.get(target)).is_some_and(|entry| matches!(*entry.write, Write::DeletePod(_)))
+    }
+
     /// Whether a write to the object must wait.
     pub fn blocks(&self, target: &Target, now: Timestamp) -> bool {
         self.0.get(target).is_some_and(|entry| entry.blocks(now))

@@ -20,6 +20,7 @@
 mod cache;
 mod clock;
 mod control;
+mod crews;
 mod decide;
 mod essentials;
 mod execute;
@@ -28,6 +29,7 @@ mod history;
 mod ledger;
 mod meta;
 mod pace;
+mod ranges;
 mod room;
 mod settings;
 mod strikes;
@@ -36,6 +38,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tolerations;
+mod volumes;
 mod watch;
 mod worker;
 mod world;

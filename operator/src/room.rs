@@ -8,7 +8,8 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 
-use crate::table::id;
+use crate::table::{Id, Table, id};
+use crate::template::GPU_ANNOTATION;
 
 const RESOURCES: [&str; 3] = ["cpu", "memory", "pods"];
 
@@ -71,11 +72,17 @@ pub struct Neighbour {
     metadata: ObjectMeta,
     node: String,
     takes: Amounts,
+    claims: Vec<String>,
 }
 
 impl From<Box<Pod>> for Neighbour {
     fn from(pod: Box<Pod>) -> Self {
-        let spec = pod.spec.unwrap_or_default();
+        // A worker that kube-scheduler has placed is counted as a worker.
+        let annotations = pod.metadata.annotations.as_ref();
+        let is_worker = annotations.is_some_and(|all| all.contains_key(GPU_ANNOTATION));
+        let spec = pod.spec.filter(|_| !is_worker).unwrap_or_default();
+        let volumes = spec.volumes.into_iter().flatten();
+        let claims = volumes.filter_map(|volume| Some(volume.persistent_volume_claim?.claim_name));
         let requested = |resources: &Option<ResourceRequirements>| {
             resources
                 .as_ref()
@@ -107,13 +114,18 @@ impl From<Box<Pod>> for Neighbour {
             },
             node: spec.node_name.unwrap_or_default(),
             takes: peak.combine(running, u64::max).plus(overhead),
+            claims: claims.collect(),
         }
     }
 }
 
-/// What the neighbours take of each node, kept up to date pod by pod.
+/// What the neighbours take of each node, and where they mount claims, kept up to date pod by pod.
 #[derive(Default)]
-pub struct Occupancy(HashMap<String, Amounts>);
+pub struct Occupancy {
+    taken: HashMap<String, Amounts>,
+    /// For each claim, by namespace and name: how many pods have it on each node.
+    mounts: Table<BTreeMap<String, u64>>,
+}
 
 impl Occupancy {
     pub fn replace(&mut self, old: Option<&Neighbour>, new: Option<&Neighbour>) {
@@ -124,17 +136,34 @@ impl Occupancy {
 
     fn change(&mut self, pod: Option<&Neighbour>, with: fn(u64, u64) -> u64) {
         let Some(pod) = pod else { return };
-        let taken = self.0.entry(pod.node.clone()).or_default();
+        let taken = self.taken.entry(pod.node.clone()).or_default();
         *taken = taken.combine(pod.takes, with);
         if *taken == Amounts::default() {
-            self.0.remove(&pod.node);
+            self.taken.remove(&pod.node);
         }
+        for claim in &pod.claims {
+            let claim = (id(pod).0, claim.as_str());
+            let nodes = self.mounts.get_or_default(claim);
+            let pods = nodes.entry(pod.node.clone()).or_default();
+            *pods = with(*pods, 1);
+            if *pods == 0 {
+                nodes.remove(&pod.node);
+            }
+            if nodes.is_empty() {
+                self.mounts.remove(claim);
+            }
+        }
+    }
+
+    pub fn nodes_with_claim(&self, claim: Id) -> impl Iterator<Item = &str> + use<'_> {
+        let nodes = self.mounts.get(claim).into_iter().flat_map(BTreeMap::keys);
+        nodes.map(String::as_str)
     }
 
     /// How many pods that each take `worker` fit beside the node's neighbours.
     pub fn room(&self, node: &Node, worker: Amounts) -> usize {
         let allocatable = node.status.as_ref().and_then(|s| s.allocatable.as_ref());
-        let taken = self.0.get(id(node).1).copied().unwrap_or_default();
+        let taken = self.taken.get(id(node).1).copied().unwrap_or_default();
         let counts = RESOURCES.iter().enumerate().filter_map(|(i, name)| {
             let free = amount(allocatable, name)?.saturating_sub(taken.0[i]);
             usize::try_from(free.checked_div(worker.0[i])?).ok()

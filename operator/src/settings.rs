@@ -24,6 +24,8 @@ pub struct Settings {
     pub default_policy: Policy,
     /// How long a worker stays after its last job.
     pub worker_idle: Duration,
+    /// How long one that mounts claims does, if that is shorter.
+    pub claim_idle: Duration,
     /// The longest that a worker may take to start and to say a first word of its task.
     pub worker_start: Duration,
     /// How long a model is not placed after it has run out of memory on two GPUs.
@@ -39,6 +41,7 @@ impl Default for Settings {
         Self {
             default_policy: Policy::default(),
             worker_idle: Duration::from_hours(1),
+            claim_idle: Duration::from_mins(1),
             worker_start: Duration::from_mins(10),
             oom_cooldown: Duration::from_mins(1),
             lost_node: Duration::from_mins(1),
@@ -70,9 +73,10 @@ impl Settings {
     }
 
     /// Each time, after its key and the fewest seconds that make sense for it.
-    fn times(&mut self) -> [(&'static str, u32, &mut Duration); 5] {
+    fn times(&mut self) -> [(&'static str, u32, &mut Duration); 6] {
         [
             ("workerIdleSeconds", 0, &mut self.worker_idle),
+            ("claimIdleSeconds", 0, &mut self.claim_idle),
             ("workerStartSeconds", 1, &mut self.worker_start),
             ("oomCooldownSeconds", 0, &mut self.oom_cooldown),
             ("lostNodeSeconds", 0, &mut self.lost_node),

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, EnvVar, Pod, PodSecurityContext, PodSpec, ResourceRequirements,
-    SeccompProfile, SecurityContext, Taint, Toleration,
+    Affinity, Capabilities, Container, EnvFromSource, EnvVar, NodeAffinity, NodeSelector,
+    NodeSelectorRequirement, NodeSelectorTerm, PersistentVolumeClaimVolumeSource, Pod,
+    PodSchedulingGate, PodSecurityContext, PodSpec, ResourceRequirements, SeccompProfile,
+    SecretEnvSource, SecurityContext, Taint, Toleration, Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::json;
+use warmset_core::{CLAIMS_DIR, Mount, Profile};
 use warmset_crds::{Gpu, Holder, gpu_resource};
 
 use crate::meta::{controlled_by, digest};
@@ -22,10 +25,13 @@ const LABELS: [(&str, &str); 2] = [
 ];
 /// An annotation, since a `Gpu`'s name may be too long for a label.
 pub const GPU_ANNOTATION: &str = "warmset.dev/gpu";
+pub const TEMPLATE_ANNOTATION: &str = "warmset.dev/template";
 pub const PROFILE_ANNOTATION: &str = "warmset.dev/profile";
 pub const CONTAINER: &str = "worker";
 /// No scheduler has this name, so a pod waits for the operator's binding.
 pub const SCHEDULER: &str = "warmset";
+/// Keeps kube-scheduler off a pod until it has its lease.
+pub const GATE: &str = "warmset.dev/lease";
 const USER_ID: i64 = 65532;
 /// A worker has nothing to save, and its GPU is idle until it is gone.
 const GRACE_SECONDS: i64 = 5;
@@ -80,7 +86,7 @@ pub fn selector() -> String {
 
 impl WorkerTemplate {
     /// Stands for these settings and this release. A worker made under another takes no more jobs.
-    pub(crate) fn profile(&self) -> String {
+    pub(crate) fn digest(&self) -> String {
         digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string())
     }
 
@@ -103,10 +109,11 @@ impl WorkerTemplate {
     }
 
     /// The pod for a lease. It passes the `restricted` Pod Security level.
-    pub(crate) fn pod(&self, gpu: &Gpu, holder: &Holder) -> Pod {
+    pub(crate) fn pod(&self, gpu: &Gpu, holder: &Holder, profile: &Profile) -> Pod {
         let annotations = BTreeMap::from([
             (GPU_ANNOTATION.to_owned(), gpu.name_any()),
-            (PROFILE_ANNOTATION.to_owned(), self.profile()),
+            (TEMPLATE_ANNOTATION.to_owned(), self.digest()),
+            (PROFILE_ANNOTATION.to_owned(), json!(profile).to_string()),
         ]);
         let metadata = ObjectMeta {
             namespace: Some(holder.namespace.clone()),
@@ -117,12 +124,14 @@ impl WorkerTemplate {
             owner_references: Some(controlled_by(gpu)),
             ..ObjectMeta::default()
         };
-        let spec = PodSpec {
-            containers: vec![self.container(gpu)],
+        let mut spec = PodSpec {
+            containers: vec![self.container(gpu, profile)],
             scheduler_name: Some(SCHEDULER.to_owned()),
             // A worker that dies is replaced through placement, with a reason: never a crash loop.
             restart_policy: Some("Never".to_owned()),
             termination_grace_period_seconds: Some(GRACE_SECONDS),
+            service_account_name: profile.service_account_name.clone(),
+            // Cloud identity does not need this token. Its webhooks mount one of their own.
             automount_service_account_token: Some(false),
             enable_service_links: Some(false),
             runtime_class_name: self.runtime_class.clone(),
@@ -139,6 +148,9 @@ impl WorkerTemplate {
             }),
             ..PodSpec::default()
         };
+        if !profile.claims.is_empty() {
+            add_claims(&mut spec, &profile.claims, &gpu.spec.node);
+        }
         Pod {
             metadata,
             spec: Some(spec),
@@ -146,7 +158,7 @@ impl WorkerTemplate {
         }
     }
 
-    fn container(&self, gpu: &Gpu) -> Container {
+    fn container(&self, gpu: &Gpu, profile: &Profile) -> Container {
         let mut resources = self.resources.clone();
         let limits = resources.limits.get_or_insert_default();
         limits.insert(gpu_resource(gpu.spec.slot), Quantity("1".to_owned()));
@@ -155,12 +167,20 @@ impl WorkerTemplate {
             value: Some(endpoint),
             value_from: None,
         });
+        let secret = profile.secret_name.clone().map(|name| EnvFromSource {
+            secret_ref: Some(SecretEnvSource {
+                name,
+                optional: None,
+            }),
+            ..EnvFromSource::default()
+        });
         Container {
             name: CONTAINER.to_owned(),
             image: Some(self.image.clone()),
             image_pull_policy: Some(self.pull_policy.clone()),
             args: Some(vec!["serve".to_owned()]),
             env: hub.map(|variable| vec![variable]),
+            env_from: secret.map(|source| vec![source]),
             resources: Some(resources),
             termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
             security_context: Some(SecurityContext {
@@ -175,4 +195,53 @@ impl WorkerTemplate {
             ..Container::default()
         }
     }
+}
+
+/// kube-scheduler owns the binding of volumes, so the pod is left to it, with one node to choose.
+fn add_claims(spec: &mut PodSpec, claims: &[Mount], node: &str) {
+    for (index, Mount { name, writable }) in claims.iter().enumerate() {
+        // A claim's name may be too long for a volume's.
+        let volume = format!("claim-{index}");
+        for container in &mut spec.containers {
+            (container.volume_mounts.get_or_insert_default()).push(VolumeMount {
+                name: volume.clone(),
+                mount_path: format!("{CLAIMS_DIR}/{name}"),
+                read_only: Some(!writable),
+                ..VolumeMount::default()
+            });
+        }
+        spec.volumes.get_or_insert_default().push(Volume {
+            name: volume,
+            persistent_volume_claim: Some(PersistentVolumeClaimVolumeSource {
+                claim_name: name.clone(),
+                read_only: Some(!writable),
+            }),
+            ..Volume::default()
+        });
+    }
+    // A new disk belongs to root. kubelet gives the group each one that is mounted for writing.
+    let security = spec.security_context.get_or_insert_default();
+    security.fs_group = Some(USER_ID);
+    security.fs_group_change_policy = Some("OnRootMismatch".to_owned());
+
+    let term = NodeSelectorTerm {
+        match_expressions: None,
+        match_fields: Some(vec![NodeSelectorRequirement {
+            key: "metadata.name".to_owned(),
+            operator: "In".to_owned(),
+            values: Some(vec![node.to_owned()]),
+        }]),
+    };
+    spec.affinity = Some(Affinity {
+        node_affinity: Some(NodeAffinity {
+            required_during_scheduling_ignored_during_execution: Some(NodeSelector {
+                node_selector_terms: vec![term],
+            }),
+            ..NodeAffinity::default()
+        }),
+        ..Affinity::default()
+    });
+    spec.scheduler_name = None;
+    let name = GATE.to_owned();
+    spec.scheduling_gates = Some(vec![PodSchedulingGate { name }]);
 }

@@ -33,6 +33,8 @@ pub fn changes(client: &Client, settings: &SettingsSource) -> BoxStream<'static,
         watch_all(client, all().labels(&template::selector()), Change::Pod),
         watch_all(client, all(), Change::Node),
         watch_all(client, all().fields(&neighbours), Change::Neighbour),
+        watch_all(client, all(), Change::VolumeClaim),
+        watch_all(client, all(), Change::Volume),
         watch(
             Api::namespaced(client.clone(), &settings.namespace),
             all().fields(&format!("metadata.name={}", settings.name)),

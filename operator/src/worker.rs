@@ -1,10 +1,10 @@
 //! What a pod says of its worker.
 
 use k8s_openapi::api::core::v1::{ContainerState, Pod, PodStatus};
-use warmset_core::{Failure, Reason};
+use warmset_core::{Failure, Profile, Reason};
 
 use crate::table::id;
-use crate::template::{CONTAINER, GPU_ANNOTATION, PROFILE_ANNOTATION};
+use crate::template::{CONTAINER, GATE, GPU_ANNOTATION, PROFILE_ANNOTATION, TEMPLATE_ANNOTATION};
 
 /// The type of the condition that says why a pod was evicted.
 pub const EVICTION: &str = "DisruptionTarget";
@@ -33,7 +33,12 @@ pub fn state(pod: &Pod) -> State<'_> {
         return State::Ended(last_word(pod));
     }
     if !is_bound(pod) {
-        return unschedulable(pod).unwrap_or(State::Unbound);
+        let waiting = if is_released(pod) {
+            State::Starting
+        } else {
+            State::Unbound
+        };
+        return unschedulable(pod).unwrap_or(waiting);
     }
     if container.is_some_and(|state| state.running.is_some()) {
         return State::Running;
@@ -94,6 +99,10 @@ pub fn last_word(pod: &Pod) -> Failure {
             let what = format!("exited with code {}: {last_line}", exit.exit_code);
             failure(Reason::WorkerLost, &what)
         }
+        // The operator deletes such a pod itself, perhaps before the job has heard why.
+        (_, None) if container_state(pod).is_none_or(|state| state.running.is_none()) => {
+            failure(Reason::WorkerNotStarted, "was deleted while starting")
+        }
         _ => failure(Reason::WorkerLost, "was deleted"),
     }
 }
@@ -116,8 +125,24 @@ pub fn gpu_of(pod: &Pod) -> Option<&str> {
     annotation(pod, GPU_ANNOTATION)
 }
 
-pub fn profile_of(pod: &Pod) -> Option<&str> {
-    annotation(pod, PROFILE_ANNOTATION)
+pub fn template_of(pod: &Pod) -> Option<&str> {
+    annotation(pod, TEMPLATE_ANNOTATION)
+}
+
+pub fn profile_of(pod: &Pod) -> Profile {
+    let json = annotation(pod, PROFILE_ANNOTATION);
+    (json.and_then(|json| serde_json::from_str(json).ok())).unwrap_or_default()
+}
+
+/// Whether the pod is kube-scheduler's to bind, once the operator lets it.
+pub fn is_gated(pod: &Pod) -> bool {
+    let gates = (pod.spec.iter()).flat_map(|spec| spec.scheduling_gates.iter().flatten());
+    gates.into_iter().any(|gate| gate.name == GATE)
+}
+
+/// Whether it has been let go to kube-scheduler.
+fn is_released(pod: &Pod) -> bool {
+    !profile_of(pod).claims.is_empty() && !is_gated(pod)
 }
 
 fn annotation<'a>(pod: &'a Pod, key: &str) -> Option<&'a str> {

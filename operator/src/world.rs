@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, ObjectReference, Pod};
 use kube::{Resource, ResourceExt};
+use warmset_core::Profile;
 use warmset_crds::{Gpu, InferenceJob, InferenceTask};
 
 use crate::cache::{Cache, Cached, Delta, Transition};
@@ -16,6 +17,7 @@ use crate::room::{Neighbour, Occupancy};
 use crate::settings::Settings;
 use crate::strikes::Strikes;
 use crate::table::id;
+use crate::volumes::{Volume, VolumeClaim};
 use crate::write::{Decided, Event, Kind, Target, Write};
 
 pub enum Change {
@@ -25,6 +27,8 @@ pub enum Change {
     Pod(Delta<Pod>),
     Node(Delta<Node>),
     Neighbour(Delta<Neighbour>),
+    VolumeClaim(Delta<VolumeClaim>),
+    Volume(Delta<Volume>),
     Settings(Delta<ConfigMap>),
 }
 
@@ -35,10 +39,12 @@ pub struct World {
     pub tasks: Cache<InferenceTask>,
     pub gpus: Cache<Gpu, GpuFacts>,
     /// Only workers.
-    pub pods: Cache<Pod>,
+    pub pods: Cache<Pod, Profile>,
     pub nodes: Cache<Node, NodeFacts>,
     neighbours: Cache<Neighbour>,
     pub occupancy: Occupancy,
+    pub volume_claims: Cache<VolumeClaim>,
+    pub volumes: Cache<Volume>,
     config_maps: Cache<ConfigMap>,
     pub settings: Settings,
     /// Warnings about the settings that have not been given yet.
@@ -60,6 +66,11 @@ impl World {
             }),
             Change::Task(delta) => self.tasks.apply(delta, now, |Transition { id, old, new }| {
                 ledger.confirm(&Target::new(Kind::Task, id));
+                match (old, new) {
+                    (_, Some(task)) => history.crews.task_seen(&task.object, old.is_none(), now),
+                    (Some(task), None) => history.crews.task_gone(&task.object),
+                    (None, None) => {}
+                }
                 let is_finished = |task: &Cached<InferenceTask>| task.object.is_finished();
                 let has_ended = !old.is_some_and(is_finished) && new.is_none_or(is_finished);
                 if has_ended && let Some(Cached { object: task, .. }) = new.or(old) {
@@ -79,7 +90,12 @@ impl World {
                 }
             }),
             Change::Pod(delta) => self.pods.apply(delta, now, |Transition { id, old, new }| {
-                ledger.confirm(&Target::new(Kind::Pod, id));
+                // An earlier change must not make a worker that is being deleted look usable.
+                let target = Target::new(Kind::Pod, id);
+                let lives = new.is_some_and(|pod| !crate::worker::is_terminating(&pod.object));
+                if !(lives && ledger.is_deleting_pod(&target)) {
+                    ledger.confirm(&target);
+                }
                 if let Some(old) = old {
                     history.worker_changed(old, new.map(|new| &*new.object), now);
                 }
@@ -89,6 +105,8 @@ impl World {
                 let [old, new] = [change.old, change.new].map(|pod| pod.map(|pod| &*pod.object));
                 self.occupancy.replace(old, new);
             }),
+            Change::VolumeClaim(delta) => self.volume_claims.apply(delta, now, |_| {}),
+            Change::Volume(delta) => self.volumes.apply(delta, now, |_| {}),
             Change::Settings(delta) => self.config_maps.apply(delta, now, |change| {
                 let Some(Cached { object: map, .. }) = change.new else {
                     return;
@@ -111,7 +129,8 @@ impl World {
             {
                 let namespace = id(&**task).0;
                 history.last_served.insert(namespace.to_owned(), now);
-                let owner = task.owner_references().first();
+                // A batch's ranges have no place in the order of its namespace's jobs.
+                let owner = (task.owner_references().first()).filter(|_| task.range().is_none());
                 if let Some(job) = owner.and_then(|owner| self.jobs.get((namespace, &owner.name))) {
                     history
                         .learner
@@ -131,6 +150,8 @@ impl World {
             && self.pods.is_listed()
             && self.nodes.is_listed()
             && self.neighbours.is_listed()
+            && self.volume_claims.is_listed()
+            && self.volumes.is_listed()
             && self.config_maps.is_listed()
     }
 

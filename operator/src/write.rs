@@ -41,6 +41,8 @@ pub enum Write {
         pod: Arc<Pod>,
         node: String,
     },
+    /// Lets kube-scheduler bind a pod that mounts claims.
+    UngatePod(Arc<Pod>),
     SetTolerations(Arc<Pod>, Vec<Toleration>),
     DeletePod(Arc<Pod>),
 }
@@ -98,6 +100,7 @@ impl Write {
             Self::SetHolder(gpu, _) | Self::SealLease(gpu, _) => Target::new(Kind::Gpu, id(&**gpu)),
             Self::CreatePod(pod)
             | Self::BindPod { pod, .. }
+            | Self::UngatePod(pod)
             | Self::SetTolerations(pod, _)
             | Self::DeletePod(pod) => Target::new(Kind::Pod, id(&**pod)),
         }
@@ -129,6 +132,7 @@ impl fmt::Display for Write {
             Self::CreatePod(_) => write!(f, "create pod {object}"),
             Self::SealLease(..) => write!(f, "seal {name} for its holder's pod"),
             Self::BindPod { node, .. } => write!(f, "bind pod {object} to {node}"),
+            Self::UngatePod(_) => write!(f, "leave pod {object} to kube-scheduler"),
             Self::SetTolerations(..) => write!(f, "add tolerations to pod {object}"),
             Self::DeletePod(_) => write!(f, "delete pod {object}"),
         }

@@ -184,7 +184,7 @@ spec:
                       description: For the Disk tier, the one namespace that can use this copy. The others are the holder's.
                       type: string
                     revision:
-                      description: The hub commit that is held.
+                      description: The hub commit that is held, or a fingerprint of the files.
                       type: string
                     tier:
                       description: Gpu for the device's memory, Host for the worker's host memory, Disk for the node's cache.

@@ -20,11 +20,22 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A batch of prompts for one model. It runs on a worker that already holds the model, if one is free.
+        description: A batch of requests for one model, inline or in a file. It runs on workers that already hold the model, if any are free.
         properties:
           spec:
-            description: What to run, and where. Only the placement and the TTL can change after creation.
+            description: What to run, and where. Only suspend, cancel, parallelism, placement, the deadline and the TTL can change after creation.
             properties:
+              activeDeadlineSeconds:
+                description: 'The job is stopped, and fails, this long after it was created or last resumed. Default: never.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 1 && self <= 2147483647
+                  message: set activeDeadlineSeconds between 1 and 2147483647, or leave it out for no deadline
+              cancel:
+                description: Stops the job for good. One with input.uri publishes what was done, and names it in status.output. It cannot be undone.
+                type: boolean
               input:
                 description: The requests.
                 properties:
@@ -36,17 +47,44 @@ spec:
                     maxItems: 50000
                     x-kubernetes-validations:
                     - rule: size(self) <= 500
-                      message: 'a job takes at most 500 prompts: split them over several jobs'
+                      message: 'a job takes at most 500 prompts: put them in a file, and name it in input.uri'
                     - rule: size(self) > 500 || self.all(p, size(p) > 0)
                       message: 'a prompt is empty: remove it, or give it text'
                     - rule: size(self) > 500 || self.map(p, size(p)).sum() <= 262144
-                      message: 'the prompts hold more than 262144 characters together: split them over several jobs'
+                      message: 'the prompts hold more than 262144 characters together: put them in a file, and name it in input.uri'
+                  uri:
+                    description: 'In place of prompts, a file of `OpenAI` batch lines of any length: `pvc://claim/path` or `s3://bucket/key`. The answers go to output.uri.'
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
+                      message: after pvc:// write the name of a PersistentVolumeClaim in the job's namespace
+                    - rule: '!self.startsWith(''s3://'') || self.matches(''^s3://[A-Za-z0-9]([-._A-Za-z0-9]{0,61}[A-Za-z0-9])?(/|$)'')'
+                      message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
+                    - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
+                      message: no part of the path may be empty, '.' or '..', or hold a control character
+                    - rule: (self.startsWith('pvc://') || self.startsWith('s3://'))
+                      message: write input.uri as pvc://claim/path or s3://bucket/key
+                    - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || self.matches(''^[a-z0-9]+://[^/]*/.*[^/]$'')'
+                      message: 'input.uri names a file, not a folder: end it with the file''s name'
+                    - rule: size(bytes(self)) <= 768
+                      message: shorten input.uri to at most 768 bytes
+                    maxLength: 3072
                 type: object
                 x-kubernetes-validations:
                 - rule: self == oldSelf
-                  message: 'input cannot change: delete the job, or use a new name'
-                - rule: has(self.prompts) && size(self.prompts) > 0
-                  message: list at least one prompt in input.prompts
+                  message: 'input cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+                - rule: has(self.uri) || (has(self.prompts) && size(self.prompts) > 0)
+                  message: list at least one prompt in input.prompts, or name a file in input.uri
+                - rule: '!has(self.uri) || !has(self.prompts)'
+                  message: give either input.prompts or input.uri, not both
+              maxFailedPercent:
+                description: 'If a larger share of the requests than this ends in an error, the job fails. It is judged at the end, from 0 to 100. Default: 10.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 0 && self <= 100
+                  message: set maxFailedPercent between 0 and 100, or leave it out for 10
               model:
                 description: The model to run.
                 properties:
@@ -66,22 +104,65 @@ spec:
                     - rule: self.matches('^[0-9]{1,9}([.][0-9]{1,3})?([KMGT]i|[kMGT])$') && self.matches('[1-9]')
                       message: write gpuMemory as a number above 0 and a unit, such as 20Gi or 512Mi, or leave it out to have it computed
                   uri:
-                    description: 'A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit.'
+                    description: 'A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit. Or a folder of its files: `pvc://claim/path` or `s3://bucket/prefix`.'
                     type: string
-                    maxLength: 330
                     x-kubernetes-validations:
-                    - rule: self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(@[^@]*)?$') && !self.contains('..')
-                      message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct
-                    - rule: '!self.contains(''@'') || (self.matches(''@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$'') && self.matches(''@.{1,128}$''))'
+                    - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
+                      message: after pvc:// write the name of a PersistentVolumeClaim in the job's namespace
+                    - rule: '!self.startsWith(''s3://'') || self.matches(''^s3://[A-Za-z0-9]([-._A-Za-z0-9]{0,61}[A-Za-z0-9])?(/|$)'')'
+                      message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
+                    - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
+                      message: no part of the path may be empty, '.' or '..', or hold a control character
+                    - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(@[^@]*)?$') && !self.contains('..'))
+                      message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name its folder as pvc://claim/path or s3://bucket/prefix
+                    - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                       message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
+                    maxLength: 330
                 required:
                 - uri
                 type: object
                 x-kubernetes-validations:
                 - rule: self == oldSelf
-                  message: 'model cannot change: delete the job, or use a new name'
+                  message: 'model cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              output:
+                description: Where the answers to input.uri go.
+                properties:
+                  ifExists:
+                    description: 'If there is a file there already: Fail, before any work is done, or Replace it at the end. Default: Fail.'
+                    enum:
+                    - Fail
+                    - Replace
+                    type: string
+                  uri:
+                    description: '`pvc://claim/path` or `s3://bucket/key`. It gets one line for each request, in input order, and appears whole or not at all.'
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
+                      message: after pvc:// write the name of a PersistentVolumeClaim in the job's namespace
+                    - rule: '!self.startsWith(''s3://'') || self.matches(''^s3://[A-Za-z0-9]([-._A-Za-z0-9]{0,61}[A-Za-z0-9])?(/|$)'')'
+                      message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
+                    - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
+                      message: no part of the path may be empty, '.' or '..', or hold a control character
+                    - rule: (self.startsWith('pvc://') || self.startsWith('s3://'))
+                      message: write output.uri as pvc://claim/path or s3://bucket/key
+                    - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || self.matches(''^[a-z0-9]+://[^/]*/.*[^/]$'')'
+                      message: 'output.uri names a file, not a folder: end it with the file''s name'
+                    - rule: size(bytes(self)) <= 768
+                      message: shorten output.uri to at most 768 bytes
+                    maxLength: 3072
+                required:
+                - uri
+                type: object
+              parallelism:
+                description: 'The most workers that answer input.uri at once, from 1 to 5000. It can change while the job runs. Default: 1.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 1 && self <= 5000
+                  message: set parallelism between 1 and 5000. To hold the job, use suspend
               parameters:
-                description: How every prompt is answered.
+                description: How every request is answered. A line of input.uri may give its own values, which win.
                 properties:
                   maxTokens:
                     description: 'The most tokens in each answer. Default: 256.'
@@ -215,15 +296,32 @@ spec:
                 - rule: (has(self.policy) && self.policy == 'Custom') || !has(self.expression)
                   message: 'only the Custom policy reads an expression: set placement.policy to Custom, or remove placement.expression'
               retryLimit:
-                description: 'How often the job is tried again after a failure that another attempt may not meet, from 0 to 100. A drain, a pod that never started and a GPU that is too small cost none. Default: 3.'
+                description: 'How often the job, or each range of input.uri, is tried again after a failure that another attempt may not meet, from 0 to 100. A drain, a pod that never started and a GPU that is too small cost none. Default: 3.'
                 format: int64
                 minimum: 0.0
                 type: integer
                 x-kubernetes-validations:
                 - rule: self >= 0 && self <= 100
                   message: set retryLimit between 0 and 100, or leave it out for 3
+              secretName:
+                description: 'A Secret of the job''s namespace that becomes its workers'' environment: `HF_TOKEN`, and `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.'
+                type: string
+                maxLength: 253
+                x-kubernetes-validations:
+                - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                  message: set secretName to the name of a Secret in the job's namespace, or leave it out
+              serviceAccountName:
+                description: 'The service account that its workers run as, for cloud identity. They get no token for the Kubernetes API. Default: the namespace''s default.'
+                type: string
+                maxLength: 253
+                x-kubernetes-validations:
+                - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                  message: set serviceAccountName to the name of a ServiceAccount in the job's namespace, or leave it out
+              suspend:
+                description: While true, the job uses no GPU. A job with input.uri goes on from where it was, and one with input.prompts starts again.
+                type: boolean
               ttlSecondsAfterFinished:
-                description: 'The job, with its answers, is deleted this long after it succeeds or fails. Default: never.'
+                description: 'The job, with its status.results, is deleted this long after it succeeds or fails. Default: never.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -235,15 +333,33 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
+            - rule: 'has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)'
+              message: 'output cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
             - rule: 'has(self.parameters) ? has(oldSelf.parameters) && self.parameters == oldSelf.parameters : !has(oldSelf.parameters)'
-              message: 'parameters cannot change: delete the job, or use a new name'
+              message: 'parameters cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+            - rule: 'has(self.secretName) ? has(oldSelf.secretName) && self.secretName == oldSelf.secretName : !has(oldSelf.secretName)'
+              message: 'secretName cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+            - rule: 'has(self.serviceAccountName) ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName : !has(oldSelf.serviceAccountName)'
+              message: 'serviceAccountName cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
             - rule: 'has(self.retryLimit) ? has(oldSelf.retryLimit) && self.retryLimit == oldSelf.retryLimit : !has(oldSelf.retryLimit)'
-              message: 'retryLimit cannot change: delete the job, or use a new name'
+              message: 'retryLimit cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+            - rule: 'has(self.maxFailedPercent) ? has(oldSelf.maxFailedPercent) && self.maxFailedPercent == oldSelf.maxFailedPercent : !has(oldSelf.maxFailedPercent)'
+              message: 'maxFailedPercent cannot change: delete the job, or use a new name. Only suspend, cancel, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+            - rule: '!has(self.input.uri) || has(self.output)'
+              message: 'input.uri needs a file for its answers: set output.uri'
+            - rule: has(self.input.uri) || !has(self.output)
+              message: 'the answers to input.prompts are in status.results: remove output, or use input.uri'
+            - rule: '!has(self.input.uri) || !has(self.output) || self.input.uri != self.output.uri'
+              message: 'the output would replace the input: give output.uri another path'
+            - rule: has(self.input.uri) || !has(self.parallelism) || self.parallelism <= 1
+              message: 'input.prompts run on one worker: remove parallelism, or use input.uri'
+            - rule: '!has(oldSelf.cancel) || !oldSelf.cancel || (has(self.cancel) && self.cancel)'
+              message: 'cancel cannot be undone: create a new job. To hold a job for a while, use suspend'
           status:
             description: What has come of the job. Only the operator writes it.
             properties:
               attempts:
-                description: The latest 10 attempts to run the job, oldest first.
+                description: The latest 10 attempts to run the job, oldest first. For input.uri, the latest 4 that failed and the latest 4 of the rest.
                 items:
                   description: One placement of the job, and how it ended.
                   properties:
@@ -273,13 +389,16 @@ spec:
                       format: date-time
                       type: string
                     reason:
-                      description: 'How it ended: Succeeded, or the reason for its failure.'
+                      description: 'How it ended: Succeeded, the reason for its failure, or why it was no longer wanted.'
                       type: string
                     start:
                       description: Warm if the model was already in memory, otherwise Cold.
                       enum:
                       - Warm
                       - Cold
+                      type: string
+                    step:
+                      description: 'For input.uri: Prepare, Finalize, or Run with a range of requests, as in "Run 0..32".'
                       type: string
                     why:
                       description: Why these GPUs were chosen.
@@ -296,8 +415,133 @@ spec:
                   type: object
                 type: array
                 maxItems: 10
+              batch:
+                description: 'For input.uri, until the job ends: the operator''s record of what is done.'
+                properties:
+                  counted:
+                    description: The numbers of the tasks that are counted here, and have yet to be deleted.
+                    items:
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    type: array
+                    maxItems: 96
+                  done:
+                    description: The requests whose output lines are committed.
+                    items:
+                      description: Consecutive requests of the input, which are numbered from 0.
+                      properties:
+                        end:
+                          description: One past the last.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                        first:
+                          description: The first.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - end
+                      - first
+                      type: object
+                    type: array
+                    maxItems: 48
+                  failed:
+                    default: 0
+                    description: How many of those are error lines.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  failuresInARow:
+                    default: 0
+                    description: How often tasks have failed since one last succeeded.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  lastTask:
+                    default: 0
+                    description: The highest number that a task has had.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  notBefore:
+                    description: The job takes no further GPU before this.
+                    format: date-time
+                    type: string
+                  pinned:
+                    description: What the first task found.
+                    properties:
+                      inputVersion:
+                        description: Stands for the input's content. Only a worker reads it.
+                        type: string
+                      modelRevision:
+                        description: The model's hub commit, or a fingerprint of its files.
+                        type: string
+                      requests:
+                        description: How many requests the input has.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - inputVersion
+                    - modelRevision
+                    - requests
+                    type: object
+                  retries:
+                    default: 0
+                    description: The retries that preparing has cost or, after that, publishing.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  setbacks:
+                    description: The earliest unfinished ranges that have cost retries.
+                    items:
+                      properties:
+                        range:
+                          description: What a task that failed left undone.
+                          properties:
+                            end:
+                              description: One past the last.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            first:
+                              description: The first.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                          required:
+                          - end
+                          - first
+                          type: object
+                        retries:
+                          description: How many retries it has cost.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - range
+                      - retries
+                      type: object
+                    type: array
+                    maxItems: 12
+                  stopped:
+                    description: Why the job will fail, once it has published what was done.
+                    properties:
+                      message:
+                        description: The cause and its mend, in words. It never quotes a prompt.
+                        type: string
+                      reason:
+                        description: The cause, as one CamelCase word. New releases add reasons.
+                        type: string
+                    required:
+                    - message
+                    - reason
+                    type: object
+                type: object
               conditions:
-                description: Placed, Complete, Failed, `OutOfMemory` and Degraded. The reason and message of Complete always say what the job is doing, or why it waits.
+                description: Placed, Complete, Failed, Suspended, `OutOfMemory` and Degraded. The reason and message of Complete always say what the job is doing, or why it waits.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -368,7 +612,7 @@ spec:
                             minimum: 0.0
                             type: integer
                           overheadBytes:
-                            description: The tokenizer, the requests in progress, and the buffers that files are read into.
+                            description: The program, the tokenizer and buffers, as far as the other two terms leave no room for them.
                             format: int64
                             minimum: 0.0
                             type: integer
@@ -421,14 +665,49 @@ spec:
                     description: The hub commit that ran, or a fingerprint of the model's files.
                     type: string
                 type: object
+              output:
+                description: 'For input.uri: the file that was published.'
+                properties:
+                  uri:
+                    description: The job's output.uri if it succeeded. If it failed, a file beside that with the answers so far and an error line for each other request.
+                    type: string
+                required:
+                - uri
+                type: object
               phase:
-                description: Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is tried again goes back to Pending.
+                description: Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is tried again goes back to Pending, and one with spec.suspend is Suspended.
                 enum:
                 - Pending
                 - Running
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
+              progress:
+                description: 'For input.uri: how far the job has come, and how fast it goes.'
+                properties:
+                  expectedFinish:
+                    description: When the last request should be answered, at that speed.
+                    format: date-time
+                    type: string
+                  percent:
+                    description: The share of the requests that have their output line, rounded down.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  requestsPerSecond:
+                    description: The sum of their measured speeds.
+                    format: double
+                    type: number
+                  workers:
+                    description: How many workers have a range of the job.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                required:
+                - percent
+                - workers
+                type: object
               requests:
                 default:
                   total: 0
@@ -497,7 +776,7 @@ spec:
                 type: array
                 maxItems: 500
               retries:
-                description: How many retries the job has spent.
+                description: 'For input.prompts: how many retries the job has spent.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -560,6 +839,18 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Workers
+      type: integer
+      jsonPath: .status.progress.workers
+      priority: 1
+    - name: Rate
+      type: number
+      jsonPath: .status.progress.requestsPerSecond
+      priority: 1
+    - name: Finish
+      type: string
+      jsonPath: .status.progress.expectedFinish
+      priority: 1
     - name: Start
       type: string
       jsonPath: .status.attempts[-1:].start

@@ -18,7 +18,7 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: 'One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job''s status. A task with no prompts has no job: it loads a model ahead of demand.'
+        description: 'One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job''s status. A task with no prompts and no batch has no job: it loads a model ahead of demand.'
         properties:
           spec:
             description: The placement decision and the work. It never changes.
@@ -38,6 +38,31 @@ spec:
               node:
                 description: The node that has the GPUs.
                 type: string
+              profile:
+                description: The Secret, service account and claims that the worker's pod is given.
+                properties:
+                  claims:
+                    description: The claims that it mounts, in order of name.
+                    items:
+                      properties:
+                        name:
+                          description: The claim's name.
+                          type: string
+                        writable:
+                          description: Only the output's claim is.
+                          type: boolean
+                      required:
+                      - name
+                      - writable
+                      type: object
+                    type: array
+                  secretName:
+                    description: The Secret that becomes its environment.
+                    type: string
+                  serviceAccountName:
+                    description: The service account that it runs as.
+                    type: string
+                type: object
               tolerations:
                 description: The job's tolerations, which the worker's pod is given.
                 items:
@@ -355,7 +380,7 @@ spec:
                         minimum: 0.0
                         type: integer
                       overheadBytes:
-                        description: The tokenizer, the requests in progress, and the buffers that files are read into.
+                        description: The program, the tokenizer and buffers, as far as the other two terms leave no room for them.
                         format: int64
                         minimum: 0.0
                         type: integer
@@ -424,7 +449,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   revision:
-                    description: The hub commit that the model's URI resolved to.
+                    description: The hub commit that the model's URI resolved to, or a fingerprint of its files.
                     type: string
                 required:
                 - contextLength
@@ -569,6 +594,12 @@ spec:
     - name: Stage
       type: string
       jsonPath: .status.stage
+    - name: First
+      type: integer
+      jsonPath: .spec.work.batch.step.run.range.first
+    - name: End
+      type: integer
+      jsonPath: .spec.work.batch.step.run.range.end
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

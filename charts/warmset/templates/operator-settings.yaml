@@ -15,6 +15,7 @@ data:
   defaultPolicy: {{ .Values.placement.defaultPolicy | quote }}
   {{- range list
     (list "workerIdleSeconds" "worker" "idleSeconds" 0)
+    (list "claimIdleSeconds" "worker" "claimIdleSeconds" 0)
     (list "workerStartSeconds" "worker" "startSeconds" 1)
     (list "oomCooldownSeconds" "placement" "oomCooldownSeconds" 0)
     (list "lostNodeSeconds" "placement" "lostNodeSeconds" 0)

@@ -72,6 +72,7 @@ pub enum Warmth {
     NoWorker,
     OutdatedWorker,
     OtherNamespace,
+    OtherProfile,
 }
 
 impl Warmth {
@@ -94,6 +95,9 @@ impl fmt::Display for Warmth {
             Self::NoWorker => "it is empty",
             Self::OutdatedWorker => "its idle worker is out of date, and is replaced",
             Self::OtherNamespace => "its idle worker is another namespace's, and is replaced",
+            Self::OtherProfile => {
+                "its idle worker has another Secret, service account or claims, and is replaced"
+            }
         })
     }
 }

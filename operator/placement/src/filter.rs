@@ -4,13 +4,14 @@ use std::fmt;
 
 use warmset_core::{Footprint, Placement, Size};
 
-use crate::{Gpu, Health, Node, NodeState, Taint, Worker};
+use crate::{Gpu, Health, Node, NodeState, Taint, Volumes, Worker};
 
 /// In the order of the checks, so that a GPU counts under its longest-lasting cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     NotPinned,
     NodeNotSelected,
+    ClaimOutOfReach,
     Unhealthy,
     Unschedulable,
     NodeNotReady,
@@ -26,9 +27,10 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::NotPinned,
         Self::NodeNotSelected,
+        Self::ClaimOutOfReach,
         Self::Unhealthy,
         Self::Unschedulable,
         Self::NodeNotReady,
@@ -50,6 +52,7 @@ impl fmt::Display for Obstacle {
         f.write_str(match self {
             Self::NotPinned => "not in placement.gpus",
             Self::NodeNotSelected => "on a node that placement.nodeSelector does not match",
+            Self::ClaimOutOfReach => "out of reach of the job's claims",
             Self::Unhealthy => "unhealthy",
             Self::Unschedulable => "marked unschedulable",
             Self::NodeNotReady => "on a node that is not ready",
@@ -95,8 +98,12 @@ impl Gpu<'_> {
 }
 
 impl Node<'_> {
-    /// Why the node's labels or taints keep off a job with this placement.
-    pub(crate) fn refusal(&self, placement: Option<&Placement>) -> Option<Obstacle> {
+    /// Why the node's labels or taints keep off a job with this placement and these volumes.
+    pub(crate) fn refusal(
+        &self,
+        placement: Option<&Placement>,
+        volumes: &Volumes,
+    ) -> Option<Obstacle> {
         let has = |(key, value)| self.labels.and_then(|labels| labels.get(key)) == Some(value);
         let tolerated = |&Taint { key, value, effect }| {
             placement.is_some_and(|p| {
@@ -107,6 +114,8 @@ impl Node<'_> {
         };
         if placement.is_some_and(|placement| !placement.node_selector.iter().all(has)) {
             Some(Obstacle::NodeNotSelected)
+        } else if !volumes.reach_node(self) {
+            Some(Obstacle::ClaimOutOfReach)
         } else {
             (!self.taints.iter().all(tolerated)).then_some(Obstacle::NodeTainted)
         }

@@ -17,9 +17,9 @@ pub struct Slot<'a> {
     pub gpu: &'a Gpu<'a>,
     pub tasks: usize,
     pub worker: Worker<'a>,
-    /// A job whose turn came earlier is waiting for it. No later one may join its queue, or a
-    /// stream of them could keep it busy for ever.
-    pub awaited: bool,
+    /// Set if a job whose turn came earlier is waiting for it, to how many GPUs that job has. No
+    /// later one may join its queue, or a stream of them could keep it busy for ever.
+    pub awaited: Option<usize>,
     /// It has no worker, and this pass has used up its node's room for one.
     crowded_out: bool,
     /// Its worker is replaced in this pass, and what that held is gone.
@@ -34,7 +34,7 @@ impl<'a> Fleet<'a> {
             gpu,
             tasks: gpu.tasks.len(),
             worker: gpu.worker,
-            awaited: false,
+            awaited: None,
             crowded_out: false,
             replaced: false,
             added: Vec::new(),
@@ -53,6 +53,7 @@ impl<'a> Fleet<'a> {
         slot.replaced |= !warmth.keeps_worker();
         slot.worker = Worker::Usable {
             namespace: job.namespace,
+            profile: job.profile,
         };
         slot.tasks += 1;
         if warmth != Warmth::Warm {
@@ -72,7 +73,7 @@ impl<'a> Fleet<'a> {
     }
 
     pub fn await_gpu(&mut self, job: &'a Job<'a>, gpu: usize) {
-        self.slots[gpu].awaited = true;
+        self.slots[gpu].reserve_for(job);
         self.bookings.push((job, gpu));
     }
 }
@@ -82,14 +83,18 @@ impl Slot<'_> {
         self.tasks == 0 && self.worker != Worker::Stopping && !self.crowded_out
     }
 
-    /// Whether the job could be assigned now: to start at once, or behind its worker's other tasks.
-    pub fn accepts(&self, job: &Job) -> bool {
-        self.is_idle()
-            || (!self.awaited && self.tasks < self.gpu.max_tasks && self.serves(job.namespace))
+    pub fn reserve_for(&mut self, job: &Job) {
+        self.awaited.get_or_insert(job.holds.unwrap_or(0));
     }
 
-    fn serves(&self, namespace: &str) -> bool {
-        self.worker == Worker::Usable { namespace }
+    /// Whether the job could be assigned now: to start at once, or behind its worker's other tasks.
+    pub fn accepts(&self, job: &Job) -> bool {
+        let may_queue = || job.holds.is_none() && self.awaited.is_none() && self.serves(job);
+        self.is_idle() || (self.tasks < self.gpu.max_tasks && may_queue())
+    }
+
+    fn serves(&self, job: &Job) -> bool {
+        self.worker.tenant() == Some(job.tenant())
     }
 
     /// A model that a task is about to load counts as held.
@@ -97,7 +102,10 @@ impl Slot<'_> {
         match self.worker {
             Worker::None => return Warmth::NoWorker,
             Worker::Outdated | Worker::Stopping => return Warmth::OutdatedWorker,
-            Worker::Usable { .. } if !self.serves(job.namespace) => return Warmth::OtherNamespace,
+            Worker::Usable { namespace, .. } if namespace != job.namespace => {
+                return Warmth::OtherNamespace;
+            }
+            Worker::Usable { .. } if !self.serves(job) => return Warmth::OtherProfile,
             Worker::Usable { .. } => {}
         }
         if self.models(0).any(|(model, _)| model == job.model) {

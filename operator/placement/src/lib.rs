@@ -26,6 +26,7 @@ mod queue;
 mod reach;
 pub mod simulator;
 mod snapshot;
+mod volumes;
 
 pub use decision::{Assignment, Decision, LoadAhead, Outcome, Wait, Warmth, Why};
 pub use filter::{Obstacle, Tally};
@@ -35,3 +36,4 @@ pub use policy::{Expression, ExpressionError};
 pub use snapshot::{
     Gpu, Health, Job, Memory, Node, NodeState, Resident, Snapshot, Taint, Task, Time, Worker,
 };
+pub use volumes::{NodeAffinity, Requirement, Volumes};

@@ -73,6 +73,23 @@ impl<'a> Plan<'a> {
             .loads_ahead(fleet)
     }
 
+    /// Whether a batch can go on where it has been running: the GPU is in service, is warm for it,
+    /// and has been given to no job in this plan.
+    pub fn may_keep(&self, job: &Job, gpu: usize) -> bool {
+        let slot = &self.fleet.slots[gpu];
+        let node = &self.snapshot.nodes[slot.gpu.node];
+        slot.gpu.out_of_service(node).is_none()
+            && job.may_use(slot.gpu, node)
+            && slot.tasks == slot.gpu.tasks.len()
+            && slot.warmth(job) == Warmth::Warm
+    }
+
+    /// Whether a batch that holds so many GPUs should let this one go to a job that waits for it.
+    /// A move that would only swap two batches' counts is not worth making.
+    pub fn is_owed(&self, gpu: usize, holds: usize) -> bool {
+        (self.fleet.slots[gpu].awaited).is_some_and(|theirs| theirs == 0 || theirs + 1 < holds)
+    }
+
     /// For a job that only full nodes could take: the GPU of an idle worker whose removal would
     /// make room for it. The plan goes on as if that worker were stopping.
     pub fn make_room(&mut self, job: &Job) -> Option<usize> {
@@ -80,11 +97,10 @@ impl<'a> Plan<'a> {
         let slots = &mut self.fleet.slots;
         let known = self.learner.known(job.namespace, job.model);
         let footprint = job.sized(known).filter(|_| !job.is_sized_by_hearsay(known));
-        let pins = job.placement.map_or(&[][..], |placement| &placement.gpus);
         let lacks_only_room = |gpu: &&Gpu| {
             let node = &nodes[gpu.node];
-            gpu.obstacle(node, node.refusal(job.placement)) == Some(Obstacle::NodeFull)
-                && (pins.is_empty() || pins.iter().any(|pin| pin == gpu.name))
+            gpu.obstacle(node, None) == Some(Obstacle::NodeFull)
+                && job.may_use(gpu, node)
                 && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
         };
         let wanted: HashSet<_> = gpus
@@ -110,7 +126,7 @@ impl<'a> Plan<'a> {
         if now < job.not_before {
             return Outcome::BackOff;
         }
-        let reach = self.reaches.of(job.placement);
+        let reach = self.reaches.of(job.placement, &job.volumes);
         if let Some(pin) = job.placement.and_then(|placement| placement.gpus.first())
             && !reach.names_a_gpu()
         {
@@ -139,7 +155,7 @@ impl<'a> Plan<'a> {
         });
         if !has_candidate {
             for &gpu in unsearched {
-                slots[gpu].awaited = true;
+                slots[gpu].reserve_for(job);
             }
             if struck.is_empty() {
                 reach.exhausted = reach.exhausted.max(fitting);
@@ -166,6 +182,8 @@ impl<'a> Plan<'a> {
         } else {
             let model = (job.namespace, job.model);
             let stays_warm = job.policy == Policy::Residency
+                && job.holds.is_none()
+                && job.profile.is_plain()
                 && job.failed_on.is_empty()
                 && job.sizing.is_default()
                 && struck.is_empty();
@@ -186,7 +204,7 @@ impl<'a> Plan<'a> {
                 && let Some(&gpu) = (eligible.iter())
                     .find(|&&gpu| self.fleet.slots[gpu].warmth(job) == Warmth::Warm)
             {
-                self.fleet.slots[gpu].awaited = true;
+                self.fleet.slots[gpu].reserve_for(job);
                 reach.behind.insert(model, gpu);
                 return behind(gpu);
             }

@@ -5,6 +5,8 @@
 //!
 //! That alone could starve a job that can use few GPUs, since its namespace's later jobs spend the
 //! namespace's turns on the others. So an overdue job that has just been overtaken goes before all.
+//!
+//! Last come the batches that want one GPU more, those that have the fewest first.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -17,6 +19,8 @@ pub struct Queue {
     /// Each job's creation time and index, oldest last.
     overtaken: Vec<(Time, usize)>,
     lines: BinaryHeap<Reverse<Line>>,
+    /// Each batch's GPUs, creation time and index, the first in turn last.
+    growing: Vec<(usize, Time, usize)>,
 }
 
 /// One namespace's jobs. Its fields are in the order in which they rank it.
@@ -30,10 +34,12 @@ struct Line {
 
 impl Queue {
     pub fn new(snapshot: &Snapshot, learner: &Learner, now: Time) -> Self {
-        let mut overtaken = Vec::new();
+        let (mut overtaken, mut growing) = (Vec::new(), Vec::new());
         let mut lines: HashMap<&str, Line> = HashMap::default();
         for (index, job) in snapshot.jobs.iter().enumerate() {
-            if job.is_overdue(now) && learner.was_overtaken(job) {
+            if let Some(holds @ 1..) = job.holds {
+                growing.push((holds, job.created, index));
+            } else if job.is_overdue(now) && learner.was_overtaken(job) {
                 overtaken.push((job.created, index));
             } else {
                 let line = lines.entry(job.namespace).or_default();
@@ -41,6 +47,7 @@ impl Queue {
             }
         }
         overtaken.sort_unstable_by_key(|&job| Reverse(job));
+        growing.sort_unstable_by_key(|&job| Reverse(job));
         let running = snapshot.gpus.iter().filter_map(|gpu| gpu.tasks.first());
         // A load ahead is no job's, so it does not count against its namespace.
         for task in running.filter(|task| task.size > 0) {
@@ -56,13 +63,15 @@ impl Queue {
         Self {
             overtaken,
             lines: ranked.collect(),
+            growing,
         }
     }
 
     /// The index of the job whose turn it is.
     pub fn peek(&self) -> Option<usize> {
         let in_line = || self.lines.peek()?.0.jobs.front();
-        (self.overtaken.last().or_else(in_line)).map(|&(_, index)| index)
+        let first = (self.overtaken.last().or_else(in_line)).map(|&(_, index)| index);
+        first.or_else(|| self.growing.last().map(|&(.., index)| index))
     }
 
     /// Ends that job's turn, with the time if it was given a GPU.
@@ -71,6 +80,7 @@ impl Queue {
             return;
         }
         let Some(Reverse(mut line)) = self.lines.pop() else {
+            self.growing.pop();
             return;
         };
         line.jobs.pop_front();

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use warmset_core::{Footprint, ModelKey, Placement, Policy, Sizing, Tier};
+use warmset_core::{Footprint, ModelKey, Placement, Policy, Profile, Sizing, Tier};
 
-use crate::Expression;
+use crate::{Expression, Volumes};
 
 /// The time since an epoch of the caller's choosing.
 pub type Time = std::time::Duration;
@@ -94,14 +94,33 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Worker<'a> {
     None,
-    /// It can run its namespace's jobs.
+    /// It can run those of its namespace's jobs that have its profile.
     Usable {
         namespace: &'a str,
+        profile: &'a Profile,
     },
     /// It was made with other settings, so any job replaces it once it is idle.
     Outdated,
     /// It is on its way out, and nothing says how long that takes.
     Stopping,
+}
+
+/// A namespace and a profile: what the jobs that share a worker have in common.
+pub(crate) type Tenant<'a> = (&'a str, &'a Profile);
+
+impl<'a> Worker<'a> {
+    /// A usable one with no Secret, service account or claim.
+    pub fn plain(namespace: &'a str) -> Self {
+        let profile = Profile::PLAIN;
+        Self::Usable { namespace, profile }
+    }
+
+    pub(crate) fn tenant(self) -> Option<Tenant<'a>> {
+        match self {
+            Self::Usable { namespace, profile } => Some((namespace, profile)),
+            Self::None | Self::Outdated | Self::Stopping => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -128,6 +147,11 @@ pub struct Task<'a> {
 #[derive(Clone, Debug)]
 pub struct Job<'a> {
     pub namespace: &'a str,
+    pub profile: &'a Profile,
+    pub volumes: Volumes<'a>,
+    /// For a batch that wants a GPU for its ranges: how many it has already. It takes the best that
+    /// is idle, and no second one before every job that has none has had its turn.
+    pub holds: Option<usize>,
     pub model: &'a ModelKey,
     /// What it says of its model's size.
     pub sizing: Sizing,
@@ -151,7 +175,19 @@ pub struct Job<'a> {
     pub expression: Option<&'a Expression>,
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    pub(crate) fn tenant(&self) -> Tenant<'a> {
+        (self.namespace, self.profile)
+    }
+
+    /// Whether its pins, node selector, tolerations and claims let it use the GPU.
+    pub(crate) fn may_use(&self, gpu: &Gpu, node: &Node) -> bool {
+        let pins = self.placement.map_or(&[][..], |placement| &placement.gpus);
+        (pins.is_empty() || pins.iter().any(|pin| pin == gpu.name))
+            && node.refusal(self.placement, &self.volumes).is_none()
+            && self.volumes.reach_gpu(gpu.name)
+    }
+
     /// Whether it has waited so long that being fair to it counts for more than being efficient.
     pub(crate) fn is_overdue(&self, now: Time) -> bool {
         now > self.created + Time::from_mins(10)

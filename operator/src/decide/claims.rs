@@ -35,7 +35,12 @@ impl<'a> Claims<'a> {
         line.push(Claim { task, first_seen });
         line.sort_by_key(|claim| {
             let (task, first_seen) = (claim.task, claim.first_seen);
-            let age = (created(task), first_seen, &task.metadata.name);
+            let age = (
+                created(task),
+                first_seen,
+                task.spec.attempt,
+                &task.metadata.name,
+            );
             (task.status.is_none(), !claim.exists(), age)
         });
     }
@@ -43,6 +48,10 @@ impl<'a> Claims<'a> {
     /// In the order in which they run.
     pub fn on(&self, gpu: &str) -> &[Claim<'a>] {
         self.lines.get(gpu).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = &'a InferenceTask> {
+        self.lines.values().flatten().map(|claim| claim.task)
     }
 
     pub fn is_first(&self, task: &InferenceTask) -> bool {

@@ -22,7 +22,9 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     pub fn new(job: &'a Arc<InferenceJob>, now: Timestamp) -> Self {
         let mut status = job.status.clone().unwrap_or_default();
-        status.requests.total = job.spec.input.prompts.len() as u64;
+        if !job.is_batch() {
+            status.requests.total = job.spec.input.prompts.len() as u64;
+        }
         Self {
             job,
             status,
@@ -109,7 +111,14 @@ impl<'a> Draft<'a> {
 
     pub fn unplace(&mut self, reason: &str, message: &str) {
         self.set_condition(PLACED, false, reason, message);
-        self.set_state(Phase::Pending, reason, message);
+        let record = self.status.batch.as_ref();
+        let message = match record.and_then(|record| record.stopped.as_ref()) {
+            Some(Failure { reason, .. }) => {
+                format!("stopped ({reason}), and waiting to publish what was done: {message}")
+            }
+            None => message.to_owned(),
+        };
+        self.set_state(Phase::Pending, reason, &message);
     }
 
     pub fn set_state(&mut self, phase: Phase, reason: &str, message: &str) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Node;
 use warmset_core::limits::MAX_QUEUED_TASKS;
-use warmset_core::{Start, Tier, Toleration};
+use warmset_core::{Profile, Start, Tier, Toleration};
 use warmset_crds::{Gpu, GpuState};
 use warmset_placement::{
     self as planner, Health, Memory, NodeState, Obstacle, Resident, Snapshot, Taint, Worker,
@@ -21,7 +21,7 @@ use crate::write::{Kind, Target};
 
 /// Every GPU in the world's order, and the nodes that have them. It has no jobs.
 pub fn snapshot<'a>(view: View<'a>, claims: &Claims<'a>) -> Snapshot<'a> {
-    let (profile, worker_takes) = (view.template.profile(), view.template.takes());
+    let (template, worker_takes) = (view.template.digest(), view.template.takes());
     let mut snapshot = Snapshot::default();
     let mut indices = HashMap::new();
     for cached in view.world.gpus.iter() {
@@ -39,7 +39,7 @@ pub fn snapshot<'a>(view: View<'a>, claims: &Claims<'a>) -> Snapshot<'a> {
             let room = &mut snapshot.nodes[index].room;
             *room = room.saturating_sub(1);
         }
-        let worker = next_worker(view, gpu, line, &profile);
+        let worker = next_worker(view, gpu, line, &template);
         let resident = resident(cached, worker, line);
         snapshot.gpus.push(planner::Gpu {
             node: index,
@@ -135,13 +135,14 @@ fn memory(view: View, gpu: &Gpu) -> Option<Memory> {
 }
 
 /// The worker that one more task would find.
-fn next_worker<'a>(view: View, gpu: &'a Gpu, line: &[Claim<'a>], profile: &str) -> Worker<'a> {
+fn next_worker<'a>(view: View<'a>, gpu: &'a Gpu, line: &[Claim<'a>], template: &str) -> Worker<'a> {
     let pod_id: Id = match (line.last(), &gpu.spec.holder) {
         (Some(last), _) => (id(last.task).0, &last.task.spec.worker),
         (None, Some(holder)) => (&holder.namespace, &holder.pod),
         (None, None) => return Worker::None,
     };
-    let pod = view.world.pods.get(pod_id);
+    let cached = view.world.pods.cached(pod_id);
+    let pod = cached.map(|cached| &cached.object);
     let is_leaving = if line.is_empty() {
         let target = Target::new(Kind::Pod, pod_id);
         view.world.ledger.is_unsettled(&target, view.clock.now)
@@ -153,9 +154,12 @@ fn next_worker<'a>(view: View, gpu: &'a Gpu, line: &[Claim<'a>], profile: &str) 
     };
     match pod {
         _ if is_leaving => Worker::Stopping,
-        Some(pod) if worker::profile_of(pod) != Some(profile) => Worker::Outdated,
+        Some(pod) if worker::template_of(pod) != Some(template) => Worker::Outdated,
         _ => Worker::Usable {
             namespace: pod_id.0,
+            profile: (line.last().map(|last| &last.task.spec.profile))
+                .or(cached.map(|pod| &pod.facts))
+                .unwrap_or(Profile::PLAIN),
         },
     }
 }
@@ -185,7 +189,7 @@ fn tasks<'a>(view: View, line: &[Claim<'a>], resident: &[Resident]) -> Vec<plann
         let start = task.status.as_ref().and_then(|report| report.start);
         planner::Task {
             namespace: id(task).0,
-            size: facts::size(&work.prompts, Some(&work.parameters)),
+            size: facts::size_of_work(work),
             since: since_epoch(first_seen.max(view.world.history.last_ends(task.gpu()).task)),
             cold: start.map_or(!is_held, |start| start == Start::Cold),
             model,

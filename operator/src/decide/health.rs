@@ -49,7 +49,11 @@ pub fn is_worth_keeping(view: View, gpu: &Gpu, pod: &Pod) -> bool {
         State::Starting => !view.clock.has_reached(start_deadline()),
         State::Unbound | State::Stuck { .. } | State::Ended(_) => false,
     };
-    is_alive && state(gpu).takes_work() && !is_broken(gpu, id(pod)) && !is_node_lost(view, gpu)
+    is_alive
+        && !view.world.history.was_denied(id(pod))
+        && state(gpu).takes_work()
+        && !is_broken(gpu, id(pod))
+        && !is_node_lost(view, gpu)
 }
 
 fn readiness(node: &Node) -> Option<&NodeCondition> {

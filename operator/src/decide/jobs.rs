@@ -1,11 +1,14 @@
 //! Matches jobs with their tasks.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use jiff::SignedDuration;
 use warmset_core::{Failure, Reason};
 use warmset_crds::{InferenceJob, InferenceTask, Phase, condition};
 
+use super::batch::{Batch, Demand};
+use super::halt::Halt;
 use super::progress::{self, Progress};
 use super::{Claims, View, Writes, retry, status};
 use crate::cache::Cached;
@@ -14,13 +17,20 @@ use crate::meta::{controller_uid, uid};
 use crate::table::id;
 use crate::write::Write;
 
-/// Folds each job's task into it, deletes the tasks and the jobs that are no longer needed, and
+/// A job that needs a task.
+pub struct Waiting<'a> {
+    pub cached: &'a CachedJob,
+    /// With none, it has inline prompts.
+    pub demand: Option<Demand<'a>>,
+}
+
+/// Folds each job's tasks into it, deletes the tasks and the jobs that are no longer needed, and
 /// returns the jobs that need a task.
 pub fn follow<'a>(
     view: View<'a>,
     claims: &mut Claims<'a>,
     writes: &mut Writes,
-) -> Vec<&'a CachedJob> {
+) -> Vec<Waiting<'a>> {
     let (world, now) = (view.world, view.clock.now);
     let (mut tasks, mut spent) = (BTreeMap::new(), Vec::new());
     for cached in world.tasks.iter() {
@@ -34,58 +44,53 @@ pub fn follow<'a>(
             spent.push(cached);
         }
     }
-    let mut creations = HashMap::new();
-    for (write, refusal) in world.ledger.blocking(now) {
-        match write {
-            Write::CreateTask(task) if !task.is_load_ahead() => {
-                creations.insert(controller_uid(&**task), (&**task, refusal));
-            }
-            Write::CreateTask(task)
-                if refusal.is_none() && world.tasks.get(id(&**task)).is_none() =>
-            {
-                claims.add(task, now);
-            }
-            _ => {}
-        }
-    }
+    let creations = creations(view, claims);
 
-    let (mut placed, mut unplaced) = (Vec::new(), Vec::new());
+    let (mut placed, mut batches, mut waiting) = (Vec::new(), Vec::new(), Vec::new());
     for cached in world.jobs.iter() {
-        let job = &cached.object;
+        let (job, owner) = (&cached.object, uid(&*cached.object));
+        let creations = creations.get(owner).map_or(&[][..], Vec::as_slice);
         if job.phase().is_finished() {
             if has_expired(view, job) {
                 writes.chore(|| Some(Write::DeleteJob(job.clone())));
             }
-        } else if let Some(task) = tasks.remove(&(uid(&**job), retry::current_attempt(job))) {
-            let progress = progress::judge(view, task);
+        } else if job.is_batch() {
+            let own = tasks.extract_if((owner, 0)..=(owner, u32::MAX), |_, _| true);
+            let own = own.map(|(_, task)| task);
+            batches.push(Batch::gather(
+                view, cached, own, creations, claims, &mut spent,
+            ));
+        } else if let Some(task) = tasks.remove(&(owner, retry::current_attempt(job))) {
+            let progress = progress::judge(view, task, job.max_failed_percent());
             if !matches!(progress, Progress::Ended(_)) {
                 claims.add(&task.object, task.first_seen);
             }
             placed.push((job, task, progress));
+        } else if let Some((task, None)) = creations.first() {
+            claims.add(task, now);
+        } else if let halt = Halt::of(view, job)
+            && (halt.is_some() || job.phase() == Phase::Suspended)
+        {
+            if !(matches!(halt, Some(Halt::Suspend)) && job.phase() == Phase::Suspended) {
+                writes.extend(status::halt(job, None, halt.as_ref(), now));
+            }
         } else if retry::has_open_attempt(job) {
             // An attempt is recorded only once its task has been seen, so this is no lag.
             let failure = Failure::new(Reason::WorkerLost, "the job's task was deleted");
             writes.extend(status::abandon(job, failure, now));
+        } else if let Some((_, Some(refusal))) = creations.first() {
+            writes.chore(|| status::task_refused(job, refusal, now));
         } else {
-            match creations.get(&Some(uid(&**job))) {
-                Some((task, None)) => claims.add(task, now),
-                Some((_, Some(refusal))) => {
-                    writes.chore(|| status::task_refused(job, refusal, now));
-                }
-                None => unplaced.push(cached),
-            }
+            let demand = None;
+            waiting.push(Waiting { cached, demand });
         }
     }
     for (job, task, progress) in placed {
-        match progress::in_line(view, claims, job, task, progress) {
-            ended @ Progress::Ended(_) => {
-                writes.extend(status::fold(view, job, &task.object, ended));
-            }
-            _ if !view
-                .clock
-                .has_reached(task.first_seen + status::QUIET_START) => {}
-            progress => writes.chore(|| status::fold(view, job, &task.object, progress)),
-        }
+        fold(view, claims, job, task, progress, writes);
+    }
+    for demand in (batches.into_iter()).filter_map(|batch| batch.advance(claims, writes)) {
+        let (cached, demand) = (demand.cached, Some(demand));
+        waiting.push(Waiting { cached, demand });
     }
 
     // What is left is folded already, or its job is gone.
@@ -93,8 +98,54 @@ pub fn follow<'a>(
         discard(task, claims, writes);
     }
     // A creation time is in whole seconds. Within one, the order of arrival decides.
-    unplaced.sort_by_key(|job| job.first_seen);
-    unplaced
+    waiting.sort_by_key(|job| job.cached.first_seen);
+    waiting
+}
+
+/// The tasks that are being created, by their jobs' UIDs, each with its refusal if it met one.
+fn creations<'a>(
+    view: View<'a>,
+    claims: &mut Claims<'a>,
+) -> HashMap<&'a str, Vec<(&'a InferenceTask, Option<&'a str>)>> {
+    let mut creations: HashMap<_, Vec<_>> = HashMap::new();
+    for (write, refusal) in view.world.ledger.blocking(view.clock.now) {
+        if let Write::CreateTask(task) = write
+            && view.world.tasks.get(id(&**task)).is_none()
+        {
+            if !task.is_load_ahead() {
+                let owner = controller_uid(&**task).unwrap_or_default();
+                creations.entry(owner).or_default().push((&**task, refusal));
+            } else if refusal.is_none() {
+                claims.add(task, view.clock.now);
+            }
+        }
+    }
+    creations
+}
+
+/// Brings a job with inline prompts up to date with its task.
+fn fold(
+    view: View,
+    claims: &Claims,
+    job: &Arc<InferenceJob>,
+    task: &Cached<InferenceTask>,
+    progress: Progress,
+    writes: &mut Writes,
+) {
+    let was_queued = || {
+        let shown = job.condition(condition::COMPLETE);
+        shown.is_some_and(|shown| shown.reason == status::QUEUED)
+    };
+    let progress = progress::in_line(view, claims, was_queued, task, progress);
+    let halt = Halt::of(view, job);
+    if matches!(progress, Progress::Ended(_)) && job.phase() != Phase::Suspended {
+        writes.extend(status::fold(view, job, &task.object, progress));
+    } else if halt.is_some() || job.phase() == Phase::Suspended {
+        let task = Some(&*task.object).filter(|_| halt.is_some());
+        writes.extend(status::halt(job, task, halt.as_ref(), view.clock.now));
+    } else if (view.clock).has_reached(task.first_seen + status::QUIET_START) {
+        writes.chore(|| status::fold(view, job, &task.object, progress));
+    }
 }
 
 /// The plugin cancels a task that still runs.

@@ -8,7 +8,8 @@
 //! sealed with its UID, and the holder changes only once the API server has no such pod. The seal
 //! and the change are conditional on the `Gpu`'s version, so whoever changes the holder has seen the
 //! seal and looked for the pod after it. So a GPU never has two workers, however stale a cache is,
-//! even while two operators run.
+//! even while two operators run. For a pod with claims, the removal of its scheduling gate takes the
+//! binding's place.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use kube::ResourceExt;
 use warmset_crds::{Gpu, HOLDER_UID_ANNOTATION, Holder};
 
 use super::claims::Claim;
-use super::{Claims, View, Writes, health};
+use super::{Claims, View, Writes, health, mounts};
 use crate::meta::uid;
 use crate::table::id;
 use crate::tolerations;
@@ -40,7 +41,13 @@ pub fn overstayed<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Arc<Pod>> {
     let (world, holder) = (view.world, gpu.spec.holder.as_ref()?);
     let pod = world.pods.cached((&holder.namespace, &holder.pod))?;
     let idle_since = (pod.first_seen).max(world.history.last_ends(id(gpu).1).job);
-    let is_due = (view.clock).has_reached(idle_since + world.settings.worker_idle);
+    let mut stay = world.settings.worker_idle;
+    if !pod.facts.claims.is_empty() {
+        stay = stay.min(world.settings.claim_idle);
+    }
+    // A claim cannot be deleted while a pod mounts it.
+    let is_due = view.clock.has_reached(idle_since + stay)
+        || !mounts::are_usable(view, &holder.namespace, &pod.facts);
     // Any other has been deleted already.
     (is_due && health::is_worth_keeping(view, gpu, &pod.object)).then_some(&pod.object)
 }
@@ -105,7 +112,8 @@ fn equip(
 ) -> Option<Write> {
     let tasks = (line.iter().map(|claim| claim.task)).filter(|task| task.is_for(gpu));
     let Some(pod) = pod else {
-        let mut pod = view.template.pod(gpu, holder);
+        let profile = &tasks.clone().next()?.spec.profile;
+        let mut pod = view.template.pod(gpu, holder, profile);
         if let Some(widened) = tolerations::widened(&pod, tasks) {
             pod.spec.get_or_insert_default().tolerations = Some(widened);
         }
@@ -114,6 +122,9 @@ fn equip(
     if worker::state(pod) == State::Unbound {
         if (gpu.annotations().get(HOLDER_UID_ANNOTATION)).is_none_or(|seal| seal != uid(&**pod)) {
             return Some(Write::SealLease(gpu.clone(), uid(&**pod).to_owned()));
+        }
+        if worker::is_gated(pod) {
+            return Some(Write::UngatePod(pod.clone()));
         }
         return Some(Write::BindPod {
             pod: pod.clone(),

@@ -1,12 +1,16 @@
 //! From the world and the time to the next writes. Nothing here does I/O or keeps state.
 
+mod batch;
 mod claims;
 mod draft;
 mod fleet;
+mod halt;
 mod health;
 mod jobs;
 mod leases;
+mod mounts;
 mod placement;
+mod placer;
 mod progress;
 mod retry;
 mod status;
@@ -34,9 +38,9 @@ pub fn decide(world: &World, template: &WorkerTemplate, now: Timestamp) -> Decid
     let mut last_in_turn = None;
     if world.is_listed() {
         let mut claims = Claims::default();
-        let unplaced = jobs::follow(view, &mut claims, &mut writes);
+        let waiting = jobs::follow(view, &mut claims, &mut writes);
         leases::tend(view, &claims, &mut writes);
-        last_in_turn = placement::place(view, &claims, &unplaced, &mut writes);
+        last_in_turn = placement::place(view, &claims, waiting, &mut writes);
     }
     world.ledger.expiries().for_each(|time| clock.wake_at(time));
     Decided {

@@ -1,78 +1,71 @@
-//! Asks the planner about the jobs that have no task, and turns its decisions into writes.
+//! Asks the planner about the jobs that need a task, and turns its decisions into writes.
 
-use std::collections::HashMap;
-
-use warmset_core::{ModelKey, ModelUri};
-use warmset_crds::Gpu;
+use warmset_core::{ModelKey, ModelUri, Sizing};
 use warmset_placement::{
-    self as planner, Assignment, Decision, Obstacle, Outcome, REPLAN_AFTER, Snapshot, Wait, Why,
+    self as planner, Decision, Obstacle, Outcome, REPLAN_AFTER, Snapshot, Volumes, Wait,
 };
 
-use super::{Claims, View, Writes, fleet, leases, retry, status, task};
+use super::batch::Demand;
+use super::jobs::Waiting;
+use super::mounts::Hindrance;
+use super::placer::Placer;
+use super::{Claims, View, Writes, fleet, retry, status};
 use crate::facts::{self, CachedJob};
-use crate::meta::{created, since_epoch};
+use crate::meta::{created, since_epoch, uid};
 use crate::strikes::Standing;
 use crate::table::id;
-use crate::write::Write;
 
 const INVALID_EXPRESSION: &str = "InvalidExpression";
 /// Each search looks at every GPU, so only the first jobs in line get one.
 const MAX_ROOM_SEARCHES: usize = 8;
+/// The most GPUs that one batch gains in one decision. The next decision follows at once.
+const MAX_NEWCOMERS: usize = 64;
+
+/// A job that the planner can be asked about.
+pub struct Applicant<'a> {
+    pub cached: &'a CachedJob,
+    pub model: &'a ModelUri,
+    pub demand: Option<Demand<'a>>,
+    /// What it is to the planner, if it has GPUs for its ranges already.
+    pub running: Option<Box<planner::Job<'a>>>,
+}
 
 /// Then finds a use for the GPUs that are left idle. Returns the last GPU that was chosen in turn.
-pub fn place(
-    view: View,
-    claims: &Claims,
-    unplaced: &[&CachedJob],
+pub fn place<'a>(
+    view: View<'a>,
+    claims: &'a Claims<'a>,
+    waiting: Vec<Waiting<'a>>,
     writes: &mut Writes,
 ) -> Option<String> {
     let (history, now) = (&view.world.history, view.clock.now);
     if writes.is_full() {
         return None;
     }
-    let (queue, jobs): (Vec<_>, _) = (unplaced.iter())
-        .filter_map(|&cached| {
-            let (model, mut job) = describe(view, cached)
-                .map_err(|(reason, why)| {
-                    writes.extend(status::reject(&cached.object, reason, &why, now));
-                })
-                .ok()?;
-            let footprint_bytes = || Some(history.learner.footprint(&job)?.portable_bytes());
-            let standing = standing(view, job.namespace, job.model, footprint_bytes);
-            if let Some(cooldown) = standing.cooldown {
-                writes.chore(|| status::cool_down(cached, cooldown, unplaced.len(), view.clock));
-                return None;
-            }
-            job.struck = standing.struck;
-            Some(((cached, model), job))
-        })
-        .unzip();
-    let snapshot = Snapshot {
-        jobs,
+    let mut placer = Placer::new(view, claims);
+    let mut snapshot = Snapshot {
         last_served: (history.last_served.iter())
             .map(|(namespace, &at)| (namespace.as_str(), since_epoch(at)))
             .collect(),
         last_in_turn: history.last_in_turn.as_deref(),
         ..fleet::snapshot(view, claims)
     };
-    let mut placer = Placer {
-        view,
-        claims,
-        gpus: view.world.gpus.iter().map(|gpu| &*gpu.object).collect(),
-        workers: HashMap::new(),
-        last_in_turn: None,
-    };
+    let queued = waiting.len();
+    let (mut applicants, owners) = apply(&placer, waiting, &mut snapshot, writes);
 
     let mut plan = planner::plan(&snapshot, &history.learner, since_epoch(now));
     let mut room_searches = 0..MAX_ROOM_SEARCHES;
     while !writes.is_full() {
         let Some(Decision { job, outcome }) = plan.next() else {
+            placer.keep_batches_going(&plan, &mut applicants, writes);
             placer.use_idle_gpus(plan.loads_ahead(), writes);
             break;
         };
-        let (cached, model) = queue[job];
+        let (applicant, job) = (&mut applicants[owners[job]], &snapshot.jobs[job]);
+        let cached = applicant.cached;
+        // A batch that has a GPU shows what that one is doing.
+        let is_shown = job.holds.is_none_or(|holds| holds == 0);
         match outcome {
-            Outcome::Place(assignment) => placer.assign(cached, model, &assignment, writes),
+            Outcome::Place(assignment) => placer.assign(applicant, &assignment, writes),
             Outcome::Wait(wait) => {
                 if matches!(wait, Wait::Sooner { .. }) {
                     view.clock.wake_at(now + REPLAN_AFTER);
@@ -81,32 +74,110 @@ pub fn place(
                     && tally.count(Obstacle::NodeFull) > 0
                     && !tally.clears_by_itself()
                     && room_searches.next().is_some()
-                    && let Some(gpu) = plan.make_room(&snapshot.jobs[job])
+                    && let Some(gpu) = plan.make_room(job)
                 {
                     placer.remove_worker(gpu, writes);
                 }
-                writes.chore(|| status::wait(cached, &wait, queue.len(), view.clock));
+                if is_shown {
+                    writes.chore(|| status::wait(cached, &wait, queued, view.clock));
+                }
             }
             Outcome::BackOff => {
                 view.clock.wake_at(retry::not_before(&cached.object));
-                writes.chore(|| status::back_off(view, &cached.object));
+                if is_shown {
+                    writes.chore(|| status::back_off(view, &cached.object));
+                }
             }
-            Outcome::Reject(error) => {
-                let why = error.to_string();
-                writes.extend(status::reject(
-                    &cached.object,
-                    INVALID_EXPRESSION,
-                    &why,
-                    now,
-                ));
+            Outcome::Reject(error) if is_shown => {
+                let hindrance = (INVALID_EXPRESSION, error.to_string());
+                reject(view, cached, &hindrance, queued, writes);
             }
+            Outcome::Reject(_) => {}
         }
     }
     placer.last_in_turn.map(str::to_owned)
 }
 
+/// Adds one job to the snapshot for each GPU that is wanted, and tells the rest why they wait.
+/// Returns the applicants, and which of them each of the snapshot's jobs stands for.
+fn apply<'a>(
+    placer: &Placer<'a>,
+    waiting: Vec<Waiting<'a>>,
+    snapshot: &mut Snapshot<'a>,
+    writes: &mut Writes,
+) -> (Vec<Applicant<'a>>, Vec<usize>) {
+    let (view, queued) = (placer.view, waiting.len());
+    // Only idle GPUs join a batch. Each may still ask once, to say that it waits.
+    let mut idle = (snapshot.gpus.iter().filter(|gpu| gpu.tasks.is_empty())).count();
+    let (mut applicants, mut owners) = (Vec::new(), Vec::new());
+    for Waiting { cached, demand } in waiting {
+        let holds = demand.as_ref().and_then(Demand::workers).unwrap_or(0);
+        let (model, mut job) = match describe(view, cached, demand.as_ref()) {
+            Ok(described) => described,
+            Err(_) if holds > 0 => continue,
+            Err(hindrance) => {
+                reject(view, cached, &hindrance, queued, writes);
+                continue;
+            }
+        };
+        job.volumes = match placer.mounts.reach(job.namespace, job.profile) {
+            Ok(volumes) => volumes,
+            Err(_) if holds > 0 => continue,
+            Err((reason, why)) => {
+                writes.chore(|| status::hinder(cached, reason, &why, queued, view.clock));
+                continue;
+            }
+        };
+        let mut wanted = demand.as_ref().map_or(1, Demand::vacancies);
+        if !demand.as_ref().is_some_and(Demand::is_publishing) {
+            let learner = &view.world.history.learner;
+            let footprint_bytes = || Some(learner.footprint(&job)?.portable_bytes());
+            let standing = standing(view, job.namespace, job.model, footprint_bytes);
+            job.struck = standing.struck;
+            if let Some(cooldown) = standing.cooldown {
+                wanted = 0;
+                if holds == 0 {
+                    writes.chore(|| status::cool_down(cached, cooldown, queued, view.clock));
+                }
+            }
+        }
+        let running = (holds > 0).then(|| Box::new(job.clone()));
+        let more = wanted.min(MAX_NEWCOMERS).saturating_sub(1).min(idle);
+        idle -= more;
+        snapshot.jobs.extend((1..=more).map(|nth| planner::Job {
+            holds: Some(holds + nth),
+            ..job.clone()
+        }));
+        snapshot.jobs.extend((wanted > 0).then_some(job));
+        owners.resize(snapshot.jobs.len(), applicants.len());
+        applicants.push(Applicant {
+            cached,
+            model,
+            demand,
+            running,
+        });
+    }
+    (applicants, owners)
+}
+
+/// The job cannot run as written. A batch that has begun waits for its placement to be mended, since
+/// it could not publish what it has done either.
+fn reject(
+    view: View,
+    cached: &CachedJob,
+    (reason, why): &Hindrance,
+    queued: usize,
+    writes: &mut Writes,
+) {
+    if cached.object.batch_record().pinned.is_some() {
+        writes.chore(|| status::hinder(cached, reason, why, queued, view.clock));
+    } else {
+        writes.extend(status::reject(&cached.object, reason, why, view.clock.now));
+    }
+}
+
 /// The strikes against a model. The operator decides again when they change.
-fn standing<'a>(
+pub fn standing<'a>(
     view: View<'a>,
     namespace: &str,
     model: &ModelKey,
@@ -119,121 +190,53 @@ fn standing<'a>(
     standing
 }
 
-/// The job in the planner's terms, or else the reason and the message with which it fails.
+/// The job in the planner's terms, or else why it cannot run as written.
 fn describe<'a>(
-    view: View,
+    view: View<'a>,
     cached: &'a CachedJob,
-) -> Result<(&'a ModelUri, planner::Job<'a>), (&'static str, String)> {
-    let job = &*cached.object;
-    let (uri, model) = (cached.facts.model.as_ref())
-        .map_err(|error| (status::INVALID_REQUEST, error.to_string()))?;
-    let expression = (cached.facts.expression.as_ref().map(Result::as_ref))
+    demand: Option<&Demand>,
+) -> Result<(&'a ModelUri, planner::Job<'a>), Hindrance> {
+    let (job, facts) = (&*cached.object, &cached.facts);
+    let (uri, model) =
+        (facts.model.as_ref()).map_err(|error| (status::INVALID_REQUEST, error.to_string()))?;
+    (facts.files.as_ref()).map_err(|error| (status::INVALID_REQUEST, error.clone()))?;
+    let expression = (facts.expression.as_ref().map(Result::as_ref))
         .transpose()
         .map_err(|error| (INVALID_EXPRESSION, error.to_string()))?;
-    let failed_on = job.attempts().iter().flat_map(|attempt| &attempt.gpus);
+    let is_publishing = demand.is_some_and(Demand::is_publishing);
+    let failed = job.attempts().iter().filter(|attempt| attempt.has_failed());
+    let mut failed_on: Vec<_> = failed.flat_map(|a| &a.gpus).map(String::as_str).collect();
+    if is_publishing {
+        failed_on.extend(view.world.history.crews.silent(uid(job)));
+    }
+    let requests = demand.map_or(
+        job.spec.input.prompts.len() as u64,
+        Demand::requests_for_one,
+    );
     let described = planner::Job {
         namespace: id(job).0,
+        profile: &facts.profile,
+        volumes: Volumes::default(),
+        holds: demand.and_then(Demand::workers),
         model,
-        sizing: cached.facts.sizing,
+        sizing: if is_publishing {
+            // It loads no model, so any GPU will do.
+            Sizing {
+                context_length: None,
+                gpu_memory_bytes: Some(0),
+            }
+        } else {
+            facts.sizing
+        },
         footprint: job.footprint(),
         struck: Vec::new(),
-        size: facts::size(&job.spec.input.prompts, job.spec.parameters.as_ref()).max(1),
-        created: since_epoch(created(job)),
+        size: facts::size(requests, job.spec.parameters.as_ref()).max(1),
+        created: since_epoch(demand.map_or_else(|| created(job), Demand::waits_since)),
         not_before: since_epoch(retry::not_before(job)),
-        failed_on: failed_on.map(String::as_str).collect(),
+        failed_on,
         policy: facts::policy(job, view.world.settings.default_policy),
         placement: job.spec.placement.as_ref(),
         expression,
     };
     Ok((uri, described))
-}
-
-struct Placer<'a> {
-    view: View<'a>,
-    claims: &'a Claims<'a>,
-    /// In the snapshot's order.
-    gpus: Vec<&'a Gpu>,
-    /// The worker of each GPU that this plan has given a job, or `None` if no task came of it.
-    workers: HashMap<usize, Option<String>>,
-    last_in_turn: Option<&'a str>,
-}
-
-impl Placer<'_> {
-    fn assign(
-        &mut self,
-        cached: &CachedJob,
-        model: &ModelUri,
-        assignment: &Assignment,
-        writes: &mut Writes,
-    ) {
-        let (job, gpu) = (&cached.object, self.gpus[assignment.gpu]);
-        let worker = match (self.workers.get(&assignment.gpu), self.claims.on(id(gpu).1)) {
-            // The plan counts on a task that there will not be.
-            (Some(None), _) => return,
-            (Some(Some(worker)), _) => Some(worker),
-            (None, [.., last]) => Some(&last.task.spec.worker),
-            (None, []) => gpu.spec.holder.as_ref().map(|holder| &holder.pod),
-        };
-        let worker = worker.filter(|_| assignment.warmth.keeps_worker());
-        let given = match task::for_job(
-            job,
-            model,
-            cached.facts.sizing,
-            assignment,
-            gpu,
-            worker.map(String::as_str),
-        ) {
-            Ok(task) => {
-                let worker = task.spec.worker.clone();
-                writes
-                    .push(Write::CreateTask(task.into()))
-                    .then_some(worker)
-            }
-            Err(why) => {
-                let now = self.view.clock.now;
-                writes.extend(status::reject(job, status::INVALID_REQUEST, &why, now));
-                None
-            }
-        };
-        self.workers.insert(assignment.gpu, given);
-        if assignment.why == Why::InTurn {
-            self.last_in_turn = Some(id(gpu).1);
-        }
-    }
-
-    fn remove_worker(&mut self, gpu: usize, writes: &mut Writes) {
-        let holder = self.gpus[gpu].spec.holder.as_ref();
-        let pod = holder.and_then(|holder| {
-            self.view
-                .world
-                .pods
-                .cached((&holder.namespace, &holder.pod))
-        });
-        writes.extend(pod.map(|pod| Write::DeletePod(pod.object.clone())));
-        self.workers.insert(gpu, None);
-    }
-
-    /// This comes after the jobs, so that even with no idle time a queue keeps its worker.
-    fn use_idle_gpus(&self, loads: Vec<planner::LoadAhead>, writes: &mut Writes) {
-        let has_no_strike = |load: &planner::LoadAhead| {
-            let standing = standing(self.view, load.namespace, &load.model.key(), || None);
-            standing.struck.is_empty()
-        };
-        let loads = loads.into_iter().filter(has_no_strike);
-        let loads: HashMap<_, _> = loads.map(|load| (load.gpu, load)).collect();
-        for (index, gpu) in self.gpus.iter().enumerate() {
-            let name = id(*gpu).1;
-            if self.workers.contains_key(&index)
-                || !self.claims.on(name).is_empty()
-                || self.claims.cancelling.contains(name)
-            {
-                continue;
-            }
-            writes.extend(match leases::overstayed(self.view, gpu) {
-                Some(pod) => Some(Write::DeletePod(pod.clone())),
-                None => (loads.get(&index).and_then(|load| task::for_load(load, gpu)))
-                    .map(|task| Write::CreateTask(task.into())),
-            });
-        }
-    }
 }

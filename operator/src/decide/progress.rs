@@ -1,10 +1,10 @@
 //! How a task is doing, judged from its report, its GPU and its worker's pod.
 
 use jiff::{SignedDuration, Timestamp};
-use warmset_core::{Disposition, Failure, Reason, Report};
-use warmset_crds::{Gpu, GpuState, InferenceJob, InferenceTask, condition};
+use warmset_core::{Disposition, Failure, Reason};
+use warmset_crds::{Gpu, GpuState, InferenceTask};
 
-use super::{Claims, View, fleet, health, status};
+use super::{Claims, View, fleet, health};
 use crate::cache::Cached;
 use crate::meta::created;
 use crate::table::id;
@@ -33,10 +33,10 @@ pub enum Progress {
     Ended(Result<(), Failure>),
 }
 
-pub fn judge(view: View, cached: &Cached<InferenceTask>) -> Progress {
+pub fn judge(view: View, cached: &Cached<InferenceTask>, max_failed_percent: u32) -> Progress {
     let task = &*cached.object;
-    let verdict = (task.status.as_ref().filter(|r| r.is_finished())).map(Report::verdict);
-    match verdict {
+    let last_report = task.status.as_ref().filter(|report| report.is_finished());
+    match last_report.map(|report| report.verdict_within(max_failed_percent)) {
         Some(Err(failure)) if failure.reason == Reason::WorkerLost => match observe(view, task) {
             Err(cause) => Progress::Ended(Err(cause)),
             Ok(_) if !view.clock.has_reached(cached.last_changed + CAUSE_GRACE) => {
@@ -63,21 +63,19 @@ pub fn judge(view: View, cached: &Cached<InferenceTask>) -> Progress {
 pub fn in_line(
     view: View,
     claims: &Claims,
-    job: &InferenceJob,
+    was_queued: impl Fn() -> bool,
     cached: &Cached<InferenceTask>,
     progress: Progress,
 ) -> Progress {
     let task = &*cached.object;
-    let was_queued = || {
-        let shown = job.condition(condition::COMPLETE);
-        task.status.is_none() && shown.is_some_and(|shown| shown.reason == status::QUEUED)
-    };
     match progress {
         Progress::Assigned(_) if !claims.is_first(task) => Progress::Queued,
         Progress::Assigned(why) if has_missed_its_turn(view, cached) => too_late(view, &why),
         // What befell the task ahead must not cost this job a retry.
         Progress::Ended(Err(failure))
-            if failure.reason.disposition() == Disposition::Retried && was_queued() =>
+            if failure.reason.disposition() == Disposition::Retried
+                && task.status.is_none()
+                && was_queued() =>
         {
             Progress::Ended(Err(Failure::new(Reason::WorkerNotStarted, failure.message)))
         }
@@ -140,8 +138,11 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
         None => world.history.departure(pod_id),
     };
     if let Some(mut failure) = end.cloned() {
-        // The memory may have gone to the task before this one.
-        if !begun && failure.reason == Reason::HostOutOfMemory {
+        // The memory may have gone to the task before this one, and kubelet reports a start late.
+        if matches!(
+            (begun, &failure.reason),
+            (false, Reason::HostOutOfMemory) | (true, Reason::WorkerNotStarted)
+        ) {
             failure.reason = Reason::WorkerLost;
         }
         return Err(failure);

@@ -40,7 +40,12 @@ pub fn back_off(failures: u32, reason: &str) -> SignedDuration {
 
 /// Worked out from the status, so that a restart forgets no back-off.
 pub fn not_before(job: &InferenceJob) -> Timestamp {
-    let due = job.attempts().last().and_then(|last| {
+    if job.is_batch() {
+        let time = job.batch_record().not_before.as_ref();
+        return time.map_or(Timestamp::UNIX_EPOCH, |time| time.0);
+    }
+    let failed = job.attempts().last().filter(|last| last.has_failed());
+    let due = failed.and_then(|last| {
         let wait = back_off(last.number, last.reason.as_ref()?);
         last.ended_at.as_ref()?.0.checked_add(wait).ok()
     });

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use warmset_core::limits::MAX_RESULT_BYTES;
-use warmset_core::{Disposition, Failure, Reason, Report, Requests, Stage};
+use warmset_core::{Disposition, Failure, Reason, Report, Requests, Stage, Step};
 use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY, PLACED};
-use warmset_crds::{Attempt, InferenceJob, InferenceTask, Phase};
+use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
 use warmset_placement::{Obstacle, Wait};
 
 use super::draft::{Draft, round_to_milliseconds};
+use super::halt::{self, Halt};
 use super::progress::Progress;
 use super::{View, health, retry};
 use crate::clock::Clock;
@@ -24,7 +25,8 @@ use crate::write::Write;
 
 pub const INVALID_REQUEST: &str = "InvalidRequest";
 pub const QUEUED: &str = "Queued";
-const SUCCEEDED: &str = "Succeeded";
+pub const GENERATING: &str = "Generating";
+pub const SUCCEEDED: &str = "Succeeded";
 /// A new job or task is left alone for this long, so that a quick job's only status is its last.
 pub const QUIET_START: SignedDuration = SignedDuration::from_millis(200);
 /// A waiting job's message is refreshed no oftener than this, or a flapping node would rewrite the
@@ -69,6 +71,23 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
             }
         }
     }
+    draft.finish()
+}
+
+/// The job stays pending until someone mends something, as one of `queued`.
+pub fn hinder(
+    cached: &CachedJob,
+    reason: &str,
+    message: &str,
+    queued: usize,
+    clock: &Clock,
+) -> Option<Write> {
+    if !is_due(cached, reason, queued, clock) {
+        return None;
+    }
+    let mut draft = Draft::new(&cached.object, clock.now);
+    draft.unplace(reason, message);
+    draft.warn_once();
     draft.finish()
 }
 
@@ -145,6 +164,33 @@ pub fn reject(
     draft.finish()
 }
 
+/// Holds, ends or resumes a job with inline prompts. Its task, if it has one, is cut short.
+pub fn halt(
+    job: &Arc<InferenceJob>,
+    task: Option<&InferenceTask>,
+    halt: Option<&Halt>,
+    now: Timestamp,
+) -> Option<Write> {
+    let mut draft = Draft::new(job, now);
+    if let Some(task) = task {
+        let report = task.status.clone().unwrap_or_default().bounded();
+        record_attempt(&mut draft, task, &report);
+        draft.add_usage(report.usage);
+    }
+    let status = &mut draft.status;
+    if let Some(open) = status.attempts.last_mut().filter(|a| a.ended_at.is_none()) {
+        open.ended_at = Some(Time(now));
+        open.reason = halt.map(|halt| halt.reason().to_owned());
+    }
+    (status.requests.completed, status.requests.failed) = (0, 0);
+    halt::show_suspension(&mut draft, matches!(halt, Some(Halt::Suspend)));
+    if let Some(Halt::Stop(Failure { reason, message })) = halt {
+        draft.unplace(reason.as_str(), message);
+        draft.fail(reason.as_str(), message);
+    }
+    draft.finish()
+}
+
 /// The attempt under way has lost its task.
 pub fn abandon(job: &Arc<InferenceJob>, failure: Failure, now: Timestamp) -> Option<Write> {
     let mut draft = Draft::new(job, now);
@@ -166,62 +212,93 @@ pub fn fold(
 ) -> Option<Write> {
     // A worker runs a tenant's model, so its report is not trusted to be small.
     let report = task.status.clone().unwrap_or_default().bounded();
-    let gpus = task.spec.gpus.join(", ");
     let mut draft = Draft::new(job, view.clock.now);
     record_attempt(&mut draft, task, &report);
-    let placed = format!("placed on {gpus}: {}", task.spec.why);
-    draft.set_condition(PLACED, true, PLACED, &placed);
     if !retry::has_open_attempt(job) {
-        draft.announce(false, PLACED, &placed);
+        show_placed(&mut draft, task);
     }
-    draft.note_report(&report, &gpus);
-
-    match progress {
-        Progress::Starting(why) => draft.set_state(Phase::Pending, "StartingWorker", &why),
-        Progress::Stuck(why) => {
-            draft.set_state(Phase::Pending, "WorkerStuck", &why);
-            draft.warn_once();
+    draft.note_report(&report, &task.spec.gpus.join(", "));
+    if let Progress::Ended(verdict) = progress {
+        let gpu = view.world.gpus.get(("", task.gpu()));
+        let gpu = gpu.filter(|_| verdict.is_err());
+        if let Some(sickness) = gpu.and_then(|gpu| health::sickness(gpu)) {
+            draft.note_failure(&sickness);
         }
-        Progress::Assigned(why) => draft.set_state(Phase::Running, "Assigned", &why),
-        Progress::Queued => {
-            let message = format!("waiting for the tasks ahead of it on {gpus}");
-            draft.set_state(Phase::Pending, QUEUED, &message);
-        }
-        Progress::OutOfContact(why) => {
-            draft.set_state(Phase::Running, "OutOfContact", &why);
-            draft.warn_once();
-        }
-        Progress::Working if report.stage == Stage::Loading => {
-            let message = format!("fetching and loading the model on {gpus}");
-            draft.set_state(Phase::Running, "LoadingModel", &message);
-        }
-        Progress::Working => {
-            draft.set_state(
-                Phase::Running,
-                "Generating",
-                &format!("generating on {gpus}"),
-            );
-        }
-        Progress::Ended(verdict) => {
-            let gpu = view.world.gpus.get(("", task.gpu()));
-            if let Some(sickness) = gpu
-                .filter(|_| verdict.is_err())
-                .and_then(|gpu| health::sickness(gpu))
-            {
-                draft.note_failure(&sickness);
-            }
-            let verdict = verdict.map_err(Failure::bounded);
-            end_attempt(&mut draft, job.retry_limit(), report, verdict);
-        }
+        let verdict = verdict.map_err(Failure::bounded);
+        end_attempt(&mut draft, job.retry_limit(), report, verdict);
+    } else if let Some(state) = State::of(task, &progress) {
+        state.show(&mut draft);
     }
     draft.finish()
 }
 
-fn record_attempt(draft: &mut Draft, task: &InferenceTask, report: &Report) {
-    let status = &mut draft.status;
-    status.attempts.retain(|attempt| attempt.ended_at.is_some());
-    status.attempts.push(Attempt {
+pub fn show_placed(draft: &mut Draft, task: &InferenceTask) {
+    let placed = format!("placed on {}: {}", task.spec.gpus.join(", "), task.spec.why);
+    draft.set_condition(PLACED, true, PLACED, &placed);
+    draft.announce(false, PLACED, &placed);
+}
+
+/// What a job with a task is doing.
+pub struct State {
+    phase: Phase,
+    pub reason: &'static str,
+    message: String,
+    is_trouble: bool,
+}
+
+impl State {
+    pub fn new(phase: Phase, reason: &'static str, message: String) -> Self {
+        Self {
+            phase,
+            reason,
+            message,
+            is_trouble: false,
+        }
+    }
+
+    /// `None` if the task has ended.
+    pub fn of(task: &InferenceTask, progress: &Progress) -> Option<Self> {
+        let gpus = task.spec.gpus.join(", ");
+        let is_loading = (task.status.as_ref()).is_none_or(|report| report.stage == Stage::Loading);
+        let (phase, reason, message) = match progress {
+            Progress::Starting(why) => (Phase::Pending, "StartingWorker", why.clone()),
+            Progress::Stuck(why) => (Phase::Pending, "WorkerStuck", why.clone()),
+            Progress::Assigned(why) => (Phase::Running, "Assigned", why.clone()),
+            Progress::Queued => {
+                let message = format!("waiting for the tasks ahead of it on {gpus}");
+                (Phase::Pending, QUEUED, message)
+            }
+            Progress::OutOfContact(why) => (Phase::Running, "OutOfContact", why.clone()),
+            Progress::Working if is_loading => {
+                let message = format!("fetching and loading the model on {gpus}");
+                (Phase::Running, "LoadingModel", message)
+            }
+            Progress::Working => (Phase::Running, GENERATING, format!("generating on {gpus}")),
+            Progress::Ended(_) => return None,
+        };
+        Some(Self {
+            is_trouble: matches!(progress, Progress::Stuck(_) | Progress::OutOfContact(_)),
+            ..Self::new(phase, reason, message)
+        })
+    }
+
+    pub fn show(&self, draft: &mut Draft) {
+        draft.set_state(self.phase, self.reason, &self.message);
+        if self.is_trouble {
+            draft.warn_once();
+        }
+    }
+}
+
+/// The task as an attempt that has not ended.
+pub fn attempt(task: &InferenceTask, report: &Report) -> Attempt {
+    Attempt {
         number: task.spec.attempt,
+        step: task.step().map(|step| match step {
+            Step::Prepare {} => "Prepare".to_owned(),
+            Step::Run { range, .. } => format!("Run {range}"),
+            Step::Finalize { .. } => "Finalize".to_owned(),
+        }),
         gpus: task.spec.gpus.clone(),
         worker: task.spec.worker.clone(),
         why: task.spec.why.clone(),
@@ -231,7 +308,13 @@ fn record_attempt(draft: &mut Draft, task: &InferenceTask, report: &Report) {
         ended_at: None,
         reason: None,
         message: None,
-    });
+    }
+}
+
+fn record_attempt(draft: &mut Draft, task: &InferenceTask, report: &Report) {
+    let status = &mut draft.status;
+    status.attempts.retain(|attempt| attempt.ended_at.is_some());
+    status.attempts.push(attempt(task, report));
     let unlisted = status.attempts.len().saturating_sub(Attempt::MAX_LISTED);
     status.attempts.drain(..unlisted);
     status.requests.completed = report.requests.completed;
@@ -250,7 +333,8 @@ fn end_attempt(draft: &mut Draft, retry_limit: u32, report: Report, verdict: Res
     }
     let Err(failure) = verdict else {
         draft.status.results = report.results;
-        return succeed(draft);
+        let message = answered(&draft.status);
+        return succeed(draft, &message);
     };
 
     draft.note_failure(&failure);
@@ -280,20 +364,23 @@ fn end_attempt(draft: &mut Draft, retry_limit: u32, report: Report, verdict: Res
     }
 }
 
-fn succeed(draft: &mut Draft) {
+fn answered(status: &InferenceJobStatus) -> String {
     let Requests {
         total, completed, ..
-    } = draft.status.requests;
+    } = status.requests;
     let answered = format!("answered {completed} of {total} prompts");
-    let message = match draft.status.results.iter().filter(|r| r.truncated).count() {
+    match status.results.iter().filter(|r| r.truncated).count() {
         0 => answered,
         cut => format!(
             "{answered}, but cut {cut} answers to keep within {} KiB: \
-             split the prompts over several jobs",
+             put the prompts in a file, and name it in input.uri",
             MAX_RESULT_BYTES / 1024
         ),
-    };
+    }
+}
+
+pub fn succeed(draft: &mut Draft, message: &str) {
     draft.note_success();
-    draft.set_state(Phase::Succeeded, SUCCEEDED, &message);
-    draft.announce(false, SUCCEEDED, &message);
+    draft.set_state(Phase::Succeeded, SUCCEEDED, message);
+    draft.announce(false, SUCCEEDED, message);
 }

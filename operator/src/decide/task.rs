@@ -2,62 +2,84 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use warmset_core::limits::MAX_WORK_BYTES;
-use warmset_core::{ModelUri, Sizing, Work};
-use warmset_crds::{Gpu, InferenceJob, InferenceTask, InferenceTaskSpec};
-use warmset_placement::{Assignment, LoadAhead};
+use warmset_core::{Batch, ModelKey, ModelUri, Profile, Step, Work};
+use warmset_crds::{Gpu, InferenceTask, InferenceTaskSpec};
+use warmset_placement::LoadAhead;
 
 use super::retry;
+use crate::facts::CachedJob;
 use crate::meta::{controlled_by, digest, uid};
 use crate::table::id;
 
 /// Leaves room for a digest and a number within a name's 253 characters.
 const MAX_PREFIX_CHARS: usize = 200;
 
-/// With no `worker`, the task names a new one. The error says why the job cannot be stored in one.
+/// Where a task is to run.
+pub struct Seat<'a> {
+    pub gpu: &'a Gpu,
+    /// With none, the task names a new one.
+    pub worker: Option<&'a str>,
+    pub why: String,
+    pub evict: Vec<ModelKey>,
+}
+
+/// A batch's task has a number and a step. The error says why the job cannot be stored in a task.
 pub fn for_job(
-    job: &InferenceJob,
+    cached: &CachedJob,
     model: &ModelUri,
-    sizing: Sizing,
-    assignment: &Assignment,
-    gpu: &Gpu,
-    worker: Option<&str>,
+    step: Option<(u32, Step)>,
+    seat: Seat,
 ) -> Result<InferenceTask, String> {
+    let job = &*cached.object;
+    let (attempt, step) = step.unzip();
+    let attempt = attempt.unwrap_or_else(|| retry::current_attempt(job));
+    let batch = step.zip(cached.facts.files.clone()?).map(|(step, files)| {
+        let [input, output] = *files;
+        let if_exists = job.spec.output.as_ref().and_then(|output| output.if_exists);
+        Box::new(Batch {
+            job_uid: uid(job).to_owned(),
+            input,
+            output,
+            if_exists: if_exists.unwrap_or_default(),
+            step,
+        })
+    });
     let work = Work {
         model: model.clone(),
-        sizing,
+        sizing: cached.facts.sizing,
         prompts: job.spec.input.prompts.clone(),
-        batch: None,
+        batch,
         parameters: job.spec.parameters.clone().unwrap_or_default(),
-        evict: assignment.evict.clone(),
+        evict: seat.evict,
     };
     // The schema counts characters, and a character may take six bytes.
     let bytes = work.stored_bytes();
     if bytes > MAX_WORK_BYTES {
         return Err(format!(
             "the prompts take {bytes} bytes as JSON, and the limit is {MAX_WORK_BYTES}: \
-             split them over several jobs"
+             put them in a file, and name it in input.uri"
         ));
     }
-    if work.prompts.is_empty() {
+    if work.is_load() {
         return Err("list at least one prompt in input.prompts".to_owned());
     }
 
-    let attempt = retry::current_attempt(job);
     let (namespace, job_name) = id(job);
     let prefix = &job_name[..job_name.floor_char_boundary(MAX_PREFIX_CHARS)];
     let prefix = prefix.trim_end_matches('.');
     let name = format!("{prefix}-{}-{attempt}", digest(uid(job)));
-    let gpu_name = id(gpu).1;
+    let gpu_name = id(seat.gpu).1;
     let new_worker = || format!("warmset-worker-{}", digest(&format!("{name}/{gpu_name}")));
     let placement = job.spec.placement.iter();
     Ok(InferenceTask {
         spec: InferenceTaskSpec {
             attempt,
-            node: gpu.spec.node.clone(),
+            node: seat.gpu.spec.node.clone(),
             gpus: vec![gpu_name.to_owned()],
-            worker: worker.map_or_else(new_worker, str::to_owned),
-            why: assignment.to_string(),
+            worker: seat.worker.map_or_else(new_worker, str::to_owned),
+            why: seat.why,
             tolerations: placement.flat_map(|p| p.tolerations.clone()).collect(),
+            profile: cached.facts.profile.clone(),
             work,
         },
         metadata: ObjectMeta {
@@ -89,6 +111,7 @@ pub fn for_load(load: &LoadAhead, gpu: &Gpu) -> Option<InferenceTask> {
             worker: holder.pod.clone(),
             why: load.to_string(),
             tolerations: Vec::new(),
+            profile: Profile::default(),
             work: Work {
                 evict: load.evict.clone(),
                 ..Work::load(load.model.clone())

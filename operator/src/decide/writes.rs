@@ -1,5 +1,7 @@
 //! Collects one decision's writes, so that those that move work go first.
 
+use std::collections::HashSet;
+
 use super::View;
 use crate::write::Write;
 
@@ -52,6 +54,10 @@ impl<'a> Writes<'a> {
     pub fn finish(mut self) -> Vec<Write> {
         let least = LEAST_CHORES.min(self.urgent.len());
         self.chores.truncate(self.room_for_chores().max(least));
+        if !self.chores.is_empty() {
+            let taken: HashSet<_> = self.urgent.iter().map(Write::target).collect();
+            self.chores.retain(|chore| !taken.contains(&chore.target()));
+        }
         self.urgent.append(&mut self.chores);
         self.urgent
     }

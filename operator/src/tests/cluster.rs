@@ -14,16 +14,18 @@ use warmset_crds::{
 use super::manual::assert_all_explained;
 use super::node::Behaviour;
 use super::objects;
+use super::storage::Storage;
 use super::store::Store;
 use crate::decide::decide;
 use crate::ledger::Outcome;
 use crate::room::Neighbour;
 use crate::table::{Id, id};
+use crate::volumes::{Volume, VolumeClaim};
 use crate::world::{Change, World};
 use crate::write::{Event, Write};
 use crate::{WorkerTemplate, worker};
 
-pub const KINDS: usize = 7;
+pub const KINDS: usize = 9;
 
 /// All that a restart loses.
 #[derive(Default)]
@@ -42,11 +44,14 @@ pub struct Cluster {
     pub pods: Store<Pod>,
     pub nodes: Store<Node>,
     pub neighbours: Store<Neighbour>,
+    pub volume_claims: Store<VolumeClaim>,
+    pub volumes: Store<Volume>,
     pub settings: Store<ConfigMap>,
     pub now: Timestamp,
     pub template: WorkerTemplate,
     pub operator: Operator,
     pub behaviour: Behaviour,
+    pub storage: Storage,
     /// The writes that the API server refuses.
     pub refuses: fn(&Write) -> bool,
     /// Each write that it accepted.
@@ -64,11 +69,14 @@ impl Cluster {
             pods: Store::default(),
             nodes: Store::default(),
             neighbours: Store::default(),
+            volume_claims: Store::default(),
+            volumes: Store::default(),
             settings: Store::default(),
             now: "2030-01-01T00:00:00Z".parse().unwrap(),
             template: objects::template("worker:1"),
             operator: Operator::default(),
             behaviour: Behaviour::default(),
+            storage: Storage::default(),
             refuses: |_| false,
             log: Vec::new(),
             events: Vec::new(),
@@ -94,6 +102,15 @@ impl Cluster {
         self.jobs.create(from_value(job).unwrap(), self.now);
     }
 
+    /// Changes fields of a job's spec.
+    pub fn patch(&mut self, job: Id, fields: &Value) {
+        self.jobs.edit(job, |job| {
+            let mut spec = serde_json::json!(job.spec);
+            (spec.as_object_mut().unwrap()).extend(fields.as_object().unwrap().clone());
+            job.spec = from_value(spec).unwrap();
+        });
+    }
+
     pub fn set(&mut self, key: &str, value: &str) {
         self.settings.create(ConfigMap::default(), self.now);
         self.settings.edit(("", ""), |map| {
@@ -115,6 +132,8 @@ impl Cluster {
             3 => Change::Pod(self.pods.relist(watch)),
             4 => Change::Node(self.nodes.relist(watch)),
             5 => Change::Neighbour(self.neighbours.relist(watch)),
+            6 => Change::VolumeClaim(self.volume_claims.relist(watch)),
+            7 => Change::Volume(self.volumes.relist(watch)),
             _ => Change::Settings(self.settings.relist(watch)),
         };
         self.show(change);
@@ -147,6 +166,11 @@ impl Cluster {
             3 => self.pods.next_delta(watch).map(Change::Pod),
             4 => self.nodes.next_delta(watch).map(Change::Node),
             5 => self.neighbours.next_delta(watch).map(Change::Neighbour),
+            6 => self
+                .volume_claims
+                .next_delta(watch)
+                .map(Change::VolumeClaim),
+            7 => self.volumes.next_delta(watch).map(Change::Volume),
             _ => self.settings.next_delta(watch).map(Change::Settings),
         };
         change.map(|change| self.show(change)).is_some()
@@ -201,6 +225,18 @@ impl Cluster {
                 }),
                 _ => Outcome::Stale,
             },
+            // kube-scheduler follows at once.
+            Write::UngatePod(pod) => self.pods.swap(pod, |pod| {
+                let spec = serde_json::json!(pod.spec);
+                let required =
+                    "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution";
+                let node = spec.pointer(&format!(
+                    "{required}/nodeSelectorTerms/0/matchFields/0/values/0"
+                ));
+                let spec = pod.spec.as_mut().unwrap();
+                spec.scheduling_gates = None;
+                spec.node_name = from_value(node.unwrap().clone()).unwrap();
+            }),
             Write::DeletePod(pod) if self.pods.same(pod).is_none() => Outcome::Stale,
             Write::DeletePod(pod) => self.delete_pod(pod),
         };

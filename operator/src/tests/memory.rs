@@ -166,7 +166,7 @@ fn memory_that_others_hold_keeps_a_job_pending_until_they_free_it_and_evicts_nob
     let model = json!({"uri": MODEL, "gpuMemory": "20Gi", "contextLength": 99});
     cluster.submit_with(JOB, &json!({"model": model}));
     cluster.run_for(100);
-    let sums = "needs 20480 MiB (the job's gpuMemory), and the largest has 14336 MiB";
+    let sums = "needs 20480 MiB (the stated gpuMemory), and the largest has 14336 MiB";
     cluster.assert_job(JOB, Phase::Pending, "InsufficientGpuMemory", sums);
     assert_eq!(cluster.warnings(), ["InsufficientGpuMemory"]);
     assert_eq!(cluster.only_pod(), idle);

@@ -1,8 +1,10 @@
 //! The real decision logic against a model of the cluster, with no I/O and a clock of our own.
 
+mod batches;
 mod chaos;
 mod cluster;
 mod failures;
+mod halts;
 mod health;
 mod jobs;
 mod lifetimes;
@@ -11,5 +13,8 @@ mod memory;
 mod node;
 mod objects;
 mod placement;
+mod profiles;
+mod setbacks;
+mod storage;
 mod store;
 mod workers;

@@ -39,8 +39,9 @@ impl Cluster {
         for pod in self.pods.all() {
             self.run_kubelet(&pod);
         }
+        let tasks = self.tasks.all();
         for gpu in self.gpus.all() {
-            self.run_worker(&gpu);
+            self.run_worker(&gpu, &tasks);
         }
     }
 
@@ -53,7 +54,7 @@ impl Cluster {
         }
     }
 
-    fn run_worker(&mut self, gpu: &Gpu) {
+    fn run_worker(&mut self, gpu: &Gpu, tasks: &[InferenceTask]) {
         let pod = (gpu.spec.holder.as_ref()).and_then(|h| self.pods.get((&h.namespace, &h.pod)));
         if pod.map(worker::state) != Some(State::Running) {
             self.gpus.edit(id(gpu), |gpu| {
@@ -66,13 +67,19 @@ impl Cluster {
         {
             return;
         }
-        let tasks = self.tasks.all().into_iter();
-        let tasks = tasks.filter(|task| task.is_for(gpu) && !task.is_finished());
-        let Some(task) = tasks.min_by_key(|task| (task.status.is_none(), created(task))) else {
+        let tasks = tasks
+            .iter()
+            .filter(|task| task.is_for(gpu) && !task.is_finished());
+        let turn =
+            |task: &&InferenceTask| (task.status.is_none(), created(*task), task.spec.attempt);
+        let Some(task) = tasks.min_by_key(turn) else {
             return;
         };
+        if task.step().is_some() {
+            return self.take_step(gpu, task);
+        }
         let report = match (&task.status, self.behaviour.outcome.clone()) {
-            (None, _) => self.load(gpu, &task),
+            (None, _) => self.load(gpu, task),
             (Some(first), _) if task.is_load_ahead() => Report {
                 stage: Stage::Finished,
                 ..first.clone()
@@ -90,7 +97,7 @@ impl Cluster {
             (Some(_), None) => return,
         };
         self.note_outcome(&task, &report);
-        (self.tasks).edit(id(&task), |task| task.status = Some(report));
+        (self.tasks).edit(id(task), |task| task.status = Some(report));
     }
 
     /// Keeps the GPU's list of OOMs, as its plugin does.
@@ -112,7 +119,7 @@ impl Cluster {
     }
 
     /// Returns the task's first report.
-    fn load(&mut self, gpu: &Gpu, task: &InferenceTask) -> Report {
+    pub fn load(&mut self, gpu: &Gpu, task: &InferenceTask) -> Report {
         let (work, mut status) = (&task.spec.work, gpu.status.clone().unwrap());
         let models = &mut status.resident_models;
         let is_warm = models.iter().any(|model| model.uri == work.model);

@@ -151,6 +151,7 @@ impl Rig {
             worker: holder(namespace).pod,
             why: String::new(),
             tolerations: Vec::new(),
+            profile: warmset_core::Profile::default(),
             work,
         };
         let mut task = InferenceTask::new(name, spec);

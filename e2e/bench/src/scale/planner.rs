@@ -7,10 +7,10 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Profile, Sizing, Tier};
 use warmset_placement::{
     Expression, Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident,
-    Snapshot, Time, Worker, plan,
+    Snapshot, Time, Volumes, Worker, plan,
 };
 
 use super::Costs;
@@ -142,6 +142,9 @@ impl Names {
             created: Time::from_millis(index.into()),
             not_before: Time::ZERO,
             failed_on: Vec::new(),
+            profile: Profile::PLAIN,
+            volumes: Volumes::default(),
+            holds: None,
             struck: Vec::new(),
             sizing: Sizing::default(),
             footprint: None,
@@ -163,7 +166,7 @@ impl Names {
         let namespace = self.namespace(index);
         let (worker, held) = match node % 10 {
             0 => (Worker::None, 0),
-            _ => (Worker::Usable { namespace }, RESIDENT_MODELS),
+            _ => (Worker::plain(namespace), RESIDENT_MODELS),
         };
         let resident = (0..held).map(|nth| Resident {
             model: self.model(index + nth * NAMESPACES).1.clone(),

@@ -1,7 +1,9 @@
 //! Loading ahead: an idle GPU swaps in a model when the copy is worth more than what it evicts and
-//! the waits that the load itself may cause.
+//! the waits that the load itself may cause. Only plain workers do, since a model that needs a
+//! Secret or a claim is not for just any worker of its namespace.
 
 use foldhash::HashMap;
+use warmset_core::Profile;
 
 use super::Forecast;
 use crate::LoadAhead;
@@ -25,8 +27,8 @@ impl<'a> Forecast<'a> {
         let mut hosts: HashMap<&str, Vec<(f64, usize)>> = HashMap::default();
         for (gpu, card) in self.cards.iter().enumerate() {
             let untainted = self.snapshot.nodes[card.gpu.node].taints.is_empty();
-            if let Some(namespace) = card.namespace
-                && (card.idle && card.in_service && untainted)
+            if let Some((namespace, profile)) = card.tenant
+                && (card.idle && card.in_service && untainted && profile.is_plain())
             {
                 hosts
                     .entry(namespace)
@@ -38,7 +40,7 @@ impl<'a> Forecast<'a> {
         let mut wanted = Vec::new();
         for (namespace, key, known) in self.learner.all() {
             if known.loadable().is_some() && hosts.contains_key(namespace) {
-                let id = self.model_id(namespace, key);
+                let id = self.model_id((namespace, Profile::PLAIN), key);
                 let model = &self.models[id];
                 let worth = model.worth_of_another(TYPICAL_LOG_BUSY);
                 if worth > MARGIN * model.reload_seconds {
@@ -101,7 +103,7 @@ impl<'a> Forecast<'a> {
         let uri = known.loadable()?;
         (saves_seconds > MARGIN * model.reload_seconds).then(|| LoadAhead {
             gpu,
-            namespace: model.namespace,
+            namespace: model.tenant.0,
             model: uri,
             evict: self.keys(&victims),
             saves_seconds,

@@ -1,11 +1,12 @@
 //! The fleet as it should be once each GPU has done what it has been given.
 
 use foldhash::HashMap;
-use warmset_core::{ModelKey, Tier};
+use warmset_core::{ModelKey, Profile, Tier};
 
 use super::shelves::Shelves;
 use crate::fleet::Fleet;
 use crate::learner::{Known, Source, weight_bytes};
+use crate::snapshot::Tenant;
 use crate::{Gpu, Learner, Snapshot, Time, Worker};
 
 /// The rate of a model of which nothing is known, as after a restart: once a day.
@@ -25,14 +26,14 @@ pub struct Forecast<'a> {
     pub(super) shelves: Option<Shelves<'a>>,
     /// The jobs queued for each GPU, each of which a load delays too.
     pub(super) backlog: f64,
-    ids: HashMap<(&'a str, &'a ModelKey), usize>,
+    ids: HashMap<(Tenant<'a>, &'a ModelKey), usize>,
     /// How many of the fleet's bookings are accounted for.
     booked: usize,
 }
 
-/// One namespace's model.
+/// A model, as the jobs that can share a worker use it.
 pub struct Model<'a> {
-    pub namespace: &'a str,
+    pub tenant: Tenant<'a>,
     pub key: &'a ModelKey,
     pub known: Option<&'a Known>,
     pub rate: f64,
@@ -50,7 +51,7 @@ pub struct Card<'a> {
     pub in_service: bool,
     pub idle: bool,
     /// Whose jobs its worker runs.
-    pub namespace: Option<&'a str>,
+    pub tenant: Option<Tenant<'a>>,
     pub free_in_seconds: f64,
     /// The models on the GPU, with their bytes.
     pub held: Vec<(usize, u64)>,
@@ -90,7 +91,7 @@ impl<'a> Forecast<'a> {
             }
         }
         for job in &snapshot.jobs {
-            let model = forecast.model_id(job.namespace, job.model);
+            let model = forecast.model_id(job.tenant(), job.model);
             forecast.models[model].queued += 1;
         }
         forecast
@@ -102,10 +103,7 @@ impl<'a> Forecast<'a> {
             gpu,
             in_service: gpu.obstacle(node, None).is_none(),
             idle: gpu.tasks.is_empty() && gpu.worker != Worker::Stopping,
-            namespace: match gpu.worker {
-                Worker::Usable { namespace } => Some(namespace),
-                _ => None,
-            },
+            tenant: gpu.worker.tenant(),
             free_in_seconds: 0.0,
             held: Vec::new(),
             log_busy: 0.0,
@@ -117,7 +115,8 @@ impl<'a> Forecast<'a> {
                 size => self.learner.run_seconds(known, gpu.product, Some(size)),
             };
             if task.cold {
-                let source = source_on(gpu, task.namespace, &task.model);
+                let tenant = card.tenant.unwrap_or((task.namespace, Profile::PLAIN));
+                let source = source_on(gpu, tenant, &task.model);
                 seconds += self.learner.load_seconds(known, gpu.product, source);
             }
             if position == 0 {
@@ -126,11 +125,11 @@ impl<'a> Forecast<'a> {
             }
             card.free_in_seconds += seconds;
         }
-        if let Some(namespace) = card.namespace.filter(|_| card.in_service) {
+        if let Some(tenant) = card.tenant.filter(|_| card.in_service) {
             let resident = gpu.resident.iter().filter(|r| r.tier == Tier::Gpu);
             let incoming = gpu.tasks.iter().map(|task| (&task.model, None));
             for (key, bytes) in resident.map(|r| (&r.model, Some(r.bytes))).chain(incoming) {
-                let id = self.model_id(namespace, key);
+                let id = self.model_id(tenant, key);
                 if !card.holds(id) {
                     let model = &mut self.models[id];
                     model.copies += 1;
@@ -142,11 +141,11 @@ impl<'a> Forecast<'a> {
         card
     }
 
-    pub(super) fn model_id(&mut self, namespace: &'a str, key: &'a ModelKey) -> usize {
-        *self.ids.entry((namespace, key)).or_insert_with(|| {
-            let known = self.learner.known(namespace, key);
+    pub(super) fn model_id(&mut self, tenant: Tenant<'a>, key: &'a ModelKey) -> usize {
+        *self.ids.entry((tenant, key)).or_insert_with(|| {
+            let known = self.learner.known(tenant.0, key);
             self.models.push(Model {
-                namespace,
+                tenant,
                 key,
                 known,
                 rate: known.map_or(0.0, |known| known.rate(self.now)) + LEAST_RATE,
@@ -159,14 +158,14 @@ impl<'a> Forecast<'a> {
         })
     }
 
-    pub(super) fn known_id(&self, namespace: &'a str, key: &'a ModelKey) -> Option<usize> {
-        self.ids.get(&(namespace, key)).copied()
+    pub(super) fn known_id(&self, tenant: Tenant<'a>, key: &'a ModelKey) -> Option<usize> {
+        self.ids.get(&(tenant, key)).copied()
     }
 
     /// Takes in what has been decided since the last call, under any policy.
     pub(super) fn catch_up(&mut self, fleet: &Fleet<'a>) {
         for &(job, gpu) in &fleet.bookings[self.booked..] {
-            let model = self.model_id(job.namespace, job.model);
+            let model = self.model_id(job.tenant(), job.model);
             self.models[model].queued = self.models[model].queued.saturating_sub(1);
             self.book(gpu, model, job.size);
         }
@@ -187,7 +186,7 @@ impl<'a> Forecast<'a> {
                 .push((model, weight_bytes(self.models[model].known)));
         }
         card.idle = false;
-        card.namespace = Some(self.models[model].namespace);
+        card.tenant = Some(self.models[model].tenant);
         card.free_in_seconds += setup + run;
         for &(held, _) in &card.held {
             self.models[held].copies += 1;
@@ -207,16 +206,13 @@ impl<'a> Forecast<'a> {
     pub(super) fn seconds_for(&self, gpu: usize, model: usize, size: u64) -> (f64, f64) {
         let (card, learner) = (&self.cards[gpu], self.learner);
         let &Model {
-            namespace,
-            key,
-            known,
-            ..
+            tenant, key, known, ..
         } = &self.models[model];
         let load =
-            || learner.load_seconds(known, card.gpu.product, source_on(card.gpu, namespace, key));
+            || learner.load_seconds(known, card.gpu.product, source_on(card.gpu, tenant, key));
         let setup = if card.holds(model) {
             0.0
-        } else if card.namespace == Some(namespace) {
+        } else if card.tenant == Some(tenant) {
             load()
         } else if card.idle && card.gpu.worker == Worker::None {
             learner.start_seconds() + load()
@@ -239,9 +235,9 @@ impl<'a> Forecast<'a> {
     }
 }
 
-/// Where the GPU would load a namespace's model from.
-fn source_on(gpu: &Gpu, namespace: &str, model: &ModelKey) -> Source {
-    let serves = gpu.worker == Worker::Usable { namespace };
+/// Where the GPU would load a tenant's model from. Its namespace's workers share their copies on disk.
+fn source_on(gpu: &Gpu, tenant: Tenant, model: &ModelKey) -> Source {
+    let (serves, namespace) = (gpu.worker.tenant() == Some(tenant), tenant.0);
     let resident = (gpu.resident.iter())
         .find(|r| r.model == *model && r.namespace.map_or(serves, |owner| owner == namespace));
     match resident.map(|resident| resident.tier) {

@@ -60,7 +60,7 @@ impl<'a> Forecast<'a> {
         suits: &dyn Fn(usize) -> bool,
     ) -> Choice {
         self.catch_up(fleet);
-        let model = self.model_id(job.namespace, job.model);
+        let model = self.model_id(job.tenant(), job.model);
         let shortlist;
         let gpus = if gpus.len() > PRICE_ALL_UP_TO {
             let shelves = self.shelves.take().unwrap_or_else(|| Shelves::new(self));
@@ -82,7 +82,9 @@ impl<'a> Forecast<'a> {
 
         let idle = best(&|gpu| fleet.slots[gpu].is_idle()).expect("one is idle");
         let busy = best(&|gpu| {
-            fleet.slots[gpu].tasks > 0 && (!overdue || (holds(gpu) && !holds(idle.gpu)))
+            job.holds.is_none()
+                && fleet.slots[gpu].tasks > 0
+                && (!overdue || (holds(gpu) && !holds(idle.gpu)))
         });
         match busy {
             Some(busy)
@@ -96,7 +98,7 @@ impl<'a> Forecast<'a> {
                     seconds: idle.finish_seconds,
                 },
                 // A worker that is replaced takes its models with it. Another tenant's are secret.
-                evict: if self.cards[idle.gpu].namespace == Some(job.namespace) {
+                evict: if self.cards[idle.gpu].tenant == Some(job.tenant()) {
                     self.keys(&self.victims(idle.gpu, model))
                 } else {
                     Vec::new()

@@ -6,10 +6,11 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
-use warmset_core::Tier;
+use warmset_core::{Profile, Tier};
 
 use super::Forecast;
 use crate::fleet::Fleet;
+use crate::snapshot::Tenant;
 use crate::{Job, Worker};
 
 /// How many GPUs that the job may use are taken from the front of each shelf.
@@ -21,8 +22,8 @@ enum Shelf<'a> {
     Warm(usize),
     /// It is idle, and has this model in host memory or on disk.
     Near(usize),
-    /// It is idle, with this namespace's worker. Sorted by the worth of its least wanted copy.
-    Own(&'a str),
+    /// It is idle, with this tenant's worker. Sorted by the worth of its least wanted copy.
+    Own(Tenant<'a>),
     /// It is idle. Sorted by what replacing its worker would cost.
     Idle,
     /// Sorted by when it is free.
@@ -85,12 +86,15 @@ impl<'a> Shelves<'a> {
         };
         shelve(Shelf::Idle, stop + worths.sum::<f64>());
         let loss = forecast.least_loss(gpu);
-        if let Some(namespace) = card.namespace {
-            shelve(Shelf::Own(namespace), loss);
+        if let Some(tenant) = card.tenant {
+            shelve(Shelf::Own(tenant), loss);
         }
         for resident in card.gpu.resident.iter().filter(|r| r.tier != Tier::Gpu) {
-            if let Some(namespace) = resident.namespace.or(card.namespace)
-                && let Some(model) = forecast.known_id(namespace, &resident.model)
+            let own = card
+                .tenant
+                .filter(|own| resident.namespace.is_none_or(|n| n == own.0));
+            if let Some(tenant) = own.or(resident.namespace.map(|n| (n, Profile::PLAIN)))
+                && let Some(model) = forecast.known_id(tenant, &resident.model)
             {
                 shelve(Shelf::Near(model), loss);
             }
@@ -108,18 +112,11 @@ impl<'a> Shelves<'a> {
     ) -> Vec<usize> {
         let may_use = |&index: &usize| {
             let slot = &fleet.slots[index];
-            let gpu = slot.gpu;
-            let pinned = |pins: &[String]| pins.is_empty() || pins.iter().any(|p| p == gpu.name);
             (slot.is_idle() || slot.tasks > 0)
                 && suits(index)
-                && forecast.snapshot.nodes[gpu.node]
-                    .refusal(job.placement)
-                    .is_none()
-                && job
-                    .placement
-                    .is_none_or(|placement| pinned(&placement.gpus))
+                && job.may_use(slot.gpu, &forecast.snapshot.nodes[slot.gpu.node])
         };
-        let own = Shelf::Own(job.namespace);
+        let own = Shelf::Own(job.tenant());
         let mut gpus = Vec::new();
         for product in 0..self.products.len() {
             for shelf in [

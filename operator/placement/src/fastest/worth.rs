@@ -93,7 +93,7 @@ impl Forecast<'_> {
         if card.holds(model) {
             return Vec::new();
         }
-        if card.namespace != Some(incoming.namespace) {
+        if card.tenant != Some(incoming.tenant) {
             return card.held.iter().map(|&(id, _)| id).collect();
         }
         let mut held: Vec<_> = (card.held.iter())

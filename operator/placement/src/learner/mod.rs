@@ -78,11 +78,11 @@ impl Learner {
     pub fn arrived(&mut self, job: &Job, model: &ModelUri, at: Time) {
         let unconstrained =
             (job.placement).is_none_or(|p| p.gpus.is_empty() && p.node_selector.is_empty());
-        let roams = job.policy == Policy::Fastest && unconstrained;
+        let roams = job.policy == Policy::Fastest && unconstrained && job.profile.is_plain();
         self.arrived_for(job.namespace, model, roams, at);
     }
 
-    /// A job roams if it has the `Fastest` policy, no pins and no node selector.
+    /// A job roams if it has the `Fastest` policy, a plain profile, no pins and no node selector.
     pub fn arrived_for(&mut self, namespace: &str, model: &ModelUri, roams: bool, at: Time) {
         let known = self.entry(namespace, &model.key());
         known.demand.add(at);

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use warmset_core::limits::MAX_QUEUED_TASKS;
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Profile, Sizing, Tier};
 
 use super::{Cluster, Error, Strategy};
 use crate::{
     Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot,
-    Task, Time, Wait, Why, Worker, plan,
+    Task, Time, Volumes, Wait, Why, Worker, plan,
 };
 
 const NAMESPACE: &str = "simulated";
@@ -185,6 +185,9 @@ impl<'a> Control<'a> {
             created: pending.created,
             not_before: Time::ZERO,
             failed_on: Vec::new(),
+            profile: Profile::PLAIN,
+            volumes: Volumes::default(),
+            holds: None,
             struck: Vec::new(),
             sizing: Sizing::default(),
             footprint: None,
@@ -264,9 +267,7 @@ impl<'a> Control<'a> {
                 _ => MAX_QUEUED_TASKS,
             },
             worker: if status.has_worker {
-                Worker::Usable {
-                    namespace: NAMESPACE,
-                }
+                Worker::plain(NAMESPACE)
             } else {
                 Worker::None
             },

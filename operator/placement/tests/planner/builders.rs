@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Sizing, Tier};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Profile, Sizing, Tier};
 use warmset_placement::{
     Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Snapshot,
-    Task, Time, Worker, plan,
+    Task, Time, Volumes, Worker, plan,
 };
 
 pub const NOW: Time = Time::from_secs(10_000);
@@ -66,7 +66,7 @@ pub fn holding<'a>(name: &'a str, namespace: &'a str, models: &[&ModelKey]) -> G
         namespace: None,
     });
     Gpu {
-        worker: Worker::Usable { namespace },
+        worker: Worker::plain(namespace),
         resident: resident.collect(),
         ..empty(name)
     }
@@ -74,7 +74,7 @@ pub fn holding<'a>(name: &'a str, namespace: &'a str, models: &[&ModelKey]) -> G
 
 /// With one more task, which was assigned just now.
 pub fn running<'a>(mut gpu: Gpu<'a>, namespace: &'a str, model: &ModelKey) -> Gpu<'a> {
-    gpu.worker = Worker::Usable { namespace };
+    gpu.worker = Worker::plain(namespace);
     let cold = gpu.resident.iter().all(|resident| resident.model != *model);
     gpu.tasks.push(Task {
         namespace,
@@ -95,6 +95,9 @@ pub fn job(policy: Policy) -> Job<'static> {
         created: NOW,
         not_before: Time::ZERO,
         failed_on: Vec::new(),
+        profile: Profile::PLAIN,
+        volumes: Volumes::default(),
+        holds: None,
         struck: Vec::new(),
         sizing: Sizing::default(),
         footprint: None,

@@ -32,7 +32,7 @@ fn stated_memory_rules_gpus_out_before_any_measurement_and_overrides_one() {
     let gpus = [sized(empty("small"), 10), sized(empty("large"), 40)];
     assert_eq!(placed(&gpus, &[asking(None, Some(20 * GIB))]), ["large"]);
     let too_much = placed(&gpus, &[asking(None, Some(50 * GIB))]);
-    assert!(too_much[0].contains("51200 MiB (the job's gpuMemory)"));
+    assert!(too_much[0].contains("51200 MiB (the stated gpuMemory)"));
 
     let modest = snapshot(&gpus[..1], &[asking(None, Some(GIB))]);
     assert_eq!(outcomes(&modest, &measured(30)), ["small"]);

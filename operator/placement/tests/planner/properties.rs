@@ -80,11 +80,11 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
             Outcome::Place(assignment) => {
                 let (gpu, namespace) = (&mut world.gpus[assignment.gpu], job.namespace);
                 assert!(could_run(job, gpu) && gpu.tasks.len() < gpu.max_tasks);
-                let keeps_worker = gpu.worker == Worker::Usable { namespace };
+                let keeps_worker = gpu.worker == Worker::plain(namespace);
                 assert_eq!(assignment.warmth.keeps_worker(), keeps_worker);
                 if !keeps_worker {
                     assert!(gpu.tasks.is_empty(), "leased twice");
-                    (gpu.worker, gpu.resident) = (Worker::Usable { namespace }, Vec::new());
+                    (gpu.worker, gpu.resident) = (Worker::plain(namespace), Vec::new());
                 }
                 if job.policy == Policy::Fastest {
                     assert!(gpu.tasks.is_empty() && has_room(gpu, job.model, &assignment.evict));
@@ -105,7 +105,7 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
     }
     for load in plan.loads_ahead() {
         let (gpu, namespace) = (&mut world.gpus[load.gpu], load.namespace);
-        assert!(gpu.tasks.is_empty() && gpu.worker == Worker::Usable { namespace });
+        assert!(gpu.tasks.is_empty() && gpu.worker == Worker::plain(namespace));
         assert!(has_room(gpu, &load.model.key(), &load.evict));
         assign(gpu, &load.model.key(), &load.evict, 0, now);
     }
@@ -119,7 +119,7 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
 }
 
 fn assign(gpu: &mut Gpu, model: &ModelKey, evict: &[ModelKey], size: u64, since: Time) {
-    let Worker::Usable { namespace } = gpu.worker else {
+    let Worker::Usable { namespace, .. } = gpu.worker else {
         panic!("it has no worker")
     };
     let cold = gpu.resident.iter().all(|resident| resident.model != *model);

@@ -4,10 +4,13 @@
 //! The plain bounds beside those rules are looser: the API server needs them to estimate a rule's
 //! cost.
 
+mod batch;
+
 use warmset_core::limits::{
     MAX_INPUT_CHARS, MAX_MESSAGE_BYTES, MAX_PROMPTS, MAX_RESIDENT_MODELS, MAX_URI_BYTES,
 };
 
+use self::batch::IS_STORED;
 use crate::Attempt;
 use crate::schema::Schema;
 
@@ -24,10 +27,22 @@ const MAX_RETRY_LIMIT: u32 = 100;
 const MAX_WEIGHT: u32 = 1_000_000;
 
 pub fn job(schema: &mut Schema) {
-    let unchanged = |field| format!("{field} cannot change: delete the job, or use a new name");
+    let unchanged = |field| {
+        format!(
+            "{field} cannot change: delete the job, or use a new name. Only suspend, cancel, \
+             parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can"
+        )
+    };
     (schema.at("spec.model")).rule("self == oldSelf", unchanged("model"));
     (schema.at("spec.input")).rule("self == oldSelf", unchanged("input"));
-    for field in ["parameters", "retryLimit"] {
+    for field in [
+        "output",
+        "parameters",
+        "secretName",
+        "serviceAccountName",
+        "retryLimit",
+        "maxFailedPercent",
+    ] {
         schema.at("spec").rule(
             format!(
                 "has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} \
@@ -39,6 +54,8 @@ pub fn job(schema: &mut Schema) {
     model_uri(schema);
     model_size(schema);
     prompts(schema);
+    batch::files(schema);
+    batch::controls(schema);
     parameters(schema);
     placement(schema);
     tolerations(schema);
@@ -66,16 +83,21 @@ pub fn job(schema: &mut Schema) {
 fn model_uri(schema: &mut Schema) {
     const NAME: &str = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}";
     const SEGMENT: &str = "[A-Za-z0-9_][A-Za-z0-9_.-]*";
-    (schema.at("spec.model.uri"))
-        .set("maxLength", MAX_URI_BYTES)
+    let mut uri = schema.at("spec.model.uri");
+    batch::storage_uri(&mut uri);
+    (uri.set("maxLength", MAX_URI_BYTES))
         .rule(
-            format!("self.matches('^hf://{NAME}/{NAME}(@[^@]*)?$') && !self.contains('..')"),
+            format!(
+                "{IS_STORED} || \
+                 (self.matches('^hf://{NAME}/{NAME}(@[^@]*)?$') && !self.contains('..'))"
+            ),
             "write the model as hf://org/name or hf://org/name@revision, \
-             such as hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+             such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, \
+             or name its folder as pvc://claim/path or s3://bucket/prefix",
         )
         .rule(
             format!(
-                "!self.contains('@') || \
+                "{IS_STORED} || !self.contains('@') || \
                  (self.matches('@{SEGMENT}(/{SEGMENT})*$') && self.matches('@.{{1,128}}$'))"
             ),
             "after @ write a branch, tag or commit of at most 128 characters, \
@@ -100,15 +122,15 @@ fn model_size(schema: &mut Schema) {
 
 fn prompts(schema: &mut Schema) {
     schema.at("spec.input").rule(
-        "has(self.prompts) && size(self.prompts) > 0",
-        "list at least one prompt in input.prompts",
+        "has(self.uri) || (has(self.prompts) && size(self.prompts) > 0)",
+        "list at least one prompt in input.prompts, or name a file in input.uri",
     );
     let when_countable = |rule| format!("size(self) > {MAX_PROMPTS} || {rule}");
     (schema.at("spec.input.prompts"))
         .set("maxItems", 100 * MAX_PROMPTS)
         .rule(
             format!("size(self) <= {MAX_PROMPTS}"),
-            format!("a job takes at most {MAX_PROMPTS} prompts: split them over several jobs"),
+            format!("a job takes at most {MAX_PROMPTS} prompts: put them in a file, and name it in input.uri"),
         )
         .rule(
             when_countable("self.all(p, size(p) > 0)".to_owned()),
@@ -118,7 +140,7 @@ fn prompts(schema: &mut Schema) {
             when_countable(format!("self.map(p, size(p)).sum() <= {MAX_INPUT_CHARS}")),
             format!(
                 "the prompts hold more than {MAX_INPUT_CHARS} characters together: \
-                 split them over several jobs"
+                 put them in a file, and name it in input.uri"
             ),
         );
 }

@@ -1,0 +1,111 @@
+//! The rules for a job's files, and for the fields that steer it while it runs.
+
+use warmset_core::limits::MAX_STORAGE_URI_BYTES;
+
+use super::MAX_NAME_CHARS;
+use crate::BatchRecord;
+use crate::schema::Schema;
+
+pub const IS_STORED: &str = "(self.startsWith('pvc://') || self.startsWith('s3://'))";
+const MAX_PARALLELISM: u32 = 5000;
+
+pub fn files(schema: &mut Schema) {
+    schema.at("spec.input").rule(
+        "!has(self.uri) || !has(self.prompts)",
+        "give either input.prompts or input.uri, not both",
+    );
+    (schema.at("spec"))
+        .rule(
+            "!has(self.input.uri) || has(self.output)",
+            "input.uri needs a file for its answers: set output.uri",
+        )
+        .rule(
+            "has(self.input.uri) || !has(self.output)",
+            "the answers to input.prompts are in status.results: remove output, or use input.uri",
+        )
+        .rule(
+            "!has(self.input.uri) || !has(self.output) || self.input.uri != self.output.uri",
+            "the output would replace the input: give output.uri another path",
+        );
+    for field in ["input.uri", "output.uri"] {
+        let mut uri = schema.at(&format!("spec.{field}"));
+        storage_uri(&mut uri);
+        (uri.set("maxLength", 4 * MAX_STORAGE_URI_BYTES))
+            .rule(
+                IS_STORED,
+                format!("write {field} as pvc://claim/path or s3://bucket/key"),
+            )
+            .rule(
+                format!("!{IS_STORED} || self.matches('^[a-z0-9]+://[^/]*/.*[^/]$')"),
+                format!("{field} names a file, not a folder: end it with the file's name"),
+            )
+            .rule(
+                format!("size(bytes(self)) <= {MAX_STORAGE_URI_BYTES}"),
+                format!("shorten {field} to at most {MAX_STORAGE_URI_BYTES} bytes"),
+            );
+    }
+    for (field, kind) in [
+        ("secretName", "Secret"),
+        ("serviceAccountName", "ServiceAccount"),
+    ] {
+        (schema.at(&format!("spec.{field}")))
+            .set("maxLength", MAX_NAME_CHARS)
+            .rule(
+                "self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')",
+                format!("set {field} to the name of a {kind} in the job's namespace, or leave it out"),
+            );
+    }
+    for (list, most) in [
+        ("done", BatchRecord::MAX_DONE),
+        ("setbacks", BatchRecord::MAX_SETBACKS),
+        ("counted", BatchRecord::MAX_COUNTED),
+    ] {
+        (schema.at(&format!("status.batch.{list}"))).set("maxItems", most);
+    }
+}
+
+/// Of the URIs with its schemes, accepts what `StorageUri` parses.
+pub fn storage_uri(uri: &mut Schema) {
+    uri.rule(
+        "!self.startsWith('pvc://') || \
+         self.matches('^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)')",
+        "after pvc:// write the name of a PersistentVolumeClaim in the job's namespace",
+    )
+    .rule(
+        "!self.startsWith('s3://') || \
+         self.matches('^s3://[A-Za-z0-9]([-._A-Za-z0-9]{0,61}[A-Za-z0-9])?(/|$)')",
+        "after s3:// write the name of a bucket. The server's address goes in the job's Secret, \
+         as AWS_ENDPOINT_URL",
+    )
+    .rule(
+        format!(r"!{IS_STORED} || !self.matches(r'://.*//|/[.][.]?(/|$)|\p{{Cc}}')"),
+        "no part of the path may be empty, '.' or '..', or hold a control character",
+    );
+}
+
+pub fn controls(schema: &mut Schema) {
+    (schema.at("spec"))
+        .rule(
+            "has(self.input.uri) || !has(self.parallelism) || self.parallelism <= 1",
+            "input.prompts run on one worker: remove parallelism, or use input.uri",
+        )
+        .rule(
+            "!has(oldSelf.cancel) || !oldSelf.cancel || (has(self.cancel) && self.cancel)",
+            "cancel cannot be undone: create a new job. To hold a job for a while, use suspend",
+        );
+    schema.at("spec.parallelism").rule(
+        format!("self >= 1 && self <= {MAX_PARALLELISM}"),
+        format!("set parallelism between 1 and {MAX_PARALLELISM}. To hold the job, use suspend"),
+    );
+    schema.at("spec.maxFailedPercent").rule(
+        "self >= 0 && self <= 100",
+        "set maxFailedPercent between 0 and 100, or leave it out for 10",
+    );
+    schema.at("spec.activeDeadlineSeconds").rule(
+        format!("self >= 1 && self <= {}", i32::MAX),
+        format!(
+            "set activeDeadlineSeconds between 1 and {}, or leave it out for no deadline",
+            i32::MAX
+        ),
+    );
+}

@@ -1,0 +1,132 @@
+//! How each GPU has fared with each batch. Like all history it is a hint: after a restart the next
+//! reports teach it again.
+
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::{SignedDuration, Timestamp};
+use warmset_core::{Report, Stage};
+use warmset_crds::InferenceTask;
+
+use crate::meta::controller_uid;
+use crate::ranges::Speed;
+
+/// A batch keeps a GPU from other jobs for this many times what getting it ready took. Otherwise two
+/// batches that share one would spend their time loading.
+const TURN_PER_SETUP: i32 = 4;
+const LONGEST_TURN: SignedDuration = SignedDuration::from_mins(10);
+
+#[derive(Default)]
+pub struct Crews {
+    /// By the job's UID, and the GPU's name.
+    stints: HashMap<String, BTreeMap<String, Stint>>,
+    /// The UID of the job whose task each GPU was last given.
+    last_jobs: HashMap<String, String>,
+}
+
+/// One GPU's work on one batch.
+#[derive(Default)]
+pub struct Stint {
+    pub speed: Option<Speed>,
+    /// When it last committed anything.
+    pub advanced: Timestamp,
+    /// When it was last given a range.
+    pub served: Timestamp,
+    /// When it came to the job from other work, and when it then began to answer.
+    joined: Timestamp,
+    ready: Option<Timestamp>,
+    /// The numbers of the last task that it was given, and of the last that it finished.
+    last_given: u32,
+    last_finished: u32,
+    /// For each of its tasks by number: the answers and the seconds that `speed` has taken in.
+    measured: BTreeMap<u32, (u64, f64)>,
+}
+
+impl Crews {
+    pub fn of(&self, job_uid: &str) -> impl Iterator<Item = (&str, &Stint)> {
+        let stints = self.stints.get(job_uid).into_iter().flatten();
+        stints.map(|(gpu, stint)| (gpu.as_str(), stint))
+    }
+
+    pub fn stint(&self, job_uid: &str, gpu: &str) -> Option<&Stint> {
+        self.stints.get(job_uid)?.get(gpu)
+    }
+
+    /// The GPUs that left their last range unfinished, and have been quiet for longer than another.
+    /// They may be cut off, though nothing says so yet.
+    pub fn silent(&self, job_uid: &str) -> impl Iterator<Item = &str> {
+        let latest = self.of(job_uid).map(|(_, stint)| stint.advanced).max();
+        let is_silent = move |stint: &Stint| {
+            stint.last_given > stint.last_finished && Some(stint.advanced) < latest
+        };
+        (self.of(job_uid)).filter_map(move |(gpu, stint)| is_silent(stint).then_some(gpu))
+    }
+
+    pub fn task_seen(&mut self, task: &InferenceTask, is_new: bool, now: Timestamp) {
+        let Some(job) = controller_uid(task).filter(|_| !task.is_load_ahead()) else {
+            return;
+        };
+        let (gpu, last_jobs) = (task.gpu().to_owned(), &mut self.last_jobs);
+        let comes_over = is_new && last_jobs.insert(gpu.clone(), job.into()) != Some(job.into());
+        if task.range().is_none() {
+            return;
+        }
+        let stints = self.stints.entry(job.to_owned()).or_default();
+        let is_first = !stints.contains_key(&gpu);
+        let stint = stints.entry(gpu).or_default();
+        if is_first || comes_over {
+            (stint.joined, stint.ready) = (now, None);
+        }
+        if is_first || is_new {
+            stint.served = now;
+        }
+        stint.last_given = stint.last_given.max(task.spec.attempt);
+        if let Some(report) = task.status.clone().map(Report::bounded) {
+            stint.heard(task.spec.attempt, &report, now);
+        }
+    }
+
+    pub fn task_gone(&mut self, task: &InferenceTask) {
+        let stints = controller_uid(task).and_then(|job| self.stints.get_mut(job));
+        if let Some(stint) = stints.and_then(|stints| stints.get_mut(task.gpu())) {
+            stint.measured.remove(&task.spec.attempt);
+        }
+    }
+
+    pub fn gpu_gone(&mut self, gpu: &str) {
+        self.last_jobs.remove(gpu);
+    }
+
+    pub fn forget_before(&mut self, oldest: Timestamp) {
+        self.stints.retain(|_, stints| {
+            stints.retain(|_, stint| stint.served.max(stint.advanced) > oldest);
+            !stints.is_empty()
+        });
+    }
+}
+
+impl Stint {
+    /// Until when no other job is let in.
+    pub fn turn_end(&self) -> Timestamp {
+        let ready = self.ready.unwrap_or(self.joined);
+        ready + (ready.duration_since(self.joined) * TURN_PER_SETUP).min(LONGEST_TURN)
+    }
+
+    fn heard(&mut self, task: u32, report: &Report, now: Timestamp) {
+        if report.stage != Stage::Loading {
+            self.ready.get_or_insert(now);
+        }
+        if report.is_finished() {
+            self.last_finished = self.last_finished.max(task);
+        }
+        let (Some(batch), Some(seconds)) = (&report.batch, report.run_seconds()) else {
+            return;
+        };
+        let answers = report.requests.done().saturating_sub(batch.skipped);
+        let before = self.measured.entry(task).or_default();
+        let new_answers = answers.saturating_sub(before.0);
+        if let Some(latest) = Speed::measured(new_answers, seconds - before.1, batch.concurrency) {
+            self.speed = Some(self.speed.map_or(latest, |speed| speed.followed_by(latest)));
+            (*before, self.advanced) = ((answers, seconds), now);
+        }
+    }
+}

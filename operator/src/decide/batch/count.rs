@@ -1,0 +1,286 @@
+//! Counts the tasks that have ended into the job's record, and draws the consequences.
+
+use jiff::SignedDuration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use warmset_core::{Disposition, Failure, Range, Reason, Report, Requests, Step, Usage};
+use warmset_crds::{BatchRecord, InferenceTask, Phase, Published, Setback};
+
+use super::{Batch, End, committed, show};
+use crate::decide::draft::Draft;
+use crate::decide::{health, retry, status};
+use crate::meta::uid;
+use crate::ranges::Spans;
+
+/// Lets the ranges that are cut short commit what they have, before it is published.
+const LAST_COMMIT_GRACE: SignedDuration = SignedDuration::from_secs(2);
+
+/// `stop` is why the job's spec wants it to end, if it does.
+pub fn ended_tasks(draft: &mut Draft, batch: &Batch, stop: Option<&Failure>) {
+    let mut counter = Counter {
+        done: batch.record.done.iter().copied().collect(),
+        record: batch.record.clone(),
+        draft,
+        batch,
+        is_stopping: stop.is_some(),
+        outcome: None,
+    };
+    if !batch.ended.is_empty() {
+        counter.record.counted.clone_from(&batch.counted);
+    }
+    for (task, end) in &batch.ended {
+        if counter.record.counted.len() < BatchRecord::MAX_COUNTED && counter.outcome.is_none() {
+            counter.count(task, end);
+        }
+    }
+    if let Some(stop) = stop.filter(|_| !batch.is_answered()) {
+        counter.stop(stop.clone());
+    }
+    counter.finish();
+}
+
+struct Counter<'c, 'd> {
+    draft: &'c mut Draft<'d>,
+    batch: &'c Batch<'c>,
+    record: BatchRecord,
+    done: Spans,
+    is_stopping: bool,
+    /// Once the job has one: its last message, or its failure.
+    outcome: Option<Result<String, Failure>>,
+}
+
+impl Counter<'_, '_> {
+    fn count(&mut self, task: &InferenceTask, end: &End) {
+        // A worker runs a tenant's model, so its report is not trusted to be small.
+        let report = task.status.clone().unwrap_or_default().bounded();
+        let share = self.take_answers(task, &report);
+        // Its task stays as their record, until the answers adjoin others.
+        if share.is_none() && matches!(end, End::Succeeded) {
+            return;
+        }
+        let share = share.unwrap_or_default();
+        self.record.failed += share.of(report.requests.failed);
+        self.draft.add_usage(Usage {
+            prompt_tokens: share.of(report.usage.prompt_tokens),
+            completion_tokens: share.of(report.usage.completion_tokens),
+            ..report.usage
+        });
+        self.record.counted.push(task.spec.attempt);
+        self.draft.note_report(&report, task.gpu());
+        show::list_ended(self.draft, task, &report, end);
+        match end {
+            End::Succeeded => self.succeeded(task, report),
+            End::Failed(failure) => self.failed(task, failure),
+            End::Withdrawn(_) => {}
+        }
+    }
+
+    /// Adds what the task committed to what is done, unless the record has no room for it.
+    fn take_answers(&mut self, task: &InferenceTask, report: &Report) -> Option<Share> {
+        let range = committed(task);
+        // The last place is for the first request, from which all the rest are reached in the end.
+        let has_room = range.is_empty()
+            || range.first == 0
+            || self.done.touches(range)
+            || self.done.ranges().len() + 1 < BatchRecord::MAX_DONE;
+        has_room.then(|| Share {
+            new: self.done.insert(range),
+            all: report.requests.done(),
+        })
+    }
+
+    fn succeeded(&mut self, task: &InferenceTask, report: Report) {
+        if std::mem::take(&mut self.record.failures_in_a_row) > 0 {
+            self.draft.note_success();
+        }
+        let said = report.batch.unwrap_or_default();
+        match (task.spec.work.batch.as_deref(), said.pinned) {
+            (Some(work), _) if matches!(work.step, Step::Finalize { .. }) => {
+                self.published(work, report.requests, said.partial, said.first_error);
+            }
+            (_, Some(pinned)) if task.range().is_none() && self.record.pinned.is_none() => {
+                let model = self.draft.status.model.get_or_insert_default();
+                model.revision = Some(pinned.model_revision.clone());
+                self.draft.status.requests.total = pinned.requests;
+                let message = format!("the input has {} requests", pinned.requests);
+                self.draft.set_state(Phase::Running, "Prepared", &message);
+                self.draft.announce(false, "Prepared", &message);
+                (self.record.pinned, self.record.retries) = (Some(pinned), 0);
+            }
+            _ => {}
+        }
+    }
+
+    fn published(
+        &mut self,
+        work: &warmset_core::Batch,
+        requests: Requests,
+        is_partial: bool,
+        first_error: Option<String>,
+    ) {
+        let uri = if is_partial {
+            work.partial_output().to_string()
+        } else {
+            work.output.to_string()
+        };
+        let Requests {
+            total,
+            completed,
+            failed,
+        } = requests;
+        let answered = format!("answered {completed} of {total} requests, in {uri}");
+        self.outcome = Some(match &self.record.stopped {
+            _ if !is_partial => Ok(answered),
+            Some(Failure { reason, message }) => Err(Failure::new(
+                reason.clone(),
+                format!("{answered}: {message}"),
+            )),
+            None => Err(Failure::new(
+                Reason::TooManyFailedRequests,
+                format!(
+                    "{answered}: {failed} failed, which is more than maxFailedPercent, {}; \
+                     the first is {}",
+                    self.batch.cached.object.max_failed_percent(),
+                    first_error.as_deref().unwrap_or("in that file")
+                ),
+            )),
+        });
+        self.draft.status.requests = requests;
+        self.draft.status.output = Some(Published { uri });
+    }
+
+    fn failed(&mut self, task: &InferenceTask, failure: &Failure) {
+        let gpu = self.batch.view.world.gpus.get(("", task.gpu()));
+        if let Some(sickness) = gpu.and_then(|gpu| health::sickness(gpu)) {
+            self.draft.note_failure(&sickness);
+        }
+        self.draft.note_failure(failure);
+        let (number, Failure { reason, message }) = (task.spec.attempt, failure);
+        let limit = self.batch.cached.object.retry_limit();
+        if !self.may_retry(task, reason, limit) {
+            let message = match reason.disposition() {
+                Disposition::Retried => {
+                    format!("gave up at attempt {number}, since retryLimit is {limit}: {message}")
+                }
+                _ => message.clone(),
+            };
+            return self.give_up(task, Failure::new(reason.clone(), message));
+        }
+
+        // Tasks that fail together count as one failure.
+        self.record.failures_in_a_row = self.batch.record.failures_in_a_row.saturating_add(1);
+        let failures = self.failures_since_progress(task.gpu());
+        let wait = retry::back_off(failures.max(self.record.failures_in_a_row), reason.as_str());
+        self.record.not_before = Some(Time(self.draft.now.0 + wait));
+        let message = format!("attempt {number} failed; retrying in {wait:#}: {message}");
+        if self.batch.live.is_empty() {
+            self.draft.unplace(reason.as_str(), &message);
+        }
+        self.draft.announce(true, reason.as_str(), &message);
+    }
+
+    /// While other GPUs succeed, one that keeps failing must still be tried less and less often.
+    fn failures_since_progress(&self, gpu: &str) -> u32 {
+        let crews = &self.batch.view.world.history.crews;
+        let stint = crews.stint(uid(&*self.batch.cached.object), gpu);
+        let since = stint.map(|stint| Time(stint.advanced));
+        let failed = self.draft.status.attempts.iter().filter(|a| a.has_failed());
+        let here = failed.filter(|attempt| attempt.gpus == [gpu] && attempt.ended_at >= since);
+        u32::try_from(here.count()).unwrap_or(u32::MAX)
+    }
+
+    /// Spends a retry if the failure costs one.
+    fn may_retry(&mut self, task: &InferenceTask, reason: &Reason, limit: u32) -> bool {
+        let record = &mut self.record;
+        // Giving up would not help: what is done could not be published either.
+        let awaits_storage = matches!(
+            reason,
+            Reason::StorageFull | Reason::StorageUnavailable | Reason::StorageAccessDenied
+        );
+        if awaits_storage
+            && record.pinned.is_some()
+            && record.stopped.is_none()
+            && !self.is_stopping
+        {
+            return true;
+        }
+        let Some(range) = task.range() else {
+            let spent = retry::spend(record.retries, limit, reason);
+            return spent.inspect(|&spent| record.retries = spent).is_some();
+        };
+        let first = committed(task).end;
+        let range = Range { first, ..range };
+        let overlaps = |s: &&Setback| s.range.first < range.end && range.first < s.range.end;
+        let before = record.setbacks.iter().filter(overlaps).map(|s| s.retries);
+        let before = before.max().unwrap_or(0);
+        let spent = retry::spend(before, limit, reason);
+        if let Some(retries) = spent.filter(|&spent| spent > before) {
+            (record.setbacks).retain(|s| s.range.first < range.first || s.range.end > range.end);
+            record.setbacks.push(Setback { range, retries });
+        }
+        spent.is_some()
+    }
+
+    fn give_up(&mut self, task: &InferenceTask, failure: Failure) {
+        match (&self.record.stopped, task.spec.work.batch.as_deref()) {
+            (Some(stopped), Some(work)) if matches!(work.step, Step::Finalize { .. }) => {
+                let message = format!(
+                    "what was done is kept in {}, and could not be published ({failure}): {}",
+                    work.working_folder(),
+                    stopped.message
+                );
+                self.outcome = Some(Err(Failure::new(stopped.reason.clone(), message)));
+            }
+            _ => self.stop(failure),
+        }
+    }
+
+    /// The job is to fail, once it has published what was done.
+    fn stop(&mut self, failure: Failure) {
+        if self.outcome.is_some() || self.record.stopped.is_some() {
+            return;
+        }
+        if self.record.pinned.is_none() {
+            self.outcome = Some(Err(failure));
+            return;
+        }
+        let message = format!("about to publish what was done: {failure}");
+        self.draft.set_state(Phase::Running, "Stopping", &message);
+        self.record.not_before = Some(Time(self.draft.now.0 + LAST_COMMIT_GRACE));
+        (self.record.retries, self.record.failures_in_a_row) = (0, 0);
+        self.record.stopped = Some(failure);
+    }
+
+    fn finish(self) {
+        let (draft, mut record) = (self.draft, self.record);
+        if let Some(outcome) = self.outcome {
+            show::last_progress(draft);
+            draft.status.batch = None;
+            return match outcome {
+                Ok(message) => status::succeed(draft, &message),
+                Err(Failure { reason, message }) => draft.fail(reason.as_str(), &message),
+            };
+        }
+        record.last_task = self.batch.last_task;
+        record.done = self.done.ranges().collect();
+        // The earliest are handed out first, so a range that always fails does reach its limit.
+        (record.setbacks).retain(|setback| !self.done.covers(setback.range));
+        record.setbacks.sort_by_key(|setback| setback.range);
+        record.setbacks.truncate(BatchRecord::MAX_SETBACKS);
+        draft.status.batch = Some(record.into());
+    }
+}
+
+/// How many of the requests that a report covers were not known to be done. Where two ranges
+/// overlap, both reports count the same answers.
+#[derive(Clone, Copy, Default)]
+pub struct Share {
+    pub new: u64,
+    pub all: u64,
+}
+
+impl Share {
+    pub fn of(self, count: u64) -> u64 {
+        let share = (u128::from(count) * u128::from(self.new)).checked_div(self.all.into());
+        share.map_or(0, |share| u64::try_from(share).unwrap_or(u64::MAX))
+    }
+}

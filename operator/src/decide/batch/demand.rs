@@ -1,0 +1,254 @@
+//! The tasks that a batch wants next, and where.
+//!
+//! A GPU joins through the planner, like any job's. From then on it gets its next range directly, a
+//! range ahead, until it can no longer run the job or another job's turn has come.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use warmset_core::{Pinned, Range, Stage, Step};
+use warmset_placement::REPLAN_AFTER;
+
+use super::Batch;
+use crate::decide::progress::Progress;
+use crate::decide::{Claims, View};
+use crate::facts::CachedJob;
+use crate::meta::{created, uid};
+use crate::ranges::{Dealer, Member, Spans, Speed};
+
+pub struct Demand<'a> {
+    view: View<'a>,
+    pub cached: &'a CachedJob,
+    last_task: u32,
+    kind: Kind<'a>,
+}
+
+enum Kind<'a> {
+    /// Prepare or Finalize.
+    One(Step),
+    Ranges(Box<Crew<'a>>),
+}
+
+struct Crew<'a> {
+    pinned: &'a Pinned,
+    dealer: Dealer,
+    /// In the dealer's order: those with a range, the fastest first, and then those that are idle.
+    seats: Vec<Seat<'a>>,
+    /// How many GPUs have a range.
+    workers: usize,
+    parallelism: usize,
+    /// The ranges that have cost retries. A GPU that may be their cause should not get them again.
+    setbacks: Spans,
+}
+
+struct Seat<'a> {
+    gpu: &'a str,
+    is_idle: bool,
+    /// Whether it could take a range now.
+    has_room: bool,
+}
+
+impl<'a> Demand<'a> {
+    pub(super) fn of(batch: &Batch<'a>, claims: &Claims) -> Option<Self> {
+        let (record, job) = (batch.record, &batch.cached.object);
+        let is_alone = batch.live.is_empty() && batch.reserved.is_empty();
+        let kind = match &record.pinned {
+            None => is_alone.then_some(Kind::One(Step::Prepare {}))?,
+            Some(pinned) if record.stopped.is_some() || batch.is_answered() => {
+                is_alone.then_some(())?;
+                Kind::One(Step::Finalize {
+                    pinned: pinned.clone(),
+                    max_failed_percent: job.max_failed_percent(),
+                    stopped: record.stopped.clone(),
+                })
+            }
+            Some(pinned) => Kind::Ranges(Box::new(Crew::of(batch, pinned, claims))),
+        };
+        Some(Self {
+            view: batch.view,
+            cached: batch.cached,
+            last_task: batch.last_task,
+            kind,
+        })
+    }
+
+    /// How many GPUs have its ranges, if it wants any for ranges.
+    pub fn workers(&self) -> Option<usize> {
+        self.crew().map(|crew| crew.workers)
+    }
+
+    /// How many more GPUs it could use.
+    pub fn vacancies(&self) -> usize {
+        self.crew().map_or(1, |crew| {
+            let useful = usize::try_from(crew.dealer.room_for_newcomers()).unwrap_or(usize::MAX);
+            crew.parallelism.saturating_sub(crew.workers).min(useful)
+        })
+    }
+
+    /// About how many requests one more GPU would answer.
+    pub fn requests_for_one(&self) -> u64 {
+        (self.crew()).map_or(0, |c| c.dealer.room_for_newcomers() / c.parallelism as u64)
+    }
+
+    pub fn is_publishing(&self) -> bool {
+        matches!(self.kind, Kind::One(Step::Finalize { .. }))
+    }
+
+    /// Its place in its namespace's queue. Each range sends it to the back, or a long batch would
+    /// always be the oldest job.
+    pub fn waits_since(&self) -> Timestamp {
+        let job = &*self.cached.object;
+        let stints = self.view.world.history.crews.of(uid(job));
+        let served = stints.map(|(_, stint)| stint.served);
+        let placed = job.attempts().iter().map(|attempt| attempt.placed_at.0);
+        let last = served.chain(placed).max().filter(|_| self.crew().is_some());
+        last.unwrap_or_else(|| created(job))
+    }
+
+    /// The number and the step of the task for a GPU that the planner has chosen.
+    pub fn for_newcomer(&mut self, gpu: &str) -> Option<(u32, Step)> {
+        let (speed, vacancies) = (self.speed(gpu), self.vacancies());
+        let step = match &mut self.kind {
+            Kind::One(step) => step.clone(),
+            Kind::Ranges(crew) => {
+                let range = crew.dealer.for_newcomer(speed, vacancies, &crew.setbacks)?;
+                crew.workers += 1;
+                crew.run(range)
+            }
+        };
+        self.last_task = self.last_task.saturating_add(1);
+        Some((self.last_task, step))
+    }
+
+    /// The next task of each GPU that is due one. `may_keep` says whether a GPU can still run the job,
+    /// and `is_owed` whether a job is waiting that has a better right to it.
+    pub fn for_members(
+        &mut self,
+        may_keep: impl Fn(&str) -> bool,
+        is_owed: impl Fn(&str) -> bool,
+    ) -> Vec<(&'a str, u32, Step)> {
+        let (view, job) = (self.view, uid(&*self.cached.object));
+        let Kind::Ranges(crew) = &mut self.kind else {
+            return Vec::new();
+        };
+        let is_turn_over = |gpu| {
+            let stint = view.world.history.crews.stint(job, gpu);
+            stint.is_none_or(|stint| view.clock.has_reached(stint.turn_end()))
+        };
+        let newcomers = crew.workers - crew.seats.iter().filter(|seat| !seat.is_idle).count();
+        let stayers: Vec<_> = (crew.seats.iter().enumerate())
+            .take(crew.parallelism.saturating_sub(newcomers))
+            .filter(|(_, seat)| {
+                may_keep(seat.gpu) && !(is_owed(seat.gpu) && is_turn_over(seat.gpu))
+            })
+            .collect();
+        crew.dealer
+            .count_on(stayers.iter().map(|&(member, _)| member));
+        let mut tasks = Vec::new();
+        for (member, seat) in stayers.into_iter().filter(|(_, seat)| seat.has_room) {
+            if let Some(range) = crew.dealer.for_member(member) {
+                self.last_task = self.last_task.saturating_add(1);
+                tasks.push((seat.gpu, self.last_task, crew.run(range)));
+            }
+        }
+        if crew.dealer.is_all_dealt() && crew.parallelism > 1 {
+            view.clock.wake_at(view.clock.now + REPLAN_AFTER);
+        }
+        tasks
+    }
+
+    fn crew(&self) -> Option<&Crew<'a>> {
+        match &self.kind {
+            Kind::One(_) => None,
+            Kind::Ranges(crew) => Some(crew),
+        }
+    }
+
+    fn speed(&self, gpu: &str) -> Option<Speed> {
+        let crews = &self.view.world.history.crews;
+        crews.stint(uid(&*self.cached.object), gpu)?.speed
+    }
+}
+
+impl<'a> Crew<'a> {
+    fn of(batch: &Batch<'a>, pinned: &'a Pinned, claims: &Claims) -> Self {
+        let job = &*batch.cached.object;
+        let by_speed = |(_, a): &(_, Member), (_, b): &(_, Member)| {
+            let [a, b] = [a, b].map(|m| m.working_speed().map_or(0.0, Speed::per_second));
+            b.total_cmp(&a)
+        };
+        let mut members: Vec<_> = members(batch).into_iter().collect();
+        members.sort_by(by_speed);
+        let workers = members.len();
+        let dealer_of = |members: &[(&str, Member)]| {
+            let members: Vec<_> = members.iter().map(|(_, member)| member.clone()).collect();
+            Dealer::new(pinned.requests, &batch.done, &members)
+        };
+        let mut dealer = dealer_of(&members);
+        // Until the end an idle GPU comes back through the planner. Now it can only relieve another.
+        if dealer.is_all_dealt() {
+            let stints = batch.view.world.history.crews.of(uid(job));
+            let idle = stints.filter(|(gpu, _)| claims.on(gpu).is_empty());
+            members.extend(idle.map(|(gpu, stint)| {
+                let (speed, member) = (stint.speed, Member::default());
+                (gpu, Member { speed, ..member })
+            }));
+            members[workers..].sort_by(by_speed);
+            dealer = dealer_of(&members);
+        }
+
+        let running: BTreeMap<_, _> = (batch.live.iter())
+            .filter(|(_, progress)| matches!(progress, Progress::Working | Progress::Assigned(_)))
+            .map(|(task, _)| (task.object.gpu(), &task.object.status))
+            .collect();
+        let seats = members.iter().map(|&(gpu, ref member)| Seat {
+            gpu,
+            is_idle: member.ranges.is_empty(),
+            has_room: match (claims.on(gpu), running.get(gpu)) {
+                ([], _) => true,
+                // A range is not queued behind a load, which may take long or fail.
+                ([_], Some(Some(report))) => report.stage == Stage::Generating,
+                ([_], Some(None)) => member.speed.is_some(),
+                _ => false,
+            },
+        });
+        let setbacks = batch.record.setbacks.iter().filter(|_| workers > 0);
+        Self {
+            pinned,
+            dealer,
+            seats: seats.collect(),
+            workers,
+            parallelism: job.parallelism().max(1) as usize,
+            setbacks: setbacks.map(|setback| setback.range).collect(),
+        }
+    }
+
+    fn run(&self, range: Range) -> Step {
+        let pinned = self.pinned.clone();
+        Step::Run { pinned, range }
+    }
+}
+
+/// The GPUs that have ranges of the job, by name.
+pub(super) fn members<'a>(batch: &Batch<'a>) -> BTreeMap<&'a str, Member> {
+    let (history, now) = (&batch.view.world.history, batch.view.clock.now);
+    let live = (batch.live.iter()).map(|(task, _)| (&*task.object, task.first_seen));
+    let reserved = batch.reserved.iter().map(|&task| (task, now));
+    let mut members = BTreeMap::new();
+    for (task, first_seen) in live.chain(reserved) {
+        let Some(range) = task.range() else {
+            continue;
+        };
+        let member = members.entry(task.gpu()).or_insert_with(|| {
+            let stint = history.crews.stint(uid(&*batch.cached.object), task.gpu());
+            let advanced = stint.map_or(first_seen, |stint| stint.advanced.max(first_seen));
+            Member {
+                speed: stint.and_then(|stint| stint.speed),
+                silent_seconds: now.duration_since(advanced).as_secs_f64(),
+                ranges: Vec::new(),
+            }
+        });
+        member.ranges.push((task.spec.attempt, range));
+    }
+    members
+}

@@ -1,0 +1,142 @@
+//! Where a job's PersistentVolumeClaims let it run.
+//!
+//! kube-scheduler and kubelet have the last word. This keeps a job from being sent, again and again,
+//! where its pod could never start.
+
+use std::collections::{HashMap, HashSet};
+
+use warmset_core::{Mount, Profile};
+use warmset_crds::Gpu;
+use warmset_placement::Volumes;
+
+use super::{Claims, View};
+use crate::table::{Id, id};
+use crate::volumes::{Sharing, VolumeClaim};
+use crate::worker;
+
+/// Why a job waits: a reason and a message.
+pub type Hindrance = (&'static str, String);
+
+pub struct Mounts<'a> {
+    view: View<'a>,
+    /// For each claim that is not for all at once: the GPUs whose workers have it, or are to.
+    users: HashMap<Id<'a>, Vec<&'a Gpu>>,
+    /// Those of such claims that had no user, and that this decision has given one.
+    taken: HashSet<Id<'a>>,
+}
+
+impl<'a> Mounts<'a> {
+    pub fn new(view: View<'a>, claims: &Claims<'a>) -> Self {
+        let mut mounts = Self {
+            view,
+            users: HashMap::new(),
+            taken: HashSet::new(),
+        };
+        for pod in view.world.pods.iter() {
+            if !pod.facts.claims.is_empty() && !worker::is_as_good_as_gone(&pod.object) {
+                let gpu = worker::gpu_of(&pod.object).unwrap_or_default();
+                mounts.add(id(&*pod.object).0, &pod.facts, gpu);
+            }
+        }
+        for task in claims.tasks() {
+            mounts.add(id(task).0, &task.spec.profile, task.gpu());
+        }
+        mounts
+    }
+
+    fn add(&mut self, namespace: &'a str, profile: &'a Profile, gpu: &str) {
+        for claim in exclusive_claims(self.view, namespace, profile) {
+            let gpu = self.view.world.gpus.get(("", gpu));
+            let users = self.users.entry(claim).or_default();
+            users.extend(gpu.map(|gpu| &**gpu));
+        }
+    }
+
+    pub fn reach(
+        &self,
+        namespace: &'a str,
+        profile: &'a Profile,
+    ) -> Result<Volumes<'a>, Hindrance> {
+        let (world, mut volumes) = (self.view.world, Volumes::default());
+        for mount in &profile.claims {
+            let (name, claim_id) = (&mount.name, (namespace, mount.name.as_str()));
+            let claim = usable(self.view, claim_id).ok_or_else(|| {
+                let message = format!(
+                    "namespace {namespace} has no PersistentVolumeClaim {name}, or it is being \
+                     deleted: create it, or delete the job and mend its URI"
+                );
+                ("ClaimNotFound", message)
+            })?;
+            let volume = (claim.volume.as_ref()).and_then(|name| world.volumes.get(("", name)));
+            (volumes.affinities).extend(volume.and_then(|volume| volume.affinity.as_ref()));
+
+            let workers = self.users.get(&claim_id).into_iter().flatten();
+            let mut others = world.occupancy.nodes_with_claim(claim_id);
+            match sharing(claim, mount) {
+                Sharing::All | Sharing::Readers => {}
+                Sharing::OneNode => {
+                    (volumes.nodes).extend(workers.map(|gpu| gpu.spec.node.as_str()).chain(others));
+                }
+                Sharing::OnePod => {
+                    if let Some(node) = others.next() {
+                        let message = format!(
+                            "claim {name} is ReadWriteOncePod, and a pod on {node} has it mounted: \
+                             `kubectl describe pvc {name}` names the pod"
+                        );
+                        return Err(("ClaimInUse", message));
+                    }
+                    volumes.gpus.extend(workers.map(|gpu| id(*gpu).1));
+                }
+            }
+        }
+        for names in [&mut volumes.nodes, &mut volumes.gpus] {
+            names.sort_unstable();
+            names.dedup();
+        }
+        Ok(volumes)
+    }
+
+    /// Whether a task with this profile may be made now. The plan did not know where a claim with no
+    /// user would go, so only the first task that it gives one does. The next plan knows.
+    pub fn take(&mut self, namespace: &'a str, profile: &'a Profile) -> bool {
+        let unused: Vec<_> = exclusive_claims(self.view, namespace, profile)
+            .filter(|claim| !self.users.contains_key(claim))
+            .collect();
+        let is_free = unused.iter().all(|claim| !self.taken.contains(claim));
+        if is_free {
+            self.taken.extend(unused);
+        }
+        is_free
+    }
+}
+
+/// Whether every claim of the profile is there to stay.
+pub fn are_usable(view: View, namespace: &str, profile: &Profile) -> bool {
+    (profile.claims.iter()).all(|mount| usable(view, (namespace, &mount.name)).is_some())
+}
+
+fn usable<'a>(view: View<'a>, claim: Id) -> Option<&'a VolumeClaim> {
+    let claim = view.world.volume_claims.get(claim)?;
+    (!claim.is_terminating()).then_some(claim)
+}
+
+fn exclusive_claims<'a>(
+    view: View<'a>,
+    namespace: &'a str,
+    profile: &'a Profile,
+) -> impl Iterator<Item = Id<'a>> {
+    profile.claims.iter().filter_map(move |mount| {
+        let claim_id = (namespace, mount.name.as_str());
+        let sharing = sharing(view.world.volume_claims.get(claim_id)?, mount);
+        matches!(sharing, Sharing::OneNode | Sharing::OnePod).then_some(claim_id)
+    })
+}
+
+fn sharing(claim: &VolumeClaim, mount: &Mount) -> Sharing {
+    match claim.sharing {
+        Sharing::Readers if mount.writable => Sharing::OneNode,
+        // Its volume will be made for the first pod's node, and may reach no other.
+        Sharing::Readers | Sharing::All if claim.volume.is_none() => Sharing::OneNode,
+        sharing => sharing,
+    }
+}

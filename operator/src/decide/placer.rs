@@ -1,0 +1,169 @@
+//! Turns a plan's decisions into tasks, and keeps count of what it has given each GPU.
+
+use std::collections::HashMap;
+
+use warmset_core::Step;
+use warmset_crds::Gpu;
+use warmset_placement::{Assignment, LoadAhead, Plan, Why};
+
+use super::mounts::Mounts;
+use super::placement::{Applicant, standing};
+use super::task::{self, Seat};
+use super::{Claims, View, Writes, leases, status};
+use crate::table::id;
+use crate::write::Write;
+
+pub struct Placer<'a> {
+    pub view: View<'a>,
+    claims: &'a Claims<'a>,
+    pub mounts: Mounts<'a>,
+    /// In the snapshot's order, which is that of their names.
+    gpus: Vec<&'a Gpu>,
+    /// The worker of each GPU that this plan has given a job, or `None` if no task came of it.
+    workers: HashMap<usize, Option<String>>,
+    pub last_in_turn: Option<&'a str>,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(view: View<'a>, claims: &'a Claims<'a>) -> Self {
+        Self {
+            view,
+            claims,
+            mounts: Mounts::new(view, claims),
+            gpus: view.world.gpus.iter().map(|gpu| &*gpu.object).collect(),
+            workers: HashMap::new(),
+            last_in_turn: None,
+        }
+    }
+
+    pub fn assign(
+        &mut self,
+        job: &mut Applicant<'a>,
+        assignment: &Assignment,
+        writes: &mut Writes,
+    ) {
+        let (gpu, facts) = (self.gpus[assignment.gpu], &job.cached.facts);
+        let worker = match self.workers.insert(assignment.gpu, None) {
+            // The plan counts on a task that there will not be.
+            Some(None) => return,
+            Some(worker) => worker,
+            None => self.worker_of(gpu).map(str::to_owned),
+        };
+        if !(self.mounts).take(id(&*job.cached.object).0, &facts.profile) {
+            return;
+        }
+        let step = match job.demand.as_mut().map(|d| d.for_newcomer(id(gpu).1)) {
+            Some(None) => return,
+            step => step.flatten(),
+        };
+        let loads_no_model = matches!(step, Some((_, Step::Finalize { .. })));
+        let seat = Seat {
+            gpu,
+            worker: (worker.as_deref()).filter(|_| assignment.warmth.keeps_worker()),
+            why: assignment.to_string(),
+            evict: if loads_no_model {
+                Vec::new()
+            } else {
+                assignment.evict.clone()
+            },
+        };
+        self.create(job, step, assignment.gpu, seat, writes);
+        if assignment.why == Why::InTurn {
+            self.last_in_turn = Some(id(gpu).1);
+        }
+    }
+
+    /// Gives batches' GPUs their next ranges. Every job must have had its turn in the plan.
+    pub fn keep_batches_going(&mut self, plan: &Plan, jobs: &mut [Applicant], writes: &mut Writes) {
+        for job in jobs {
+            let (Some(demand), Some(described)) = (&mut job.demand, &job.running) else {
+                continue;
+            };
+            let holds = demand.workers().unwrap_or(0);
+            let tasks = demand.for_members(
+                |gpu| (self.index_of(gpu)).is_some_and(|gpu| plan.may_keep(described, gpu)),
+                |gpu| (self.index_of(gpu)).is_some_and(|gpu| plan.is_owed(gpu, holds)),
+            );
+            for (gpu, number, step) in tasks {
+                // Two batches may both have run on a GPU that is idle now.
+                let Some(index) = self.index_of(gpu).filter(|i| !self.workers.contains_key(i))
+                else {
+                    continue;
+                };
+                let gpu = self.gpus[index];
+                let seat = Seat {
+                    gpu,
+                    worker: self.worker_of(gpu),
+                    why: "it is working on the job already".to_owned(),
+                    evict: Vec::new(),
+                };
+                self.create(job, Some((number, step)), index, seat, writes);
+            }
+        }
+    }
+
+    fn create(
+        &mut self,
+        job: &Applicant,
+        step: Option<(u32, Step)>,
+        gpu: usize,
+        seat: Seat,
+        writes: &mut Writes,
+    ) {
+        let given = match task::for_job(job.cached, job.model, step, seat) {
+            Ok(task) => {
+                let worker = task.spec.worker.clone();
+                (writes.push(Write::CreateTask(task.into()))).then_some(worker)
+            }
+            Err(why) => {
+                let (job, now) = (&job.cached.object, self.view.clock.now);
+                writes.extend(status::reject(job, status::INVALID_REQUEST, &why, now));
+                None
+            }
+        };
+        self.workers.insert(gpu, given);
+    }
+
+    fn index_of(&self, name: &str) -> Option<usize> {
+        self.gpus.binary_search_by_key(&name, |gpu| id(*gpu).1).ok()
+    }
+
+    /// The worker that one more task would have found before this plan.
+    fn worker_of(&self, gpu: &'a Gpu) -> Option<&'a str> {
+        match self.claims.on(id(gpu).1) {
+            [.., last] => Some(&last.task.spec.worker),
+            [] => gpu.spec.holder.as_ref().map(|holder| holder.pod.as_str()),
+        }
+    }
+
+    pub fn remove_worker(&mut self, gpu: usize, writes: &mut Writes) {
+        let (holder, pods) = (self.gpus[gpu].spec.holder.as_ref(), &self.view.world.pods);
+        let pod = holder.and_then(|holder| pods.get((&holder.namespace, &holder.pod)));
+        writes.extend(pod.map(|pod| Write::DeletePod(pod.clone())));
+        self.workers.insert(gpu, None);
+    }
+
+    /// This comes after the jobs, so that even with no idle time a queue keeps its worker.
+    pub fn use_idle_gpus(&self, loads: Vec<LoadAhead>, writes: &mut Writes) {
+        let has_no_strike = |load: &LoadAhead| {
+            let standing = standing(self.view, load.namespace, &load.model.key(), || None);
+            standing.struck.is_empty()
+        };
+        let loads = loads.into_iter().filter(has_no_strike);
+        let loads: HashMap<_, _> = loads.map(|load| (load.gpu, load)).collect();
+        for (index, gpu) in self.gpus.iter().enumerate() {
+            let name = id(*gpu).1;
+            if self.workers.contains_key(&index)
+                || !self.claims.on(name).is_empty()
+                || self.claims.cancelling.contains(name)
+            {
+                continue;
+            }
+            writes.extend(match leases::overstayed(self.view, gpu) {
+                Some(pod) => Some(Write::DeletePod(pod.clone())),
+                None => (loads.get(&index).and_then(|load| task::for_load(load, gpu)))
+                    .map(|task| Write::CreateTask(task.into())),
+            });
+        }
+    }
+}

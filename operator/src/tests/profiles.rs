@@ -1,0 +1,213 @@
+//! Secrets, service accounts and claims: which jobs share a worker, and where it may run.
+
+use serde_json::{Value, from_value, json};
+use warmset_core::{Failure, Reason, Report, Start};
+use warmset_crds::{Gpu, Phase};
+
+use super::cluster::Cluster;
+use super::objects;
+use crate::table::{Id, id};
+
+const JOB: Id = ("team", "batch");
+
+/// Creates the claim `data`, on a volume that reaches only `nodes` if any are given.
+fn create_claim(cluster: &mut Cluster, mode: &str, nodes: &[&str]) {
+    let term =
+        json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": nodes}]});
+    let affinity = (!nodes.is_empty()).then(|| json!({"required": {"nodeSelectorTerms": [term]}}));
+    let volume = json!({"metadata": {"name": "volume"}, "spec": {"nodeAffinity": affinity}});
+    (cluster.volumes).create(from_value(volume).unwrap(), cluster.now);
+    let claim = json!({
+        "metadata": {"namespace": "team", "name": "data"},
+        "spec": {"accessModes": [mode], "volumeName": "volume"},
+    });
+    (cluster.volume_claims).create(from_value(claim).unwrap(), cluster.now);
+}
+
+fn on_claim() -> Value {
+    json!({"output": {"uri": "pvc://data/out.jsonl"}, "parallelism": 4})
+}
+
+/// Nodes `a` and `b`, with two GPUs each.
+fn four_gpus() -> Cluster {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    for node in ["a", "b"] {
+        let status = objects::gpu(node).status;
+        let second = Gpu {
+            status,
+            ..Gpu::in_slot(node, 1)
+        };
+        cluster.gpus.create(second, cluster.now);
+        cluster.nodes.edit(("", node), |node| {
+            let offers = json!({"warmset.dev/gpu-0": "1", "warmset.dev/gpu-1": "1"});
+            node.status.as_mut().unwrap().allocatable = from_value(offers).unwrap();
+        });
+    }
+    cluster
+}
+
+#[test]
+fn only_jobs_with_one_profile_share_a_worker_and_placement_knows_it() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    let profiles = [
+        json!({"secretName": "keys"}),
+        json!({"serviceAccountName": "cloud"}),
+    ];
+    let mut run = |name: &str, fields: &Value| {
+        cluster.submit_with(("team", name), fields);
+        cluster.settle();
+        cluster.status(("team", name)).attempts[0].clone()
+    };
+    let first = [run("a", &profiles[0]), run("b", &profiles[1])];
+    assert_ne!(
+        first[0].gpus, first[1].gpus,
+        "an empty GPU beats a replacement"
+    );
+    let again = [run("c", &profiles[0]), run("d", &profiles[1])];
+    for (first, again) in first.iter().zip(&again) {
+        assert_eq!(
+            (&again.worker, again.start),
+            (&first.worker, Some(Start::Warm))
+        );
+    }
+    let plain = run("e", &json!({}));
+    assert!(plain.why.contains("another Secret"), "{}", plain.why);
+    assert!(first.iter().all(|first| first.worker != plain.worker));
+}
+
+#[test]
+fn a_pod_gets_its_profile_and_one_with_claims_is_left_to_kube_scheduler() {
+    let mut cluster = Cluster::new(&["a"]);
+    create_claim(&mut cluster, "ReadWriteOnce", &[]);
+    let claim = json!({"metadata": {"namespace": "team", "name": "models"}});
+    (cluster.volume_claims).create(from_value(claim).unwrap(), cluster.now);
+    let fields = json!({
+        "model": {"uri": "pvc://models/llama"},
+        "input": {"uri": "pvc://data/in.jsonl"},
+        "output": {"uri": "pvc://data/out.jsonl"},
+        "secretName": "keys",
+        "serviceAccountName": "cloud",
+    });
+    cluster.submit_batch(JOB, &fields);
+    cluster.settle();
+
+    let spec = json!(cluster.only_pod().spec);
+    assert_eq!(spec["serviceAccountName"], "cloud");
+    assert_eq!(spec["automountServiceAccountToken"], false);
+    assert_eq!(spec["securityContext"]["fsGroup"], 65532);
+    let container = &spec["containers"][0];
+    assert_eq!(
+        container["envFrom"],
+        json!([{"secretRef": {"name": "keys"}}])
+    );
+    let mounts = json!([
+        {"name": "claim-0", "mountPath": "/mnt/claims/data", "readOnly": false},
+        {"name": "claim-1", "mountPath": "/mnt/claims/models", "readOnly": true},
+    ]);
+    assert_eq!(container["volumeMounts"], mounts);
+    assert_eq!(
+        (&spec["schedulerName"], &spec["nodeName"]),
+        (&Value::Null, &json!("a"))
+    );
+    assert!(cluster.log.iter().all(|write| !write.starts_with("bind")));
+}
+
+#[test]
+fn a_claims_mode_and_its_volumes_affinity_bound_where_a_job_runs() {
+    for (mode, nodes, gpus) in [
+        ("ReadWriteMany", &[][..], &["a.0", "a.1", "b.0", "b.1"][..]),
+        ("ReadWriteMany", &["b"], &["b.0", "b.1"]),
+        ("ReadWriteOnce", &[], &["a.0", "a.1"]),
+        ("ReadWriteOncePod", &[], &["a.0"]),
+    ] {
+        let mut cluster = four_gpus();
+        create_claim(&mut cluster, mode, nodes);
+        cluster.submit_batch(JOB, &on_claim());
+        cluster.run_for(10);
+        assert_eq!(cluster.gpus_of(JOB), gpus, "{mode}");
+        assert_eq!(cluster.pods.all().len(), gpus.len(), "{mode}");
+    }
+}
+
+#[test]
+fn two_jobs_that_arrive_together_take_a_read_write_once_claim_to_one_node() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    create_claim(&mut cluster, "ReadWriteOnce", &[]);
+    cluster.behaviour.outcome = None;
+    for name in ["first", "second"] {
+        cluster.submit_with(
+            ("team", name),
+            &json!({"model": {"uri": "pvc://data/model"}}),
+        );
+    }
+    cluster.run_for(5);
+    cluster.only_pod();
+    let message = "1 busy, 1 out of reach of the job's claims";
+    cluster.assert_job(
+        ("team", "second"),
+        Phase::Pending,
+        "NoGpuAvailable",
+        message,
+    );
+}
+
+#[test]
+fn a_claim_that_another_pod_mounts_draws_the_job_to_its_node_or_holds_it() {
+    let uploader = json!({
+        "metadata": {"namespace": "team", "name": "uploader"},
+        "spec": {
+            "nodeName": "b",
+            "containers": [],
+            "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}],
+        },
+    });
+    for (mode, gpus) in [("ReadWriteOnce", &["b.0"][..]), ("ReadWriteOncePod", &[])] {
+        let mut cluster = Cluster::new(&["a", "b"]);
+        create_claim(&mut cluster, mode, &[]);
+        (cluster.neighbours).create(from_value(uploader.clone()).unwrap(), cluster.now);
+        cluster.submit_batch(JOB, &on_claim());
+        cluster.run_for(5);
+        assert_eq!(cluster.gpus_of(JOB), gpus);
+        if gpus.is_empty() {
+            cluster.assert_job(JOB, Phase::Pending, "ClaimInUse", "a pod on b");
+        }
+        cluster.neighbours.remove(("team", "uploader"));
+        cluster.run_to_end(JOB);
+    }
+}
+
+#[test]
+fn a_missing_claim_gives_a_reason_and_an_idle_worker_soon_lets_go_of_one() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.submit_batch(JOB, &on_claim());
+    cluster.run_for(5);
+    cluster.assert_job(
+        JOB,
+        Phase::Pending,
+        "ClaimNotFound",
+        "PersistentVolumeClaim data",
+    );
+    cluster.assert_empty();
+
+    create_claim(&mut cluster, "ReadWriteOnce", &[]);
+    cluster.run_to_end(JOB);
+    cluster.run_for(55);
+    cluster.only_pod();
+    cluster.run_for(10);
+    cluster.assert_empty();
+}
+
+#[test]
+fn a_worker_whose_keys_were_refused_is_replaced_so_that_a_mended_secret_is_read() {
+    let mut cluster = Cluster::new(&["a"]);
+    let denied = Report::failed(Failure::new(Reason::ModelAccessDenied, "gated"));
+    cluster.behaviour.outcome = Some(denied);
+    cluster.submit_with(JOB, &json!({"secretName": "keys"}));
+    cluster.settle();
+    cluster.assert_job(JOB, Phase::Failed, "ModelAccessDenied", "gated");
+    cluster.assert_empty();
+
+    cluster.submit(("team", "plain"));
+    cluster.settle();
+    assert_eq!(id(&cluster.only_pod()).0, "team");
+}

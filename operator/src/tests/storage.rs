@@ -1,0 +1,183 @@
+//! A model of a batch's files, and of the workers that read and write them.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use warmset_core::{BatchReport, Failure, Pinned, Range, Report, Requests, Stage, Step, Usage};
+use warmset_crds::{Gpu, InferenceTask};
+
+use super::cluster::Cluster;
+use crate::ranges::Spans;
+use crate::table::{Id, id};
+
+pub const OUTPUT: &str = "s3://bucket/out.jsonl";
+
+pub struct Storage {
+    /// In every job's input.
+    pub requests: u64,
+    /// How many of each hundred end in an error.
+    pub failed_percent: u64,
+    /// Each GPU's requests a second. One that is not listed answers 100.
+    pub speeds: HashMap<String, u32>,
+    /// Says how a task fails, if it does, once it has come to this request.
+    pub fails: fn(&InferenceTask, u64) -> Option<Failure>,
+    /// By the job's UID.
+    committed: HashMap<String, Spans>,
+    /// How many requests each GPU has answered.
+    pub answered: HashMap<String, u64>,
+    /// The URI and the counts of each file that was published.
+    pub published: Vec<(String, Requests)>,
+    /// Until when each GPU has worked.
+    worked: HashMap<String, Timestamp>,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self {
+            requests: 10_000,
+            failed_percent: 0,
+            speeds: HashMap::new(),
+            fails: |_, _| None,
+            committed: HashMap::new(),
+            answered: HashMap::new(),
+            published: Vec::new(),
+            worked: HashMap::new(),
+        }
+    }
+}
+
+impl Cluster {
+    /// Submits a job that reads from S3, with more fields in its spec.
+    pub fn submit_batch(&mut self, job: Id, fields: &Value) {
+        let mut spec = json!({"input": {"uri": "s3://bucket/in.jsonl"}, "output": {"uri": OUTPUT}});
+        (spec.as_object_mut().unwrap()).extend(fields.as_object().unwrap().clone());
+        self.submit_with(job, &spec);
+    }
+
+    /// Returns how many seconds the job took to succeed or fail.
+    #[track_caller]
+    pub fn run_to_end(&mut self, job: Id) -> u32 {
+        let seconds = (0..5000).find(|_| {
+            self.run_for(1);
+            self.jobs.get(job).unwrap().phase().is_finished()
+        });
+        seconds.unwrap_or_else(|| panic!("it never ends: {:#?}", self.status(job)))
+    }
+
+    /// The GPUs that have a task of the job.
+    pub fn gpus_of(&self, (namespace, name): Id) -> Vec<String> {
+        let is_own =
+            |task: &&InferenceTask| id(*task).0 == namespace && id(*task).1.starts_with(name);
+        let tasks = self.tasks.all();
+        let open = tasks
+            .iter()
+            .filter(is_own)
+            .filter(|task| !task.is_finished());
+        let mut gpus: Vec<_> = open.map(|task| task.gpu().to_owned()).collect();
+        gpus.sort();
+        gpus.dedup();
+        gpus
+    }
+
+    pub(super) fn take_step(&mut self, gpu: &Gpu, task: &InferenceTask) {
+        let mut report = match &task.status {
+            Some(report) => report.clone(),
+            None if task.range().is_some() => self.load(gpu, task),
+            None => Report::default(),
+        };
+        let batch = task.spec.work.batch.as_deref().unwrap();
+        let mut said = report.batch.take().unwrap_or_default();
+        let next = task.range().map_or(0, |r| r.first + report.requests.done());
+        report.failure = (self.storage.fails)(task, next);
+        let mut is_finished = true;
+        match &batch.step {
+            _ if report.failure.is_some() => {}
+            Step::Prepare {} => {
+                said.pinned = Some(Pinned {
+                    model_revision: "commit".to_owned(),
+                    input_version: "version".to_owned(),
+                    requests: self.storage.requests,
+                });
+            }
+            Step::Run { range, .. } => {
+                self.answer_some(task, *range, &mut report, &mut said);
+                is_finished = report.requests.done() == range.len();
+            }
+            Step::Finalize {
+                pinned,
+                max_failed_percent,
+                stopped,
+            } => {
+                let committed = self.storage.committed.entry(batch.job_uid.clone());
+                let (total, done) = (pinned.requests, committed.or_default().requests());
+                assert!(stopped.is_some() || done == total, "a gap was published");
+                let completed = done - done * self.storage.failed_percent / 100;
+                let failed = total - completed;
+                report.requests = Requests {
+                    total,
+                    completed,
+                    failed,
+                };
+                said.partial =
+                    stopped.is_some() || report.requests.has_too_many_failed(*max_failed_percent);
+                said.first_error = Some("line 1: too long".to_owned());
+                let uri = if said.partial {
+                    batch.partial_output()
+                } else {
+                    batch.output.clone()
+                };
+                (self.storage.published).push((uri.to_string(), report.requests));
+            }
+        }
+        if is_finished {
+            report.stage = Stage::Finished;
+        }
+        report.batch = Some(said);
+        (self.tasks).edit(id(task), |task| task.status = Some(report));
+    }
+
+    /// Skips what is committed, and answers what the time that has passed allows.
+    fn answer_some(
+        &mut self,
+        task: &InferenceTask,
+        range: Range,
+        report: &mut Report,
+        said: &mut BatchReport,
+    ) {
+        let (storage, gpu) = (&mut self.storage, task.gpu().to_owned());
+        let speed = storage.speeds.get(&gpu).copied().unwrap_or(100);
+        let job = task.spec.work.batch.as_ref().unwrap().job_uid.clone();
+        let committed = storage.committed.entry(job).or_default();
+        let gap = committed.gaps(range).first().copied();
+        let first = gap.map_or(range.end, |gap| gap.first);
+        said.skipped += first - range.first - report.requests.done();
+        said.concurrency = 8;
+
+        let second = jiff::SignedDuration::from_secs(1);
+        let worked = storage.worked.entry(gpu.clone()).or_insert(self.now);
+        *worked = (*worked).max(self.now - second);
+        let millis = u64::try_from(self.now.duration_since(*worked).as_millis()).unwrap();
+        let count = (millis * u64::from(speed) / 1000).min(gap.map_or(0, Range::len));
+        let took = second * i32::try_from(count).unwrap() / i32::try_from(speed.max(1)).unwrap();
+        *worked += took;
+        let end = first + count;
+        committed.insert(Range { first, end });
+        *storage.answered.entry(gpu).or_default() += count;
+
+        let done = end - range.first;
+        let failed = done * storage.failed_percent / 100;
+        let (total, completed) = (range.len(), done - failed);
+        report.requests = Requests {
+            total,
+            completed,
+            failed,
+        };
+        let loaded = report.load_seconds.unwrap_or_default();
+        report.usage = Usage {
+            prompt_tokens: 3 * done,
+            completion_tokens: 5 * done,
+            gpu_seconds: report.usage.gpu_seconds.max(loaded) + took.as_secs_f64(),
+        };
+    }
+}
