@@ -6,10 +6,11 @@ use std::sync::Arc;
 use warmset_core::{IfExists, Pinned, Reason};
 
 use super::committed::Committed;
-use super::input::{Line, Lines, MAX_LINE_BYTES};
+use super::input::MAX_LINE_BYTES;
 use super::outcome::Outcome;
+use super::unanswered::Unanswered;
 use super::{BatchError, Job, Tally};
-use crate::openai::{Envelope, Recipient, Rejection};
+use crate::openai::{Envelope, Recipient};
 use crate::storage::{Access, Fault, Location, StorageError};
 
 /// How a job of the cluster ends.
@@ -80,6 +81,10 @@ impl Job {
     ) -> Result<Published, BatchError> {
         if ending.stopped.is_none() {
             self.pinned_input(pinned)?;
+            // The write itself would refuse too, but only at its end, and not on every server.
+            if ending.if_exists == IfExists::Fail && self.output.try_stat()?.is_some() {
+                return Err(BatchError::OutputExists(self.output.to_string()));
+            }
             // Most jobs pass, so the chunks are counted and written in one reading.
             let passes = |tally: Tally| {
                 !(tally.requests(pinned.requests)).has_too_many_failed(ending.max_failed_percent)
@@ -110,7 +115,10 @@ impl Job {
         let mut unanswered = stopped
             .map(|why| Unanswered::new(self, pinned, why))
             .transpose()?;
-        let mut writer = file.write(&self.working_folder, if_exists)?;
+        // The draft of an attempt that was killed could leave no room for this one's.
+        let staging = self.working_folder.join("publishing");
+        staging.remove_folder()?;
+        let mut writer = file.write(&staging, if_exists)?;
         let mut published = Published::default();
         for position in 0..pinned.requests {
             self.cancel.check()?;
@@ -120,6 +128,7 @@ impl Job {
                 (None, None) => {
                     let folder = self.working_folder.to_string();
                     drop(writer);
+                    staging.remove_if_empty();
                     self.working_folder.remove_if_empty();
                     return Err(BatchError::Gap { folder, position });
                 }
@@ -150,8 +159,10 @@ impl Job {
                         ..published
                     }));
                 }
-                // What is no regular file is not this job's, and must not keep it from ending.
-                Err(error) if !matches!(error.fault, Fault::Invalid(_)) => return Err(error.into()),
+                // What the job may not read is not its own, and must not keep it from ending.
+                Err(error) if !matches!(error.fault, Fault::Invalid(_) | Fault::Denied(_)) => {
+                    return Err(error.into());
+                }
                 _ => {}
             }
         }
@@ -183,7 +194,7 @@ impl Job {
         Ok(Some(published))
     }
 
-    fn recipient(
+    pub(super) fn recipient(
         &self,
         position: u64,
         line_number: Option<u64>,
@@ -195,67 +206,5 @@ impl Job {
             line_number,
             custom_id,
         }
-    }
-}
-
-/// Makes the error lines of a job that has stopped. It reads the input and not the index, since a
-/// lost working folder is one reason to stop.
-struct Unanswered<'a> {
-    job: &'a Job,
-    rejection: Rejection,
-    /// `None` once the input cannot be had. The lines then have no `custom_id`.
-    lines: Option<Lines>,
-    next_position: u64,
-}
-
-impl<'a> Unanswered<'a> {
-    fn new(job: &'a Job, pinned: &Pinned, why: &Reason) -> Result<Self, BatchError> {
-        let code = match why {
-            Reason::Cancelled => "batch_cancelled",
-            Reason::DeadlineExceeded => "batch_expired",
-            _ => "batch_failed",
-        };
-        let message = format!("the job stopped ({why}) before this request had its answer");
-        let lines = job.pinned_input(pinned).and_then(|input| job.lines(&input));
-        Ok(Self {
-            job,
-            rejection: Rejection::line(code, message),
-            lines: unless_lasting(lines.map(Some))?,
-            next_position: 0,
-        })
-    }
-
-    fn outcome(&mut self, position: u64) -> Result<Outcome, BatchError> {
-        let line = self.line(position)?;
-        let (number, custom_id) = line.map(|line| (line.number, line.custom_id())).unzip();
-        let recipient = self.job.recipient(position, number, custom_id.flatten());
-        Ok(Outcome {
-            line: recipient.reject(&self.rejection),
-            tally: Tally::FAILURE,
-            error: Some(recipient.explain(&self.rejection)),
-        })
-    }
-
-    fn line(&mut self, position: u64) -> Result<Option<Line>, BatchError> {
-        while let Some(lines) = &mut self.lines {
-            let read = lines.read().map_err(|error| self.job.input_error(error));
-            self.next_position += 1;
-            match unless_lasting(read)? {
-                Some((_, line)) if self.next_position > position => return Ok(Some(line)),
-                Some(_) => {}
-                None => self.lines = None,
-            }
-        }
-        Ok(None)
-    }
-}
-
-/// An error that another attempt would meet too becomes `None`.
-fn unless_lasting<T>(read: Result<Option<T>, BatchError>) -> Result<Option<T>, BatchError> {
-    match read {
-        Err(error) if !matches!(error.reason(), None | Some(Reason::StorageUnavailable)) => {
-            Ok(None)
-        }
-        read => read,
     }
 }

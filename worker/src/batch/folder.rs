@@ -46,11 +46,14 @@ impl Folder {
     /// Stores `lines`, which are in order and all in one block.
     pub fn commit(&self, lines: &[(u64, String)]) -> Result<(), BatchError> {
         let (name, bytes) = chunk::encode(lines);
-        unless_done(self.chunk(&name).put(&self.0, IfExists::Fail, &bytes))?;
+        let chunk = self.chunk(&name);
+        unless_done(chunk.put(&self.0, IfExists::Fail, &bytes))?;
         // Whoever removes the folder takes the index before looking for chunks. So either they see
         // this one, or its writer sees that the index is gone.
         if self.index().try_stat()?.is_none() {
-            self.0.remove_folder()?;
+            chunk.remove()?;
+            chunk.parent().remove_if_empty();
+            chunk.parent().parent().remove_if_empty();
             self.remove_if_empty();
             return Err(self.lost());
         }
@@ -78,5 +81,20 @@ pub fn unless_done(created: Result<(), StorageError>) -> Result<(), StorageError
     match created {
         Err(error) if error.fault == Fault::Exists => Ok(()),
         created => created,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::fuzz::{error_lines, prepared};
+
+    #[test]
+    fn a_chunk_that_comes_after_the_end_leaves_nothing_behind() {
+        let (root, job, pinned) = prepared(b"{}");
+        job.clean_up(&pinned).unwrap();
+        let late = job.folder(&pinned).commit(&error_lines([0]));
+        assert!(matches!(late, Err(BatchError::FolderLost(_))));
+        assert!(!root.path().join("work").exists());
     }
 }

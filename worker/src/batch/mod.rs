@@ -23,6 +23,7 @@ mod outcome;
 mod prepare;
 mod repeats;
 mod run;
+mod unanswered;
 
 use std::sync::Arc;
 

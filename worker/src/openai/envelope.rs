@@ -27,6 +27,11 @@ impl Envelope {
             Ok(_) => Err(invalid(
                 "not a JSON object; write one request object on each line".into(),
             )),
+            // Python writes these for a table's empty cells.
+            Err(error) if has_non_finite_at(text, error.column()) => Err(invalid(format!(
+                "NaN and Infinity are not JSON (column {}); write null, or leave the field out",
+                error.column()
+            ))),
             Err(error) => {
                 // The parser saw this line alone, so its own line number would mislead.
                 let cause = error.to_string().replace("at line 1 column", "at column");
@@ -85,6 +90,11 @@ impl Envelope {
     }
 }
 
+fn has_non_finite_at(text: &str, column: usize) -> bool {
+    let rest = text.get(column.saturating_sub(1)..).unwrap_or_default();
+    rest.starts_with("NaN") || rest.starts_with("Infinity")
+}
+
 struct CustomIdFinder<'a>(&'a mut Option<String>);
 
 impl<'de> Visitor<'de> for CustomIdFinder<'_> {
@@ -126,6 +136,17 @@ mod tests {
                 panic!("a depth of {depth} was accepted");
             };
             assert!(message.contains("nested more than 127 deep"), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_number_that_json_lacks_is_named() {
+        for number in ["NaN", "Infinity", "-Infinity"] {
+            let line = format!("{{\"é\": {number}}}");
+            let Err(Rejection::Line { message, .. }) = Envelope::parse(line.as_bytes()) else {
+                panic!("{number} was accepted");
+            };
+            assert!(message.starts_with("NaN and Infinity"), "{message}");
         }
     }
 

@@ -53,8 +53,7 @@ pub fn serve() -> Result<()> {
     let failure = match runner {
         Ok(mut runner) => loop {
             if let Some(task) = ledger.next_task(Duration::MAX)
-                && let Err(failure) =
-                    runner.run(task)
+                && let Err(failure) = runner.run(task)
             {
                 break failure;
             }

@@ -199,7 +199,10 @@ impl Draft {
     pub fn finish(self, if_exists: IfExists) -> Result<(), Fault> {
         let destination = &self.destination;
         let file = (self.file.into_inner()).map_err(io::IntoInnerError::into_error)?;
-        if let Ok(replaced) = fs::metadata(destination) {
+        // Another owner's permissions could lock that owner out.
+        if let Ok(replaced) = fs::metadata(destination)
+            && replaced.uid() == file.metadata()?.uid()
+        {
             // Some volumes have no permissions to keep.
             let _ = file.set_permissions(replaced.permissions());
         }

@@ -259,7 +259,7 @@ fn a_refused_request_gets_a_400_and_the_rest_go_on() {
 }
 
 #[test]
-fn a_file_from_windows_gives_the_answers_of_a_clean_one() {
+fn a_file_from_windows_or_in_gzip_gives_the_answers_of_a_clean_one() {
     let scene = Scene::new();
     let clean = json_lines(&[chat("a", &json!({})), completion("b", &json!({}))]);
     let answers = |input: &[u8]| {
@@ -275,6 +275,11 @@ fn a_file_from_windows_gives_the_answers_of_a_clean_one() {
     let expected = answers(clean.as_bytes());
     assert_eq!(answers(windows.as_bytes()), expected);
     assert_eq!(answers(&utf16), expected);
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut gzip, clean.as_bytes()).unwrap();
+    let gzip = gzip.finish().unwrap();
+    assert_eq!(answers(&gzip), expected);
+    (scene.batch(TINY).bytes(&gzip[..gzip.len() - 1])).fails_with("cut off");
 }
 
 #[test]

@@ -78,6 +78,7 @@ fn tasks_keep_their_promises_in_a_bucket() {
     an_output_that_appears_at_the_last_moment_is_kept(&server, &gate, &mut gated);
     a_finalize_that_is_killed_after_publishing_is_repeated(&server, &gate, gated, &mut other);
     a_replaced_input_is_noticed(&server, &mut other);
+    a_server_needs_no_conditional_writes(&server, &gate);
     a_refusal_has_its_reason_and_shows_no_key(&server, &mut other);
 }
 
@@ -152,6 +153,10 @@ fn a_finalize_that_is_killed_after_publishing_is_repeated(
     gate.close_to("POST", "?delete");
     killed.plugin.assign("finalize", job.finalize(None));
     gate.wait_for_request();
+    // A wait for the server is no hang. One pulse may be left over from the work before it.
+    for _ in 0..2 {
+        killed.plugin.wait_for_pulse();
+    }
     killed.worker.signal(Signal::KILL);
     killed.worker.exit_status();
     gate.drop_requests();
@@ -160,6 +165,15 @@ fn a_finalize_that_is_killed_after_publishing_is_repeated(
     let again = success(other.plugin.run("finalize", job.finalize(None)));
     assert_eq!(again.requests.completed, 3);
     assert_published(server, "killed", 3);
+}
+
+fn a_server_needs_no_conditional_writes(server: &Server, gate: &Gate) {
+    gate.lack_conditions();
+    let mut pod = Pod::new(&gate.endpoint(), Keys::WRITER);
+    let job = pod.prepare(server, "plain", requests(2));
+    success(pod.plugin.run("run", job.range(0, 2)));
+    success(pod.plugin.run("finalize", job.finalize(None)));
+    assert_published(server, "plain", 2);
 }
 
 fn a_replaced_input_is_noticed(server: &Server, pod: &mut Pod) {

@@ -3,11 +3,14 @@
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use warmset_core::{IfExists, Reason, Report};
+use warmset_doubles::cuda;
 
+use crate::gpu::{OURS, serve_with_gpus};
 use crate::plugin::{Plugin, serve_command, start};
 use crate::scene::{
     Process, Scene, chat, chunk_paths, chunks_in, completion, cut_in_half, file_names, json_lines,
@@ -29,13 +32,17 @@ struct Pod {
 
 impl Pod {
     fn new(input: &str) -> Self {
+        Self::with_command(input, |scene| serve_command(scene, "cpu"))
+    }
+
+    fn with_command(input: &str, command: impl FnOnce(&Scene) -> Command) -> Self {
         let scene = Scene::new();
         let claim = scene.path("claims/data");
         for folder in [&claim, &scene.path("cache")] {
             fs::create_dir_all(folder).unwrap();
         }
         fs::write(claim.join("in.jsonl"), input).unwrap();
-        let (worker, plugin) = Self::start(&scene);
+        let (worker, plugin) = Self::start(&scene, command(&scene));
         Self {
             worker,
             plugin,
@@ -44,8 +51,7 @@ impl Pod {
         }
     }
 
-    fn start(scene: &Scene) -> (Process, Plugin) {
-        let mut command = serve_command(scene, "cpu");
+    fn start(scene: &Scene, mut command: Command) -> (Process, Plugin) {
         start(
             scene,
             command.env("WARMSET_CLAIMS_DIR", scene.path("claims")),
@@ -311,6 +317,30 @@ fn a_full_volume_gives_its_reason_and_loses_no_chunk() {
 }
 
 #[test]
+fn a_device_error_ends_each_queued_range_in_its_turn_and_the_worker_goes_on() {
+    let short = |id| completion(id, &json!({"prompt": "a", "max_tokens": 1}));
+    let mut pod = Pod::with_command(&json_lines(&["r0", "r1", "r2"].map(short)), |scene| {
+        let mut command = serve_with_gpus(scene, OURS);
+        command.env(cuda::FAULT_FILES, scene.path("fault"));
+        command
+    });
+    let job = pod.prepare();
+    success(pod.plugin.run("healthy", job.range(0, 1)));
+    fs::write(pod.scene.path("fault"), cuda::Fault::LaunchFailure.text()).unwrap();
+    pod.plugin.assign("a", job.range(1, 2));
+    pod.plugin.assign("b", job.range(2, 3));
+    for task in ["a", "b"] {
+        let end = pod.plugin.wait_for(task, Report::is_finished);
+        assert_eq!(end.failure.unwrap().reason, Reason::DeviceError);
+    }
+
+    fs::remove_file(pod.scene.path("fault")).unwrap();
+    assert_eq!(counts(&pod.plugin.run("again", job.range(0, 3))), (3, 0, 1));
+    success(pod.plugin.run("finalize", job.finalize(None)));
+    assert_whole(&pod.read("out.jsonl"), 3);
+}
+
+#[test]
 fn a_damaged_chunk_is_answered_again() {
     let mut pod = Pod::new(&requests(1));
     let job = pod.prepare();
@@ -337,7 +367,7 @@ fn what_is_finished_is_committed_on_a_cancellation_and_on_sigterm() {
         } else {
             pod.worker.signal(Signal::TERM);
             assert!(pod.worker.exit_status().success());
-            (pod.worker, pod.plugin) = Pod::start(&pod.scene);
+            (pod.worker, pod.plugin) = Pod::start(&pod.scene, serve_command(&pod.scene, "cpu"));
         }
         success(
             pod.plugin

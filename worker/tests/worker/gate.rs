@@ -19,6 +19,7 @@ struct State {
     has_held: bool,
     /// Counts the times that the held requests were dropped.
     drops: u32,
+    lacks_conditions: bool,
 }
 
 impl Gate {
@@ -60,6 +61,11 @@ impl Gate {
         self.shared.1.notify_all();
     }
 
+    /// From now on, answers a conditional request as a server does that has no such thing.
+    pub fn lack_conditions(&self) {
+        self.shared.0.lock().unwrap().lacks_conditions = true;
+    }
+
     /// Opens, but the requests that were held never arrive.
     pub fn drop_requests(&self) {
         self.shared.0.lock().unwrap().drops += 1;
@@ -91,6 +97,15 @@ fn relay(
             is_held
         };
         let state = state.lock().unwrap();
+        if state.lacks_conditions
+            && String::from_utf8_lossy(&block[..count]).contains("if-none-match")
+        {
+            drop(state);
+            client.write_all(b"HTTP/1.1 501 \r\nConnection: close\r\nContent-Length: 0\r\n\r\n")?;
+            // Hanging up on a body that is still coming would lose the reply.
+            io::copy(&mut client, &mut io::sink())?;
+            break;
+        }
         let drops = state.drops;
         if opened
             .wait_while(state, |state| state.drops == drops && is_held(state))

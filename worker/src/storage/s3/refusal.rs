@@ -141,3 +141,36 @@ fn reply(text: &str) -> Option<(u16, &str)> {
     let code = code.map(|(code, _)| code).filter(is_word);
     Some((reply.get(..3)?.parse().ok()?, code.unwrap_or_default()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_gives_its_mend_and_none_of_its_own_words() {
+        for (status, code, mend) in [
+            (403, "SignatureDoesNotMatch", "check AWS_ACCESS_KEY_ID"),
+            (400, "ExpiredToken", "check AWS_ACCESS_KEY_ID"),
+            (400, "AuthorizationHeaderMalformed", "set AWS_REGION"),
+            (404, "NoSuchBucket", "no such bucket"),
+            (403, "QuotaExceeded", "free some space"),
+            (507, "XMinioStorageFull", "free some space"),
+            (503, "SlowDown", "check its health"),
+            (400, "token=hunter2", "refuses the request (400)"),
+        ] {
+            let reply = format!(
+                "Server returned non-2xx status code: {status} Words: <Error><Code>{code}</Code>\
+                 <CanonicalRequest>x-amz-security-token:hunter2</CanonicalRequest></Error>"
+            );
+            let error = object_store::Error::Generic {
+                store: "S3",
+                source: reply.into(),
+            };
+            let message = of_request(&error).to_string();
+            assert!(
+                message.contains(mend) && !message.contains("hunter2"),
+                "{message}"
+            );
+        }
+    }
+}
