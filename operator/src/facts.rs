@@ -58,9 +58,9 @@ impl Facts<InferenceJob> for JobFacts {
         }
         Self {
             model,
+            sizing,
             files,
             profile,
-            sizing,
             expression,
         }
     }

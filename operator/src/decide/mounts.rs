@@ -1,4 +1,4 @@
-//! Where a job's PersistentVolumeClaims let it run.
+//! Where a job's claims on volumes let it run.
 //!
 //! kube-scheduler and kubelet have the last word. This keeps a job from being sent, again and again,
 //! where its pod could never start.

@@ -68,7 +68,7 @@ impl Counter<'_, '_> {
         self.draft.note_report(&report, task.gpu());
         show::list_ended(self.draft, task, &report, end);
         match end {
-            End::Succeeded => self.succeeded(task, report),
+            End::Succeeded => self.succeeded(task, &report),
             End::Failed(failure) => self.failed(task, failure),
             End::Withdrawn(_) => {}
         }
@@ -88,11 +88,11 @@ impl Counter<'_, '_> {
         })
     }
 
-    fn succeeded(&mut self, task: &InferenceTask, report: Report) {
+    fn succeeded(&mut self, task: &InferenceTask, report: &Report) {
         if std::mem::take(&mut self.record.failures_in_a_row) > 0 {
             self.draft.note_success();
         }
-        let said = report.batch.unwrap_or_default();
+        let said = report.batch.clone().unwrap_or_default();
         match (task.spec.work.batch.as_deref(), said.pinned) {
             (Some(work), _) if matches!(work.step, Step::Finalize { .. }) => {
                 self.published(work, report.requests, said.partial, said.first_error);

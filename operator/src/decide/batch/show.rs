@@ -90,9 +90,10 @@ pub fn last_progress(draft: &mut Draft) {
 
 /// The live task that has come furthest, and what the job is doing by it.
 fn foremost<'a>(batch: &Batch<'a>) -> Option<(&'a InferenceTask, State)> {
-    let stage = |task: &InferenceTask| task.status.as_ref().map(|report| report.stage);
+    let is_loaded =
+        |task: &InferenceTask| (task.status.as_ref()).is_some_and(|r| r.stage != Stage::Loading);
     let rank = |task, progress: &Progress| match progress {
-        Progress::Working if stage(task) != Some(Stage::Loading) => 0,
+        Progress::Working if is_loaded(task) => 0,
         Progress::Working => 1,
         Progress::OutOfContact(_) => 2,
         Progress::Assigned(_) => 3,
@@ -118,7 +119,7 @@ fn foremost<'a>(batch: &Batch<'a>) -> Option<(&'a InferenceTask, State)> {
         (Step::Finalize { .. }, Progress::Working | Progress::Assigned(_)) => {
             running("Publishing", "joining the answers into one file")
         }
-        (_, Progress::Working) if stage(task) != Some(Stage::Loading) => generating(),
+        (_, Progress::Working) if is_loaded(task) => generating(),
         // The moment between two ranges is not worth a write.
         (_, Progress::Assigned(_)) if was_generating() => generating(),
         _ => State::of(task, progress)?,
