@@ -1,4 +1,4 @@
-//! The fields that change how answers are drawn, and the replies as OpenAI's own client reads them.
+//! The fields that change how answers are drawn, and the replies as the `openai` package reads them.
 
 use std::fs;
 use std::process::Command;
