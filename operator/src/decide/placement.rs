@@ -20,6 +20,8 @@ const INVALID_EXPRESSION: &str = "InvalidExpression";
 const MAX_ROOM_SEARCHES: usize = 8;
 /// The most GPUs that one batch gains in one decision. The next decision follows at once.
 const MAX_NEWCOMERS: usize = 64;
+/// The planner looks through a job's list of GPUs to avoid for each GPU that it weighs.
+const MAX_AVOIDED: usize = 64;
 
 /// A job that the planner can be asked about.
 pub struct Applicant<'a> {
@@ -141,6 +143,19 @@ fn apply<'a>(
                 }
             }
         }
+        for gpu in demand
+            .iter()
+            .flat_map(Demand::kept)
+            .filter_map(|gpu| placer.index_of(gpu))
+        {
+            snapshot.gpus[gpu].tasks.push(planner::Task {
+                namespace: job.namespace,
+                model: job.model.clone(),
+                size: 1,
+                since: since_epoch(view.clock.now),
+                cold: false,
+            });
+        }
         let running = (holds > 0).then(|| Box::new(job.clone()));
         let more = wanted.min(MAX_NEWCOMERS).saturating_sub(1).min(idle);
         idle -= more;
@@ -207,7 +222,7 @@ fn describe<'a>(
     let failed = job.attempts().iter().filter(|attempt| attempt.has_failed());
     let mut failed_on: Vec<_> = failed.flat_map(|a| &a.gpus).map(String::as_str).collect();
     if is_publishing {
-        failed_on.extend(view.world.history.crews.silent(uid(job)));
+        failed_on.extend(view.world.history.crews.silent(uid(job)).take(MAX_AVOIDED));
     }
     let requests = demand.map_or(
         job.spec.input.prompts.len() as u64,

@@ -124,7 +124,7 @@ impl<'a> Placer<'a> {
         self.workers.insert(gpu, given);
     }
 
-    fn index_of(&self, name: &str) -> Option<usize> {
+    pub fn index_of(&self, name: &str) -> Option<usize> {
         self.gpus.binary_search_by_key(&name, |gpu| id(*gpu).1).ok()
     }
 

@@ -1,5 +1,6 @@
 //! Jobs with an input file that go well, and how they share GPUs.
 
+use jiff::SignedDuration;
 use serde_json::json;
 use warmset_core::Requests;
 use warmset_crds::{BatchRecord, Phase};
@@ -150,15 +151,18 @@ fn two_batches_split_the_gpus_evenly_and_then_keep_them() {
 }
 
 #[test]
-fn two_batches_take_turns_on_one_gpu() {
-    let mut cluster = Cluster::new(&["a"]);
-    cluster.storage.requests = 1_000_000;
-    for job in [JOB, SECOND] {
-        cluster.submit_batch(job, &json!({}));
+fn two_batches_take_turns_on_one_gpu_that_are_long_enough_to_pay_for_their_loads() {
+    for (other, load_seconds) in [(SECOND, 0), (("other", "batch"), 30)] {
+        let mut cluster = Cluster::new(&["a"]);
+        cluster.storage.requests = 1_000_000;
+        cluster.storage.load = SignedDuration::from_secs(load_seconds);
+        for job in [JOB, other] {
+            cluster.submit_batch(job, &json!({}));
+        }
+        cluster.run_for(1000);
+        let done = [JOB, other].map(|job| cluster.status(job).requests.completed);
+        assert!(done.iter().all(|&done| done > 35_000), "{done:?}");
     }
-    cluster.run_for(200);
-    let done = [JOB, SECOND].map(|job| cluster.status(job).requests.completed);
-    assert!(done.iter().all(|&done| done > 6000), "{done:?}");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Secrets, service accounts and claims: which jobs share a worker, and where it may run.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::Resource;
 use serde_json::{Value, from_value, json};
 use warmset_core::{Failure, Reason, Report, Start};
 use warmset_crds::{Gpu, Phase};
@@ -194,6 +196,20 @@ fn a_missing_claim_gives_a_reason_and_an_idle_worker_soon_lets_go_of_one() {
     cluster.run_for(55);
     cluster.only_pod();
     cluster.run_for(10);
+    cluster.assert_empty();
+}
+
+#[test]
+fn an_idle_worker_does_not_hold_up_its_claims_deletion() {
+    let mut cluster = Cluster::new(&["a"]);
+    create_claim(&mut cluster, "ReadWriteOnce", &[]);
+    cluster.submit_with(JOB, &json!({"model": {"uri": "pvc://data/model"}}));
+    cluster.settle();
+    cluster.only_pod();
+    cluster.volume_claims.edit(("team", "data"), |claim| {
+        claim.meta_mut().deletion_timestamp = Some(Time(cluster.now));
+    });
+    cluster.settle();
     cluster.assert_empty();
 }
 

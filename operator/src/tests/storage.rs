@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use warmset_core::{BatchReport, Failure, Pinned, Range, Report, Requests, Stage, Step, Usage};
 use warmset_crds::{Gpu, InferenceTask};
 
 use super::cluster::Cluster;
+use crate::meta::created;
 use crate::ranges::Spans;
 use crate::table::{Id, id};
 
@@ -20,6 +21,8 @@ pub struct Storage {
     pub failed_percent: u64,
     /// Each GPU's requests a second. One that is not listed answers 100.
     pub speeds: HashMap<String, u32>,
+    /// How long a model takes to load.
+    pub load: SignedDuration,
     /// Says how a task fails, if it does, once it has come to this request.
     pub fails: fn(&InferenceTask, u64) -> Option<Failure>,
     /// By the job's UID.
@@ -38,6 +41,7 @@ impl Default for Storage {
             requests: 10_000,
             failed_percent: 0,
             speeds: HashMap::new(),
+            load: SignedDuration::ZERO,
             fails: |_, _| None,
             committed: HashMap::new(),
             answered: HashMap::new(),
@@ -81,6 +85,10 @@ impl Cluster {
     }
 
     pub(super) fn take_step(&mut self, gpu: &Gpu, task: &InferenceTask) {
+        let is_cold = gpu.status.as_ref().unwrap().resident_models.is_empty();
+        if is_cold && task.range().is_some() && self.now < created(task) + self.storage.load {
+            return;
+        }
         let mut report = match &task.status {
             Some(report) => report.clone(),
             None if task.range().is_some() => self.load(gpu, task),
@@ -154,7 +162,7 @@ impl Cluster {
         said.skipped += first - range.first - report.requests.done();
         said.concurrency = 8;
 
-        let second = jiff::SignedDuration::from_secs(1);
+        let second = SignedDuration::from_secs(1);
         let worked = storage.worked.entry(gpu.clone()).or_insert(self.now);
         *worked = (*worked).max(self.now - second);
         let millis = u64::try_from(self.now.duration_since(*worked).as_millis()).unwrap();

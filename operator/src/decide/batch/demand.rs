@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use warmset_core::{Pinned, Range, Stage, Step};
 use warmset_placement::REPLAN_AFTER;
 
-use super::Batch;
+use super::{Batch, End};
+use crate::crews::Stint;
 use crate::decide::progress::Progress;
 use crate::decide::{Claims, View};
 use crate::facts::CachedJob;
@@ -34,8 +35,12 @@ struct Crew<'a> {
     dealer: Dealer,
     /// In the dealer's order: those with a range, the fastest first, and then those that are idle.
     seats: Vec<Seat<'a>>,
-    /// How many GPUs have a range.
+    /// The GPUs that have run out of ranges while it is still the job's turn on them.
+    kept: Vec<&'a str>,
+    /// How many GPUs have a range, or are kept for one.
     workers: usize,
+    /// How many of those have joined in this decision.
+    newcomers: usize,
     parallelism: usize,
     /// The ranges that have cost retries. A GPU that may be their cause should not get them again.
     setbacks: Spans,
@@ -43,7 +48,6 @@ struct Crew<'a> {
 
 struct Seat<'a> {
     gpu: &'a str,
-    is_idle: bool,
     /// Whether it could take a range now.
     has_room: bool,
 }
@@ -75,6 +79,12 @@ impl<'a> Demand<'a> {
     /// How many GPUs have its ranges, if it wants any for ranges.
     pub fn workers(&self) -> Option<usize> {
         self.crew().map(|crew| crew.workers)
+    }
+
+    /// The idle GPUs that no other job may have yet. A first range may take less time than a report
+    /// does, and the job would lose a GPU as soon as it had loaded its model there.
+    pub fn kept(&self) -> &[&'a str] {
+        self.crew().map_or(&[], |crew| &crew.kept)
     }
 
     /// How many more GPUs it could use.
@@ -113,6 +123,7 @@ impl<'a> Demand<'a> {
             Kind::Ranges(crew) => {
                 let range = crew.dealer.for_newcomer(speed, vacancies, &crew.setbacks)?;
                 crew.workers += 1;
+                crew.newcomers += 1;
                 crew.run(range)
             }
         };
@@ -135,9 +146,8 @@ impl<'a> Demand<'a> {
             let stint = view.world.history.crews.stint(job, gpu);
             stint.is_none_or(|stint| view.clock.has_reached(stint.turn_end()))
         };
-        let newcomers = crew.workers - crew.seats.iter().filter(|seat| !seat.is_idle).count();
         let stayers: Vec<_> = (crew.seats.iter().enumerate())
-            .take(crew.parallelism.saturating_sub(newcomers))
+            .take(crew.parallelism.saturating_sub(crew.newcomers))
             .filter(|(_, seat)| {
                 may_keep(seat.gpu) && !(is_owed(seat.gpu) && is_turn_over(seat.gpu))
             })
@@ -177,7 +187,19 @@ impl<'a> Crew<'a> {
             let [a, b] = [a, b].map(|m| m.working_speed().map_or(0.0, Speed::per_second));
             b.total_cmp(&a)
         };
-        let mut members: Vec<_> = members(batch).into_iter().collect();
+        let (mut members, mut kept) = (members(batch), Vec::new());
+        for (task, end) in &batch.ended {
+            let (gpu, crews) = (task.gpu(), &batch.view.world.history.crews);
+            if let (End::Succeeded, [], Some(stint)) =
+                (end, claims.on(gpu), crews.stint(uid(job), gpu))
+                && !batch.view.clock.has_reached(stint.turn_end())
+                && members.insert(gpu, idle_member(stint)).is_none()
+            {
+                kept.push(gpu);
+            }
+        }
+        kept.sort_unstable();
+        let mut members: Vec<_> = members.into_iter().collect();
         members.sort_by(by_speed);
         let workers = members.len();
         let dealer_of = |members: &[(&str, Member)]| {
@@ -189,10 +211,8 @@ impl<'a> Crew<'a> {
         if dealer.is_all_dealt() {
             let stints = batch.view.world.history.crews.of(uid(job));
             let idle = stints.filter(|(gpu, _)| claims.on(gpu).is_empty());
-            members.extend(idle.map(|(gpu, stint)| {
-                let (speed, member) = (stint.speed, Member::default());
-                (gpu, Member { speed, ..member })
-            }));
+            let idle = idle.filter(|(gpu, _)| kept.binary_search(gpu).is_err());
+            members.extend(idle.map(|(gpu, stint)| (gpu, idle_member(stint))));
             members[workers..].sort_by(by_speed);
             dealer = dealer_of(&members);
         }
@@ -203,7 +223,6 @@ impl<'a> Crew<'a> {
             .collect();
         let seats = members.iter().map(|&(gpu, ref member)| Seat {
             gpu,
-            is_idle: member.ranges.is_empty(),
             has_room: match (claims.on(gpu), running.get(gpu)) {
                 ([], _) => true,
                 // A range is not queued behind a load, which may take long or fail.
@@ -217,7 +236,9 @@ impl<'a> Crew<'a> {
             pinned,
             dealer,
             seats: seats.collect(),
+            kept,
             workers,
+            newcomers: 0,
             parallelism: job.parallelism().max(1) as usize,
             setbacks: setbacks.map(|setback| setback.range).collect(),
         }
@@ -226,6 +247,13 @@ impl<'a> Crew<'a> {
     fn run(&self, range: Range) -> Step {
         let pinned = self.pinned.clone();
         Step::Run { pinned, range }
+    }
+}
+
+fn idle_member(stint: &Stint) -> Member {
+    Member {
+        speed: stint.speed,
+        ..Member::default()
     }
 }
 

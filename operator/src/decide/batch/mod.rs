@@ -154,6 +154,7 @@ impl<'a> Batch<'a> {
             }
         } else if !self.live.is_empty() {
             let interval = if self.ended.iter().any(|e| !matches!(e.1, End::Succeeded))
+                || self.ended.len() >= BatchRecord::MAX_COUNTED
                 || show::has_news(&self)
             {
                 status::QUIET_START
