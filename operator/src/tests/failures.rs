@@ -1,5 +1,6 @@
 //! Each way in which an attempt fails, the status that a user reads, and what is left behind.
 
+use jiff::SignedDuration;
 use serde_json::json;
 use warmset_core::{Failure, Reason, Report};
 use warmset_crds::{GpuState, Phase, condition};
@@ -200,6 +201,36 @@ fn a_pod_that_lacks_a_secret_or_a_volume_gives_up_its_gpu_at_the_set_deadline() 
         cluster.run_for(29);
         assert_retried(&mut cluster, "WorkerNotStarted", words);
     }
+}
+
+#[test]
+fn a_pod_that_is_deleted_before_it_starts_costs_no_retry() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.behaviour.pod_status = objects::pod_status("Pending", &json!({"waiting": {}}));
+    cluster.submit_with(JOB, &json!({"retryLimit": 0}));
+    cluster.settle();
+    cluster.delete_pod(&cluster.only_pod());
+    assert_retried(&mut cluster, "WorkerNotStarted", "deleted while starting");
+}
+
+#[test]
+fn no_task_goes_to_a_worker_whose_deletion_the_watch_has_yet_to_show() {
+    let (jobs, pods) = (0, 3);
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.submit(("team", "first"));
+    cluster.settle();
+    cluster.now += SignedDuration::from_hours(1);
+    let [deletion] = cluster.decide().try_into().unwrap();
+    (cluster.pods).edit(id(&cluster.only_pod()), |pod| {
+        pod.metadata.generation = Some(2)
+    });
+    let outcome = cluster.execute(&deletion);
+    cluster.answer(&deletion, outcome);
+
+    cluster.submit(JOB);
+    cluster.deliver(pods);
+    cluster.deliver(jobs);
+    assert!(cluster.decide().is_empty());
 }
 
 #[test]

@@ -96,7 +96,7 @@ impl Cluster {
             },
             (Some(_), None) => return,
         };
-        self.note_outcome(&task, &report);
+        self.note_outcome(task, &report);
         (self.tasks).edit(id(task), |task| task.status = Some(report));
     }
 
