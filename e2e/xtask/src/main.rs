@@ -14,6 +14,7 @@ mod paths;
 mod process;
 mod progress;
 mod release;
+mod simulate;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -52,6 +53,8 @@ enum Task {
     },
     /// Runs a benchmark beside its peer, and prints a table
     Bench(bench::Options),
+    /// Runs the operator's logic through seeded faults, and checks its promises at every step
+    Simulate(simulate::Options),
     /// Makes a folder whose run.sh checks and times the CUDA and NVML paths on a GPU host
     GpuBundle,
     /// Compiles the CUDA kernels to the PTX that the engine embeds
@@ -77,6 +80,7 @@ impl Task {
             Self::Down => cluster::down(),
             Self::Exec { program, arguments } => cluster::exec(&program, &arguments),
             Self::Bench(options) => options.run(),
+            Self::Simulate(options) => options.run(),
             Self::GpuBundle => gpu_bundle::run(),
             Self::Kernels => kernels::generate(),
             Self::Forward => cluster::forward::serve(),

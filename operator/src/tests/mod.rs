@@ -1,7 +1,6 @@
 //! The real decision logic against a model of the cluster, with no I/O and a clock of our own.
 
 mod batches;
-mod chaos;
 mod cluster;
 mod failures;
 mod halts;
@@ -15,6 +14,7 @@ mod objects;
 mod placement;
 mod profiles;
 mod setbacks;
+mod simulation;
 mod storage;
 mod store;
 mod workers;

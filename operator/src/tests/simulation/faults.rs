@@ -1,0 +1,206 @@
+//! What goes wrong, and how it is mended.
+
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use warmset_core::Reason;
+
+use super::device::GIB;
+use super::run::Run;
+use crate::table::id;
+use crate::worker;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    OperatorCrash,
+    TwoLeaders,
+    BrokenWatch,
+    /// It lasts the whole run: a watch or a write may lag by any time at all.
+    EndlessLag,
+    PluginDown,
+    StorageDown,
+    MissingImage,
+    MemoryTaken,
+    Drain,
+    WorkerKilled,
+    WorkerOomKilled,
+    WorkerHangs,
+    PodDeleted,
+    PodForceDeleted,
+    TaskDeleted,
+    NodeCutOff,
+    NodeStopped,
+    NodeDeleted,
+    OutOfMemory,
+    DeviceErrors,
+    PoisonedContext,
+    Xid,
+}
+
+impl Fault {
+    /// One that seldom shows its worst is listed twice.
+    pub const ALL: [Self; 25] = [
+        Self::OperatorCrash,
+        Self::TwoLeaders,
+        Self::TwoLeaders,
+        Self::BrokenWatch,
+        Self::EndlessLag,
+        Self::PluginDown,
+        Self::StorageDown,
+        Self::MissingImage,
+        Self::MemoryTaken,
+        Self::Drain,
+        Self::WorkerKilled,
+        Self::WorkerOomKilled,
+        Self::WorkerHangs,
+        Self::WorkerHangs,
+        Self::PodDeleted,
+        Self::PodForceDeleted,
+        Self::TaskDeleted,
+        Self::NodeCutOff,
+        Self::NodeStopped,
+        Self::NodeDeleted,
+        Self::OutOfMemory,
+        Self::OutOfMemory,
+        Self::DeviceErrors,
+        Self::PoisonedContext,
+        Self::Xid,
+    ];
+
+    /// Whether it may cost a job a retry.
+    fn is_harmful(self) -> bool {
+        !matches!(
+            self,
+            Self::PluginDown | Self::MissingImage | Self::MemoryTaken
+        )
+    }
+}
+
+impl Run {
+    pub fn inject(&mut self, fault: Fault) {
+        match fault {
+            Fault::OperatorCrash => self.crash_operator(),
+            Fault::TwoLeaders => self.start_rival(),
+            Fault::BrokenWatch => self.break_watch(),
+            Fault::EndlessLag => {}
+            // It takes two GPUs to start a cooldown.
+            Fault::OutOfMemory => (0..3).for_each(|_| self.inject_on_node(fault)),
+            Fault::StorageDown => self.set_storage_down(true),
+            _ => self.inject_on_node(fault),
+        }
+    }
+
+    fn inject_on_node(&mut self, fault: Fault) {
+        let (cluster, fate) = (&mut self.cluster, &mut self.fate);
+        let host = fate.any(self.hosts.iter_mut()).unwrap();
+        if fault.is_harmful() {
+            self.truth.harmed_nodes.insert(host.name);
+        }
+        let slot = fate.below(host.devices.len());
+        let device = &mut host.devices[slot];
+        fate.note(cluster.now, &device.name, format_args!("meets {fault:?}"));
+        let pods = cluster
+            .pods
+            .iter()
+            .filter(|pod| worker::gpu_of(pod) == Some(&device.name));
+        let pod = fate.any(pods).cloned();
+        match (fault, pod) {
+            (Fault::PluginDown, _) => host.has_plugin = false,
+            (Fault::MissingImage, _) => host.can_pull_image = false,
+            (Fault::MemoryTaken, _) => device.card.used_by_others_bytes = 14 * GIB,
+            (Fault::OutOfMemory, _) => device.card.ailment = Some(Reason::CudaOutOfMemory),
+            (Fault::DeviceErrors, _) => device.card.ailment = Some(Reason::DeviceError),
+            (Fault::PoisonedContext, _) => device.card.ailment = Some(Reason::CudaContextLost),
+            (Fault::Xid, _) => device.is_unhealthy = true,
+            (Fault::WorkerKilled, _) => device.process = None,
+            (Fault::WorkerOomKilled, _) => (device.process, device.last_exit) = (None, "OOMKilled"),
+            (Fault::WorkerHangs, _) => {
+                if let Some(process) = &mut device.process {
+                    process.hung_since.get_or_insert(cluster.now);
+                }
+            }
+            (Fault::PodDeleted, Some(pod)) => drop(cluster.delete_pod(&pod)),
+            (Fault::PodForceDeleted, Some(pod)) => drop(cluster.pods.remove(id(&pod))),
+            (Fault::TaskDeleted, _) => {
+                let tasks = cluster
+                    .tasks
+                    .iter()
+                    .filter(|task| task.gpu() == device.name);
+                fate.any(tasks)
+                    .cloned()
+                    .map(|task| cluster.tasks.remove(id(&task)));
+            }
+            (Fault::Drain, pod) => {
+                (cluster.nodes).edit(("", host.name), |node| {
+                    node.spec.get_or_insert_default().unschedulable = Some(true);
+                });
+                if let Some(pod) = pod.filter(|pod| pod.status.is_some()) {
+                    cluster.pods.edit(id(&pod), mark_evicted);
+                    cluster.delete_pod(&pod);
+                }
+            }
+            (Fault::NodeCutOff, _) => host.is_connected = false,
+            (Fault::NodeStopped | Fault::NodeDeleted, _) => {
+                host.is_connected = false;
+                host.devices
+                    .iter_mut()
+                    .for_each(|device| device.process = None);
+            }
+            _ => {}
+        }
+        if fault == Fault::NodeDeleted {
+            // The garbage collector removes what the Node owned.
+            cluster.nodes.remove(("", host.name));
+            for device in &host.devices {
+                cluster.gpus.remove(("", &device.name));
+                for pod in cluster.pods.all() {
+                    if worker::gpu_of(&pod) == Some(&device.name) {
+                        cluster.pods.remove(id(&pod));
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn mend_one(&mut self) {
+        match self.fate.below(self.hosts.len() + 2) {
+            0 => self.stop_rival(),
+            1 => self.set_storage_down(false),
+            host => self.mend(host - 2),
+        }
+    }
+
+    pub fn mend_all(&mut self) {
+        self.stop_rival();
+        self.set_storage_down(false);
+        (0..self.hosts.len()).for_each(|host| self.mend(host));
+    }
+
+    fn set_storage_down(&mut self, is_down: bool) {
+        if std::mem::replace(&mut self.truth.is_storage_down, is_down) != is_down {
+            self.note(
+                "bucket",
+                format_args!("is {}", if is_down { "down" } else { "up" }),
+            );
+        }
+    }
+
+    fn mend(&mut self, host: usize) {
+        let host = &mut self.hosts[host];
+        (self.fate).note(self.cluster.now, host.name, format_args!("is mended"));
+        (host.is_connected, host.has_plugin, host.can_pull_image) = (true, true, true);
+        for device in &mut host.devices {
+            (device.card.ailment, device.card.used_by_others_bytes) = (None, 0);
+            device.is_unhealthy = false;
+        }
+        (self.cluster.nodes).edit(("", host.name), |node| {
+            node.spec.get_or_insert_default().unschedulable = None;
+        });
+    }
+}
+
+fn mark_evicted(pod: &mut Pod) {
+    pod.status.get_or_insert_default().conditions = Some(vec![PodCondition {
+        type_: worker::EVICTION.to_owned(),
+        status: "True".to_owned(),
+        ..PodCondition::default()
+    }]);
+}

@@ -1,0 +1,189 @@
+//! A node: its kubelet, and what Kubernetes makes of its silence.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{NodeCondition, Pod, PodStatus, Taint};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::json;
+use warmset_crds::gpu_resource;
+
+use super::device::Device;
+use super::process::Process;
+use super::promises::Truth;
+use super::run::Fate;
+use crate::meta::uid;
+use crate::table::id;
+use crate::tests::cluster::Cluster;
+use crate::tests::objects;
+use crate::worker::{self, State};
+
+/// Its node has a taint.
+pub const SPOT_NODE: &str = "c";
+pub const SPOT_TAINT: &str = "spot";
+
+pub struct Host {
+    pub name: &'static str,
+    /// Workers go on while it is cut off from the API server.
+    pub is_connected: bool,
+    pub has_plugin: bool,
+    pub can_pull_image: bool,
+    pub devices: Vec<Device>,
+}
+
+impl Host {
+    pub fn fleet(cluster: &mut Cluster) -> Vec<Self> {
+        let sizes = [("a", &[16, 16][..]), ("b", &[40]), (SPOT_NODE, &[16])];
+        let hosts = sizes.map(|(name, sizes)| {
+            let slots = (0..).zip(sizes);
+            let host = Self {
+                name,
+                is_connected: true,
+                has_plugin: true,
+                can_pull_image: true,
+                devices: slots
+                    .map(|(slot, &gib)| Device::new(name, slot, gib))
+                    .collect(),
+            };
+            host.register(cluster);
+            host
+        });
+        hosts.into()
+    }
+
+    fn register(&self, cluster: &mut Cluster) {
+        let mut node = objects::node(self.name);
+        node.spec.get_or_insert_default().taints = (self.name == SPOT_NODE).then(|| {
+            vec![Taint {
+                key: SPOT_TAINT.to_owned(),
+                effect: "NoSchedule".to_owned(),
+                ..Taint::default()
+            }]
+        });
+        cluster.nodes.create(node, cluster.now);
+    }
+
+    pub fn alarm(&self) -> Option<Timestamp> {
+        self.devices.iter().filter_map(Device::alarm).min()
+    }
+
+    /// Some of its parts take a step, or else all. Says whether there is more to come at once.
+    pub fn step(
+        &mut self,
+        cluster: &mut Cluster,
+        fate: &mut Fate,
+        truth: &mut Truth,
+        wholly: bool,
+    ) -> bool {
+        let versions = |c: &Cluster| {
+            [
+                c.nodes.version(),
+                c.pods.version(),
+                c.gpus.version(),
+                c.tasks.version(),
+            ]
+        };
+        let before = versions(cluster);
+        let takes_turn = |fate: &mut Fate, odds| wholly || fate.one_in(odds);
+        if takes_turn(fate, 4) {
+            self.update_node(cluster, fate);
+        }
+        let mut is_working = false;
+        for slot in 0..self.devices.len() {
+            // Once it has stopped a worker, kubelet has yet to say so.
+            let had_worker = self.devices[slot].process.is_some();
+            if self.is_connected && takes_turn(fate, 2) {
+                self.run_kubelet(slot, cluster, fate);
+            }
+            let device = &mut self.devices[slot];
+            if takes_turn(fate, 2) {
+                device.work(cluster.now, fate, truth);
+            }
+            let has_node = cluster.nodes.get(("", self.name)).is_some();
+            if self.is_connected && self.has_plugin && has_node && takes_turn(fate, 2) {
+                device.run_plugin(cluster, fate);
+            }
+            is_working |= device.is_working() || had_worker != device.process.is_some();
+        }
+        is_working || versions(cluster) != before
+    }
+
+    fn update_node(&self, cluster: &mut Cluster, fate: &Fate) {
+        let Some(node) = cluster.nodes.get(("", self.name)) else {
+            if self.is_connected {
+                self.register(cluster);
+            }
+            return;
+        };
+        let mut status = node.status.clone().unwrap();
+        let ready = if self.is_connected { "True" } else { "Unknown" };
+        let conditions = status.conditions.get_or_insert_default();
+        if conditions[0].status != ready {
+            fate.note(cluster.now, self.name, format_args!("shows Ready={ready}"));
+            conditions[0] = NodeCondition {
+                status: ready.to_owned(),
+                last_transition_time: Some(Time(cluster.now)),
+                ..conditions[0].clone()
+            };
+        }
+        if self.is_connected {
+            let counts = self.devices.iter().map(|device| {
+                let count = u8::from(self.has_plugin && device.takes_work());
+                (gpu_resource(device.slot), Quantity(count.to_string()))
+            });
+            status.allocatable = Some(counts.collect());
+        }
+        if node.status.as_ref() != Some(&status) {
+            (cluster.nodes).edit(("", self.name), |node| node.status = Some(status));
+        }
+    }
+
+    /// kubelet takes one step for one device.
+    fn run_kubelet(&mut self, slot: usize, cluster: &mut Cluster, fate: &Fate) {
+        let device = &mut self.devices[slot];
+        let is_here =
+            |pod: &&Pod| worker::gpu_of(pod) == Some(&device.name) && worker::occupies_gpu(pod);
+        let pod = cluster.pods.iter().find(is_here);
+        let wanted = pod.filter(|pod| !worker::is_terminating(pod)).map(uid);
+        if device
+            .process
+            .take_if(|process| Some(&*process.pod_uid) != wanted)
+            .is_some()
+        {
+            return fate.note(cluster.now, &device.name, format_args!("stops its worker"));
+        }
+        let Some(pod) = pod else { return };
+        let status = match worker::state(pod) {
+            State::Ended(_) => None,
+            State::Running if device.process.is_some() => return,
+            State::Running => {
+                let exit = json!({"terminated": {"exitCode": 137, "reason": device.last_exit}});
+                Some(objects::pod_status("Failed", &exit))
+            }
+            State::Starting if !(self.has_plugin && device.takes_work()) => Some(PodStatus {
+                phase: Some("Failed".to_owned()),
+                reason: Some("UnexpectedAdmissionError".to_owned()),
+                ..PodStatus::default()
+            }),
+            State::Stuck { .. } if !self.can_pull_image => return,
+            _ if !self.can_pull_image => {
+                let waiting = json!({"waiting": {"reason": "ErrImagePull"}});
+                Some(objects::pod_status("Pending", &waiting))
+            }
+            _ => {
+                (device.process, device.last_exit) = (Some(Process::of(pod)), "Error");
+                Some(cluster.behaviour.pod_status.clone())
+            }
+        };
+        let (namespace, name) = id(pod);
+        let (namespace, name) = (namespace.to_owned(), name.to_owned());
+        let phase = status.as_ref().and_then(|status| status.phase.as_deref());
+        let what = format_args!("shows pod {namespace}/{name} {}", phase.unwrap_or("gone"));
+        fate.note(cluster.now, &device.name, what);
+        match status {
+            Some(status) => {
+                (cluster.pods).edit((&namespace, &name), |pod| pod.status = Some(status))
+            }
+            None => cluster.pods.remove((&namespace, &name)),
+        };
+    }
+}

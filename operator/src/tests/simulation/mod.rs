@@ -1,0 +1,112 @@
+//! The operator's real logic in a cluster that is run from a seed, with the promises checked at
+//! every step.
+//!
+//! ```text
+//! users ─▶ API server ◀─▶ one or two operators       `operators`: lag, loss, crashes, overlap
+//!              ▲
+//!              └────▶ kubelet, plugin, worker        `host`, `device`, `process`: what really runs
+//!                                      └─▶ bucket     `storage`
+//! ```
+//!
+//! Each seed picks its own few kinds of fault, so that some runs meet one kind often and others meet
+//! many together. After the storm everything is mended, and all that can finish must.
+
+mod batches;
+mod device;
+mod faults;
+mod host;
+mod operators;
+mod process;
+mod promises;
+mod run;
+mod storage;
+mod users;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::{env, panic, thread};
+
+use self::run::Run;
+
+/// `FIRST..END`, in place of [`SEEDS`]. A single seed is run with its log.
+const SEEDS_VARIABLE: &str = "WARMSET_SIMULATION_SEEDS";
+const SEEDS: Range<u64> = 0..200;
+
+/// Runs that never came to these would prove little.
+const MUST_REACH: &[&str] = &[
+    "Cancelled",
+    "CudaContextLost",
+    "CudaOutOfMemory",
+    "DeadlineExceeded",
+    "GpuDegraded",
+    "GpuUnhealthy",
+    "HostOutOfMemory",
+    "InsufficientGpuMemory",
+    "InvalidExpression",
+    "ModelCoolingDown",
+    "ModelNotFound",
+    "NodeLost",
+    "OutOfContact",
+    "StorageUnavailable",
+    "Succeeded",
+    "Suspended",
+    "TooManyFailedRequests",
+    "WorkerEvicted",
+    "WorkerHung",
+    "WorkerLost",
+    "WorkerNotStarted",
+    "WorkerStuck",
+];
+
+#[test]
+fn the_promises_hold() {
+    let chosen = env::var(SEEDS_VARIABLE).ok().map(|text| {
+        let (first, end) = text.split_once("..").expect("seeds are FIRST..END");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    let seeds = chosen.clone().unwrap_or(SEEDS);
+    let events = run_all(seeds.clone());
+    println!("The promises held for seeds {seeds:?}, with these Events:");
+    for (reason, count) in &events {
+        println!("{count:>10} {reason}");
+    }
+    for reason in MUST_REACH.iter().filter(|_| chosen.is_none()) {
+        assert!(events.contains_key(*reason), "no run came to {reason}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_each_time() {
+    for seed in 0..5 {
+        let [first, second] = [(); 2].map(|()| Run::new(seed, false).play().log);
+        assert_eq!(first, second, "seed {seed}");
+    }
+}
+
+/// Counts the Events by reason.
+fn run_all(seeds: Range<u64>) -> BTreeMap<String, u64> {
+    let is_logged = seeds.end == seeds.start + 1;
+    let (seeds, counts, broken) = (Mutex::new(seeds), Mutex::default(), Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next();
+    let work = || {
+        while let Some(seed) = next().filter(|_| broken.lock().unwrap().is_empty()) {
+            let Ok(cluster) = panic::catch_unwind(|| Run::new(seed, is_logged).play()) else {
+                return broken.lock().unwrap().push(seed);
+            };
+            let counts: &mut BTreeMap<_, _> = &mut counts.lock().unwrap();
+            for event in cluster.events {
+                *counts.entry(event.reason).or_default() += 1;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    if let Some(seed) = broken.into_inner().unwrap().into_iter().min() {
+        panic!("seed {seed} broke a promise; replay it with `cargo xtask simulate --seed {seed}`");
+    }
+    counts.into_inner().unwrap()
+}

@@ -1,0 +1,309 @@
+//! What must hold, judged against what really happened.
+
+use std::collections::{HashMap, HashSet};
+
+use jiff::SignedDuration;
+use kube::ResourceExt;
+use warmset_core::{Disposition, Reason, Step};
+use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY};
+use warmset_crds::{Attempt, InferenceJob, InferenceTask, Phase};
+
+use super::host::SPOT_NODE;
+use super::process::{HUGE, MISSING};
+use super::run::Run;
+use super::storage::Files;
+use super::users::MALFORMED;
+use crate::meta::{controller_uid, uid};
+use crate::table::id;
+use crate::worker;
+use crate::write::Write;
+
+/// What no object records.
+#[derive(Default)]
+pub struct Truth {
+    /// Where a fault has struck that may cost a job a retry.
+    pub harmed_nodes: HashSet<&'static str>,
+    /// With two leaders, or a view that is very stale, an operator may give up on sound work.
+    pub may_be_misled: bool,
+    pub is_storage_down: bool,
+    /// Each batch's, by its UID.
+    pub files: HashMap<String, Files>,
+    /// The UIDs of the jobs that a worker has answered.
+    answered: HashSet<String>,
+}
+
+impl Truth {
+    pub fn answered(&mut self, task: &InferenceTask) {
+        self.answered
+            .extend(controller_uid(task).map(str::to_owned));
+    }
+}
+
+impl Run {
+    /// A pod that may be running holds its GPU's lease, so no GPU has two.
+    pub fn check_leases(&self) {
+        for pod in self
+            .cluster
+            .pods
+            .iter()
+            .filter(|pod| worker::occupies_gpu(pod))
+        {
+            let name = worker::gpu_of(pod).unwrap();
+            // A binding can cross the deletion of its node. kubelet is then the only guard.
+            let is_owner = |gpu: &&_| controller_uid(pod) == Some(uid(*gpu));
+            if let Some(gpu) = self.cluster.gpus.get(("", name)).filter(is_owner) {
+                let holder = gpu.spec.holder.as_ref().map(|h| (&*h.namespace, &*h.pod));
+                assert_eq!(holder, Some(id(pod)), "a worker on {name} has no lease");
+            }
+        }
+    }
+
+    /// However stale its view, an operator places work only where that view allows.
+    pub fn check_decision(&self, write: &Write) {
+        let Write::CreateTask(task) = write else {
+            return;
+        };
+        let (world, name) = (&self.cluster.operator.world, id(&**task).1);
+        let gpu = world.gpus.get(("", task.gpu())).unwrap();
+        let status = gpu.status.as_ref().unwrap();
+        assert!(status.state.takes_work(), "{name} is put on a sick GPU");
+        assert_ne!(
+            status.broken_worker,
+            Some(task.holder()),
+            "{name} gets a broken worker"
+        );
+        let Some(job) = world
+            .jobs
+            .get((id(&**task).0, &task.owner_references()[0].name))
+        else {
+            return assert!(task.is_load_ahead());
+        };
+        if matches!(task.step(), Some(Step::Finalize { .. })) {
+            return;
+        }
+        let is_held = [job.spec.suspend, job.spec.cancel].contains(&Some(true));
+        assert!(
+            !is_held,
+            "{name} is for a job that is suspended or cancelled"
+        );
+        if let Some(range) = task.range() {
+            self.check_range(job, task, range);
+        }
+        let placement = job.spec.placement.as_ref().unwrap();
+        let is_pinned = placement.gpus.is_empty() || placement.gpus.contains(&task.spec.gpus[0]);
+        let is_tolerated = task.spec.node != SPOT_NODE || !placement.tolerations.is_empty();
+        assert!(
+            is_pinned && is_tolerated,
+            "{name} is put outside its placement"
+        );
+
+        let Some(footprint) = job.footprint() else {
+            return;
+        };
+        let memory = status.memory.unwrap();
+        let usable_bytes = memory.total_bytes - memory.used_by_others_bytes;
+        // A batch goes on where its model is loaded already.
+        let mut tasks = world.tasks.iter().map(|other| &*other.object);
+        let is_sibling = |other: &InferenceTask| {
+            controller_uid(other) == Some(uid(&**job)) && other.gpu() == task.gpu()
+        };
+        if task.range().is_some()
+            && (world.history.crews.stint(uid(&**job), task.gpu()).is_some()
+                || tasks.any(is_sibling))
+        {
+            return;
+        }
+        assert!(
+            footprint.fits(usable_bytes),
+            "{name} is put where it cannot fit"
+        );
+        assert!(
+            !self.is_surely_cooling(task, footprint.portable_bytes()),
+            "{name} ignores a cooldown"
+        );
+    }
+
+    /// Whether its model's first two OOMs were on two GPUs, and within the last minute.
+    fn is_surely_cooling(&self, task: &InferenceTask, footprint_bytes: u64) -> bool {
+        let key = (id(task).0, task.spec.work.model.key(), footprint_bytes);
+        let mut struck = HashSet::new();
+        for gpu in self
+            .cluster
+            .operator
+            .world
+            .gpus
+            .iter()
+            .map(|gpu| &*gpu.object)
+        {
+            let mut ooms = gpu.status.iter().flat_map(|status| &status.recent_ooms);
+            if ooms.any(|oom| {
+                (&*oom.namespace, oom.model.clone(), oom.footprint_bytes) == key
+                    && oom.time.0 + SignedDuration::from_mins(1) > self.cluster.now
+            }) {
+                struck.insert(id(gpu).1);
+            }
+        }
+        let ooms = self
+            .cluster
+            .events
+            .iter()
+            .filter(|e| e.reason == "CudaOutOfMemory");
+        struck.len() >= 2 && ooms.count() <= 2
+    }
+
+    /// Each change of a job's status.
+    pub fn check_status(&self, old: &InferenceJob, new: &InferenceJob) {
+        let (name, status) = (id(new).1, new.status.as_ref().unwrap());
+        assert!(!old.phase().is_finished(), "{name} changes after its end");
+        let shown = new.condition(COMPLETE).unwrap();
+        assert!(!shown.message.is_empty(), "{name} does not say why");
+        assert!(status.attempts.len() <= Attempt::MAX_LISTED);
+        for attempt in &status.attempts {
+            let before = old
+                .attempts()
+                .iter()
+                .find(|old| old.number == attempt.number);
+            match before.filter(|before| before.ended_at.is_some()) {
+                // One leader can count a batch's task again after another has deleted it.
+                Some(_) if new.is_batch() && self.truth.may_be_misled => {}
+                Some(before) => assert_eq!(before, attempt, "{name} rewrites its past"),
+                None => self.check_attempt(name, attempt),
+            }
+        }
+        if new.is_batch() {
+            self.check_batch(old, new);
+        }
+        match status.phase {
+            Phase::Succeeded => self.check_success(new),
+            Phase::Failed => check_failure(new),
+            _ => assert!(
+                status.results.is_empty(),
+                "{name} has answers before its end"
+            ),
+        }
+        assert!(
+            status.retries.unwrap_or(0) <= new.retry_limit(),
+            "{name} is retried too often"
+        );
+    }
+
+    /// Crashes of the operator, lag, lost writes and a plugin's absence cost no job a retry.
+    fn check_attempt(&self, job: &str, attempt: &Attempt) {
+        // An attempt that was cut short with its job has the job's reason, and no message.
+        let (Some(reason), Some(message)) = (attempt.reason.as_deref(), &attempt.message) else {
+            return;
+        };
+        let node = attempt.gpus[0].split('.').next().unwrap();
+        let is_charged = |known: &Reason| {
+            known.as_str() == reason
+                && known.disposition() == Disposition::Retried
+                && *known != Reason::StorageUnavailable
+        };
+        let was_patient = message.contains("not been ready for 1h");
+        assert!(
+            !Reason::KNOWN.iter().any(is_charged)
+                || self.truth.harmed_nodes.contains(node)
+                || self.truth.may_be_misled
+                || was_patient,
+            "{job} loses sound work: {attempt:?}"
+        );
+    }
+
+    fn check_success(&self, job: &InferenceJob) {
+        let (name, status) = (id(job).1, job.status.as_ref().unwrap());
+        for type_ in [OUT_OF_MEMORY, DEGRADED] {
+            let is_raised = job.condition(type_).is_some_and(|c| c.status == "True");
+            assert!(!is_raised, "{name} succeeds, and is still {type_}");
+        }
+        if job.is_batch() {
+            return;
+        }
+        assert!(
+            self.truth.answered.contains(uid(job)),
+            "no worker answered {name}"
+        );
+        let answers: Vec<_> = status
+            .results
+            .iter()
+            .filter_map(|r| r.text.clone())
+            .collect();
+        assert_eq!(
+            answers, job.spec.input.prompts,
+            "{name} has the wrong answers"
+        );
+        let counts = [status.requests.completed, status.usage.completion_tokens];
+        assert_eq!(counts, [answers.len() as u64; 2], "{name} is miscounted");
+    }
+
+    pub fn check_every_job_has_a_reason(&self) {
+        for job in self.cluster.jobs.iter() {
+            assert!(
+                job.condition(COMPLETE).is_some(),
+                "{} waits with no reason",
+                id(job).1
+            );
+        }
+    }
+
+    /// With every fault mended, only a job that can never run is still waiting.
+    pub fn check_outcomes(&self) {
+        for job in self.cluster.jobs.iter() {
+            let (name, shown) = (id(job).1, job.condition(COMPLETE));
+            if job.phase().is_finished() {
+                assert_eq!(
+                    job.spec.ttl_seconds_after_finished, None,
+                    "{name} outlives its TTL"
+                );
+            } else {
+                let state = (&*job.spec.model.uri, shown.map(|shown| &*shown.reason));
+                assert_eq!(
+                    state,
+                    (HUGE, Some("InsufficientGpuMemory")),
+                    "{name} waits for ever"
+                );
+            }
+        }
+        self.check_nothing_is_left();
+    }
+
+    pub fn check_nothing_is_left(&self) {
+        self.cluster.assert_empty();
+        for device in self.hosts.iter().flat_map(|host| &host.devices) {
+            assert!(
+                device.process.is_none(),
+                "a worker is left on {}",
+                device.name
+            );
+        }
+    }
+}
+
+/// A job fails only for its own fault, or when it has spent its retries.
+fn check_failure(job: &InferenceJob) {
+    let (name, status) = (id(job).1, job.status.as_ref().unwrap());
+    let reason = &job.condition(COMPLETE).unwrap().reason;
+    let expression = job
+        .spec
+        .placement
+        .as_ref()
+        .and_then(|p| p.expression.as_deref());
+    let is_just = match Reason::from(reason.clone()) {
+        _ if reason == "InvalidExpression" => expression == Some(MALFORMED),
+        Reason::ModelNotFound => job.spec.model.uri == MISSING,
+        Reason::HostOutOfMemory => true,
+        Reason::Cancelled => job.spec.cancel == Some(true),
+        Reason::DeadlineExceeded => job.spec.active_deadline_seconds.is_some(),
+        Reason::TooManyFailedRequests => job.spec.max_failed_percent == Some(0),
+        // A batch lists too few of its attempts to count them.
+        reason if job.is_batch() => reason.disposition() == Disposition::Retried,
+        reason => {
+            let is_charged = |attempt: &&Attempt| {
+                Reason::from(attempt.reason.clone().unwrap()).disposition() == Disposition::Retried
+            };
+            let unlisted = status.attempts[0].number as usize - 1;
+            let charged = status.attempts.iter().filter(is_charged).count() + unlisted;
+            reason.disposition() == Disposition::Retried && charged > job.retry_limit() as usize
+        }
+    };
+    assert!(is_just, "{name} should not fail with {reason}");
+}
