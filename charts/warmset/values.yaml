@@ -30,6 +30,8 @@ devicePlugin:
     requests: {cpu: 10m, memory: 64Mi}
     # Most of the limit is for the CUDA context of a probe.
     limits: {memory: 768Mi}
+  # The nodes whose plugins an upgrade replaces at once. Their workers go on meanwhile.
+  maxUnavailable: 10%
   kubeletDir: /var/lib/kubelet
   # Holds the model cache, the workers' sockets, and the records of slots and faults.
   stateDir: /var/lib/warmset

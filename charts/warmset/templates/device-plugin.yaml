@@ -37,6 +37,9 @@ metadata:
   labels:
     {{- include "warmset.labels" $self | nindent 4 }}
 spec:
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ toJson $plugin.maxUnavailable }}
   selector:
     matchLabels:
       {{- include "warmset.selectorLabels" $self | nindent 6 }}

@@ -18,7 +18,9 @@ kubeadmConfigPatches:
     controllerManager: {extraArgs: {leader-elect: "false", node-monitor-grace-period: 25s}}
     scheduler: {extraArgs: {leader-elect: "false"}}
     etcd: {local: {extraArgs: {unsafe-no-fsync: "true"}}}
-  # With the grace period above, a stopped node is noticed in half the usual time.
+  # A stopped node, with the grace period above, and a node's devices are noticed sooner than usual.
   - |
     kind: KubeletConfiguration
     nodeLeaseDurationSeconds: 12
+    nodeStatusUpdateFrequency: 2s
+    nodeStatusReportFrequency: 5m

@@ -55,19 +55,12 @@ impl Devices {
 
 /// Sets chart values, written as for `helm --set`, until the scenario ends.
 pub fn override_values(settings: &str) -> Fault {
-    let await_plugins = || {
-        let plugins = "daemonset/warmset-device-plugin";
-        Kubectl::system().run(&["rollout", "status", plugins, "--timeout=3m"]);
-    };
     upgrade(settings);
-    let overridden = Fault::until_dropped(move || {
+    Fault::until_dropped(|| {
         let options = ["--force-conflicts", "--wait"];
         shell::run("helm", &[&["rollback"], &RELEASE[..], &options].concat());
-        await_old_operators();
-        await_plugins();
-    });
-    await_plugins();
-    overridden
+        await_rollouts();
+    })
 }
 
 fn upgrade(settings: &str) {
@@ -81,11 +74,13 @@ fn upgrade(settings: &str) {
         "--wait",
     ];
     shell::run("helm", &[&["upgrade"], &RELEASE[..], &options].concat());
-    await_old_operators();
+    await_rollouts();
 }
 
-/// Helm does not wait for them, and until they have gone one may lead with the old values.
-fn await_old_operators() {
+fn await_rollouts() {
+    let plugins = "daemonset/warmset-device-plugin";
+    Kubectl::system().run(&["rollout", "status", plugins, "--timeout=3m"]);
+    // Helm does not wait for these, and until they have gone one may lead with the old values.
     let is_leaving = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_string();
     let leaving = || Component::Operator.pods().iter().any(is_leaving);
     eventually("the old operators have gone", leaving, |leaving| !leaving);

@@ -54,12 +54,23 @@ impl Job {
         found.unwrap_or(&Value::Null)
     }
 
-    /// Its one attempt. A scenario that expects a retry reads `status` itself.
+    /// Its attempts, but for any whose pod kubelet turned away, as it may just after another's.
+    pub fn begun(&self) -> Vec<&Value> {
+        let attempts = self.status["attempts"].as_array().into_iter().flatten();
+        (attempts.filter(|attempt| attempt["reason"] != "WorkerNotStarted")).collect()
+    }
+
+    /// The reason for which the first of them ended.
+    pub fn first_end(&self) -> Option<&str> {
+        self.begun().first()?["reason"].as_str()
+    }
+
+    /// The only one of them.
     #[track_caller]
     pub fn attempt(&self) -> &Value {
-        let attempts = &self.status["attempts"];
-        assert_eq!(attempts.as_array().map(Vec::len), Some(1), "{attempts:#}");
-        &attempts[0]
+        let begun = self.begun();
+        assert_eq!(begun.len(), 1, "{:#}", self.status["attempts"]);
+        begun[0]
     }
 
     #[track_caller]

@@ -11,6 +11,7 @@ use serde_json::Value;
 /// Far beyond what anything takes on a busy machine. It is there only to end a hang.
 const PATIENCE: Duration = Duration::from_mins(3);
 const POLL: Duration = Duration::from_millis(250);
+const READ_RETRIES: usize = 40;
 
 /// Runs a program. Returns what it printed, or else its complaint.
 pub fn attempt(program: &str, arguments: &[&str], input: &str) -> Result<String, String> {
@@ -58,6 +59,14 @@ impl Kubectl {
 
     #[track_caller]
     pub fn run(&self, arguments: &[&str]) -> String {
+        // A read can fail in passing, as when a node or a container has only just started.
+        let is_read = matches!(arguments[0], "get" | "logs" | "events");
+        for _ in 0..if is_read { READ_RETRIES } else { 0 } {
+            match self.attempt(arguments) {
+                Ok(printed) => return printed,
+                Err(_) => thread::sleep(POLL),
+            }
+        }
         run("kubectl", &self.scoped(arguments))
     }
 

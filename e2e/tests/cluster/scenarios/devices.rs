@@ -15,8 +15,11 @@ pub fn the_node_shows_its_slot_and_its_resident_model(tenant: &Tenant) {
     let job = tenant.run("load", &model);
     let node = Node::of(job.gpu());
 
-    let gpu = tenant.kubectl.get(&["gpu", job.gpu()]);
-    assert_eq!(gpu["status"]["residentModels"][0]["uri"], model);
+    let gpu = eventually(
+        "the Gpu lists the model",
+        || tenant.kubectl.get(&["gpu", job.gpu()]),
+        |gpu| gpu["status"]["residentModels"][0]["uri"] == model,
+    );
     assert_eq!(gpu["spec"]["holder"]["pod"], job.worker());
     eventually(
         "the node offers both",

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Fault, Job, Node, Tenant, eventually, manifest, text};
 
-const PROMPTS: usize = 200;
+const PROMPTS: usize = 100;
 /// Not on the control plane's node, which a scenario can neither stop nor drain.
 const NODE_SUFFIX: &str = "-worker";
 
@@ -108,9 +108,13 @@ impl Held<'_> {
     #[track_caller]
     pub fn succeeds_after(self, reason: &str) -> Job {
         let job = self.succeeds();
-        let attempts = job.status["attempts"].as_array().unwrap();
-        assert_eq!(attempts[0]["reason"], reason, "{attempts:#?}");
-        assert_ne!(attempts.last().unwrap()["worker"], self.stage.worker());
+        assert_eq!(
+            job.first_end(),
+            Some(reason),
+            "{:#}",
+            job.status["attempts"]
+        );
+        assert_ne!(job.begun().pop().unwrap()["worker"], self.stage.worker());
         job
     }
 

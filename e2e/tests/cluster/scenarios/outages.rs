@@ -29,7 +29,7 @@ pub fn a_cached_model_works_with_the_hub_down(tenant: &Tenant) {
 
     tenant.submit(&manifest("uncached", &uncached, &["Hello"]));
     Job::once(&tenant.kubectl, "uncached", "misses the hub", |job| {
-        job.status["attempts"][0]["reason"] == "HubUnavailable"
+        job.first_end() == Some("HubUnavailable")
     });
 }
 
@@ -176,7 +176,7 @@ pub fn a_drain_moves_a_job_at_no_cost_in_retries(tenant: &Tenant) {
         let drain = ["drain", &stage.node.name, "--ignore-daemonsets"];
         let draining = scope.spawn(move || Kubectl::system().run(&drain));
         Job::once(&tenant.kubectl, "long", "is evicted", |job| {
-            job.status["attempts"][0]["reason"].is_string()
+            job.first_end().is_some()
         });
         job.release();
         draining.join().unwrap();

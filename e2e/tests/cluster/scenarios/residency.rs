@@ -20,7 +20,7 @@ pub fn two_models_share_a_device_and_both_are_warm(tenant: &Tenant) {
     let starts = jobs.each_ref().map(|job| text(&job.attempt()["start"]));
     assert_eq!(starts, ["Cold", "Cold", "Warm", "Warm"]);
     assert_eq!(jobs[0].worker(), jobs[3].worker());
-    assert_eq!(tiers(tenant, &gpu), ["a Gpu", "b Gpu"]);
+    await_tiers(tenant, &gpu, &["a Gpu", "b Gpu"]);
     await_offer(&gpu, "resident-model", 2);
 }
 
@@ -40,7 +40,8 @@ pub fn past_the_limit_a_model_is_evicted_to_disk(tenant: &Tenant) {
 
     tenant.kubectl.run(&["delete", "pod", again.worker()]);
     await_tiers(tenant, &gpu, &["a Disk", "b Disk"]);
-    assert!(node.offers().contains_key("cached-model"));
+    let is_listed = || node.offers().contains_key("cached-model");
+    eventually("the node lists its cache", is_listed, |&listed| listed);
 }
 
 pub fn a_model_past_the_containers_limit_is_refused_and_evicts_nothing(tenant: &Tenant) {
@@ -66,12 +67,12 @@ pub fn a_gpu_parks_a_model_in_host_memory_and_wakes_it(tenant: &Tenant) {
     let [a, b] = ["a", "b"].map(|name| tenant.publish(name).0);
     let first = run_on(tenant, &gpu, &a);
     run_on(tenant, &gpu, &b);
-    assert_eq!(tiers(tenant, &gpu), ["b Gpu", "a Host"]);
+    await_tiers(tenant, &gpu, &["b Gpu", "a Host"]);
     await_offer(&gpu, "parked-model", 1);
 
     let woken = run_on(tenant, &gpu, &a);
     assert_eq!(woken.answer(0), first.answer(0));
-    assert_eq!(tiers(tenant, &gpu), ["a Gpu", "b Host"]);
+    await_tiers(tenant, &gpu, &["a Gpu", "b Host"]);
     assert_unharmed(tenant, &woken);
 }
 
@@ -100,7 +101,7 @@ pub fn the_cache_keeps_to_its_budget_and_spares_what_is_in_use(tenant: &Tenant) 
 
     tenant.kubectl.run(&["delete", "pod", jobs[3].worker()]);
     await_tiers(tenant, &gpu, &["a Disk", "c Disk"]);
-    assert_eq!(on_disk(), "a\nc");
+    eventually("the rest is on disk", on_disk, |models| models == "a\nc");
 }
 
 pub fn a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down(tenant: &Tenant) {
@@ -125,7 +126,8 @@ pub fn a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down(tenant:
     assert!(has_cache(&reborn));
     drop(stopped);
     await_tiers(&reborn, &gpu, &[]);
-    assert!(!has_cache(&reborn) && has_cache(tenant));
+    eventually("its cache has gone", || has_cache(&reborn), |has| !has);
+    assert!(has_cache(tenant));
 }
 
 pub(super) fn first_gpu() -> String {

@@ -72,6 +72,7 @@ impl Cluster {
                 images::REGISTRY
             ))
             .arg("--set=image.pullPolicy=Never,devices.source=cpu,devices.cpuSlots=1")
+            .arg("--set=devicePlugin.maxUnavailable=100%")
             .arg(format!("--set=hub.endpoint={hub}"))
             .quietly()
     }
