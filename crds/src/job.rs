@@ -34,7 +34,7 @@ pub struct InferenceJobSpec {
     /// How every request is answered. A line of input.uri may give its own values, which win.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parameters: Option<Parameters>,
-    /// A Secret of the job's namespace that becomes its workers' environment: `HF_TOKEN`, and
+    /// A Secret of the job's namespace with its workers' credentials: `HF_TOKEN`, and such keys as
     /// `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_name: Option<String>,

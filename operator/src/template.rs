@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    Affinity, Capabilities, Container, EnvFromSource, EnvVar, NodeAffinity, NodeSelector,
-    NodeSelectorRequirement, NodeSelectorTerm, PersistentVolumeClaimVolumeSource, Pod,
-    PodSchedulingGate, PodSecurityContext, PodSpec, ResourceRequirements, SeccompProfile,
-    SecretEnvSource, SecurityContext, Taint, Toleration, Volume, VolumeMount,
+    Affinity, Capabilities, Container, EnvFromSource, EnvVar, EnvVarSource, NodeAffinity,
+    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolumeClaimVolumeSource,
+    Pod, PodSchedulingGate, PodSecurityContext, PodSpec, ResourceRequirements, SeccompProfile,
+    SecretEnvSource, SecretKeySelector, SecurityContext, Taint, Toleration, Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -32,6 +32,28 @@ pub const CONTAINER: &str = "worker";
 pub const SCHEDULER: &str = "warmset";
 /// Keeps kube-scheduler off a pod until it has its lease.
 pub const GATE: &str = "warmset.dev/lease";
+/// The keys of a job's Secret that become variables. Any other could choose the worker's GPU, or the
+/// code that it loads.
+const SECRET_KEYS: [&str; 18] = [
+    "HF_TOKEN",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT",
+    "AWS_ENDPOINT_URL",
+    "AWS_SKIP_SIGNATURE",
+    "AWS_DISABLE_BULK_DELETE",
+    "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
+    "AWS_UNSIGNED_PAYLOAD",
+    "AWS_CHECKSUM_ALGORITHM",
+    "AWS_CONDITIONAL_PUT",
+    "AWS_REQUEST_PAYER",
+    "AWS_SERVER_SIDE_ENCRYPTION",
+    "AWS_SSE_KMS_KEY_ID",
+    "AWS_SSE_BUCKET_KEY_ENABLED",
+];
 const USER_ID: i64 = 65532;
 /// A worker has nothing to save, and its GPU is idle until it is gone.
 const GRACE_SECONDS: i64 = 5;
@@ -167,20 +189,12 @@ impl WorkerTemplate {
             value: Some(endpoint),
             value_from: None,
         });
-        let secret = profile.secret_name.clone().map(|name| EnvFromSource {
-            secret_ref: Some(SecretEnvSource {
-                name,
-                optional: None,
-            }),
-            ..EnvFromSource::default()
-        });
-        Container {
+        let mut container = Container {
             name: CONTAINER.to_owned(),
             image: Some(self.image.clone()),
             image_pull_policy: Some(self.pull_policy.clone()),
             args: Some(vec!["serve".to_owned()]),
             env: hub.map(|variable| vec![variable]),
-            env_from: secret.map(|source| vec![source]),
             resources: Some(resources),
             termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
             security_context: Some(SecurityContext {
@@ -193,8 +207,37 @@ impl WorkerTemplate {
                 ..SecurityContext::default()
             }),
             ..Container::default()
+        };
+        if let Some(secret) = &profile.secret_name {
+            add_secret(&mut container, secret);
         }
+        container
     }
+}
+
+fn add_secret(container: &mut Container, secret: &str) {
+    let variables = SECRET_KEYS.map(|key| EnvVar {
+        name: key.to_owned(),
+        value: None,
+        value_from: Some(EnvVarSource {
+            secret_key_ref: Some(SecretKeySelector {
+                name: secret.to_owned(),
+                key: key.to_owned(),
+                optional: Some(true),
+            }),
+            ..EnvVarSource::default()
+        }),
+    });
+    container.env.get_or_insert_default().extend(variables);
+    // Nothing reads these. They make kubelet wait for a Secret that is missing, and say so.
+    container.env_from = Some(vec![EnvFromSource {
+        prefix: Some("UNREAD_".to_owned()),
+        secret_ref: Some(SecretEnvSource {
+            name: secret.to_owned(),
+            optional: None,
+        }),
+        config_map_ref: None,
+    }]);
 }
 
 /// kube-scheduler owns the binding of volumes, so the pod is left to it, with one node to choose.

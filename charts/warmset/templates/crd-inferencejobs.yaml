@@ -304,7 +304,7 @@ spec:
                 - rule: self >= 0 && self <= 100
                   message: set retryLimit between 0 and 100, or leave it out for 3
               secretName:
-                description: 'A Secret of the job''s namespace that becomes its workers'' environment: `HF_TOKEN`, and `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.'
+                description: 'A Secret of the job''s namespace with its workers'' credentials: `HF_TOKEN`, and such keys as `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.'
                 type: string
                 maxLength: 253
                 x-kubernetes-validations:

@@ -57,7 +57,7 @@ spec:
                       type: object
                     type: array
                   secretName:
-                    description: The Secret that becomes its environment.
+                    description: The Secret that has its credentials.
                     type: string
                   serviceAccountName:
                     description: The service account that it runs as.

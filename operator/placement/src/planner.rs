@@ -73,6 +73,26 @@ impl<'a> Plan<'a> {
             .loads_ahead(fleet)
     }
 
+    /// Ends the next job's turn with no decision, if `is_held` says so, and then returns its index.
+    pub fn pass_over(&mut self, is_held: impl FnOnce(&Job<'a>) -> bool) -> Option<usize> {
+        let job = self.queue.peek()?;
+        is_held(&self.snapshot.jobs[job]).then(|| {
+            self.queue.advance(None);
+            job
+        })
+    }
+
+    /// Whether some GPU in service could take the job once it was idle.
+    pub fn could_run(&self, job: &Job) -> bool {
+        let footprint = job.sized(self.learner.known(job.namespace, job.model));
+        self.snapshot.gpus.iter().any(|gpu| {
+            let node = &self.snapshot.nodes[gpu.node];
+            gpu.obstacle(node, None).is_none()
+                && job.may_use(gpu, node)
+                && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
+        })
+    }
+
     /// Whether a batch can go on where it has been running: the GPU is in service, is warm for it,
     /// and has been given to no job in this plan.
     pub fn may_keep(&self, job: &Job, gpu: usize) -> bool {

@@ -14,6 +14,8 @@ use crate::table::{Id, id};
 use crate::volumes::{Sharing, VolumeClaim};
 use crate::worker;
 
+pub const CLAIM_IN_USE: &str = "ClaimInUse";
+
 /// Why a job waits: a reason and a message.
 pub type Hindrance = (&'static str, String);
 
@@ -23,6 +25,8 @@ pub struct Mounts<'a> {
     users: HashMap<Id<'a>, Vec<&'a Gpu>>,
     /// Those of such claims that had no user, and that this decision has given one.
     taken: HashSet<Id<'a>>,
+    /// Those that a job waits for, and that no job after it in this decision may have.
+    withheld: HashSet<Id<'a>>,
 }
 
 impl<'a> Mounts<'a> {
@@ -31,6 +35,7 @@ impl<'a> Mounts<'a> {
             view,
             users: HashMap::new(),
             taken: HashSet::new(),
+            withheld: HashSet::new(),
         };
         for pod in view.world.pods.iter() {
             if !pod.facts.claims.is_empty() && !worker::is_as_good_as_gone(&pod.object) {
@@ -57,6 +62,24 @@ impl<'a> Mounts<'a> {
         namespace: &'a str,
         profile: &'a Profile,
     ) -> Result<Volumes<'a>, Hindrance> {
+        self.reach_beside(&self.users, namespace, profile)
+    }
+
+    /// What the job would reach if no worker had its claims.
+    pub fn reach_once_freed(
+        &self,
+        namespace: &'a str,
+        profile: &'a Profile,
+    ) -> Option<Volumes<'a>> {
+        self.reach_beside(&HashMap::new(), namespace, profile).ok()
+    }
+
+    fn reach_beside(
+        &self,
+        users: &HashMap<Id<'a>, Vec<&'a Gpu>>,
+        namespace: &'a str,
+        profile: &'a Profile,
+    ) -> Result<Volumes<'a>, Hindrance> {
         let (world, mut volumes) = (self.view.world, Volumes::default());
         for mount in &profile.claims {
             let (name, claim_id) = (&mount.name, (namespace, mount.name.as_str()));
@@ -70,7 +93,7 @@ impl<'a> Mounts<'a> {
             let volume = (claim.volume.as_ref()).and_then(|name| world.volumes.get(("", name)));
             (volumes.affinities).extend(volume.and_then(|volume| volume.affinity.as_ref()));
 
-            let workers = self.users.get(&claim_id).into_iter().flatten();
+            let workers = users.get(&claim_id).into_iter().flatten();
             let mut others = world.occupancy.nodes_with_claim(claim_id);
             match sharing(claim, mount) {
                 Sharing::All | Sharing::Readers => {}
@@ -83,7 +106,7 @@ impl<'a> Mounts<'a> {
                             "claim {name} is ReadWriteOncePod, and a pod on {node} has it mounted: \
                              `kubectl describe pvc {name}` names the pod"
                         );
-                        return Err(("ClaimInUse", message));
+                        return Err((CLAIM_IN_USE, message));
                     }
                     volumes.gpus.extend(workers.map(|gpu| id(*gpu).1));
                 }
@@ -94,6 +117,22 @@ impl<'a> Mounts<'a> {
             names.dedup();
         }
         Ok(volumes)
+    }
+
+    /// The GPUs whose workers have those of the profile's claims that are not for all at once.
+    pub fn users(&self, namespace: &'a str, profile: &'a Profile) -> Vec<&'a Gpu> {
+        let claims = exclusive_claims(self.view, namespace, profile);
+        let users = claims.filter_map(|claim| self.users.get(&claim));
+        users.flatten().copied().collect()
+    }
+
+    /// Keeps the claims from later jobs, a stream of which could hold them on one node for ever.
+    pub fn withhold(&mut self, namespace: &'a str, profile: &'a Profile) {
+        (self.withheld).extend(exclusive_claims(self.view, namespace, profile));
+    }
+
+    pub fn is_withheld(&self, namespace: &'a str, profile: &'a Profile) -> bool {
+        exclusive_claims(self.view, namespace, profile).any(|claim| self.withheld.contains(&claim))
     }
 
     /// Whether a task with this profile may be made now. The plan did not know where a claim with no

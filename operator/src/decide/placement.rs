@@ -2,12 +2,12 @@
 
 use warmset_core::{ModelKey, ModelUri, Sizing};
 use warmset_placement::{
-    self as planner, Decision, Obstacle, Outcome, REPLAN_AFTER, Snapshot, Volumes, Wait,
+    self as planner, Decision, Outcome, REPLAN_AFTER, Snapshot, Volumes, Wait,
 };
 
 use super::batch::Demand;
 use super::jobs::Waiting;
-use super::mounts::Hindrance;
+use super::mounts::{CLAIM_IN_USE, Hindrance};
 use super::placer::Placer;
 use super::{Claims, View, Writes, fleet, retry, status};
 use crate::facts::{self, CachedJob};
@@ -16,8 +16,6 @@ use crate::strikes::Standing;
 use crate::table::id;
 
 const INVALID_EXPRESSION: &str = "InvalidExpression";
-/// Each search looks at every GPU, so only the first jobs in line get one.
-const MAX_ROOM_SEARCHES: usize = 8;
 /// The most GPUs that one batch gains in one decision. The next decision follows at once.
 const MAX_NEWCOMERS: usize = 64;
 /// The planner looks through a job's list of GPUs to avoid for each GPU that it weighs.
@@ -55,8 +53,17 @@ pub fn place<'a>(
     let (mut applicants, owners) = apply(&placer, waiting, &mut snapshot, writes);
 
     let mut plan = planner::plan(&snapshot, &history.learner, since_epoch(now));
-    let mut room_searches = 0..MAX_ROOM_SEARCHES;
     while !writes.is_full() {
+        if let Some(job) =
+            plan.pass_over(|job| placer.mounts.is_withheld(job.namespace, job.profile))
+        {
+            let cached = applicants[owners[job]].cached;
+            let why = "an earlier job is waiting to mount the job's claim";
+            if snapshot.jobs[job].holds.unwrap_or(0) == 0 {
+                writes.chore(|| status::hinder(cached, CLAIM_IN_USE, why, queued, view.clock));
+            }
+            continue;
+        }
         let Some(Decision { job, outcome }) = plan.next() else {
             placer.keep_batches_going(&plan, &mut applicants, writes);
             placer.use_idle_gpus(plan.loads_ahead(), writes);
@@ -72,13 +79,8 @@ pub fn place<'a>(
                 if matches!(wait, Wait::Sooner { .. }) {
                     view.clock.wake_at(now + REPLAN_AFTER);
                 }
-                if let Wait::RuledOut(tally) = wait
-                    && tally.count(Obstacle::NodeFull) > 0
-                    && !tally.clears_by_itself()
-                    && room_searches.next().is_some()
-                    && let Some(gpu) = plan.make_room(job)
-                {
-                    placer.remove_worker(gpu, writes);
+                if let Wait::RuledOut(tally) = wait {
+                    placer.clear_the_way(&mut plan, job, &tally, writes);
                 }
                 if is_shown {
                     writes.chore(|| status::wait(cached, &wait, queued, view.clock));

@@ -1,17 +1,22 @@
 //! Turns a plan's decisions into tasks, and keeps count of what it has given each GPU.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use warmset_core::Step;
 use warmset_crds::Gpu;
-use warmset_placement::{Assignment, LoadAhead, Plan, Why};
+use warmset_placement::{Assignment, Job, LoadAhead, Obstacle, Plan, Tally, Why};
 
 use super::mounts::Mounts;
 use super::placement::{Applicant, standing};
 use super::task::{self, Seat};
 use super::{Claims, View, Writes, leases, status};
 use crate::table::id;
+use crate::worker;
 use crate::write::Write;
+
+/// Each search looks at every GPU, so only the first jobs in line get one.
+const MAX_SEARCHES: usize = 8;
 
 pub struct Placer<'a> {
     pub view: View<'a>,
@@ -22,6 +27,7 @@ pub struct Placer<'a> {
     /// The worker of each GPU that this plan has given a job, or `None` if no task came of it.
     workers: HashMap<usize, Option<String>>,
     pub last_in_turn: Option<&'a str>,
+    searches: Range<usize>,
 }
 
 impl<'a> Placer<'a> {
@@ -33,6 +39,7 @@ impl<'a> Placer<'a> {
             gpus: view.world.gpus.iter().map(|gpu| &*gpu.object).collect(),
             workers: HashMap::new(),
             last_in_turn: None,
+            searches: 0..MAX_SEARCHES,
         }
     }
 
@@ -136,9 +143,49 @@ impl<'a> Placer<'a> {
         }
     }
 
-    pub fn remove_worker(&mut self, gpu: usize, writes: &mut Writes) {
+    /// For a job that no GPU can take: removes the idle workers that keep it from one, by filling
+    /// its node or by having its claim mounted on another.
+    pub fn clear_the_way(
+        &mut self,
+        plan: &mut Plan,
+        job: &Job<'a>,
+        tally: &Tally,
+        writes: &mut Writes,
+    ) {
+        let (namespace, profile) = (job.namespace, job.profile);
+        let users = self.mounts.users(namespace, profile);
+        if tally.clears_by_itself() {
+            if users.is_empty() {
+                self.mounts.withhold(namespace, profile);
+            }
+        } else if tally.count(Obstacle::NodeFull) > 0 && self.searches.next().is_some() {
+            if let Some(gpu) = plan.make_room(job) {
+                self.remove_worker(gpu, writes);
+            }
+        } else if !users.is_empty()
+            && job.holds.unwrap_or(0) == 0
+            && self.searches.next().is_some()
+            && let Some(volumes) = self.mounts.reach_once_freed(namespace, profile)
+            && plan.could_run(&Job {
+                volumes,
+                ..job.clone()
+            })
+        {
+            self.mounts.withhold(namespace, profile);
+            for name in users.into_iter().map(|gpu| id(gpu).1) {
+                if let (Some(gpu), []) = (self.index_of(name), self.claims.on(name))
+                    && !self.workers.contains_key(&gpu)
+                {
+                    self.remove_worker(gpu, writes);
+                }
+            }
+        }
+    }
+
+    fn remove_worker(&mut self, gpu: usize, writes: &mut Writes) {
         let (holder, pods) = (self.gpus[gpu].spec.holder.as_ref(), &self.view.world.pods);
         let pod = holder.and_then(|holder| pods.get((&holder.namespace, &holder.pod)));
+        let pod = pod.filter(|pod| !worker::is_terminating(pod));
         writes.extend(pod.map(|pod| Write::DeletePod(pod.clone())));
         self.workers.insert(gpu, None);
     }

@@ -98,9 +98,12 @@ fn a_pod_gets_its_profile_and_one_with_claims_is_left_to_kube_scheduler() {
     assert_eq!(spec["automountServiceAccountToken"], false);
     assert_eq!(spec["securityContext"]["fsGroup"], 65532);
     let container = &spec["containers"][0];
+    let whole = json!([{"prefix": "UNREAD_", "secretRef": {"name": "keys"}}]);
+    assert_eq!(container["envFrom"], whole);
+    let token = json!({"secretKeyRef": {"name": "keys", "key": "HF_TOKEN", "optional": true}});
     assert_eq!(
-        container["envFrom"],
-        json!([{"secretRef": {"name": "keys"}}])
+        container["env"][0],
+        json!({"name": "HF_TOKEN", "valueFrom": token})
     );
     let mounts = json!([
         {"name": "claim-0", "mountPath": "/mnt/claims/data", "readOnly": false},
@@ -175,6 +178,36 @@ fn a_claim_that_another_pod_mounts_draws_the_job_to_its_node_or_holds_it() {
         }
         cluster.neighbours.remove(("team", "uploader"));
         cluster.run_to_end(JOB);
+    }
+}
+
+#[test]
+fn a_claim_is_freed_for_a_job_that_needs_it_elsewhere_and_later_jobs_wait_their_turn() {
+    let mut cluster = four_gpus();
+    create_claim(&mut cluster, "ReadWriteOnce", &[]);
+    let mut submit = |name, gpus: &[&str]| {
+        let fields = json!({"model": {"uri": "pvc://data/model"}, "placement": {"gpus": gpus}});
+        cluster.submit_with(("team", name), &fields);
+        cluster.run_for(1);
+        cluster.behaviour.stops_pods = false;
+    };
+    submit("first", &["a.0"]);
+    submit("hopeless", &["c.0"]);
+    submit("unhindered", &["a.0"]);
+    submit("elsewhere", &["b.0"]);
+    submit("later", &["a.1"]);
+    cluster.assert_job(("team", "unhindered"), Phase::Succeeded, "Succeeded", "");
+    cluster.assert_job(
+        ("team", "later"),
+        Phase::Pending,
+        "ClaimInUse",
+        "an earlier job",
+    );
+
+    cluster.behaviour.stops_pods = true;
+    cluster.run_for(2);
+    for name in ["elsewhere", "later"] {
+        cluster.assert_job(("team", name), Phase::Succeeded, "Succeeded", "");
     }
 }
 

@@ -95,7 +95,12 @@ impl Counter<'_, '_> {
         let said = report.batch.clone().unwrap_or_default();
         match (task.spec.work.batch.as_deref(), said.pinned) {
             (Some(work), _) if matches!(work.step, Step::Finalize { .. }) => {
-                self.published(work, report.requests, said.partial, said.first_error);
+                self.published(
+                    work,
+                    report.requests,
+                    said.partial,
+                    said.first_error.as_deref(),
+                );
             }
             (_, Some(pinned)) if task.range().is_none() && self.record.pinned.is_none() => {
                 let model = self.draft.status.model.get_or_insert_default();
@@ -115,7 +120,7 @@ impl Counter<'_, '_> {
         work: &warmset_core::Batch,
         requests: Requests,
         is_partial: bool,
-        first_error: Option<String>,
+        first_error: Option<&str>,
     ) {
         let uri = if is_partial {
             work.partial_output().to_string()
@@ -140,7 +145,7 @@ impl Counter<'_, '_> {
                     "{answered}: {failed} failed, which is more than maxFailedPercent, {}; \
                      the first is {}",
                     self.batch.cached.object.max_failed_percent(),
-                    first_error.as_deref().unwrap_or("in that file")
+                    first_error.unwrap_or("in that file")
                 ),
             )),
         });
