@@ -68,7 +68,7 @@ pub enum RequestError {
     #[error("{0}")]
     NoTemplate(String),
     /// The template refuses these messages. Its words are the one place that may quote them.
-    #[error("{0}")]
+    #[error("the model's chat template refuses these messages: {0}")]
     Template(String),
 }
 

@@ -5,6 +5,8 @@ use std::ops::AddAssign;
 use serde::Deserialize;
 use warmset_core::{Report, Requests};
 
+use crate::openai::without_quotes;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub completed: u64,
@@ -61,6 +63,7 @@ pub struct Outcome {
     /// With no newline.
     pub line: String,
     pub tally: Tally,
+    /// Its message, with nothing quoted from the request.
     pub error: Option<String>,
 }
 
@@ -90,6 +93,7 @@ struct Usage {
 #[derive(Deserialize)]
 struct Message {
     message: String,
+    param: Option<String>,
 }
 
 impl Outcome {
@@ -97,12 +101,41 @@ impl Outcome {
     pub fn parse(line: String) -> Option<Self> {
         let Line { response, error } = serde_json::from_str(&line).ok()?;
         let (usage, refusal) = response.map_or((None, None), |r| (r.body.usage, r.body.error));
-        let error = error.or(refusal).map(|error| error.message);
+        let error = error
+            .or(refusal)
+            .map(|error| without_quotes(&error.message, error.param.as_deref()));
         let tally = match (usage, &error) {
             (_, Some(_)) => Tally::FAILURE,
             (Some(usage), None) => Tally::answer(usage.prompt_tokens, usage.completion_tokens),
             (None, None) => return None,
         };
         Some(Self { line, tally, error })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use warmset_engine::RequestError;
+
+    use super::*;
+    use crate::openai::{Recipient, Rejection};
+
+    #[test]
+    fn only_the_output_line_quotes_a_request() {
+        let recipient = Recipient {
+            batch: "job".into(),
+            position: 0,
+            line_number: Some(3),
+            custom_id: None,
+        };
+        for rejection in [
+            RequestError::Template("no role for 'a secret'".into()).into(),
+            Rejection::param("unsupported_parameter", "a secret".into(), "is unknown"),
+        ] {
+            let outcome = Outcome::parse(recipient.reject(&rejection)).unwrap();
+            let error = outcome.error.unwrap();
+            assert!(outcome.line.contains("secret") && !error.contains("secret"));
+            assert!(error.starts_with("line 3: "), "{error}");
+        }
     }
 }

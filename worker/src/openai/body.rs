@@ -5,6 +5,7 @@ use warmset_core::Parameters;
 use warmset_engine::{Prompt, Request};
 
 use super::fields::{Fields, integer};
+use super::logprobs::{MAX_LOGPROBS, affordable_tokens};
 use super::reply::Shape;
 use super::{Endpoint, Rejection, messages, steering, unsupported};
 
@@ -56,6 +57,13 @@ pub fn parse(
         steering: steering::take(&mut body)?,
     };
     unsupported::refuse_rest(&body, unsupported::in_body)?;
+    if let Some(most) = affordable_tokens(&request).filter(|&most| max_tokens > Some(most)) {
+        let rule = format!(
+            "at most {most} with this 'n' and these log-probabilities, since a request may ask for \
+             {MAX_LOGPROBS} of them; lower one of the three"
+        );
+        return Err(body.invalid("max_tokens", &rule));
+    }
 
     let shape = Shape {
         endpoint,
@@ -260,6 +268,10 @@ mod tests {
             (json!({"temperature": "0"}), "temperature"),
             (json!({"temperature": 2.1}), "temperature"),
             (json!({"max_tokens": 0}), "max_tokens"),
+            (
+                json!({"n": 100, "logprobs": true, "top_logprobs": 19, "max_tokens": 501}),
+                "max_tokens",
+            ),
             (json!({"max_tokens": 1.5}), "max_tokens"),
             (json!({"stop": [1]}), "stop"),
             (json!({"top_logprobs": 2}), "logprobs"),

@@ -11,7 +11,8 @@ mod steering;
 mod unsupported;
 
 pub use envelope::Envelope;
-pub use rejection::Rejection;
+pub use logprobs::affordable_tokens;
+pub use rejection::{Rejection, without_quotes};
 pub use reply::{ModelName, Recipient, Shape};
 
 /// The APIs that a line's `url` can name.

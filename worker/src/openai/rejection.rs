@@ -2,6 +2,9 @@
 
 use warmset_engine::RequestError;
 
+/// What follows this in a message is the template's own words, which may quote the prompt.
+const TEMPLATE_REFUSAL: &str = "the model's chat template refuses these messages";
+
 #[derive(Debug)]
 pub enum Rejection {
     /// The line is not a request. It is reported in `error`, with no `response`.
@@ -46,7 +49,24 @@ impl From<RequestError> for Rejection {
         Self::Body {
             code,
             param,
-            message: error.to_string(),
+            message: match error {
+                RequestError::Template(words) => format!("{TEMPLATE_REFUSAL}: {words}"),
+                error => error.to_string(),
+            },
         }
+    }
+}
+
+/// An error line's message, fit for a log or a status: with nothing of the request but a field's name.
+pub fn without_quotes(message: &str, param: Option<&str>) -> String {
+    let is_name =
+        |param: &&str| (param.bytes()).all(|b| b.is_ascii_alphanumeric() || b"_.[]".contains(&b));
+    let message = match param.filter(|param| !is_name(param)) {
+        Some(text) => message.replacen(text, "…", 1),
+        None => message.to_owned(),
+    };
+    match message.split_once(TEMPLATE_REFUSAL) {
+        Some((line, _)) => format!("{line}{TEMPLATE_REFUSAL}; its reason is in the output"),
+        None => message,
     }
 }

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use warmset_engine::{Completion, FinishReason};
 
-use super::{Endpoint, Rejection, logprobs};
+use super::logprobs::{self, Logprobs};
+use super::{Endpoint, Rejection};
 
 /// How replies name the model that made them.
 pub struct ModelName {
     pub name: String,
-    /// The hub commit, given as `system_fingerprint`.
-    pub commit: Option<String>,
+    /// Given as `system_fingerprint`.
+    pub revision: String,
 }
 
 /// The form of reply that a request asked for.
@@ -23,24 +25,68 @@ pub struct Shape {
     pub(super) has_logprobs: bool,
 }
 
+#[derive(Serialize)]
+struct Line<'a, B> {
+    id: String,
+    custom_id: Option<&'a str>,
+    response: Option<Response<B>>,
+    error: Value,
+}
+
+#[derive(Serialize)]
+struct Response<B> {
+    status_code: u16,
+    request_id: String,
+    body: B,
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    system_fingerprint: &'a str,
+    choices: Vec<Choice<'a>>,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content<'a>,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content<'a> {
+    Message(Value),
+    Text(&'a str),
+}
+
 impl Shape {
-    fn choice(self, index: usize, completion: &Completion) -> Value {
+    fn choice(self, index: usize, completion: &Completion) -> Choice<'_> {
         let text = &completion.text;
         let steps = self.has_logprobs.then_some(&completion.logprobs[..]);
-        let mut choice = match self.endpoint {
+        let (content, logprobs) = match self.endpoint {
             Endpoint::Chat => {
                 let message = json!({"role": "assistant", "content": text, "refusal": null});
-                json!({"index": index, "message": message, "logprobs": steps.map(logprobs::chat)})
+                (Content::Message(message), steps.map(logprobs::chat))
             }
-            Endpoint::Completions => {
-                json!({"index": index, "text": text, "logprobs": steps.map(logprobs::completions)})
-            }
+            Endpoint::Completions => (Content::Text(text), steps.map(logprobs::completions)),
         };
-        choice["finish_reason"] = match completion.finish_reason {
-            FinishReason::Stop => "stop".into(),
-            FinishReason::Length => "length".into(),
-        };
-        choice
+        Choice {
+            index,
+            content,
+            logprobs,
+            finish_reason: match completion.finish_reason {
+                FinishReason::Stop => "stop",
+                FinishReason::Length => "length",
+            },
+        }
     }
 }
 
@@ -64,20 +110,23 @@ impl Recipient {
         let choices = completion.choices().enumerate();
         let choices = choices.map(|(index, choice)| shape.choice(index, choice));
         let (prompt_tokens, tokens) = (completion.prompt_tokens, completion.completion_tokens());
-        let body = json!({
-            "id": self.id(id_prefix),
-            "object": object,
-            "created": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-            "model": model.name,
-            "system_fingerprint": model.commit,
-            "choices": choices.collect::<Value>(),
-            "usage": {
+        let body = Answer {
+            id: self.id(id_prefix),
+            object,
+            created: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_secs(),
+            model: &model.name,
+            system_fingerprint: &model.revision,
+            choices: choices.collect(),
+            usage: json!({
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": tokens,
                 "total_tokens": prompt_tokens + tokens,
-            },
-        });
-        self.line(self.response(200, body), Value::Null)
+            }),
+        };
+        self.line(Some((200, body)), Value::Null)
     }
 
     /// The rejection in words, with the line that it concerns.
@@ -93,12 +142,12 @@ impl Recipient {
         let message = self.explain(rejection);
         match rejection {
             Rejection::Line { code, .. } => {
-                self.line(Value::Null, json!({"code": code, "message": message}))
+                self.line::<()>(None, json!({"code": code, "message": message}))
             }
             Rejection::Body { code, param, .. } => {
                 let kind = "invalid_request_error";
                 let error = json!({"message": message, "type": kind, "param": param, "code": code});
-                self.line(self.response(400, json!({"error": error})), Value::Null)
+                self.line(Some((400, json!({"error": error}))), Value::Null)
             }
         }
     }
@@ -108,17 +157,19 @@ impl Recipient {
         self.id("batch_req_")
     }
 
-    fn response(&self, status_code: u16, body: Value) -> Value {
-        let mut response = json!({"status_code": status_code, "request_id": self.id("req_")});
-        response["body"] = body;
-        response
-    }
-
-    fn line(&self, response: Value, error: Value) -> String {
-        let mut line = json!({"id": self.line_id(), "custom_id": self.custom_id});
-        line["response"] = response;
-        line["error"] = error;
-        line.to_string()
+    /// `reply` is a status and a body.
+    fn line<B: Serialize>(&self, reply: Option<(u16, B)>, error: Value) -> String {
+        let line = Line {
+            id: self.line_id(),
+            custom_id: self.custom_id.as_deref(),
+            response: reply.map(|(status_code, body)| Response {
+                status_code,
+                request_id: self.id("req_"),
+                body,
+            }),
+            error,
+        };
+        serde_json::to_string(&line).expect("every key is a string")
     }
 
     /// Unique, and the same whichever attempt makes the line.

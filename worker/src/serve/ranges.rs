@@ -58,7 +58,7 @@ impl<'a> Runner<'a> {
         };
         let model = ModelName {
             name: work.model.repository(),
-            commit: Some(pinned.model_revision.clone()),
+            revision: pinned.model_revision.clone(),
         };
         ranges.push(Active {
             run: Run::start(&job, pinned, range, model, work.parameters.clone()),

@@ -67,15 +67,12 @@ impl ModelOptions {
 
 impl PinnedModel<'_> {
     pub fn name(&self) -> ModelName {
-        match &self.options.model {
-            ModelSource::Uri(uri) => ModelName {
-                name: uri.repository(),
-                commit: Some(self.revision().to_owned()),
+        ModelName {
+            name: match &self.options.model {
+                ModelSource::Uri(uri) => uri.repository(),
+                folder @ ModelSource::Folder(_) => folder.to_string(),
             },
-            folder @ ModelSource::Folder(_) => ModelName {
-                name: folder.to_string(),
-                commit: None,
-            },
+            revision: self.revision().to_owned(),
         }
     }
 

@@ -34,7 +34,7 @@ pub struct ModelOptions {
 }
 
 impl ModelOptions {
-    pub(super) fn sizing(&self) -> Sizing {
+    pub fn sizing(&self) -> Sizing {
         Sizing {
             context_length: self.context_length,
             gpu_memory_bytes: self.gpu_memory,

@@ -80,11 +80,22 @@ impl Place {
                 Err(error) => return Err(error.into()),
             }
         };
+        // NFS remembers that a name was missing, even once another node has made it. Opening its
+        // folder makes it ask the server.
+        if let Some(name) = missing.last()
+            && fs::read_dir(&real).is_ok()
+            && real.join(name).exists()
+        {
+            if fs::canonicalize(real.join(name)).is_ok() {
+                return self.resolve();
+            } else if self.claim.is_some() && real.join(name).is_symlink() {
+                // It opens but has no path, as a link into /proc may.
+                return Err(out_of_claim());
+            }
+        }
         real.extend(missing.into_iter().rev());
         match &self.claim {
-            Some(claim) if !real.starts_with(claim) => Err(Fault::Invalid(
-                "a symbolic link leads out of the claim; put the file itself there".into(),
-            )),
+            Some(claim) if !real.starts_with(claim) => Err(out_of_claim()),
             _ => Ok(real),
         }
     }
@@ -230,6 +241,10 @@ fn rename_if_free(refusal: PathPersistError, destination: &Path) -> io::Result<(
     Ok(())
 }
 
+fn out_of_claim() -> Fault {
+    Fault::Invalid("a symbolic link leads out of the claim; put the file itself there".into())
+}
+
 fn is_unsupported(error: &io::Error) -> bool {
     let codes = [Errno::PERM, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP];
     Errno::from_io_error(error).is_some_and(|code| codes.contains(&code))
@@ -288,6 +303,7 @@ fn while_writing(error: io::Error) -> Fault {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
     use std::os::unix::fs::symlink;
 
     use super::*;
@@ -310,9 +326,21 @@ mod tests {
         symlink("../data2", mount.join("folder")).unwrap();
         symlink(outside.join("file"), mount.join("absolute")).unwrap();
         symlink(outside.join("new"), mount.join("dangling")).unwrap();
+        let nameless = tempfile::tempfile().unwrap();
+        symlink(
+            format!("/proc/self/fd/{}", nameless.as_raw_fd()),
+            mount.join("handle"),
+        )
+        .unwrap();
         let claim = Place::in_claim(&mount, "").unwrap();
 
-        for path in ["folder/file", "folder/a/new", "absolute", "../data2/file"] {
+        for path in [
+            "folder/file",
+            "folder/a/new",
+            "absolute",
+            "handle",
+            "../data2/file",
+        ] {
             let place = claim.join(path);
             let outcomes = [
                 place.stat().map(drop),

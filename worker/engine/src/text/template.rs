@@ -49,9 +49,7 @@ impl ChatTemplate {
                 let why = error
                     .detail()
                     .map_or(error.kind().to_string(), str::to_owned);
-                RequestError::Template(format!(
-                    "the model's chat template refuses these messages: {why}"
-                ))
+                RequestError::Template(why)
             })
     }
 }

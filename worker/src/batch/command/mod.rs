@@ -27,7 +27,10 @@ pub fn run(options: &Options) -> Result<()> {
     let (mut engine, name) = (model.load()?, model.name());
 
     let job = files.into_job()?;
-    let pinned = job.prepare(model.revision(), &env::temp_dir())?;
+    // Which prompts are too long depends on the context, so a run with another starts afresh.
+    let context_length = options.model.sizing().context_length.unwrap_or_default();
+    let revision = format!("{} {context_length}", model.revision());
+    let pinned = job.prepare(&revision, &env::temp_dir())?;
     let range = Range {
         first: 0,
         end: pinned.requests,

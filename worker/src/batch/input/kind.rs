@@ -2,11 +2,10 @@
 
 use std::io::{self, Cursor, Read};
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use serde::de::IgnoredAny;
 
+use super::utf16::Utf16;
 use super::{BYTE_ORDER_MARK, MAX_REQUESTS};
 use crate::storage::StorageError;
 
@@ -20,7 +19,7 @@ const SIGNATURES: &[(&[u8], InputError)] = &[
     (GZIP_SIGNATURE, InputError::Packed("gzip twice")),
     (b"\x28\xb5\x2f\xfd", InputError::Packed("zstd")),
     (b"\xfd7zXZ", InputError::Packed("xz")),
-    (b"BZh9", InputError::Packed("bzip2")),
+    (b"BZh", InputError::Packed("bzip2")),
     (
         b"PK\x03\x04",
         InputError::Other("a zip archive or a spreadsheet"),
@@ -39,6 +38,10 @@ pub enum InputError {
     Other(&'static str),
     #[error("it is in UTF-32; save it as UTF-8")]
     Utf32,
+    #[error(
+        "it begins in UTF-16 and goes on in UTF-8; save each part as UTF-8, and join them again"
+    )]
+    MixedEncodings,
     #[error("it is a JSON array, not JSON Lines; convert it with: jq -c '.[]'")]
     JsonArray,
     #[error("it is JSON spread over several lines, not JSON Lines; convert it with: jq -c .")]
@@ -67,8 +70,8 @@ pub fn open(source: impl Read + 'static) -> io::Result<(Box<dyn Read>, bool)> {
     check_signature(&head)?;
     // UTF-8 is not decoded, so bytes that are not UTF-8 are reported with their line.
     let utf16 = utf16(&head);
-    if utf16.is_some() {
-        (head, text) = peek(DecodeReaderBytesBuilder::new().encoding(utf16).build(text))?;
+    if let Some(to_unit) = utf16 {
+        (head, text) = peek(Utf16::new(text, to_unit))?;
     }
     check_layout(&head)?;
     Ok((text, !is_gzip && utf16.is_none()))
@@ -100,15 +103,18 @@ fn check_signature(head: &[u8]) -> Result<(), InputError> {
     if after.starts_with(TAR_SIGNATURE.1) && before.ends_with(b"\0") {
         return Err(InputError::Other("a tar archive"));
     }
+    if let [1..=127, 0, 0, 0, ..] | [0, 0, 0, 1..=127, ..] = head {
+        return Err(InputError::Utf32);
+    }
     let known = SIGNATURES.iter().find(|(start, _)| head.starts_with(start));
     known.map_or(Ok(()), |&(_, error)| Err(error))
 }
 
 /// JSON starts with an ASCII character, which in UTF-16 has one zero byte.
-fn utf16(head: &[u8]) -> Option<&'static Encoding> {
+fn utf16(head: &[u8]) -> Option<fn([u8; 2]) -> u16> {
     match head {
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => Some(UTF_16LE),
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => Some(UTF_16BE),
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => Some(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => Some(u16::from_be_bytes),
         _ => None,
     }
 }
@@ -130,16 +136,26 @@ fn check_layout(head: &[u8]) -> Result<(), InputError> {
     let is_one_value = serde_json::from_str::<IgnoredAny>(&text)
         .err()
         .is_none_or(|error| error.is_eof());
-    let has_objects = first.starts_with('{') || lines.clone().any(|line| line.starts_with('{'));
+    let opens_with = |line: &str, next: &[char]| {
+        (line.strip_prefix('{')).is_some_and(|rest| rest.trim_start().starts_with(next))
+    };
+    let is_object = |line| opens_with(line, &['"', '}']);
+    let has_objects = is_object(first) || lines.clone().any(is_object);
     if first.starts_with('[') && is_one_value {
         Err(InputError::JsonArray)
     } else if first == "{" && lines.next().is_some_and(|second| second.starts_with('"')) {
         Err(InputError::IndentedJson)
     } else if has_objects {
         Ok(())
+    } else if opens_with(first, &['\'']) {
+        Err(InputError::Other(
+            "in Python's notation, with single quotes",
+        ))
+    } else if head.contains(&0) {
+        Err(InputError::Other("binary data"))
     } else if first.contains([',', ';', '\t']) {
         Err(InputError::Other("a table, such as CSV"))
     } else {
-        Err(InputError::Other("plain text or binary data"))
+        Err(InputError::Other("plain text"))
     }
 }

@@ -1,6 +1,7 @@
 //! Reads a batch file as numbered lines, however it was saved.
 
 mod kind;
+mod utf16;
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -149,6 +150,11 @@ mod tests {
             (&tar, "tar archive"),
             (b"\x28\xb5\x2f\xfd\0", "zstd"),
             (b"\xff\xfe\0\0{\0\0\0", "UTF-32"),
+            (b"{\0\0\0}\0\0\0", "UTF-32"),
+            (b"\0\0\0{\0\0\0}", "UTF-32"),
+            (b"BZh61AY&SY\n{}", "bzip2"),
+            (b"\x89,\x01\0\n{\x02", "binary"),
+            (b"{'custom_id': 'a', 'body': {}}", "single quotes"),
             (b"[{\"a\": 1}, {\"a\": 2}]", "JSON array"),
             (
                 b"\xef\xbb\xbf[\r\n{\"a\": 1},\r\n{\"a\": 2}\r\n]\r\n",
@@ -177,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_line_past_the_limit_is_flagged_and_the_next_is_whole() {
-        let longest = format!("{{{}", "a".repeat(MAX_LINE_BYTES - 1));
+        let longest = format!("{{\"{}", "a".repeat(MAX_LINE_BYTES - 2));
         let lines = read_all(format!("\u{feff}{longest}\r\n{longest}a\r\n{{}}")).unwrap();
         let seen: Vec<_> = lines
             .iter()

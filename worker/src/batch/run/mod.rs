@@ -19,14 +19,14 @@ use std::thread;
 use std::time::Duration;
 
 use warmset_core::{Parameters, Pinned, Range};
-use warmset_engine::{Completion, Engine};
+use warmset_engine::{Completion, Engine, Request, RequestError};
 
 use self::committer::Committer;
 pub use self::committer::Progress;
 use self::feeder::{Feeder, Item};
 use super::index::Indexed;
 use super::{BatchError, Job, Tally};
-use crate::openai::{ModelName, Recipient, Rejection, Shape};
+use crate::openai::{ModelName, Recipient, Rejection, Shape, affordable_tokens};
 
 /// Requests of different ranges may be in the engine together.
 static NEXT_ENGINE_ID: AtomicU64 = AtomicU64::new(0);
@@ -168,7 +168,28 @@ impl Run {
             return Err(Rejection::line("duplicate_custom_id", message));
         }
         let (request, shape) = envelope.into_request(&self.parameters)?;
-        engine.submit(id, request)?;
+        submit_within_limits(engine, id, request)?;
         Ok((custom_id, shape))
     }
+}
+
+/// An answer with no token limit ends at the context's end, or where its log-probabilities must.
+fn submit_within_limits(
+    engine: &mut Engine,
+    id: u64,
+    request: Request,
+) -> Result<(), RequestError> {
+    if let (None, max_tokens @ Some(_)) = (request.max_tokens, affordable_tokens(&request)) {
+        match engine.submit(
+            id,
+            Request {
+                max_tokens,
+                ..request.clone()
+            },
+        ) {
+            Err(RequestError::PromptTooLong { .. }) => {}
+            submitted => return submitted,
+        }
+    }
+    engine.submit(id, request)
 }

@@ -19,6 +19,9 @@ use crate::storage::Fault;
 const PATIENCE: Duration = Duration::from_mins(1);
 /// How long credentials are sought where none were set up. Most likely there are none.
 const PATIENCE_FOR_MACHINE_ROLE: Duration = Duration::from_secs(3);
+/// The time that a request has, and the slowest that its bytes may move beyond that.
+const REQUEST_TIME: Duration = Duration::from_secs(30);
+const SLOWEST_BYTES_PER_SECOND: u64 = 128 << 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -64,6 +67,20 @@ impl Client {
     where
         F: Future<Output = object_store::Result<T>>,
     {
+        self.call_moving(0, cancel, request)
+    }
+
+    /// [`Self::call`], with time for so many bytes.
+    pub fn call_moving<T, F>(
+        &self,
+        bytes: u64,
+        cancel: &CancelToken,
+        request: impl Fn() -> F,
+    ) -> Result<T, Fault>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let limit = REQUEST_TIME + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
         let (started, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
             let (fault, patience) = match self.sign_in(cancel) {
@@ -72,7 +89,9 @@ impl Client {
                 }
                 Err(fault @ Fault::Unavailable(_)) => (fault, PATIENCE),
                 Err(fault) => return Err(fault),
-                Ok(()) => match wait(cancel, request())?.map_err(|e| refusal::of_request(&e)) {
+                Ok(()) => match wait(cancel, limit, request())
+                    .and_then(|reply| reply.map_err(|error| refusal::of_request(&error)))
+                {
                     Err(fault @ Fault::Unavailable(_)) => (fault, PATIENCE),
                     outcome => return outcome,
                 },
@@ -83,7 +102,7 @@ impl Client {
             if pause == FIRST_PAUSE {
                 tracing::warn!("{fault}; trying again for up to {patience:?}");
             }
-            wait(cancel, async { time::sleep(pause).await })?;
+            cancel.sleep(pause)?;
             pause = MAX_PAUSE.min(pause * 2);
         }
     }
@@ -99,7 +118,11 @@ impl Client {
         if matches!(self.identity, Identity::Keys | Identity::Anonymous) {
             return Ok(());
         }
-        let credentials = wait(cancel, self.store.credentials().get_credential())?;
+        let credentials = wait(
+            cancel,
+            REQUEST_TIME,
+            self.store.credentials().get_credential(),
+        )?;
         credentials.map(drop).map_err(|error| match self.identity {
             Identity::Machine => Fault::Unavailable(String::new()),
             _ => refusal::of_identity(&error),
@@ -107,14 +130,19 @@ impl Client {
     }
 }
 
-fn wait<T>(cancel: &CancelToken, future: impl Future<Output = T>) -> Result<T, Fault> {
+fn wait<T>(
+    cancel: &CancelToken,
+    limit: Duration,
+    future: impl Future<Output = T>,
+) -> Result<T, Fault> {
     RUNTIME.block_on(async {
-        let mut future = pin!(future);
-        loop {
+        let (mut future, started) = (pin!(future), Instant::now());
+        while started.elapsed() < limit {
             cancel.check()?;
             if let Ok(output) = time::timeout(CHECK_INTERVAL, &mut future).await {
                 return Ok(output);
             }
         }
+        Err(refusal::no_answer(&format!("waited {limit:?}")))
     })
 }

@@ -16,6 +16,9 @@ const FIRST_PART_BYTES: usize = 8 << 20;
 /// After these, parts double for each thousand, so that S3's 10,000 parts hold about a TiB.
 const EVEN_PARTS: usize = 4000;
 
+/// Joining the parts is given the time that sending this many may take: half an hour.
+const JOINED_PARTS: usize = 28;
+
 pub struct Draft {
     place: Place,
     cancel: CancelToken,
@@ -73,7 +76,9 @@ impl Draft {
             IfExists::Fail => (PutMode::Create, &client.exclusive),
             IfExists::Replace => (PutMode::Overwrite, &client.store),
         };
-        client.call(&self.cancel, || match &self.upload {
+        // A server may copy every part to join them.
+        let bytes = whole.content_length() + self.parts.len().min(JOINED_PARTS) * FIRST_PART_BYTES;
+        client.call_moving(bytes as u64, &self.cancel, || match &self.upload {
             Some(upload) => completer.complete_multipart(&key, upload, self.parts.clone()),
             None => (client.store).put_opts(&key, whole.clone(), mode.clone().into()),
         })?;
@@ -95,7 +100,7 @@ impl Draft {
                 .insert(client.call(&self.cancel, || client.store.create_multipart(&key))?),
         };
         let part = PutPayload::from(mem::take(&mut self.part));
-        let sent = client.call(&self.cancel, || {
+        let sent = client.call_moving(part.content_length() as u64, &self.cancel, || {
             (client.store).put_part(&key, upload, self.parts.len(), part.clone())
         });
         self.parts.push(sent.map_err(upload_lost)?);

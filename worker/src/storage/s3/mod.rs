@@ -96,11 +96,13 @@ impl Place {
         cancel: &CancelToken,
     ) -> Result<Bytes, Fault> {
         let (store, key) = (&self.client.store, self.key()?);
-        let (found, block) = self.client.call(cancel, || async {
-            let options = GetOptions::new().with_range(Some(bytes.clone()));
-            let reply = store.get_opts(&key, options).await?;
-            Ok((stat(&reply.meta), reply.bytes().await?))
-        })?;
+        let (found, block) =
+            self.client
+                .call_moving(bytes.end - bytes.start, cancel, || async {
+                    let options = GetOptions::new().with_range(Some(bytes.clone()));
+                    let reply = store.get_opts(&key, options).await?;
+                    Ok((stat(&reply.meta), reply.bytes().await?))
+                })?;
         // Each reply names its version, whether or not the server knows `If-Match`.
         if found == *expected {
             Ok(block)

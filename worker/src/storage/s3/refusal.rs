@@ -24,9 +24,7 @@ pub fn of_request(error: &object_store::Error) -> Fault {
                  server's authority in SSL_CERT_FILE"
             ))
         } else {
-            Fault::Unavailable(format!(
-                "the S3 server does not answer ({cause}); {CHECK_SERVER}"
-            ))
+            no_answer(&cause)
         };
     }
     let text = error.to_string();
@@ -73,6 +71,12 @@ fn of_reply(status: u16, code: &str) -> Fault {
             "the S3 server refuses the request ({said}); check AWS_ENDPOINT_URL, AWS_REGION and the keys"
         )),
     }
+}
+
+pub fn no_answer(cause: &str) -> Fault {
+    Fault::Unavailable(format!(
+        "the S3 server does not answer ({cause}); {CHECK_SERVER}"
+    ))
 }
 
 pub fn not_implemented() -> Fault {

@@ -1,15 +1,10 @@
 //! The `AWS_*` variables, as a job's Secret or a shell sets them.
 
-use std::time::Duration;
-
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::{ClientOptions, RetryConfig};
 use reqwest::Url;
 
 use crate::storage::Fault;
-
-/// The longest that one request may take. None moves more than a few blocks.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Whom requests are signed as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,10 +50,11 @@ impl Settings {
         }
     }
 
-    /// The library's own retries are off: they can be neither cancelled nor told from a hang.
+    /// The library's own retries are off: they can be neither cancelled nor told from a hang. So is
+    /// its time limit, which is the same for a request of any size.
     pub fn builder(&self, bucket: &str, options: ClientOptions) -> Result<AmazonS3Builder, Fault> {
         // An endpoint is plain HTTP only where its user wrote so.
-        let options = options.with_timeout(REQUEST_TIMEOUT).with_allow_http(true);
+        let options = options.with_timeout_disabled().with_allow_http(true);
         let mut builder = AmazonS3Builder::new().with_client_options(options);
         for (name, key, value) in &self.0 {
             check(*key, value).map_err(|rule| Fault::Invalid(format!("{name} must be {rule}")))?;
