@@ -6,7 +6,7 @@ use std::time::Instant;
 use warmset_crds::GpuStatus;
 use warmset_wire::Device;
 
-use crate::health::Alarm;
+use crate::health::Alarms;
 use crate::nvml::Card;
 
 /// What one slot holds.
@@ -58,8 +58,7 @@ pub struct Inventory {
     elsewhere: Occupant,
     /// When the look that found them began.
     pub read_at: Instant,
-    /// The latest alarm in each slot since the plugin started.
-    pub alarms: BTreeMap<u32, Alarm>,
+    pub alarms: Alarms,
 }
 
 impl Inventory {

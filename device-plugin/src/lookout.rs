@@ -2,13 +2,15 @@
 //!
 //! It has a thread of its own, so that a hung driver stalls nothing else.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use jiff::Timestamp;
 use nvml_wrapper::Nvml;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::health::{Alarm, Cause};
@@ -21,13 +23,16 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(5);
 /// An event brings the next look forward to this long after the last, since one XID can hide
 /// another, and a GPU that has fallen off the bus is best named by a look.
 const LEAST_LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_SILENT_SECONDS: u32 = 60;
+const MAX_DRAINED_EVENTS: usize = 1000;
 
-/// Returns once it is sure of what there is.
+/// Returns once it is sure of what there is, or the driver has been silent for too long.
 pub async fn start(
     slot_record: PathBuf,
     ignored_xids: Vec<u64>,
 ) -> anyhow::Result<watch::Receiver<Inventory>> {
     let (latest, mut inventory) = watch::channel(Inventory::cpu(0));
+    tokio::spawn(mind_silence(latest.clone()));
     let mut lookout = Lookout {
         slot_record,
         ignored_xids,
@@ -66,25 +71,36 @@ impl Lookout {
     /// Goes on until a look fails as a whole.
     fn keep_watch(&mut self, nvml: &Nvml) -> anyhow::Error {
         let mut listener = Listener::new(nvml, &[]);
-        let (mut heeded, mut is_sound) = (Vec::new(), true);
+        let (mut heeded, mut is_sound) = (BTreeSet::new(), true);
         loop {
             let began = Instant::now();
             let look = match self.look(nvml) {
                 Ok(look) => look,
-                Err(error) => return error,
+                Err(error) => {
+                    self.drain(&listener);
+                    return error;
+                }
             };
-            // Before the GPUs are offered, so that no job's fault goes unheard.
-            let uuids = uuids(&look);
-            if uuids != heeded || !is_sound || listener.is_incomplete() {
-                listener = Listener::new(nvml, &uuids);
-                for (uuid, cause) in listener.refused.iter().filter(|_| uuids != heeded) {
+            // Before the GPUs are offered. One that misses a look stays so, and must be heard.
+            let mut wanted = BTreeSet::from_iter(uuids(&look));
+            wanted.extend(self.offered(|card| !look.lost.contains(&card.index)));
+            if wanted != heeded || !is_sound || listener.is_incomplete() {
+                let new = Listener::new(nvml, &Vec::from_iter(wanted.clone()));
+                for (uuid, cause) in (new.refused.iter()).filter(|it| !heeded.contains(&it.0)) {
                     warn!(uuid, "the GPU's XIDs will go unheard: {cause}");
                 }
-                heeded = uuids;
+                self.drain(&listener);
+                (listener, heeded) = (new, wanted);
             }
             self.publish(look, began);
             is_sound = self.listen(&listener);
         }
+    }
+
+    fn offered(&self, is_wanted: impl Fn(&Card) -> bool) -> Vec<String> {
+        let inventory = self.latest.borrow();
+        let cards = inventory.cards().filter(|(_, card)| is_wanted(card));
+        cards.map(|(_, card)| card.uuid.clone()).collect()
     }
 
     fn look(&self, nvml: &Nvml) -> anyhow::Result<Look> {
@@ -104,12 +120,16 @@ impl Lookout {
             log(&look);
             self.said = news;
         }
-        self.raise(Cause::Lost, |card| look.lost.contains(&card.index));
+        for uuid in self.offered(|card| look.lost.contains(&card.index)) {
+            self.raise(&uuid, Cause::Lost);
+        }
         if let Some(cards) = self.sightings.record(&look) {
             let mut inventory = Inventory::gpus(cards, look.problems.into_iter().next());
             inventory.read_at = read_at;
-            inventory.alarms.clone_from(&self.latest.borrow().alarms);
-            self.latest.send_replace(inventory);
+            self.latest.send_modify(|latest| {
+                inventory.alarms = std::mem::take(&mut latest.alarms);
+                *latest = inventory;
+            });
         }
     }
 
@@ -127,34 +147,59 @@ impl Lookout {
                     return false;
                 }
             };
-            let is_source = |card: &Card| card.uuid == uuid;
-            match event {
-                Event::Xid(xid) if !self.ignored_xids.contains(&xid) => {
-                    self.raise(Cause::Xid(xid), is_source);
-                }
-                Event::UncorrectableEcc => self.raise(Cause::Ecc, is_source),
-                // Only the first since the last look, so that a storm cannot flood the log.
-                Event::Xid(xid) if interval == LOOK_INTERVAL => info!(uuid, "ignoring XID {xid}"),
-                Event::Xid(_) => {}
+            // Only the first since the last look, so that a storm cannot flood the log.
+            if !self.hear(uuid, event) && interval == LOOK_INTERVAL {
+                info!(uuid, "ignoring {event:?}");
             }
             interval = LEAST_LOOK_INTERVAL;
         }
         true
     }
 
-    fn raise(&self, cause: Cause, is_source: impl Fn(&Card) -> bool) {
+    /// Takes what has queued up in a listener that is about to go.
+    fn drain(&self, listener: &Listener) {
+        let queued = iter::from_fn(|| listener.wait(Duration::ZERO).ok().flatten());
+        for (uuid, event) in queued.take(MAX_DRAINED_EVENTS) {
+            self.hear(uuid, event);
+        }
+    }
+
+    /// Says whether the event counts.
+    fn hear(&self, uuid: &str, event: Event) -> bool {
+        match event {
+            Event::Xid(xid) if self.ignored_xids.contains(&xid) => return false,
+            Event::Xid(xid) => self.raise(uuid, Cause::Xid(xid)),
+            Event::UncorrectableEcc => self.raise(uuid, Cause::Ecc),
+        }
+        true
+    }
+
+    fn raise(&self, uuid: &str, cause: Cause) {
         let time = Timestamp::now();
         self.latest.send_if_modified(|inventory| {
-            let sources = inventory.cards().filter(|(_, card)| is_source(card));
-            let alarm = |card: &Card| Alarm {
-                uuid: card.uuid.clone(),
-                cause,
-                time,
-            };
-            let alarms: Vec<_> = sources.map(|(slot, card)| (slot, alarm(card))).collect();
-            let is_news = !alarms.is_empty();
-            inventory.alarms.extend(alarms);
-            is_news
+            (inventory.alarms).insert(uuid.to_owned(), Alarm { cause, time });
+            // Any other waits there until its GPU is offered.
+            inventory.cards().any(|(_, card)| card.uuid == uuid)
+        });
+    }
+}
+
+/// A driver that has hung can vouch for no GPU, so they are missing until it answers again.
+async fn mind_silence(latest: watch::Sender<Inventory>) {
+    let mut news = latest.subscribe();
+    loop {
+        // A second at a time, so that a pause of the whole process is not held against the driver.
+        let mut seconds = 0;
+        while seconds < MAX_SILENT_SECONDS {
+            let heard = timeout(Duration::from_secs(1), news.changed()).await;
+            seconds = if heard.is_ok() { 0 } else { seconds + 1 };
+        }
+        let why = format!("the NVIDIA driver has not answered for {MAX_SILENT_SECONDS} s or more");
+        warn!("{why}");
+        latest.send_modify(|inventory| {
+            let alarms = std::mem::take(&mut inventory.alarms);
+            *inventory = Inventory::gpus(BTreeMap::new(), Some(why));
+            inventory.alarms = alarms;
         });
     }
 }
@@ -177,5 +222,29 @@ fn log(look: &Look) {
     }
     if look.cards.is_empty() {
         warn!("found no GPU; looking again every {LOOK_INTERVAL:?}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::fixtures::card;
+    use crate::inventory::Occupant;
+
+    #[tokio::test(start_paused = true)]
+    async fn gpus_are_missing_once_the_driver_has_been_silent_for_a_minute() {
+        let reading = || Inventory::gpus(BTreeMap::from([(0, card("GPU-a"))]), None);
+        let (latest, inventory) = watch::channel(reading());
+        tokio::spawn(mind_silence(latest.clone()));
+        for _ in 0..3 {
+            latest.send_replace(reading());
+            sleep(Duration::from_secs(58)).await;
+            assert_eq!(inventory.borrow().cards().count(), 1);
+        }
+        sleep(Duration::from_secs(4)).await;
+        let occupant = inventory.borrow().occupant(0).clone();
+        assert!(matches!(occupant, Occupant::Missing(why) if why.contains("has not answered")));
     }
 }

@@ -1,7 +1,7 @@
 //! What the end of a task says of its device.
 
 use warmset_core::limits::MAX_COUNT;
-use warmset_core::{Reason, Report, Stage, Step, Work};
+use warmset_core::{Reason, Report, Step, Work};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finding {
@@ -19,20 +19,17 @@ pub enum Finding {
 }
 
 impl Finding {
-    /// `stage` is how far the task had come before its last report.
-    pub fn of(work: &Work, stage: Stage, last: &Report) -> Self {
+    pub fn of(work: &Work, last: &Report) -> Self {
         let generates = match &work.batch {
             Some(batch) => matches!(batch.step, Step::Run { .. }),
             None => !work.is_load(),
         };
+        let skipped = last.batch.as_ref().map_or(0, |batch| batch.skipped);
+        let has_answered = last.requests.completed > 0 && last.requests.done() > skipped;
         match last.failure.as_ref().map(|failure| &failure.reason) {
-            None if generates && last.requests.completed > 0 => Self::Success,
+            None if generates && has_answered => Self::Success,
             Some(reason @ (Reason::DeviceError | Reason::CudaContextLost)) => {
                 Self::Failure(reason.clone())
-            }
-            // Until the model is loaded, it is more likely storage that hangs.
-            Some(Reason::WorkerHung) if generates && stage == Stage::Generating => {
-                Self::Failure(Reason::WorkerHung)
             }
             Some(Reason::CudaOutOfMemory) => {
                 let footprint = last.footprint.unwrap_or_default().sized(work.sizing);

@@ -8,6 +8,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use warmset_core::Reason;
 use warmset_core::health::{FAILURES_TO_DEGRADE, MAX_RECENT_OOMS, OOM_LIFETIME};
+use warmset_core::limits::MAX_QUEUED_TASKS;
 use warmset_crds::{InferenceTask, Oom};
 
 use super::{Cause, Finding, REPEATED_FAILURES, Waits};
@@ -29,8 +30,8 @@ pub struct Faults {
     /// Since the last success or cooldown. With enough of them, the device is Degraded.
     failures: Vec<FailedTask>,
     ooms: Vec<Oom>,
-    /// The UID of the last task that failed. After a restart, its worker may report it again.
-    last_failed_task: Option<String>,
+    /// The UIDs of the last tasks that changed these. After a restart, a worker may report them again.
+    counted_tasks: Vec<String>,
     /// The last `clearFaultsBefore` that was acted on.
     cleared_before: Option<Timestamp>,
 }
@@ -120,7 +121,19 @@ impl Faults {
         (self.ooms).retain(|oom| now < after(oom.time.0, OOM_LIFETIME));
     }
 
+    /// A success on a device with a clean record changes nothing, and so costs no write.
     pub fn task_ended(&mut self, task: &InferenceTask, finding: Finding, now: Timestamp) {
+        let (uid, before) = (task.uid().unwrap_or_default(), self.clone());
+        if !self.counted_tasks.contains(&uid) {
+            self.count(task, finding, now);
+        }
+        if *self != before {
+            self.counted_tasks.insert(0, uid);
+            self.counted_tasks.truncate(MAX_QUEUED_TASKS);
+        }
+    }
+
+    fn count(&mut self, task: &InferenceTask, finding: Finding, now: Timestamp) {
         let (namespace, model) = (task.holder().namespace, task.spec.work.model.key());
         let time = floor(now, Unit::Millisecond);
         let failure = match finding {
@@ -132,7 +145,6 @@ impl Faults {
                 }
                 return;
             }
-            _ if self.last_failed_task == task.uid() => return,
             Finding::Failure(reason) => Some(reason),
             Finding::OutOfMemory {
                 footprint_bytes,
@@ -149,7 +161,6 @@ impl Faults {
                 is_devices_fault.then_some(Reason::CudaOutOfMemory)
             }
         };
-        self.last_failed_task = task.uid();
         if let Some(reason) = failure.filter(|_| self.takes_work()) {
             self.failures.push(FailedTask { reason, time });
         }

@@ -16,6 +16,7 @@ mod record;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::ParseIntError;
 use std::time::Duration;
@@ -63,10 +64,12 @@ fn parse_seconds(text: &str) -> Result<Duration, String> {
     (seconds.map(Duration::from_secs)).ok_or_else(|| format!("it must be from 1 to {MAX_SECONDS}"))
 }
 
+/// The latest alarm of each GPU since the plugin started, by UUID.
+pub type Alarms = BTreeMap<String, Alarm>;
+
 /// The driver's word that a GPU has failed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Alarm {
-    pub uuid: String,
     pub cause: Cause,
     pub time: Timestamp,
 }

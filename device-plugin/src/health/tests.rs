@@ -48,7 +48,7 @@ fn a_record_of_version_1_keeps_its_spelling() {
             "namespace": "a", "model": "b", "footprintBytes": 3,
             "time": "2030-01-01T00:00:00.001000Z",
         }],
-        "lastFailedTask": "uid",
+        "countedTasks": ["uid"],
         "clearedBefore": time,
     });
     let stored = serde_json::json!({"version": 1, "devices": {"GPU-a": faults}});

@@ -4,15 +4,15 @@ use jiff::Timestamp;
 use tracing::{info, warn};
 
 use super::state::View;
-use crate::health::{Alarm, Cause, Faults, Waits};
+use crate::health::{Alarms, Cause, Faults, Waits};
 
 pub struct Condition {
     /// The last device that the slot had, which may have gone missing since.
     device: Option<String>,
     pub faults: Faults,
     pub waits: Waits,
-    /// The last alarm that was taken in.
-    alarm: Option<Alarm>,
+    /// The alarms that are in the faults already.
+    taken: Alarms,
     probe: Probe,
     took_work: bool,
 }
@@ -29,7 +29,7 @@ impl Condition {
             device: None,
             faults: Faults::default(),
             waits,
-            alarm: None,
+            taken: Alarms::new(),
             probe: Probe::Idle {
                 not_before: Timestamp::MIN,
             },
@@ -54,9 +54,9 @@ impl Condition {
         if let Some(limit) = spec.and_then(|spec| spec.clear_faults_before.as_ref()) {
             self.faults.clear_before(limit.0);
         }
-        if let Some(alarm) = &view.alarm
-            && self.device.as_ref() == Some(&alarm.uuid)
-            && self.alarm.replace(alarm.clone()).as_ref() != Some(alarm)
+        if let Some(device) = &self.device
+            && let Some(&alarm) = view.alarms.get(device)
+            && self.taken.insert(device.clone(), alarm) != Some(alarm)
         {
             self.raise(alarm.cause, alarm.time);
         }

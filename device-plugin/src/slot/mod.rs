@@ -131,7 +131,7 @@ fn view(node: &Node, slot: u32, is_registered: bool) -> View {
         clock: Clock::now(),
         occupant,
         read_at: inventory.read_at,
-        alarm: inventory.alarms.get(&slot).cloned(),
+        alarms: inventory.alarms.clone(),
         remembered,
         is_registered,
         gpu: node.objects.gpu(slot),

@@ -108,7 +108,6 @@ impl Relay {
 
     pub fn reported(&mut self, id: &TaskId, report: Report) -> Option<Ending> {
         let task = (self.tasks.get_mut(id)).filter(|task| task.is_holders && !task.has_ended())?;
-        let stage = task.report().map_or(Stage::Loading, |before| before.stage);
         let report = task.latest.insert(report.bounded());
         if !report.is_finished() {
             return None;
@@ -117,7 +116,7 @@ impl Relay {
         let reason = report.failure.as_ref().map(|failure| &failure.reason);
         Some(Ending {
             task: task.object.get().clone(),
-            finding: Finding::of(&task.object.get().spec.work, stage, report),
+            finding: Finding::of(&task.object.get().spec.work, report),
             breaks_worker: matches!(reason, Some(Reason::CudaContextLost | Reason::WorkerHung)),
         })
     }

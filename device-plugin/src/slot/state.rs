@@ -16,7 +16,7 @@ use super::status::{self, Facts};
 use super::tracked::Tracked;
 use super::watchdog::Watchdog;
 use super::write::{Outcome, Pace, Write};
-use crate::health::{Alarm, Faults, Waits};
+use crate::health::{Alarms, Faults, Finding, Waits};
 use crate::inventory::Occupant;
 
 /// How long a worker may be away before its models are taken to have gone with it.
@@ -52,7 +52,7 @@ pub struct View {
     pub occupant: Occupant,
     /// When the occupant's memory was read.
     pub read_at: Instant,
-    pub alarm: Option<Alarm>,
+    pub alarms: Alarms,
     /// The occupant's name and faults in the node's record.
     pub remembered: Option<(String, Faults)>,
     /// Whether kubelet knows the slot's resource.
@@ -77,6 +77,8 @@ pub struct State {
     /// The holder, once it has hung or lost its context.
     broken_worker: Option<Holder>,
     watchdog: Watchdog,
+    /// Whether the connected worker's last pulse said that it waits for the device.
+    is_on_device: bool,
     relay: Relay,
     cached: Arc<[ResidentModel]>,
     max_resident_models: u32,
@@ -105,6 +107,7 @@ impl State {
             holder: None,
             broken_worker: None,
             watchdog: Watchdog::default(),
+            is_on_device: false,
             relay: Relay::default(),
             cached: Arc::default(),
             max_resident_models: 0,
@@ -178,8 +181,14 @@ impl State {
 
     pub fn heard(&mut self, message: ToPlugin, now: Instant) {
         match message {
-            ToPlugin::Hello { tasks, .. } => self.relay.connected(tasks),
-            ToPlugin::Pulse {} => self.watchdog.reset(),
+            ToPlugin::Hello { tasks, .. } => {
+                self.relay.connected(tasks);
+                self.is_on_device = false;
+            }
+            ToPlugin::Pulse { on_device } => {
+                self.watchdog.reset();
+                self.is_on_device = on_device;
+            }
             ToPlugin::Residency {
                 models,
                 device_bytes,
@@ -250,6 +259,9 @@ impl State {
         warn!("{message}");
         if let Some(mut ending) = self.relay.give_up(Failure::new(reason, message)) {
             ending.breaks_worker = true;
+            if self.relay.is_connected() && self.is_on_device {
+                ending.finding = Finding::Failure(Reason::WorkerHung);
+            }
             self.ended(ending, now);
         }
     }

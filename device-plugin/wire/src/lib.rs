@@ -6,8 +6,9 @@
 //! # Starting
 //!
 //! A worker reads its [`Environment`], takes [`Environment::lock_device`] and keeps it for life,
-//! opens its device, and calls [`connect`]. The socket's folder is mounted into the pod that holds
-//! the device's lease and into no other, so reaching the socket is the worker's only credential.
+//! and calls [`connect`]. It opens its device meanwhile, so that a hang there is seen. The socket's
+//! folder is mounted into the pod that holds the device's lease and into no other, so reaching the
+//! socket is the worker's only credential.
 //!
 //! # The conversation
 //!
@@ -36,7 +37,8 @@
 //!   that the next job is placed on what is true.
 //! - A worker with an unfinished task that sends neither a `Pulse` nor a report for minutes has hung.
 //!   So a pulse comes from the work itself, never from a timer: an engine step, a block that was
-//!   downloaded, hashed or copied, or a turn of a wait that has an end of its own.
+//!   downloaded, hashed or copied, or a turn of a wait that has an end of its own. Starting or
+//!   ceasing to wait for the device is an advance too.
 //! - A worker that has hung, or has ended a task with `CudaContextLost`, is assigned nothing more.
 //! - `Cancel` has no reply. Reports that cross it on the way are dropped.
 //!

@@ -48,7 +48,11 @@ pub enum ToPlugin {
         device_bytes: u64,
     },
     /// The work has advanced since the last pulse. At most one in each [`PULSE_INTERVAL`].
-    Pulse {},
+    #[serde(rename_all = "camelCase")]
+    Pulse {
+        /// Whether it now waits for its device, and so whether a hang from here is the device's.
+        on_device: bool,
+    },
 }
 
 /// What the plugin says.
@@ -84,7 +88,7 @@ mod tests {
     fn the_lines_of_protocol_1_keep_their_spelling() {
         for line in [
             r#"{"hello":{"protocol":1,"tasks":["t"]}}"#,
-            r#"{"pulse":{}}"#,
+            r#"{"pulse":{"onDevice":true}}"#,
             r#"{"residency":{"models":[{"uri":"hf://a/b","revision":"c","tier":"Gpu","bytes":1}],"deviceBytes":2}}"#,
             r#"{"report":{"task":"t","report":{"stage":"Finished","requests":{"total":1,"completed":1,"failed":0},"usage":{"promptTokens":2,"completionTokens":3,"gpuSeconds":0.5},"results":[{"index":0,"text":"hi","finishReason":"stop"}]}}}"#,
         ] {

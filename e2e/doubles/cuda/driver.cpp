@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "emulator.h"
 
@@ -108,6 +109,8 @@ Result meet_fault() {
   if (++calls == setting("CUDA_DOUBLE_OOM_AT_LAUNCH", 0)) return OUT_OF_MEMORY;
   std::string name;
   while ((name = fault()) == "Hang") usleep(10'000);
+  static bool has_run_short;
+  if (name == "BriefShortage" && !std::exchange(has_run_short, true)) return OUT_OF_MEMORY;
   if (name == "LaunchFailure") return LAUNCH_OUT_OF_RESOURCES;
   if (name == "IllegalAddress") poison = ILLEGAL_ADDRESS;
   if (name == "HostLeak") {
@@ -171,7 +174,11 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
   return INVALID_VALUE;
 }
 
-API cuDevicePrimaryCtxRetain(void** context, int) { return *context = &lock, SUCCESS; }
+API cuDevicePrimaryCtxRetain(void** context, int) {
+  while (fault() == "Wedged") usleep(10'000);
+  return *context = &lock, fault() == "Full" ? OUT_OF_MEMORY : SUCCESS;
+}
+
 API cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 API cuCtxSetCurrent(void* context) { return current_context = context, SUCCESS; }
 

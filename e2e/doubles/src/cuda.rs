@@ -32,12 +32,18 @@ pub const FAULT_FILES: &str = "CUDA_DOUBLE_FAULT_FILES";
 pub enum Fault {
     /// Each allocation fails, however much memory is said to be free.
     OutOfMemory,
+    /// One launch of each process finds no memory.
+    BriefShortage,
     /// Each launch fails, and leaves the context usable.
     LaunchFailure,
     /// A launch meets an illegal address, which poisons the context.
     IllegalAddress,
     /// A launch waits until the file names another fault, or none.
     Hang,
+    /// So does the opening of a context.
+    Wedged,
+    /// There is no memory for a context.
+    Full,
     /// A launch takes host memory until its process is killed for that, or has 8 GiB.
     HostLeak,
     /// Each launch first flips a bit in the largest allocation.

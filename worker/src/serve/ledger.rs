@@ -3,6 +3,7 @@
 //! This is all that the thread with the engine and the threads with the socket share, and nobody
 //! does I/O while holding it. So a plugin that is slow or gone never slows the work.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ pub struct Ledger {
     changed: Condvar,
     /// Every task's token shares its signs of life, since one that was cancelled may still be busy.
     life: CancelToken,
+    is_on_device: AtomicBool,
 }
 
 #[derive(Default)]
@@ -35,6 +37,8 @@ struct State {
     residency: Vec<ResidentModel>,
     device_bytes: u64,
     owes_residency: bool,
+    /// What the last pulse said.
+    was_on_device: bool,
     is_connected: bool,
     is_closed: bool,
     exit_holds: usize,
@@ -58,7 +62,21 @@ impl Drop for ExitHold<'_> {
     }
 }
 
+/// While it lives, a hang is the device's fault, and not that of storage or the network.
+pub struct OnDevice<'a>(&'a Ledger);
+
+impl Drop for OnDevice<'_> {
+    fn drop(&mut self) {
+        self.0.is_on_device.store(false, Ordering::Relaxed);
+    }
+}
+
 impl Ledger {
+    pub fn on_device(&self) -> OnDevice<'_> {
+        self.is_on_device.store(true, Ordering::Relaxed);
+        OnDevice(self)
+    }
+
     pub fn new_token(&self) -> CancelToken {
         self.life.detached()
     }
@@ -124,6 +142,7 @@ impl Ledger {
     pub fn connected(&self) {
         self.update(|state| {
             state.is_connected = true;
+            state.was_on_device = false;
             state.owes_residency = true;
             for held in &mut state.held {
                 held.owes_report = held.report.is_some();
@@ -143,12 +162,14 @@ impl Ledger {
                 || state.held.iter().any(|held| held.owes_report)
         };
         let mut state = loop {
-            let state = self.wait_until(PULSE_INTERVAL, has_news);
+            let mut state = self.wait_until(PULSE_INTERVAL, has_news);
             if has_news(&state) {
                 break state;
             }
-            if self.life.take_pulse() {
-                return Some(ToPlugin::Pulse {});
+            let on_device = self.is_on_device.load(Ordering::Relaxed);
+            let has_moved = std::mem::replace(&mut state.was_on_device, on_device) != on_device;
+            if self.life.take_pulse() || has_moved {
+                return Some(ToPlugin::Pulse { on_device });
             }
         };
         if !state.is_connected {

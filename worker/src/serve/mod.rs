@@ -21,11 +21,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level;
 use warmset_core::{Failure, Reason, Report};
-use warmset_engine::Device;
+use warmset_engine::{Device, DeviceError};
 use warmset_wire::Environment;
 
 use self::ledger::Ledger;
@@ -44,13 +44,13 @@ pub fn serve() -> Result<()> {
     let environment = Environment::from_env()?;
     let _lock = environment
         .lock_device(|| tracing::info!("waiting for the device's last worker to exit"))?;
-    let runner = open(&environment, &ledger);
+    // First, since a wedged GPU hangs whoever opens it, and the plugin must see that.
     thread::spawn({
-        let ledger = Arc::clone(&ledger);
-        move || link::maintain(&environment.socket, &ledger)
+        let (socket, ledger) = (environment.socket.clone(), Arc::clone(&ledger));
+        move || link::maintain(&socket, &ledger)
     });
 
-    let failure = match runner {
+    let failure = match open(&environment, &ledger) {
         Ok(mut runner) => loop {
             if let Some(task) = ledger.next_task(Duration::MAX)
                 && let Err(failure) = runner.run(task)
@@ -87,14 +87,14 @@ fn save_and_exit_on_signals(ledger: Arc<Ledger>) -> io::Result<()> {
 }
 
 fn open<'a>(environment: &Environment, ledger: &'a Ledger) -> Result<Runner<'a>, Failure> {
-    let because = |reason| move |error: anyhow::Error| Failure::new(reason, format!("{error:#}"));
     let store = ModelStore::from_env(environment.cache_dir.clone())
-        .map_err(because(Reason::HubUnavailable))?;
+        .map_err(|error| Failure::new(Reason::HubUnavailable, format!("{error:#}")))?;
     let device = match &environment.device {
         warmset_wire::Device::Cpu => Device::cpu(warmset_engine::default_threads()),
-        warmset_wire::Device::Gpu { uuid } => open_gpu(uuid)
-            .with_context(|| format!("cannot use {uuid}"))
-            .map_err(because(Reason::CudaContextLost))?,
+        warmset_wire::Device::Gpu { uuid } => {
+            let _on_device = ledger.on_device();
+            open_gpu(uuid).map_err(|error| cannot_open(uuid, &error))?
+        }
     };
     tracing::info!("using {device}");
     Ok(Runner {
@@ -107,17 +107,28 @@ fn open<'a>(environment: &Environment, ledger: &'a Ledger) -> Result<Runner<'a>,
 }
 
 /// A container may be shown other GPUs too, so its own is found by UUID and never by position.
-fn open_gpu(uuid: &str) -> Result<Device> {
-    const MEND: &str = "check the chart's devices.injection and devices.runtimeClassName";
-    let visible = Device::cuda_uuids().map_err(|error| anyhow::anyhow!("{error}; {MEND}"))?;
-    let ordinal = (visible
-        .iter()
-        .position(|other| other.eq_ignore_ascii_case(uuid)))
-    .with_context(|| {
-        format!(
-            "it is not among the container's GPUs [{}]; {MEND}",
-            visible.join(", ")
-        )
+fn open_gpu(uuid: &str) -> Result<Device, DeviceError> {
+    let visible = Device::cuda_uuids()?;
+    let is_ours = |other: &String| other.eq_ignore_ascii_case(uuid);
+    let ordinal = visible.iter().position(is_ours).ok_or_else(|| {
+        let visible = visible.join(", ");
+        DeviceError::NoDriver(format!("it is not among the container's GPUs [{visible}]"))
     })?;
-    Ok(Device::cuda(ordinal)?)
+    Device::cuda(ordinal)
+}
+
+/// Only the last of these counts against the GPU.
+fn cannot_open(uuid: &str, error: &DeviceError) -> Failure {
+    let (reason, why) = match error {
+        DeviceError::NoDriver(_) => (
+            Reason::WorkerNotStarted,
+            format!("{error}; check the chart's devices.injection and devices.runtimeClassName"),
+        ),
+        DeviceError::OutOfMemory { detail, .. } => (
+            Reason::InsufficientGpuMemory,
+            format!("{detail}; stop the other processes that fill it"),
+        ),
+        _ => (Reason::CudaContextLost, error.to_string()),
+    };
+    Failure::new(reason, format!("cannot use {uuid}: {why}"))
 }

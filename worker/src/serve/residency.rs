@@ -83,6 +83,7 @@ impl<'a> Residency<'a> {
         task: &Task,
         report: &mut Report,
     ) -> Result<Vec<Completion>, Interruption> {
+        let _on_device = self.ledger.on_device();
         let mut running = self.shelf.take_newest();
         let mut ran_out = false;
         let stepped = running.engine.step_freeing(&mut || {
@@ -137,6 +138,7 @@ impl<'a> Residency<'a> {
         mut resident: Resident,
         report: &mut Report,
     ) -> Result<Resident, Interruption> {
+        let _on_device = self.ledger.on_device();
         let (tier, sizing) = (resident.tier(), task.work.sizing);
         report.start = Some(if tier == Tier::Gpu {
             Start::Warm
@@ -198,6 +200,8 @@ impl<'a> Residency<'a> {
         model.fetch().map_err(failed)?;
         task.cancel.check()?;
 
+        // Weights in a claim are read as they are uploaded, and the volume may be what hangs.
+        let _on_device = uri.claim().is_none().then(|| self.ledger.on_device());
         self.shelf.forget(uri);
         let room = self.make_room(task, &demand, Held::default(), report)?;
         self.announce();

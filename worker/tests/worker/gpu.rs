@@ -71,7 +71,7 @@ fn a_worker_whose_gpu_is_not_in_its_container_says_so_in_its_task_and_exits() {
     let scene = Scene::new();
     let (mut worker, mut plugin) = start(&scene, &mut serve_with_gpus(&scene, OTHER));
     let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
-    assert_eq!(failure.reason, Reason::CudaContextLost);
+    assert_eq!(failure.reason, Reason::WorkerNotStarted);
     assert!(
         failure.message.contains(OURS) && failure.message.contains(OTHER),
         "{failure}"
@@ -94,4 +94,33 @@ fn a_poisoned_context_is_reported_and_then_the_worker_exits() {
 
     plugin.acknowledge("task");
     assert_eq!(worker.exit_status().code(), Some(1));
+}
+
+#[test]
+fn a_gpu_that_hangs_as_it_is_opened_is_named_and_one_that_is_full_is_not_blamed() {
+    let scene = Scene::new();
+    let fault = scene.path("fault");
+    std::fs::write(&fault, cuda::Fault::Wedged.text()).unwrap();
+    let mut command = serve_with_gpus(&scene, OURS);
+    let (_worker, mut plugin) = start(&scene, command.env(cuda::FAULT_FILES, &fault));
+    assert!(plugin.next_pulse());
+
+    let full = scene.path("full");
+    std::fs::write(&full, cuda::Fault::Full.text()).unwrap();
+    std::fs::rename(full, fault).unwrap();
+    let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
+    assert_eq!(failure.reason, Reason::InsufficientGpuMemory);
+}
+
+#[test]
+fn a_worker_says_while_it_waits_for_a_kernel_and_when_it_no_longer_does() {
+    let scene = Scene::new();
+    let fault = scene.path("fault");
+    std::fs::write(&fault, cuda::Fault::Hang.text()).unwrap();
+    let mut command = serve_with_gpus(&scene, OURS);
+    let (_worker, mut plugin) = start(&scene, command.env(cuda::FAULT_FILES, &fault));
+    plugin.assign("task", work(TINY, &["hello"]));
+    while !plugin.next_pulse() {}
+    std::fs::remove_file(fault).unwrap();
+    while plugin.next_pulse() {}
 }

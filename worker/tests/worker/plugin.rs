@@ -116,14 +116,23 @@ impl Plugin {
                     assert!(!report.is_finished(), "{task} ended: {report:?}");
                 }
                 ToPlugin::Residency { models, .. } => self.residency = models,
-                ToPlugin::Pulse {} => {}
+                ToPlugin::Pulse { .. } => {}
                 ToPlugin::Hello { .. } => panic!("the worker greeted twice"),
             }
         }
     }
 
     pub fn wait_for_pulse(&mut self) {
-        while warmset_wire::read::<ToPlugin>(&mut self.stream).unwrap() != (ToPlugin::Pulse {}) {}
+        self.next_pulse();
+    }
+
+    /// Whether it says that the worker waits for its device.
+    pub fn next_pulse(&mut self) -> bool {
+        loop {
+            if let ToPlugin::Pulse { on_device } = warmset_wire::read(&mut self.stream).unwrap() {
+                return on_device;
+            }
+        }
     }
 
     /// Takes a task from its assignment to its acknowledgement.

@@ -30,15 +30,15 @@ impl Rig {
         self.gpu_status().state
     }
 
-    /// The worker has been on the task "a" for a while, and has just reported.
-    fn working(work: Work, stage: Stage) -> Self {
+    /// The worker has been on the task "a" for a while, and has just sent a pulse.
+    fn working(on_device: bool) -> Self {
         let mut rig = Self::warm(gpu("GPU-a"));
         rig.fail(2);
-        rig.create_task_for("team", "a", work);
+        rig.create_task("team", "a");
         rig.step();
-        rig.report("a", at(stage, 3));
+        rig.report("a", at(Stage::Generating, 3));
         rig.wait(A_WHILE);
-        rig.report("a", at(stage, 3));
+        rig.hear(ToPlugin::Pulse { on_device });
         rig.step();
         rig
     }
@@ -86,7 +86,10 @@ fn three_failures_rest_a_device_for_a_minute_and_then_the_count_starts_from_zero
 #[test]
 fn only_a_task_that_answered_on_the_device_resets_the_count() {
     let prepare = batch("job", serde_json::json!({"prepare": {}}));
+    let mut skipped = answered();
+    skipped.batch.get_or_insert_default().skipped = 1;
     for (work, last, state) in [
+        (range("job"), skipped, GpuState::Degraded),
         (prompt(), answered(), GpuState::Idle),
         (range("job"), answered(), GpuState::Idle),
         (prompt(), finished(), GpuState::Degraded),
@@ -180,16 +183,18 @@ fn a_worker_cannot_grow_the_list_of_strikes_or_name_a_wild_size() {
 #[test]
 fn a_restart_neither_forgets_a_failure_nor_counts_it_twice() {
     let mut rig = Rig::warm(gpu("GPU-a"));
-    rig.create_task("team", "a");
+    rig.create_task_for("team", "a", range("job"));
+    rig.create_task_for("team", "b", range("job"));
     rig.step();
     for api_is_down in [true, true, false] {
         rig.api_is_down = api_is_down;
         rig.restart();
-        rig.hello(&["a"]);
+        rig.hello(&["a", "b"]);
         rig.report("a", failed(Reason::DeviceError));
+        rig.report("b", failed(Reason::DeviceError));
         rig.step();
     }
-    assert_eq!(rig.fail(1), GpuState::Idle);
+    assert!(rig.state.takes_work());
     assert_eq!(rig.fail(1), GpuState::Degraded);
     rig.restart();
     assert!(!rig.state.takes_work());
@@ -228,7 +233,7 @@ fn a_worker_that_lost_its_context_gets_no_more_tasks_even_after_a_restart() {
 
 #[test]
 fn a_worker_that_is_silent_for_five_minutes_has_hung() {
-    let mut rig = Rig::working(prompt(), Stage::Generating);
+    let mut rig = Rig::working(true);
     rig.wait(WATCHDOG.saturating_sub(TICK));
     assert!(!rig.task_status().is_finished());
     assert_eq!(
@@ -242,12 +247,12 @@ fn a_worker_that_is_silent_for_five_minutes_has_hung() {
 }
 
 #[test]
-fn a_hang_while_loading_and_a_worker_that_has_gone_are_not_the_devices_fault() {
-    let mut loading = Rig::working(prompt(), Stage::Loading);
-    let mut gone = Rig::working(prompt(), Stage::Generating);
+fn a_hang_on_storage_and_a_worker_that_has_gone_are_not_the_devices_fault() {
+    let mut reading = Rig::working(false);
+    let mut gone = Rig::working(true);
     gone.restart();
     for (rig, reason) in [
-        (&mut loading, Reason::WorkerHung),
+        (&mut reading, Reason::WorkerHung),
         (&mut gone, Reason::WorkerLost),
     ] {
         rig.wait(WATCHDOG + TICK);
@@ -259,10 +264,10 @@ fn a_hang_while_loading_and_a_worker_that_has_gone_are_not_the_devices_fault() {
 
 #[test]
 fn pulses_keep_a_long_task_alive_at_no_cost_in_writes() {
-    let mut rig = Rig::working(prompt(), Stage::Generating);
+    let mut rig = Rig::working(true);
     rig.wait(A_WHILE);
     for _ in 0..10 {
-        rig.hear(ToPlugin::Pulse {});
+        rig.hear(ToPlugin::Pulse { on_device: true });
         assert_eq!(rig.wait(WATCHDOG / 2), NOTHING);
     }
 }
@@ -278,7 +283,7 @@ fn idleness_a_slow_start_and_a_pause_of_the_plugin_itself_are_no_hang() {
     starting.lease(Some("team"));
     assert_eq!(starting.wait(2 * WATCHDOG), NOTHING);
 
-    let mut paused = Rig::working(prompt(), Stage::Generating);
+    let mut paused = Rig::working(true);
     paused.now += 2 * WATCHDOG;
     paused.step();
     assert!(!paused.task_status().is_finished());

@@ -11,11 +11,8 @@ const PROBE_WAIT: Duration = Duration::from_mins(1);
 
 impl Rig {
     fn alarm(&mut self, cause: Cause) -> Vec<String> {
-        self.world.alarm = Some(Alarm {
-            uuid: "GPU-a".to_owned(),
-            cause,
-            time: self.time(),
-        });
+        let time = self.time();
+        (self.world.alarms).insert("GPU-a".to_owned(), Alarm { cause, time });
         self.watch();
         self.step()
     }
@@ -65,7 +62,7 @@ fn a_fault_is_written_at_once_and_its_gpu_is_neither_given_work_nor_probed_besid
 #[test]
 fn a_fault_outlasts_a_restart_and_failed_probes_until_one_passes() {
     let mut rig = Rig::sick();
-    rig.world.alarm = None;
+    rig.world.alarms.clear();
     rig.restart();
     rig.expect_probe_after(PROBE_WAIT);
     assert_eq!(rig.probed(Err("reset it")), ["gpu Unhealthy"]);
@@ -109,7 +106,7 @@ fn an_admin_clears_only_earlier_faults_and_each_value_acts_once() {
     assert_eq!(rig.step(), ["gpu Idle"]);
 
     assert_eq!(rig.alarm(Cause::Ecc), ["gpu Unhealthy"]);
-    rig.world.alarm = None;
+    rig.world.alarms.clear();
     rig.restart();
     assert_eq!(rig.step(), NOTHING);
 }

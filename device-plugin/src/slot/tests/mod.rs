@@ -51,7 +51,7 @@ impl Rig {
             },
             occupant,
             read_at: now,
-            alarm: None,
+            alarms: BTreeMap::new(),
             remembered: None,
             is_registered: true,
             gpu: None,
