@@ -28,6 +28,8 @@ pub struct Ledger {
     /// Every task's token shares its signs of life, since one that was cancelled may still be busy.
     life: CancelToken,
     is_on_device: AtomicBool,
+    /// What the last pulse on this connection said.
+    was_on_device: AtomicBool,
 }
 
 #[derive(Default)]
@@ -37,8 +39,6 @@ struct State {
     residency: Vec<ResidentModel>,
     device_bytes: u64,
     owes_residency: bool,
-    /// What the last pulse said.
-    was_on_device: bool,
     is_connected: bool,
     is_closed: bool,
     exit_holds: usize,
@@ -140,9 +140,9 @@ impl Ledger {
 
     /// A plugin remembers nothing of an earlier connection, so it is owed everything.
     pub fn connected(&self) {
+        self.was_on_device.store(false, Ordering::Relaxed);
         self.update(|state| {
             state.is_connected = true;
-            state.was_on_device = false;
             state.owes_residency = true;
             for held in &mut state.held {
                 held.owes_report = held.report.is_some();
@@ -162,12 +162,12 @@ impl Ledger {
                 || state.held.iter().any(|held| held.owes_report)
         };
         let mut state = loop {
-            let mut state = self.wait_until(PULSE_INTERVAL, has_news);
+            let state = self.wait_until(PULSE_INTERVAL, has_news);
             if has_news(&state) {
                 break state;
             }
             let on_device = self.is_on_device.load(Ordering::Relaxed);
-            let has_moved = std::mem::replace(&mut state.was_on_device, on_device) != on_device;
+            let has_moved = self.was_on_device.swap(on_device, Ordering::Relaxed) != on_device;
             if self.life.take_pulse() || has_moved {
                 return Some(ToPlugin::Pulse { on_device });
             }
