@@ -92,8 +92,11 @@ impl Ledger {
         }
     }
 
+    /// Whether a deletion may have been made, though no watch has shown it.
     pub fn is_deleting_pod(&self, target: &Target) -> bool {
-        (self.0.get(target)).is_some_and(|entry| matches!(*entry.write, Write::DeletePod(_)))
+        (self.0.get(target)).is_some_and(|entry| {
+            matches!(*entry.write, Write::DeletePod(_)) && entry.refusal().is_none()
+        })
     }
 
     /// Whether a write to the object must wait.

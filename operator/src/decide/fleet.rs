@@ -144,11 +144,11 @@ fn next_worker<'a>(view: View<'a>, gpu: &'a Gpu, line: &[Claim<'a>], template: &
     let cached = view.world.pods.cached(pod_id);
     let pod = cached.map(|cached| &cached.object);
     let (ledger, target) = (&view.world.ledger, Target::new(Kind::Pod, pod_id));
-    let is_unsettled = ledger.is_unsettled(&target, view.clock.now);
-    let is_leaving = if line.is_empty() {
-        is_unsettled || pod.is_none_or(|pod| !is_worth_keeping(view, gpu, pod))
-    } else if is_unsettled && ledger.is_deleting_pod(&target) {
+    let is_leaving = if ledger.is_deleting_pod(&target) || health::is_broken(gpu, pod_id) {
         true
+    } else if line.is_empty() {
+        ledger.is_unsettled(&target, view.clock.now)
+            || pod.is_none_or(|pod| !is_worth_keeping(view, gpu, pod))
     } else {
         pod.is_some_and(|pod| {
             worker::state(pod) != State::Unbound && !is_worth_keeping(view, gpu, pod)

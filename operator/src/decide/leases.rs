@@ -94,7 +94,9 @@ fn next_step(view: View, gpu: &Arc<Gpu>, line: &[Claim], occupied: bool) -> Opti
             Some(Write::SetHolder(gpu.clone(), next_holder()))
         }
         (None, Some(pod)) => {
-            let keep = next.is_none() && health::is_worth_keeping(view, gpu, pod);
+            // A deletion that had no clear answer is seen through.
+            let is_doomed = (world.ledger).is_deleting_pod(&Target::new(Kind::Pod, pod_id));
+            let keep = next.is_none() && !is_doomed && health::is_worth_keeping(view, gpu, pod);
             (!keep && !worker::is_terminating(pod)).then(|| Write::DeletePod(pod.clone()))
         }
         (None, None) => Some(Write::SetHolder(gpu.clone(), next_holder())),

@@ -116,6 +116,7 @@ impl Run {
     pub fn decide(&mut self) {
         for write in self.cluster.decide() {
             self.check_decision(&write);
+            self.allow_for_late_start(&write);
             self.operators.wire.unsent.push(write);
         }
     }

@@ -118,6 +118,7 @@ impl Process {
         let step = match (&card.ailment, &work.batch) {
             _ if held.report.stage == Stage::Loading => held.load(card, &mut self.model),
             (Some(reason), _) if uses_gpu && !fate.one_in(4) => {
+                truth.ooms += usize::from(*reason == Reason::CudaOutOfMemory);
                 Err(Failure::new(reason.clone(), "the GPU ails"))
             }
             (_, Some(_)) if truth.is_storage_down => {

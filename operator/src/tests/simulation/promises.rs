@@ -13,9 +13,9 @@ use super::process::{HUGE, MISSING};
 use super::run::Run;
 use super::storage::Files;
 use super::users::MALFORMED;
-use crate::meta::{controller_uid, uid};
+use crate::meta::{controller_uid, created, uid};
 use crate::table::id;
-use crate::worker;
+use crate::worker::{self, State};
 use crate::write::Write;
 
 /// What no object records.
@@ -28,14 +28,16 @@ pub struct Truth {
     pub is_storage_down: bool,
     /// Each batch's, by its UID.
     pub files: HashMap<String, Files>,
-    /// The UIDs of the jobs that a worker has answered.
-    answered: HashSet<String>,
+    late_workers: HashSet<String>,
+    pub ooms: usize,
+    /// How often a worker has answered each job, by its UID.
+    answered: HashMap<String, u64>,
 }
 
 impl Truth {
     pub fn answered(&mut self, task: &InferenceTask) {
-        self.answered
-            .extend(controller_uid(task).map(str::to_owned));
+        let job = controller_uid(task).unwrap().to_owned();
+        *self.answered.entry(job).or_default() += 1;
     }
 }
 
@@ -55,6 +57,17 @@ impl Run {
                 let holder = gpu.spec.holder.as_ref().map(|h| (&*h.namespace, &*h.pod));
                 assert_eq!(holder, Some(id(pod)), "a worker on {name} has no lease");
             }
+        }
+    }
+
+    /// A worker may start just as it is given up, and its job may not hear of the deadline first.
+    pub fn allow_for_late_start(&mut self, write: &Write) {
+        if let Write::DeletePod(pod) = write
+            && matches!(worker::state(pod), State::Starting | State::Stuck { .. })
+            && created(&**pod) + self.cluster.operator.world.settings.worker_start
+                <= self.cluster.now
+        {
+            self.truth.late_workers.insert(id(&**pod).1.to_owned());
         }
     }
 
@@ -123,7 +136,7 @@ impl Run {
         );
     }
 
-    /// Whether its model's first two OOMs were on two GPUs, and within the last minute.
+    /// Whether the run's only two OOMs were of its model, on two GPUs, and within the last minute.
     fn is_surely_cooling(&self, task: &InferenceTask, footprint_bytes: u64) -> bool {
         let key = (id(task).0, task.spec.work.model.key(), footprint_bytes);
         let mut struck = HashSet::new();
@@ -143,12 +156,7 @@ impl Run {
                 struck.insert(id(gpu).1);
             }
         }
-        let ooms = self
-            .cluster
-            .events
-            .iter()
-            .filter(|e| e.reason == "CudaOutOfMemory");
-        struck.len() >= 2 && ooms.count() <= 2
+        struck.len() >= 2 && self.truth.ooms == 2
     }
 
     /// Each change of a job's status.
@@ -204,6 +212,7 @@ impl Run {
             !Reason::KNOWN.iter().any(is_charged)
                 || self.truth.harmed_nodes.contains(node)
                 || self.truth.may_be_misled
+                || self.truth.late_workers.contains(&attempt.worker)
                 || was_patient,
             "{job} loses sound work: {attempt:?}"
         );
@@ -218,10 +227,7 @@ impl Run {
         if job.is_batch() {
             return;
         }
-        assert!(
-            self.truth.answered.contains(uid(job)),
-            "no worker answered {name}"
-        );
+        let runs = self.truth.answered.get(uid(job)).copied().unwrap_or(0);
         let answers: Vec<_> = status
             .results
             .iter()
@@ -231,8 +237,13 @@ impl Run {
             answers, job.spec.input.prompts,
             "{name} has the wrong answers"
         );
-        let counts = [status.requests.completed, status.usage.completion_tokens];
-        assert_eq!(counts, [answers.len() as u64; 2], "{name} is miscounted");
+        let count = answers.len() as u64;
+        assert_eq!(status.requests.completed, count, "{name} is miscounted");
+        let tokens = status.usage.completion_tokens;
+        assert!(
+            (count..=count * runs).contains(&tokens),
+            "{name} claims {tokens} tokens"
+        );
     }
 
     pub fn check_every_job_has_a_reason(&self) {
