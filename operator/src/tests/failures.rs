@@ -222,7 +222,7 @@ fn no_task_goes_to_a_worker_whose_deletion_the_watch_has_yet_to_show() {
     cluster.now += SignedDuration::from_hours(1);
     let [deletion] = cluster.decide().try_into().unwrap();
     (cluster.pods).edit(id(&cluster.only_pod()), |pod| {
-        pod.metadata.generation = Some(2)
+        pod.metadata.generation = Some(2);
     });
     let outcome = cluster.execute(&deletion);
     cluster.answer(&deletion, outcome);
