@@ -9,7 +9,9 @@ mod scenarios;
 use std::process::ExitCode;
 
 use harness::{Devices, Scenario};
-use scenarios::{admission, devices, failures, faults, jobs, outages, placement, residency};
+use scenarios::{
+    admission, batches, devices, failures, faults, jobs, outages, placement, residency,
+};
 
 /// Lists scenarios, with the devices that they need the chart to offer.
 macro_rules! scenarios {
@@ -51,6 +53,12 @@ fn main() -> ExitCode {
             residency::a_model_past_the_containers_limit_is_refused_and_evicts_nothing,
             residency::the_cache_keeps_to_its_budget_and_spares_what_is_in_use,
             residency::a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down,
+            batches::a_bad_batch_is_refused_with_its_mend,
+            batches::a_missing_secret_is_named_and_its_job_can_be_cancelled,
+            batches::a_job_waits_for_its_claim_and_for_room_on_it_and_loses_no_line,
+            batches::suspend_a_denied_write_cancel_and_a_deadline_lose_and_repeat_no_line,
+            batches::a_job_on_a_claim_outlives_a_killed_worker_and_a_node_that_comes_back_late,
+            batches::a_job_on_s3_outlives_a_killed_worker_a_cut_off_node_and_the_servers_restart,
             outages::a_cached_model_works_with_the_hub_down,
             outages::work_goes_on_while_the_operator_is_down,
             outages::a_standby_takes_over_from_a_leader_that_hangs_or_is_killed,

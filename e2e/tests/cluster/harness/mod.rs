@@ -5,6 +5,7 @@ mod gpu;
 mod install;
 mod job;
 mod node;
+mod partition;
 mod s3;
 mod shell;
 mod tenant;
@@ -45,7 +46,8 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
     let has_cluster = env::var_os(MODELS_VARIABLE).is_some();
-    let must_run = has_cluster || env::var("CI").is_ok_and(|ci| ci == "true");
+    let is_ci = env::var("CI").is_ok_and(|ci| ci == "true");
+    let must_run = has_cluster || is_ci;
     if !has_cluster {
         eprintln!("\n{HOW_TO_RUN}");
     }
@@ -64,7 +66,8 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
         Trial::test(scenario.name, play).with_ignored_flag(!must_run)
     });
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
-    if CLEARED.is_completed() {
+    // The cluster may be a kept one, except in CI.
+    if CLEARED.is_completed() && !is_ci {
         Devices::CpuSlots.install();
     }
     conclusion.exit_code()
@@ -88,6 +91,7 @@ fn clear_cluster() {
     node::set_unschedulable(&node::gpu_names(), false);
     for node in Node::all() {
         node.reconnect_hub();
+        node.end_partition();
     }
 }
 

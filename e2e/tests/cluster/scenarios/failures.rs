@@ -35,7 +35,7 @@ pub fn a_bad_spec_is_refused_with_its_mend(tenant: &Tenant) {
         (
             "/input/prompts",
             json!(vec!["Hello"; 501]),
-            "split them over several jobs",
+            "put them in a file, and name it in input.uri",
         ),
         (
             "/parameters",

@@ -1,4 +1,5 @@
 pub mod admission;
+pub mod batches;
 pub mod devices;
 pub mod failures;
 pub mod faults;

@@ -73,6 +73,7 @@ impl Cluster {
             ))
             .arg("--set=image.pullPolicy=Never,devices.source=cpu,devices.cpuSlots=1")
             .arg("--set=devicePlugin.maxUnavailable=100%")
+            .arg("--set=worker.claimIdleSeconds=3600")
             .arg(format!("--set=hub.endpoint={hub}"))
             .quietly()
     }

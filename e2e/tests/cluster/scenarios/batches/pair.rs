@@ -1,0 +1,86 @@
+//! A batch that is held still while it runs on both nodes, however fast the machine is.
+
+use serde_json::{Value, json};
+
+use super::files::Store;
+use crate::harness::{Fault, Job, Node, Tenant, eventually, text};
+
+pub const JOB: &str = "batch";
+/// Many nudges' worth of work.
+pub const REQUESTS: usize = 400;
+const TOKENS: u32 = 150;
+
+pub struct Worker {
+    pub node: Node,
+    pub gpu: String,
+    pub pod: String,
+    container: String,
+    frozen: Option<Fault>,
+}
+
+impl Worker {
+    pub fn thaw(&mut self) {
+        self.frozen = None;
+    }
+
+    /// Kills it once it has a range.
+    pub fn kill(&self, tenant: &Tenant) {
+        self.await_range(tenant);
+        self.node.signal(&self.container, "SIGKILL");
+    }
+
+    pub fn await_range(&self, tenant: &Tenant) {
+        let is_open = |task: &Value| {
+            task["spec"]["worker"] == self.pod
+                && task["spec"]["work"]["batch"]["step"]["run"].is_object()
+                && task["status"]["stage"] != "Finished"
+        };
+        let has_range = || tenant.kubectl.list(&["inferencetasks"]).iter().any(is_open);
+        eventually("the worker has a range", has_range, |&has| has);
+    }
+}
+
+/// Returns the frozen workers: that of the control plane's node, and then the other.
+pub fn hold(tenant: &Tenant, store: &Store) -> [Worker; 2] {
+    let (model, _) = tenant.publish("tiny");
+    let nodes: [Node; 2] = Node::all().try_into().unwrap();
+    assert!(nodes[0].name.ends_with("-control-plane"), "{nodes:?}");
+    for node in &nodes {
+        let mut warm_up = store.job(&node.name, &model, 1, 1);
+        warm_up["spec"]["placement"] = json!({"gpus": [format!("{}.0", node.name)]});
+        tenant.submit(&warm_up);
+    }
+    let workers = nodes.map(|node| {
+        let warm_up = tenant.succeeded(&node.name);
+        let pod = text(&warm_up.begun().last().unwrap()["worker"]).to_owned();
+        let ready = ["wait", "pod", &pod, "--for=condition=Ready", "--timeout=3m"];
+        tenant.kubectl.run(&ready);
+        let (_, container) = Node::running(&tenant.kubectl.get(&["pod", &pod]));
+        Worker {
+            gpu: format!("{}.0", node.name),
+            frozen: Some(node.freeze(&container)),
+            node,
+            pod,
+            container,
+        }
+    });
+
+    let mut job = store.job(JOB, &model, REQUESTS, TOKENS);
+    job["spec"]["parallelism"] = json!(2);
+    tenant.submit(&job);
+    let nudged = || {
+        for worker in &workers {
+            worker.node.nudge(&worker.container);
+        }
+        let job = Job::get(&tenant.kubectl, JOB).status;
+        // A range that ends is in its task's status at once, and then in the job's.
+        let tasks = tenant.kubectl.list(&["inferencetasks"]);
+        let mut reports = tasks.iter().map(|task| &task["status"]).chain([&job]);
+        reports.any(|report| report["requests"]["completed"].as_u64() > Some(1))
+    };
+    eventually("the first answers are committed", nudged, |&are| are);
+    Job::once(&tenant.kubectl, JOB, "has both nodes", |job| {
+        job.status["progress"]["workers"] == 2 && job.status["requests"]["completed"] != 0
+    });
+    workers
+}
