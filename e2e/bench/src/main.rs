@@ -1,6 +1,7 @@
 //! The benchmarks that drive the product's programs. `cargo xtask bench` prepares what each needs.
 
 mod api;
+mod batch;
 mod fault;
 mod million;
 mod process;
@@ -36,6 +37,8 @@ enum Benchmark {
     Fault(fault::Options),
     /// The time and memory of a batch of a million lines, against one of 100,000
     Million(million::Options),
+    /// A batch on kind against warmset-worker batch, and on two unequal workers against their sum
+    Batch(batch::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -54,6 +57,7 @@ async fn run(args: Args) -> Result<()> {
         Benchmark::Warm(options) => Box::pin(warm::run(&options)).await?,
         Benchmark::Million(options) => until_interrupted(million::run(&options)).await?,
         Benchmark::Scale(options) => until_interrupted(scale::run(&options)).await?,
+        Benchmark::Batch(options) => Box::pin(batch::run(&options)).await?,
         Benchmark::Fault(options) => fault::run(&options).await?,
     };
     let cores = std::thread::available_parallelism()?;

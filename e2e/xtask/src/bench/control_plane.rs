@@ -19,6 +19,15 @@ pub(super) fn fault(json: bool) -> Result<()> {
     })
 }
 
+pub(super) fn batch(json: bool, seconds: Option<u32>) -> Result<()> {
+    on_kind("batch", json, |_, mut bench| {
+        (bench.arg("--worker"))
+            .arg(release::folder().join("warmset-worker"))
+            .args(seconds.map(|seconds| format!("--seconds={seconds}")))
+            .run()
+    })
+}
+
 /// Deploys a release build, and has `run` run the benchmark of this name.
 fn on_kind(
     name: &str,

@@ -21,6 +21,9 @@ pub struct Options {
     /// For the trace benchmark: a CSV file to replay instead of a seeded synthetic one
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// For the batch benchmark: about how long each batch runs [default: 120]
+    #[arg(long)]
+    seconds: Option<u32>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -39,6 +42,8 @@ enum Benchmark {
     Fault,
     /// The time and memory of a batch of a million lines, against one of 100,000
     Million,
+    /// A batch on kind against warmset-worker batch, and on two unequal workers against their sum
+    Batch,
 }
 
 impl Options {
@@ -47,12 +52,17 @@ impl Options {
             self.trace.is_none() || matches!(self.name, Benchmark::Trace),
             "only the trace benchmark takes --trace"
         );
+        ensure!(
+            self.seconds.is_none() || matches!(self.name, Benchmark::Batch),
+            "only the batch benchmark takes --seconds"
+        );
         let report = match self.name {
             Benchmark::Trace => trace::run(self.trace.as_deref())?,
             Benchmark::Engine => engine::run()?,
             Benchmark::Million => return million::run(self.json),
             Benchmark::Memory => return memory::run(self.json),
             Benchmark::Warm => return control_plane::warm(self.json),
+            Benchmark::Batch => return control_plane::batch(self.json, self.seconds),
             Benchmark::Fault => return control_plane::fault(self.json),
             Benchmark::Scale => return control_plane::scale(self.json),
         };
