@@ -25,8 +25,9 @@ use self::scene::Scene;
 use crate::sample::Sample;
 use crate::{announce, api, until_interrupted};
 
-/// kubelet looks at its devices this often. The XIDs are spread evenly over that time.
-const NODE_STATUS_PERIOD: Duration = Duration::from_secs(10);
+/// The test cluster's kubelet looks at its devices this often, five times as often as by default.
+/// The XIDs are spread evenly over that time.
+const NODE_STATUS_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -69,7 +70,8 @@ async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
     }
     Ok(Report {
         setting: format!(
-            "Faults from the driver doubles, on kind {}; {rounds} of each",
+            "Faults from the driver doubles, on kind {}, whose kubelet updates its Node every \
+             {NODE_STATUS_PERIOD:?}; {rounds} of each",
             scene.client.apiserver_version().await?.git_version,
         ),
         tables: vec![

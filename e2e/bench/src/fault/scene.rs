@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use warmset_core::Reason;
 use warmset_crds::{Gpu, InferenceJob, condition, gpu_resource};
 use warmset_doubles::cuda::{self, Fault};
@@ -17,7 +17,7 @@ use warmset_doubles::nvml::{self, Event};
 
 use super::NODE_STATUS_PERIOD;
 use super::node::Shell;
-use super::watch::{PATIENCE, once, ready};
+use super::watch::{once, ready};
 use crate::api::{self, Object};
 
 /// Where the test images tell the doubles to look.
@@ -163,14 +163,21 @@ impl Scene {
             json!({"metadata": {"name": name}, "spec": spec}),
         )
         .await?;
+        let jobs = self.own();
         let launched = self.shell.run("until [ -s launches ]; do sleep 0.2; done");
-        (timeout(PATIENCE, launched).await).context("a Job never reached the GPU")??;
+        let ended = once(jobs, &name, has_failed);
+        tokio::select! {
+            launched = launched => launched?,
+            ended = ended => {
+                let own = ListParams::default().labels(&format!("job-name={name}"));
+                let pods = self.own::<Pod>().list(&own).await?;
+                let states: Vec<_> = pods.into_iter().map(|pod| pod.status).collect();
+                let why = serde_json::to_string(&states)?;
+                bail!("a Job never reached the GPU ({:?}): {why}", ended.err());
+            }
+        }
         sleep(PAUSE).await;
 
-        let has_failed = |job: &Job| {
-            let conditions = job.status.iter().flat_map(|status| &status.conditions);
-            (conditions.flatten()).any(|condition| condition.type_.starts_with("Fail"))
-        };
         let shown = ready(self.own(), &name, has_failed).await?;
         let struck = Instant::now();
         (self.shell.set_fault(&file, Some(Fault::IllegalAddress))).await?;
@@ -184,6 +191,8 @@ impl Scene {
         let variables = container["env"].as_array().into_iter().flatten();
         let mut variables: Vec<_> = variables.cloned().collect();
         variables.extend([
+            // The test images have no /tmp.
+            json!({"name": "TMPDIR", "value": "/scratch"}),
             json!({"name": cuda::FAULT_FILES, "value": "/shared/fault"}),
             json!({"name": cuda::LAUNCH_LOG, "value": "/shared/launches"}),
         ]);
@@ -195,6 +204,7 @@ impl Scene {
                 "name": "batch",
                 "image": container["image"],
                 "imagePullPolicy": "Never",
+                "terminationMessagePolicy": "FallbackToLogsOnError",
                 "env": variables,
                 "args": [
                     "batch",
@@ -224,4 +234,9 @@ fn says(reason: &str) -> impl Fn(&InferenceJob) -> bool {
 fn offers_gpu(node: &Node) -> bool {
     let allocatable = node.status.as_ref().and_then(|s| s.allocatable.as_ref());
     (allocatable.and_then(|all| all.get(&gpu_resource(0)))).is_some_and(|count| count.0 != "0")
+}
+
+fn has_failed(job: &Job) -> bool {
+    let conditions = job.status.iter().flat_map(|status| &status.conditions);
+    (conditions.flatten()).any(|condition| condition.type_.starts_with("Fail"))
 }

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::api::{self, Object};
 
-pub const PATIENCE: Duration = Duration::from_mins(2);
+const PATIENCE: Duration = Duration::from_mins(2);
 
 /// The object, once it is so. It may be so already.
 pub async fn once<K: Object>(api: Api<K>, name: &str, is_so: impl Fn(&K) -> bool) -> Result<K> {

@@ -116,6 +116,8 @@ fn pod_spec(worker: &Value, cache: &str, revision: &str) -> Value {
             "name": "batch",
             "image": container["image"],
             "imagePullPolicy": "Never",
+            // The test images have no /tmp.
+            "env": [{"name": "TMPDIR", "value": "/output"}],
             "args": [
                 "batch",
                 "--device=cpu",
