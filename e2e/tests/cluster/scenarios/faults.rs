@@ -3,7 +3,9 @@
 //! A job that must be running when its fault strikes is held in its first kernel by `Hang`.
 
 use serde_json::{Value, json};
-use warmset_doubles::cuda::Fault::{Hang, HostLeak, IllegalAddress, LaunchFailure, OutOfMemory};
+use warmset_doubles::cuda::Fault::{
+    BriefShortage, Hang, HostLeak, IllegalAddress, LaunchFailure, OutOfMemory,
+};
 use warmset_doubles::nvml::{Event, Repair};
 
 use super::assert_unharmed;
@@ -14,6 +16,12 @@ use crate::harness::{
 
 pub fn out_of_memory_on_one_gpu_ends_in_success_on_another(tenant: &Tenant) {
     let (jobs, [full, roomy, ..]) = (Jobs::of(tenant), Gpu::all());
+    // With its worker up, nothing but the fault can turn the job away from its first choice.
+    let other_model = Jobs {
+        tenant,
+        model: tenant.publish("other").0,
+    };
+    other_model.succeeds("before", &full);
     let no_memory = full.inject(OutOfMemory);
     jobs.submit("moved", &[&full, &roomy]);
 
@@ -28,9 +36,13 @@ pub fn out_of_memory_on_one_gpu_ends_in_success_on_another(tenant: &Tenant) {
         tenant.kubectl.namespace
     );
 
+    // The worker has survived, and gets past a lesser shortage by itself.
     drop(no_memory);
+    let _shortage = full.inject(BriefShortage);
     let next = jobs.succeeds("next", &full);
-    assert_eq!(next.worker(), job.status["attempts"][0]["worker"]);
+    assert_condition(&next, "OutOfMemory", "False", "Recovered", "BatchShrunk");
+    jobs.await_warning("next", "BatchShrunk");
+    assert_eq!(next.worker(), job.begun()[0]["worker"]);
     assert_unharmed(tenant, &next);
     full.once("has no strike", |status| status["recentOoms"].is_null());
 }
@@ -53,8 +65,9 @@ pub fn out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart(tenant: &
         jobs.await_warning(name, "ModelCoolingDown");
         job
     };
-    let attempts = [(&first, "CudaOutOfMemory"), (&second, "CudaOutOfMemory")];
-    assert_attempts(&cools_down("struck"), &attempts);
+    let job = cools_down("struck");
+    let ends: Vec<_> = job.begun().iter().map(|it| text(&it["reason"])).collect();
+    assert_eq!(ends, ["CudaOutOfMemory"; 2]);
 
     drop(no_memory);
     drop(Component::stop_operator());
@@ -117,7 +130,7 @@ pub fn a_poisoned_context_costs_its_own_worker_only(tenant: &Tenant) {
 
     let job = tenant.succeeded("poisoned");
     assert_attempts(&job, &[(&gpu, "CudaContextLost"), (&gpu, "Succeeded")]);
-    let attempts = &job.status["attempts"];
+    let attempts = job.begun();
     assert_mentions(text(&attempts[0]["message"]), "ILLEGAL_ADDRESS");
     assert_ne!(attempts[0]["worker"], attempts[1]["worker"]);
     drop(bystander_held);
@@ -139,6 +152,7 @@ pub fn a_hung_worker_loses_its_task_and_is_replaced(tenant: &Tenant) {
 
 pub fn a_worker_that_is_killed_for_its_memory_is_host_out_of_memory(tenant: &Tenant) {
     let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
+    let _small = override_values("worker.resources.limits.memory=512Mi");
     let held = jobs.hold("greedy", &[&gpu]);
     let leak = gpu.inject(HostLeak);
 
@@ -241,12 +255,13 @@ impl<'a> Jobs<'a> {
         self.tenant.submit(&self.manifest(name, gpus));
     }
 
-    /// Starts a job, and holds it on the first of its GPUs.
+    /// Starts a job, and holds it on the first of its GPUs. It may then move to the others.
     #[track_caller]
     fn hold(&self, name: &str, gpus: &[&Gpu]) -> Fault {
         let hang = gpus[0].inject(Hang);
+        self.submit(name, &gpus[..1]);
+        self.reaches(name, "Generating");
         self.submit(name, gpus);
-        assert_eq!(self.reaches(name, "Generating").gpu(), gpus[0].name);
         hang
     }
 
@@ -289,13 +304,11 @@ impl<'a> Jobs<'a> {
     }
 }
 
-/// The GPU and the end of each attempt that began. kubelet may turn a pod away at any time.
+/// The GPU and the end of each attempt that began.
 #[track_caller]
 fn assert_attempts(job: &Job, expected: &[(&Gpu, &str)]) {
-    let attempts = job.status["attempts"].as_array().into_iter().flatten();
-    let found: Vec<_> = attempts
+    let found: Vec<_> = (job.begun().into_iter())
         .map(|attempt| (text(&attempt["gpus"][0]), text(&attempt["reason"])))
-        .filter(|&(_, reason)| reason != "WorkerNotStarted")
         .collect();
     let expected = expected.iter().map(|&(gpu, end)| (gpu.name.as_str(), end));
     assert_eq!(found, expected.collect::<Vec<_>>(), "{:#}", job.status);
