@@ -126,7 +126,7 @@ impl Held<'_> {
         let results = job.status["results"].as_array().unwrap();
         let answered = results.iter().filter(|result| result["text"].is_string());
         let indices: Vec<_> = answered.map(|result| result["index"].clone()).collect();
-        assert_eq!(indices, Vec::from_iter(0..PROMPTS));
+        assert_eq!(indices, (0..PROMPTS).collect::<Vec<_>>());
         assert_eq!(job.status["requests"]["completed"], PROMPTS);
 
         let last = job.status["attempts"].as_array().unwrap().last().unwrap();

@@ -108,7 +108,7 @@ pub fn work_goes_on_when_kubelet_is_killed(tenant: &Tenant) {
     let registrations = || {
         let log = Kubectl::system().attempt(&["logs", name(&plugin)]);
         let is_registration = |line: &&str| line.contains("registered") && line.contains("gpu-0");
-        log.map(|log| log.lines().filter(is_registration).count())
+        Some(log.ok()?.lines().filter(is_registration).count())
     };
     let at_first = registrations().unwrap();
 
@@ -117,7 +117,7 @@ pub fn work_goes_on_when_kubelet_is_killed(tenant: &Tenant) {
 
     job.succeeds_undisturbed();
     eventually("the plugin has registered again", registrations, |now| {
-        now.as_ref().is_ok_and(|&now| now > at_first)
+        *now > Some(at_first)
     });
     // Only a new pod makes the new kubelet ask the plugin for the device.
     tenant.kubectl.run(&["delete", "pod", stage.worker()]);
