@@ -15,6 +15,7 @@ use crate::volumes::{Sharing, VolumeClaim};
 use crate::worker;
 
 pub const CLAIM_IN_USE: &str = "ClaimInUse";
+pub const CLAIM_NOT_FOUND: &str = "ClaimNotFound";
 
 /// Why a job waits: a reason and a message.
 pub type Hindrance = (&'static str, String);
@@ -88,7 +89,7 @@ impl<'a> Mounts<'a> {
                     "namespace {namespace} has no PersistentVolumeClaim {name}, or it is being \
                      deleted: create it, or delete the job and mend its URI"
                 );
-                ("ClaimNotFound", message)
+                (CLAIM_NOT_FOUND, message)
             })?;
             let volume = (claim.volume.as_ref()).and_then(|name| world.volumes.get(("", name)));
             (volumes.affinities).extend(volume.and_then(|volume| volume.affinity.as_ref()));

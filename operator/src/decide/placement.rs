@@ -5,9 +5,9 @@ use warmset_placement::{
     self as planner, Decision, Outcome, REPLAN_AFTER, Snapshot, Volumes, Wait,
 };
 
-use super::batch::Demand;
+use super::batch::{self, Demand};
 use super::jobs::Waiting;
-use super::mounts::{CLAIM_IN_USE, Hindrance};
+use super::mounts::{CLAIM_IN_USE, CLAIM_NOT_FOUND, Hindrance};
 use super::placer::Placer;
 use super::{Claims, View, Writes, fleet, retry, status};
 use crate::facts::{self, CachedJob};
@@ -128,7 +128,12 @@ fn apply<'a>(
             Ok(volumes) => volumes,
             Err(_) if holds > 0 => continue,
             Err((reason, why)) => {
-                writes.chore(|| status::hinder(cached, reason, &why, queued, view.clock));
+                let is_gone = reason == CLAIM_NOT_FOUND;
+                writes.chore(|| {
+                    let end = is_gone.then(|| batch::without_claim(view, &cached.object, &why));
+                    (end.flatten())
+                        .or_else(|| status::hinder(cached, reason, &why, queued, view.clock))
+                });
                 continue;
             }
         };

@@ -88,7 +88,10 @@ impl<'a> Placer<'a> {
             };
             let holds = demand.workers().unwrap_or(0);
             let tasks = demand.for_members(
-                |gpu| (self.index_of(gpu)).is_some_and(|gpu| plan.may_keep(described, gpu)),
+                |gpu| {
+                    !described.struck.contains(&gpu)
+                        && (self.index_of(gpu)).is_some_and(|gpu| plan.may_keep(described, gpu))
+                },
                 |gpu| (self.index_of(gpu)).is_some_and(|gpu| plan.is_owed(gpu, holds)),
             );
             for (gpu, number, step) in tasks {

@@ -55,7 +55,7 @@ fn a_cancel_and_a_deadline_publish_what_was_done_even_of_a_suspended_batch() {
             cluster.run_for(10);
             cluster.patch(JOB, &patch);
         }
-        assert!(cluster.run_to_end(JOB) < 15);
+        assert!(cluster.run_to_end(JOB) < 25);
 
         let [(uri, requests)] = &cluster.storage.published[..] else {
             panic!("{:?}", cluster.storage.published);

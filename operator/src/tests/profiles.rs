@@ -260,3 +260,20 @@ fn a_worker_whose_keys_were_refused_is_replaced_so_that_a_mended_secret_is_read(
     cluster.settle();
     assert_eq!(id(&cluster.only_pod()).0, "team");
 }
+
+#[test]
+fn a_cancelled_job_ends_even_if_its_claim_has_gone() {
+    let mut cluster = Cluster::new(&["a"]);
+    create_claim(&mut cluster, "ReadWriteMany", &[]);
+    cluster.submit_batch(JOB, &on_claim());
+    cluster.run_for(20);
+    cluster.volume_claims.remove(("team", "data"));
+    cluster.patch(JOB, &json!({"cancel": true}));
+    cluster.run_to_end(JOB);
+    cluster.assert_job(
+        JOB,
+        Phase::Failed,
+        "Cancelled",
+        "nothing could be published",
+    );
+}

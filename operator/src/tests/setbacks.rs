@@ -178,3 +178,48 @@ fn the_job_stays_under_16_kib_for_a_million_lines_however_many_failures() {
     // The API server adds about 2 KiB of managed fields.
     assert!(largest < 13 * 1024, "{largest}");
 }
+
+#[test]
+fn a_range_that_fails_does_not_go_straight_back_to_a_gpu_that_holds_another() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.submit_batch(JOB, &json!({}));
+    cluster.run_for(20);
+    cluster.storage.fails = |_, _| Some(failure(Reason::StorageFull));
+    cluster.log.clear();
+    cluster.run_for(1);
+    assert!(
+        !cluster
+            .log
+            .iter()
+            .any(|line| line.starts_with("create task"))
+    );
+    cluster.assert_job(JOB, Phase::Pending, "StorageFull", "retrying in");
+}
+
+#[test]
+fn a_cancelled_job_ends_even_if_no_worker_can_start_to_publish() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.submit_batch(JOB, &json!({}));
+    cluster.run_for(20);
+    cluster.refuses = |write| write.to_string().starts_with("create pod");
+    cluster.delete_pod(&cluster.only_pod());
+    cluster.patch(JOB, &json!({"cancel": true}));
+    cluster.run_to_end(JOB);
+    cluster.assert_job(JOB, Phase::Failed, "Cancelled", "could not be published");
+}
+
+#[test]
+fn a_wide_job_that_is_cancelled_waits_for_its_last_commits_and_counts_all_its_usage() {
+    let nodes: Vec<_> = (0..60).map(|node| format!("n{node}")).collect();
+    let mut cluster = Cluster::new(&nodes.iter().map(String::as_str).collect::<Vec<_>>());
+    cluster.storage.requests = 1_000_000;
+    cluster.submit_batch(JOB, &json!({"parallelism": 60}));
+    cluster.run_for(6);
+    cluster.patch(JOB, &json!({"cancel": true}));
+    assert!(cluster.run_to_end(JOB) >= 9);
+    let status = cluster.status(JOB);
+    assert_eq!(
+        status.usage.completion_tokens,
+        5 * status.requests.completed
+    );
+}

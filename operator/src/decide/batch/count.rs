@@ -1,18 +1,25 @@
 //! Counts the tasks that have ended into the job's record, and draws the consequences.
 
+use std::sync::Arc;
+
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use warmset_core::{Disposition, Failure, Range, Reason, Report, Requests, Step, Usage};
-use warmset_crds::{BatchRecord, InferenceTask, Phase, Published, Setback};
+use warmset_crds::{BatchRecord, InferenceJob, InferenceTask, Phase, Published, Setback};
 
 use super::{Batch, End, committed, show};
 use crate::decide::draft::Draft;
-use crate::decide::{health, retry, status};
+use crate::decide::halt::Halt;
+use crate::decide::{View, health, retry, status};
 use crate::meta::uid;
 use crate::ranges::Spans;
+use crate::write::Write;
 
-/// Lets the ranges that are cut short commit what they have, before it is published.
-const LAST_COMMIT_GRACE: SignedDuration = SignedDuration::from_secs(2);
+/// Lets the ranges that are cut short commit what they have, before it is published. A worker may
+/// take 4 s for each of its two.
+const LAST_COMMIT_GRACE: SignedDuration = SignedDuration::from_secs(10);
+/// The same, when no range is known to be running.
+const STOP_GRACE: SignedDuration = SignedDuration::from_secs(2);
 
 /// `stop` is why the job's spec wants it to end, if it does.
 pub fn ended_tasks(draft: &mut Draft, batch: &Batch, stop: Option<&Failure>) {
@@ -21,7 +28,7 @@ pub fn ended_tasks(draft: &mut Draft, batch: &Batch, stop: Option<&Failure>) {
         record: batch.record.clone(),
         draft,
         batch,
-        is_stopping: stop.is_some(),
+        stop,
         outcome: None,
     };
     if !batch.ended.is_empty() {
@@ -38,12 +45,29 @@ pub fn ended_tasks(draft: &mut Draft, batch: &Batch, stop: Option<&Failure>) {
     counter.finish();
 }
 
+/// Ends a job that was to stop, and whose claim has gone with whatever it could have published.
+pub fn without_claim(view: View, job: &Arc<InferenceJob>, why: &str) -> Option<Write> {
+    let Failure { reason, message } = match (&job.batch_record().stopped, Halt::of(view, job)) {
+        (Some(stopped), _) => stopped.clone(),
+        (None, Some(Halt::Stop(stop))) => stop,
+        (None, _) => return None,
+    };
+    let mut draft = Draft::new(job, view.clock.now);
+    show::last_progress(&mut draft);
+    draft.status.batch = None;
+    draft.fail(
+        reason.as_str(),
+        &format!("nothing could be published ({why}): {message}"),
+    );
+    draft.finish()
+}
+
 struct Counter<'c, 'd> {
     draft: &'c mut Draft<'d>,
     batch: &'c Batch<'c>,
     record: BatchRecord,
     done: Spans,
-    is_stopping: bool,
+    stop: Option<&'c Failure>,
     /// Once the job has one: its last message, or its failure.
     outcome: Option<Result<String, Failure>>,
 }
@@ -52,7 +76,10 @@ impl Counter<'_, '_> {
     fn count(&mut self, task: &InferenceTask, end: &End) {
         // A worker runs a tenant's model, so its report is not trusted to be small.
         let report = task.status.clone().unwrap_or_default().bounded();
-        let share = self.take_answers(task, &report);
+        // A job that hands out no more ranges needs no record of these answers, only their usage.
+        let all = report.requests.done();
+        let whole = self.is_ending().then_some(Share { new: all, all });
+        let share = self.take_answers(task, &report).or(whole);
         // Its task stays as their record, until the answers adjoin others.
         if share.is_none() && matches!(end, End::Succeeded) {
             return;
@@ -70,8 +97,21 @@ impl Counter<'_, '_> {
         match end {
             End::Succeeded => self.succeeded(task, &report),
             End::Failed(failure) => self.failed(task, failure),
+            End::Withdrawn(_) if self.is_ending() && task.range().is_some() => {
+                self.wait_at_least(LAST_COMMIT_GRACE);
+            }
             End::Withdrawn(_) => {}
         }
+    }
+
+    /// Whether the job is to publish what was done, and do no more.
+    fn is_ending(&self) -> bool {
+        self.record.stopped.is_some() || (self.stop.is_some() && !self.batch.is_answered())
+    }
+
+    fn wait_at_least(&mut self, wait: SignedDuration) {
+        let end = Some(Time(self.draft.now.0 + wait));
+        self.record.not_before = self.record.not_before.take().max(end);
     }
 
     /// Adds what the task committed to what is done, unless the record has no room for it.
@@ -175,7 +215,10 @@ impl Counter<'_, '_> {
         self.record.failures_in_a_row = self.batch.record.failures_in_a_row.saturating_add(1);
         let failures = self.failures_since_progress(task.gpu());
         let wait = retry::back_off(failures.max(self.record.failures_in_a_row), reason.as_str());
-        self.record.not_before = Some(Time(self.draft.now.0 + wait));
+        self.record
+            .not_before
+            .take_if(|_| self.record.stopped.is_none());
+        self.wait_at_least(wait);
         let message = format!("attempt {number} failed; retrying in {wait:#}: {message}");
         if self.batch.live.is_empty() {
             self.draft.unplace(reason.as_str(), &message);
@@ -204,11 +247,17 @@ impl Counter<'_, '_> {
         if awaits_storage
             && record.pinned.is_some()
             && record.stopped.is_none()
-            && !self.is_stopping
+            && self.stop.is_none()
         {
             return true;
         }
         let Some(range) = task.range() else {
+            // A job that is to end must, even if its Secret has gone and no worker can start.
+            let must_end = record.stopped.is_some() || self.stop.is_some();
+            let reason = match reason {
+                Reason::WorkerNotStarted if must_end => &Reason::WorkerLost,
+                reason => reason,
+            };
             let spent = retry::spend(record.retries, limit, reason);
             return spent.inspect(|&spent| record.retries = spent).is_some();
         };
@@ -235,6 +284,9 @@ impl Counter<'_, '_> {
                 );
                 self.outcome = Some(Err(Failure::new(stopped.reason.clone(), message)));
             }
+            _ if failure.reason == Reason::WorkerNotStarted => {
+                self.stop(self.stop.cloned().unwrap_or(failure));
+            }
             _ => self.stop(failure),
         }
     }
@@ -250,7 +302,12 @@ impl Counter<'_, '_> {
         }
         let message = format!("about to publish what was done: {failure}");
         self.draft.set_state(Phase::Running, "Stopping", &message);
-        self.record.not_before = Some(Time(self.draft.now.0 + LAST_COMMIT_GRACE));
+        // No back-off holds up a job that is to end.
+        let latest = Some(Time(self.draft.now.0 + LAST_COMMIT_GRACE));
+        self.record
+            .not_before
+            .take_if(|end| Some(&*end) > latest.as_ref());
+        self.wait_at_least(STOP_GRACE);
         (self.record.retries, self.record.failures_in_a_row) = (0, 0);
         self.record.stopped = Some(failure);
     }

@@ -50,6 +50,8 @@ struct Seat<'a> {
     gpu: &'a str,
     /// Whether it could take a range now.
     has_room: bool,
+    /// It has failed since it last answered. Only the planner, which backs off, gives it more.
+    has_failed: bool,
 }
 
 impl<'a> Demand<'a> {
@@ -59,7 +61,9 @@ impl<'a> Demand<'a> {
         let kind = match &record.pinned {
             None => is_alone.then_some(Kind::One(Step::Prepare {}))?,
             Some(pinned) if record.stopped.is_some() || batch.is_answered() => {
-                is_alone.then_some(())?;
+                // Until a range that was cut short is counted, its task exists and it runs on.
+                let is_counted = record.stopped.is_none() || batch.ended.is_empty();
+                (is_alone && is_counted).then_some(())?;
                 Kind::One(Step::Finalize {
                     pinned: pinned.clone(),
                     max_failed_percent: job.max_failed_percent(),
@@ -149,7 +153,9 @@ impl<'a> Demand<'a> {
         let stayers: Vec<_> = (crew.seats.iter().enumerate())
             .take(crew.parallelism.saturating_sub(crew.newcomers))
             .filter(|(_, seat)| {
-                may_keep(seat.gpu) && !(is_owed(seat.gpu) && is_turn_over(seat.gpu))
+                !seat.has_failed
+                    && may_keep(seat.gpu)
+                    && !(is_owed(seat.gpu) && is_turn_over(seat.gpu))
             })
             .collect();
         crew.dealer
@@ -223,6 +229,7 @@ impl<'a> Crew<'a> {
             .collect();
         let seats = members.iter().map(|&(gpu, ref member)| Seat {
             gpu,
+            has_failed: has_failed_since_progress(batch, gpu),
             has_room: match (claims.on(gpu), running.get(gpu)) {
                 ([], _) => true,
                 // A range is not queued behind a load, which may take long or fail.
@@ -248,6 +255,16 @@ impl<'a> Crew<'a> {
         let pinned = self.pinned.clone();
         Step::Run { pinned, range }
     }
+}
+
+fn has_failed_since_progress(batch: &Batch, gpu: &str) -> bool {
+    let job = &*batch.cached.object;
+    let stint = batch.view.world.history.crews.stint(uid(job), gpu);
+    // An attempt's end is stored without its fraction of a second.
+    let since = stint.map(|stint| stint.advanced.as_second());
+    let failed = job.attempts().iter().filter(|attempt| attempt.has_failed());
+    (failed.filter(|attempt| attempt.gpus == [gpu]))
+        .any(|attempt| attempt.ended_at.as_ref().map(|end| end.0.as_second()) >= since)
 }
 
 fn idle_member(stint: &Stint) -> Member {
