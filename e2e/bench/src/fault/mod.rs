@@ -12,7 +12,6 @@ mod scene;
 mod watch;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Namespace;
@@ -24,10 +23,6 @@ use warmset_test_models::SeededLlama;
 use self::scene::Scene;
 use crate::sample::Sample;
 use crate::{announce, api, until_interrupted};
-
-/// The test cluster's kubelet looks at its devices this often, five times as often as by default.
-/// The XIDs are spread evenly over that time.
-const NODE_STATUS_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -59,11 +54,13 @@ pub async fn run(options: &Options) -> Result<Report> {
 async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
     announce(&format!("Timing {rounds} rounds"));
     let [mut xid, mut poison] = <[[Sample; 2]; 2]>::default();
+    // The XIDs are spread evenly over it.
+    let period = scene.status_period;
     for round in 0..rounds {
         let (ours, worker) = scene.time_poison().await?;
         poison[0].push(ours);
         poison[1].push(scene.time_peers_poison(&worker).await?);
-        let offset = NODE_STATUS_PERIOD * (2 * round + 1) / (2 * rounds);
+        let offset = period * (2 * round + 1) / (2 * rounds);
         let (ours, theirs) = scene.time_xid(offset).await?;
         xid[0].push(ours);
         xid[1].push(theirs);
@@ -71,7 +68,7 @@ async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
     Ok(Report {
         setting: format!(
             "Faults from the driver doubles, on kind {}, whose kubelet updates its Node every \
-             {NODE_STATUS_PERIOD:?}; {rounds} of each",
+             {period:?}; {rounds} of each",
             scene.client.apiserver_version().await?.git_version,
         ),
         tables: vec![

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
@@ -15,7 +15,6 @@ use warmset_crds::{Gpu, InferenceJob, condition, gpu_resource};
 use warmset_doubles::cuda::{self, Fault};
 use warmset_doubles::nvml::{self, Event};
 
-use super::NODE_STATUS_PERIOD;
 use super::node::Shell;
 use super::watch::{once, ready};
 use crate::api::{self, Object};
@@ -31,6 +30,8 @@ const PAUSE: Duration = Duration::from_secs(2);
 /// A node with one emulated GPU.
 pub struct Scene {
     pub client: Client,
+    /// How often the node's kubelet looks at its devices.
+    pub status_period: Duration,
     namespace: String,
     node: String,
     shell: Shell,
@@ -53,6 +54,7 @@ impl Scene {
         shell.run(&fit).await?;
         shell.run(&format!("mkdir -p -m 777 {PEER_FOLDER}")).await?;
         let scene = Self {
+            status_period: status_period(&client, &node).await?,
             client,
             namespace: namespace.to_owned(),
             node,
@@ -134,7 +136,7 @@ impl Scene {
     pub async fn time_xid(&mut self, offset: Duration) -> Result<(Duration, Duration)> {
         let job = self.hold().await?.name_any();
         let since_look = self.kubelet_looked.elapsed().as_secs_f64();
-        let wait = (offset.as_secs_f64() - since_look).rem_euclid(NODE_STATUS_PERIOD.as_secs_f64());
+        let wait = (offset.as_secs_f64() - since_look).rem_euclid(self.status_period.as_secs_f64());
         sleep(Duration::from_secs_f64(wait)).await;
         let reason = Reason::GpuUnhealthy;
         let shown = ready(self.own(), &job, says(reason.as_str())).await?;
@@ -225,6 +227,14 @@ impl Scene {
             ],
         })
     }
+}
+
+async fn status_period(client: &Client, node: &str) -> Result<Duration> {
+    let config = api::get_text(client, &format!("/api/v1/nodes/{node}/proxy/configz")).await?;
+    let config: Value = serde_json::from_str(&config)?;
+    let period = config["kubeletconfig"]["nodeStatusUpdateFrequency"].as_str();
+    let period: SignedDuration = period.context("kubelet names no status period")?.parse()?;
+    Ok(period.try_into()?)
 }
 
 fn says(reason: &str) -> impl Fn(&InferenceJob) -> bool {
