@@ -118,7 +118,12 @@ async fn two_workers(scene: &Scene, seconds: f64) -> Result<(Table, f64)> {
     );
 
     let speed = f64::from(requests) / both.seconds;
-    let title = format!("two workers, {requests} requests in {:.0} s", both.seconds);
+    // On a busy machine neither reaches its limit, and there is no gap.
+    let gap = fast.engine_speed / slow.engine_speed;
+    let title = format!(
+        "two workers at {gap:.1}:1, {requests} requests in {:.0} s",
+        both.seconds
+    );
     let mut table = Table::new(&title, &["requests a second", "% of the sum"]);
     for (name, speed) in [
         ("the fast one", fast.engine_speed),
