@@ -7,6 +7,7 @@ mod million;
 mod process;
 mod sample;
 mod scale;
+mod tenant;
 mod warm;
 mod writes;
 

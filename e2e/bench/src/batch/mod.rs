@@ -12,15 +12,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt};
+use kube::Client;
 use serde_json::json;
 use warmset_bench_report::{Report, Table};
-use warmset_test_models::SeededLlama;
 
 use self::scene::{Run, Scene};
 use crate::process::Service;
-use crate::{announce, api, until_interrupted};
+use crate::tenant::Tenant;
+use crate::{announce, until_interrupted};
 
 const CPU_LIMITS: [&str; 2] = ["900m", "300m"];
 /// Enough to start a worker and to guess its speed.
@@ -41,17 +40,11 @@ pub struct Options {
 
 pub async fn run(options: &Options) -> Result<Report> {
     let client = Client::try_default().await?;
-    let namespaces = Api::<Namespace>::all(client.clone());
-    let namespace = json!({"metadata": {"generateName": "bench-"}});
-    let namespace = api::create(&namespaces, namespace).await?.name_any();
-    let models = options.hub_models.join(&namespace);
-    let scene = Scene::new(client, &namespace).await?;
+    let tenant = Tenant::create(&client, &options.hub_models).await?;
+    let scene = Scene::new(client, &tenant.namespace).await?;
     let report = until_interrupted(Box::pin(async {
-        let model = models.join("tiny");
-        fs::create_dir_all(&model)?;
-        SeededLlama::tiny().write(&model)?;
         scene.create_claim().await?;
-        let (one, first_bytes) = one_worker(&scene, options, &model).await?;
+        let (one, first_bytes) = one_worker(&scene, options, &tenant.model()).await?;
         let (two, second_bytes) = two_workers(&scene, options.seconds.into()).await?;
         let mut size = Table::new("the job object", &["KiB"]);
         size.row("at its largest", &[first_bytes.max(second_bytes) / 1024.0]);
@@ -65,10 +58,9 @@ pub async fn run(options: &Options) -> Result<Report> {
         })
     }));
     let report = report.await;
-    let removed = fs::remove_dir_all(models).map_err(Into::into);
-    let deleted = api::delete(&namespaces, &namespace).await;
+    let removed = tenant.remove().await;
     let cleared = scene.remove_volume().await;
-    report.and_then(|report| removed.and(deleted).and(cleared).map(|()| report))
+    report.and_then(|report| removed.and(cleared).map(|()| report))
 }
 
 /// The job starts cold, as the command does. Also returns the job's largest size in bytes.

@@ -14,15 +14,13 @@ mod watch;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use kube::Client;
 use warmset_bench_report::{Report, Table};
-use warmset_test_models::SeededLlama;
 
 use self::scene::Scene;
 use crate::sample::Sample;
-use crate::{announce, api, until_interrupted};
+use crate::tenant::Tenant;
+use crate::{announce, until_interrupted};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,19 +34,13 @@ pub struct Options {
 
 pub async fn run(options: &Options) -> Result<Report> {
     let client = Client::try_default().await?;
-    let namespaces = Api::<Namespace>::all(client.clone());
-    let namespace = json!({"metadata": {"generateName": "bench-"}});
-    let namespace = api::create(&namespaces, namespace).await?.name_any();
-    let models = options.hub_models.join(&namespace);
+    let tenant = Tenant::create(&client, &options.hub_models).await?;
     let report = until_interrupted(async {
-        std::fs::create_dir_all(models.join("tiny"))?;
-        SeededLlama::tiny().write(&models.join("tiny"))?;
-        measure(Scene::set(client, &namespace).await?, options.rounds).await
+        measure(Scene::set(client, &tenant.namespace).await?, options.rounds).await
     });
     let report = report.await;
-    let removed = std::fs::remove_dir_all(models).map_err(Into::into);
-    let deleted = api::delete(&namespaces, &namespace).await;
-    report.and_then(|report| removed.and(deleted).map(|()| report))
+    let removed = tenant.remove().await;
+    report.and_then(|report| removed.map(|()| report))
 }
 
 async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
