@@ -69,7 +69,14 @@ pub fn for_job(
     let prefix = prefix.trim_end_matches('.');
     let name = format!("{prefix}-{}-{attempt}", digest(uid(job)));
     let gpu_name = id(seat.gpu).1;
-    let new_worker = || format!("warmset-worker-{}", digest(&format!("{name}/{gpu_name}")));
+    let new_worker = || {
+        // A task that was deleted unseen is made again under its name, and its worker may have broken.
+        let status = seat.gpu.status.as_ref();
+        let broken = status.and_then(|status| status.broken_worker.as_ref());
+        let broken = broken.map_or("", |worker| &worker.pod);
+        let identity = format!("{name}/{gpu_name}{broken}");
+        format!("warmset-worker-{}", digest(&identity))
+    };
     let placement = job.spec.placement.iter();
     Ok(InferenceTask {
         spec: InferenceTaskSpec {
