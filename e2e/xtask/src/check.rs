@@ -1,8 +1,9 @@
 //! `cargo xtask lint` and `cargo xtask test`.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{io, panic, thread};
 
 use anyhow::Result;
 
@@ -27,16 +28,37 @@ pub fn test(filter: Option<&str>) -> Result<()> {
     conda::environment("test", &TEST_TOOLS)?;
     let cluster = claim.start()?;
     cluster.deploy()?;
-    progress::step("Testing", || {
-        // The examples in the docs go first, so that the run closes on the tests proper.
-        ["--doc", "--tests"].into_iter().try_for_each(|targets| {
-            cluster
-                .command(cargo().get_program())
-                .args(["test", "--workspace", targets, "--no-fail-fast", "--"])
+    // The suite mostly waits, so the other tests run beside it, and speak when it has finished.
+    let log = paths::work("tests.log");
+    let (suite, others) = thread::scope(|scope| {
+        let others = scope.spawn(|| test_without_cluster(filter, &log));
+        let suite = progress::step("Testing on the cluster", || {
+            (cluster.command(cargo().get_program()))
+                .args(["test", "--workspace", "--test=cluster", "--"])
                 .args(filter)
                 .current_dir(paths::root())
                 .run()
-        })
+        });
+        (suite, others.join())
+    });
+    let others = progress::step("Testing the rest", || {
+        io::copy(&mut File::open(log)?, &mut io::stdout())?;
+        others.unwrap_or_else(|panic| panic::resume_unwind(panic))
+    });
+    suite.and(others)
+}
+
+fn test_without_cluster(filter: Option<&str>, log: &Path) -> Result<()> {
+    let log = File::create(log)?;
+    // The examples in the docs go first, so that the run closes on the tests proper.
+    ["--doc", "--tests"].into_iter().try_for_each(|targets| {
+        cargo()
+            .args(["test", "--workspace", "--exclude=warmset-e2e", targets])
+            .args(["--no-fail-fast", "--"])
+            .args(filter)
+            .stdout(log.try_clone()?)
+            .stderr(log.try_clone()?)
+            .run()
     })
 }
 
