@@ -85,7 +85,13 @@ impl Cluster {
                 .args(["get", "nodes", "--output"])
                 .arg(r"jsonpath={.items[*].status.allocatable.warmset\.dev/gpu-0}")
                 .read()?;
-            Ok(slots == "1 1")
+            // kubelet may hear of a slot before its Gpu is written.
+            let products = self
+                .command("kubectl")
+                .args(["get", "gpus", "--output"])
+                .arg("jsonpath={.items[*].status.product}")
+                .read();
+            Ok(slots == "1 1" && products.is_ok_and(|products| products == "CPU CPU"))
         })
     }
 
