@@ -140,7 +140,7 @@ operator:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
 
-# Outside engines, each an InferenceRuntime of that name. Beside `enabled`, each takes any field of
+# External runtimes, each an InferenceRuntime of that name. Beside `enabled`, each takes any field of
 # that kind's spec, laid over files/runtimes/NAME.yaml, and `extraArgs` for the end of its command.
 # Under any other name, write a whole spec of your own.
 runtimes:

@@ -53,8 +53,8 @@ pub struct BatchRecord {
     #[serde(default)]
     pub failed: u64,
     /// The earliest unfinished ranges that have cost retries.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub setbacks: Vec<Setback>,
+    #[serde(rename = "setbacks", default, skip_serializing_if = "Vec::is_empty")]
+    pub range_retries: Vec<RangeRetries>,
     /// The retries that preparing has cost or, after that, publishing.
     #[serde(default)]
     pub retries: u32,
@@ -76,7 +76,7 @@ pub struct BatchRecord {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Setback {
+pub struct RangeRetries {
     /// What a task that failed left undone.
     pub range: Range,
     /// How many retries it has cost.
@@ -88,7 +88,7 @@ impl BatchRecord {
         pinned: None,
         done: Vec::new(),
         failed: 0,
-        setbacks: Vec::new(),
+        range_retries: Vec::new(),
         retries: 0,
         failures_in_a_row: 0,
         not_before: None,
@@ -98,6 +98,6 @@ impl BatchRecord {
     };
 
     pub const MAX_DONE: usize = 48;
-    pub const MAX_SETBACKS: usize = 12;
+    pub const MAX_RANGE_RETRIES: usize = 12;
     pub const MAX_COUNTED: usize = 96;
 }

@@ -36,7 +36,7 @@
 //! A job with an input file has many tasks, several at a time. Where two of its ranges wait for one
 //! worker, the plugin hands over both.
 //!
-//! A load ahead is a task with no prompts and no job. Its `Gpu` owns it, it goes to the worker that
+//! A prefetch is a task with no prompts and no job. Its `Gpu` owns it, it goes to the worker that
 //! is there already, and it is deleted when it ends.
 //!
 //! # What a plugin watches
@@ -57,7 +57,7 @@ mod runtime;
 mod schema;
 mod task;
 
-pub use batch::{BatchProgress, BatchRecord, Output, Published, Setback};
+pub use batch::{BatchProgress, BatchRecord, Output, Published, RangeRetries};
 pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder, Oom};
 pub use isolation::{Isolation, Suspect};
 pub use job::{Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Phase};

@@ -1,4 +1,4 @@
-//! An outside engine that jobs can name.
+//! An external runtime that jobs can name.
 
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -14,7 +14,7 @@ use warmset_core::Runtime;
     shortname = "irt",
     category = "warmset",
     derive = "PartialEq",
-    doc = "An outside engine that speaks the OpenAI protocol. An admin creates it, and a job names it in spec.runtime. Its image runs in the job's namespace, with the job's credentials."
+    doc = "An external runtime that speaks the OpenAI protocol. An admin creates it, and a job names it in spec.runtime. Its image runs in the job's namespace, with the job's credentials."
 )]
 pub struct InferenceRuntimeSpec {
     #[serde(flatten)]

@@ -23,7 +23,7 @@ use crate::{Gpu, Holder};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceTaskSpec {
-    /// Which attempt at its job this is, from 1. A load ahead has no job, and has 0.
+    /// Which attempt at its job this is, from 1. A prefetch has no job, and has 0.
     pub attempt: u32,
     /// The node that has the GPUs.
     pub node: String,
@@ -91,7 +91,7 @@ impl InferenceTask {
     }
 
     /// Whether it belongs to no job, and only loads a model that jobs are expected to need.
-    pub fn is_load_ahead(&self) -> bool {
+    pub fn is_prefetch(&self) -> bool {
         self.spec.work.is_load()
     }
 

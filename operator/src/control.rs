@@ -79,7 +79,7 @@ pub async fn run(
 }
 
 fn finish(world: &mut World, written: Result<(Arc<Write>, Outcome), JoinError>) {
-    // Without its outcome the object would never be written again. A restart mends that.
+    // Without its outcome the object would never be written again. A restart fixes that.
     let (write, outcome) = written.expect("a write does not panic");
     world.finish(&write, outcome, Timestamp::now());
 }

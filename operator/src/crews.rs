@@ -63,7 +63,7 @@ impl Crews {
     }
 
     pub fn task_seen(&mut self, task: &InferenceTask, is_new: bool, now: Timestamp) {
-        let Some(job) = controller_uid(task).filter(|_| !task.is_load_ahead()) else {
+        let Some(job) = controller_uid(task).filter(|_| !task.is_prefetch()) else {
             return;
         };
         let (gpu, last_jobs) = (task.gpu().to_owned(), &mut self.last_jobs);

@@ -37,14 +37,14 @@ impl Facts<InferenceJob> for JobFacts {
             runtime: job.spec.runtime.clone(),
             secret_name: job.spec.secret_name.clone(),
             service_account_name: job.spec.service_account_name.clone(),
-            claims: Vec::new(),
+            pvcs: Vec::new(),
         };
         for (uri, writable) in files
             .iter()
             .flatten()
             .flat_map(|f| f.iter().zip([false, true]))
         {
-            if let Some(claim) = uri.claim() {
+            if let Some(claim) = uri.pvc() {
                 profile.mount(claim, writable);
             }
         }
@@ -90,7 +90,7 @@ pub fn size(requests: u64, workload: Workload, parameters: Option<&Parameters>) 
     requests.saturating_mul(max_tokens.unwrap_or(Parameters::DEFAULT_MAX_TOKENS).into())
 }
 
-/// Only a load ahead has none.
+/// Only a prefetch has none.
 pub fn size_of_work(work: &Work) -> u64 {
     let size = |requests| size(requests, work.workload, Some(&work.parameters));
     match work.batch.as_ref().map(|batch| &batch.step) {

@@ -56,7 +56,7 @@ struct Refusal {
 #[derive(Clone, Copy, Default)]
 pub struct LastEnds {
     pub task: Timestamp,
-    /// A load ahead is no job, or guesses alone could keep a worker.
+    /// A prefetch is no job, or guesses alone could keep a worker.
     pub job: Timestamp,
 }
 
@@ -84,7 +84,7 @@ impl History {
         if let Some(gpu) = gpu {
             let ends = self.last_ends.entry(id(gpu).1.to_owned()).or_default();
             ends.task = now;
-            if !task.is_load_ahead() {
+            if !task.is_prefetch() {
                 ends.job = now;
             }
         }
@@ -170,7 +170,7 @@ impl History {
             .then_some((refusal.usable_bytes, refusal.until))
     }
 
-    /// A pod reads its Secret only when it starts, so such a worker would never see it mended.
+    /// A pod reads its Secret only when it starts, so such a worker would never see it fixed.
     pub fn was_denied(&self, worker: Id) -> bool {
         self.denied.get(worker).is_some()
     }

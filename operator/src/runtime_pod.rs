@@ -1,4 +1,4 @@
-//! How a worker's pod differs when it is for an outside engine.
+//! How a worker's pod differs when it is for an external runtime.
 //!
 //! The worker's own image becomes an init container, which copies the worker into a shared folder.
 //! The runtime's image then runs that copy, and the copy starts the server.

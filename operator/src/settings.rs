@@ -73,19 +73,19 @@ impl Settings {
         let mut complaints = Vec::new();
         match value(DEFAULT_POLICY).map_or(Ok(defaults.default_policy), parse_policy) {
             Ok(policy) => self.default_policy = policy,
-            Err(mend) => complaints.push(format!(
-                "{DEFAULT_POLICY} stays {}: {mend}",
+            Err(fix) => complaints.push(format!(
+                "{DEFAULT_POLICY} stays {}: {fix}",
                 self.default_policy
             )),
         }
         match teams::parse(value(TEAMS).unwrap_or("{}")) {
             Ok(teams) => self.teams = teams,
-            Err(mend) => complaints.push(format!("{TEAMS} stay as they were: {mend}")),
+            Err(fix) => complaints.push(format!("{TEAMS} stay as they were: {fix}")),
         }
         for ((key, least, time), (.., default)) in self.times().into_iter().zip(defaults.times()) {
             match value(key).map_or(Ok(*default), |text| parse_seconds(text, least)) {
                 Ok(new) => *time = new,
-                Err(mend) => complaints.push(format!("{key} stays {}: {mend}", time.as_secs())),
+                Err(fix) => complaints.push(format!("{key} stays {}: {fix}", time.as_secs())),
             }
         }
         complaints

@@ -13,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::json;
-use warmset_core::{CLAIMS_DIR, Mount, Profile, Runtime};
+use warmset_core::{Mount, PVC_MOUNT_DIR, Profile, Runtime};
 use warmset_crds::{Gpu, Holder, gpu_resource};
 
 use crate::extras::Extras;
@@ -201,8 +201,8 @@ impl WorkerTemplate {
             }),
             ..PodSpec::default()
         };
-        if !profile.claims.is_empty() {
-            add_claims(&mut spec, &profile.claims, &gpu.spec.node, self.fs_group);
+        if !profile.pvcs.is_empty() {
+            add_claims(&mut spec, &profile.pvcs, &gpu.spec.node, self.fs_group);
         }
         let mut pod = Pod {
             metadata,
@@ -281,7 +281,7 @@ fn add_claims(spec: &mut PodSpec, claims: &[Mount], node: &str, fs_group: i64) {
         for container in &mut spec.containers {
             (container.volume_mounts.get_or_insert_default()).push(VolumeMount {
                 name: volume.clone(),
-                mount_path: format!("{CLAIMS_DIR}/{name}"),
+                mount_path: format!("{PVC_MOUNT_DIR}/{name}"),
                 read_only: Some(!writable),
                 ..VolumeMount::default()
             });

@@ -121,7 +121,7 @@ impl Listed {
         let mut profile = rest.clone();
         let blended = self.variant.blend.as_ref().map(|blend| &blend.uri);
         let uris = [Some(&self.variant.uri), blended, self.adapter.as_ref()];
-        for claim in uris.into_iter().flatten().filter_map(ModelUri::claim) {
+        for claim in uris.into_iter().flatten().filter_map(ModelUri::pvc) {
             profile.mount(claim, false);
         }
         profile

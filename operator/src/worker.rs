@@ -182,7 +182,7 @@ fn gates(pod: &Pod) -> impl Iterator<Item = &str> {
 
 /// Whether it has been let go to kube-scheduler.
 fn is_released(pod: &Pod) -> bool {
-    !profile_of(pod).claims.is_empty() && !is_gated(pod)
+    !profile_of(pod).pvcs.is_empty() && !is_gated(pod)
 }
 
 fn annotation<'a>(pod: &'a Pod, key: &str) -> Option<&'a str> {

@@ -161,7 +161,7 @@ impl World {
         let writes: Vec<_> = decided.writes.into_iter().map(Arc::new).collect();
         for write in &writes {
             if let Write::CreateTask(task) = &**write
-                && !task.is_load_ahead()
+                && !task.is_prefetch()
             {
                 let namespace = id(&**task).0;
                 history.last_served.insert(namespace.to_owned(), now);

@@ -160,7 +160,7 @@ note_start()
 if "REFUSE" in os.environ:
     sys.exit(os.environ["REFUSE"])
 if "NVML_AFTER" in os.environ:
-    Path(os.environ["NVML_DOUBLE_CONFIG"]).write_text(os.environ["NVML_AFTER"])
+    Path(os.environ["NVML_MOCK_CONFIG"]).write_text(os.environ["NVML_AFTER"])
 threading.Thread(target=end_with, args=[os.getppid()], daemon=True).start()
 ThreadingHTTPServer.request_queue_size = 128
 ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever()

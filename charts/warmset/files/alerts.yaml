@@ -91,7 +91,7 @@ groups:
           summary: Attempts at jobs keep failing with {{ $labels.reason }}.
           description: >-
             `kubectl get events -A --field-selector reason={{ $labels.reason }}` names the jobs, and
-            each message has its cause and its mend.
+            each message has its cause and its fix.
 
       - alert: WarmsetWorkersStuck
         expr: sum by (namespace) (warmset_jobs{reason="WorkerStuck"})
@@ -109,7 +109,7 @@ groups:
         annotations:
           summary: A job in {{ $labels.namespace }} has been Pending for over an hour.
           description: >-
-            `kubectl -n {{ $labels.namespace }} get ij -o wide` says why. Mend what it names, or
+            `kubectl -n {{ $labels.namespace }} get ij -o wide` says why. Fix what it names, or
             raise the job's priority or its team's maxGpus.
 
       - alert: WarmsetShortOfGpus

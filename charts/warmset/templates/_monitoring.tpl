@@ -16,7 +16,7 @@
 {{- define "warmset.endpoint" -}}
 ports:
   - {name: metrics, containerPort: {{ . }}}
-# A restart mends a loop that is stuck, and not a node that is busy, so it waits for a minute.
+# A restart fixes a loop that is stuck, and not a node that is busy, so it waits for a minute.
 livenessProbe:
   httpGet: {port: metrics, path: /healthz}
   periodSeconds: 10

@@ -64,7 +64,7 @@
 {{- dig "minFreeDiskPercent" 15 .Values.devicePlugin | int }}
 {{- end }}
 
-{{/* What values.schema.json could refuse only with no word of the mend, or by printing a secret. */}}
+{{/* What values.schema.json could refuse only with no word of the fix, or by printing a secret. */}}
 {{- define "warmset.checkWorker" -}}
 {{- $proxy := .Values.proxy | default dict }}
 {{- range list
@@ -108,7 +108,7 @@
   "^WARMSET_ALLOW_NODE_ROLE$" "set s3.allowNodeRole"
   "^WARMSET_MIN_FREE_DISK_PERCENT$" "set devicePlugin.minFreeDiskPercent"
   "^SSL_CERT_(FILE|DIR)$" "set caBundle"
-  "^((NVIDIA|CUDA)_VISIBLE_DEVICES|WARMSET_(DEVICE|SOCKET|CACHE_DIR|CLAIMS_DIR|LOCK_FILE))$" "Warmset gives each worker its GPU and its folders"
+  "^((NVIDIA|CUDA)_VISIBLE_DEVICES|WARMSET_(DEVICE|SOCKET|CACHE_DIR|PVC_MOUNT_DIR|LOCK_FILE))$" "Warmset gives each worker its GPU and its folders"
 }}
 {{- if regexMatch $pattern $name }}
 {{- fail (printf "remove %s from worker.env: %s" $name $why) }}

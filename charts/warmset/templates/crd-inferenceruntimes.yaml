@@ -20,7 +20,7 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: An outside engine that speaks the OpenAI protocol. An admin creates it, and a job names it in spec.runtime. Its image runs in the job's namespace, with the job's credentials.
+        description: An external runtime that speaks the OpenAI protocol. An admin creates it, and a job names it in spec.runtime. Its image runs in the job's namespace, with the job's credentials.
         properties:
           spec:
             description: How to start a server, and what it can do. A change replaces its workers between their tasks.

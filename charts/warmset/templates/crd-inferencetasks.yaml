@@ -30,7 +30,7 @@ spec:
                 minimum: 0.0
                 type: integer
               attempt:
-                description: Which attempt at its job this is, from 1. A load ahead has no job, and has 0.
+                description: Which attempt at its job this is, from 1. A prefetch has no job, and has 0.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -393,7 +393,7 @@ spec:
                     - model
                     type: object
                   runtime:
-                    description: 'The outside engine to run it on. Default: the built-in one.'
+                    description: 'The external runtime to run it on. Default: the built-in one.'
                     properties:
                       components:
                         description: The job's placement.components.

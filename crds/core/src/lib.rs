@@ -46,7 +46,7 @@ pub use residency::{ResidentModel, Tier};
 pub use response_format::{ResponseFormat, ResponseKind, ResponseSchema};
 pub use revisions::Revisions;
 pub use runtime::{FootprintRule, FootprintSource, Runtime, RuntimeFault, Serving};
-pub use storage::{CLAIMS_DIR, Scheme, StorageUri, StorageUriError};
+pub use storage::{PVC_MOUNT_DIR, Scheme, StorageUri, StorageUriError};
 pub use text::message;
 pub use variant::{Quantization, QuantizationError, Variant};
 pub use work::{Parameters, Work};

@@ -108,10 +108,10 @@ impl ModelUri {
     }
 
     /// The claim that a worker must mount to load it.
-    pub fn claim(&self) -> Option<&str> {
+    pub fn pvc(&self) -> Option<&str> {
         match self {
             Self::Hub(_) => None,
-            Self::Stored(folder) => folder.claim(),
+            Self::Stored(folder) => folder.pvc(),
         }
     }
 

@@ -17,8 +17,8 @@ pub struct Profile {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_account_name: Option<String>,
     /// The claims that it mounts, in order of name.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub claims: Vec<Mount>,
+    #[serde(rename = "claims", default, skip_serializing_if = "Vec::is_empty")]
+    pub pvcs: Vec<Mount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -35,7 +35,7 @@ impl Profile {
         runtime: None,
         secret_name: None,
         service_account_name: None,
-        claims: Vec::new(),
+        pvcs: Vec::new(),
     };
 
     pub fn is_plain(&self) -> bool {
@@ -43,11 +43,11 @@ impl Profile {
     }
 
     pub fn mount(&mut self, claim: &str, writable: bool) {
-        match (self.claims).binary_search_by(|mount| mount.name.as_str().cmp(claim)) {
-            Ok(at) => self.claims[at].writable |= writable,
+        match (self.pvcs).binary_search_by(|mount| mount.name.as_str().cmp(claim)) {
+            Ok(at) => self.pvcs[at].writable |= writable,
             Err(at) => {
                 let name = claim.to_owned();
-                self.claims.insert(at, Mount { name, writable });
+                self.pvcs.insert(at, Mount { name, writable });
             }
         }
     }

@@ -1,4 +1,4 @@
-//! An outside engine: a server that speaks the `OpenAI` protocol, in an image of its own.
+//! An external runtime: a server that speaks the `OpenAI` protocol, in an image of its own.
 
 use std::collections::BTreeMap;
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::MAX_STORAGE_URI_BYTES;
 
 /// A worker's pod has each claim of its job mounted in this folder, under the claim's name.
-pub const CLAIMS_DIR: &str = "/mnt/claims";
+pub const PVC_MOUNT_DIR: &str = "/mnt/claims";
 
 const MAX_CLAIM_BYTES: usize = 253;
 const MAX_BUCKET_BYTES: usize = 63;
@@ -43,7 +43,7 @@ pub enum StorageUriError {
         "after pvc:// write the name of a PersistentVolumeClaim: lower-case letters, digits, '-' \
          and '.', with a letter or a digit at each end"
     )]
-    Claim,
+    PvcName,
     #[error(
         "after s3:// write the name of a bucket: at most {MAX_BUCKET_BYTES} letters, digits, '_', \
          '-' and '.', with a letter or a digit at each end. The endpoint goes in the job's Secret"
@@ -75,7 +75,7 @@ impl StorageUri {
     }
 
     /// The claim that a pod must mount to reach it.
-    pub fn claim(&self) -> Option<&str> {
+    pub fn pvc(&self) -> Option<&str> {
         (self.scheme == Scheme::Pvc).then_some(&self.store)
     }
 
@@ -118,7 +118,7 @@ impl FromStr for StorageUri {
             .ok_or(StorageUriError::Scheme)?;
         let (store, path) = rest.split_once('/').unwrap_or((rest, ""));
         match scheme {
-            Scheme::Pvc if !is_claim(store) => return Err(StorageUriError::Claim),
+            Scheme::Pvc if !is_claim(store) => return Err(StorageUriError::PvcName),
             Scheme::S3 if !is_bucket(store) => return Err(StorageUriError::Bucket),
             Scheme::Pvc | Scheme::S3 => {}
         }
@@ -183,7 +183,7 @@ mod tests {
             ("s3://My_1/a b/%2e%2e/é?#", None, "a b/%2e%2e/é?#", false),
         ] {
             let uri: StorageUri = text.parse().unwrap();
-            assert_eq!((uri.claim(), uri.path()), (claim, path));
+            assert_eq!((uri.pvc(), uri.path()), (claim, path));
             assert_eq!(uri.is_folder(), is_folder, "{text}");
             assert_eq!(uri.to_string(), text);
         }
@@ -195,9 +195,9 @@ mod tests {
         for (uri, error) in [
             ("/data/in.jsonl", StorageUriError::Scheme),
             ("gs://bucket/in.jsonl", StorageUriError::Scheme),
-            ("pvc:///in.jsonl", StorageUriError::Claim),
-            ("pvc://../in.jsonl", StorageUriError::Claim),
-            ("pvc://Data/in.jsonl", StorageUriError::Claim),
+            ("pvc:///in.jsonl", StorageUriError::PvcName),
+            ("pvc://../in.jsonl", StorageUriError::PvcName),
+            ("pvc://Data/in.jsonl", StorageUriError::PvcName),
             ("s3://host:9000/bucket/key", StorageUriError::Bucket),
             ("pvc://data/../other/in.jsonl", StorageUriError::Path),
             ("pvc://data/a/..", StorageUriError::Path),

@@ -17,7 +17,7 @@ pub struct Work {
     /// The job's. A task that only loads its model takes any kind.
     #[serde(default, skip_serializing_if = "Workload::is_default")]
     pub workload: Workload,
-    /// The outside engine to run it on. Default: the built-in one.
+    /// The external runtime to run it on. Default: the built-in one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<Box<Serving>>,
     /// The model to run.

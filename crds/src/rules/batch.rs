@@ -59,7 +59,7 @@ pub fn files(schema: &mut Schema) {
     }
     for (list, most) in [
         ("done", BatchRecord::MAX_DONE),
-        ("setbacks", BatchRecord::MAX_SETBACKS),
+        ("setbacks", BatchRecord::MAX_RANGE_RETRIES),
         ("counted", BatchRecord::MAX_COUNTED),
     ] {
         (schema.at(&format!("status.batch.{list}"))).set("maxItems", most);

@@ -1,6 +1,6 @@
 //! What the API server refuses, and in which words.
 //!
-//! Where a user can break a bound, a CEL rule enforces it, because only a rule can name the mend.
+//! Where a user can break a bound, a CEL rule enforces it, because only a rule can name the fix.
 //! The plain bounds beside those rules are looser: the API server needs them to estimate a rule's
 //! cost.
 

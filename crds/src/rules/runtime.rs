@@ -73,7 +73,7 @@ fn command(schema: &mut Schema) {
         r"self.findAll(r'\$\(\w+\)').size() == self.findAll(r'\$\(({})\)').size()",
         names.join("|")
     );
-    let mend = format!("the placeholders are $({})", names.join("), $("));
+    let fix = format!("the placeholders are $({})", names.join("), $("));
     let mut command = schema.at("spec.command");
     (command.set("maxItems", MAX_ARGUMENTS))
         .rule(
@@ -82,12 +82,12 @@ fn command(schema: &mut Schema) {
         )
         .items()
         .set("maxLength", MAX_TEXT_CHARS)
-        .rule(&has_only_known, &mend);
+        .rule(&has_only_known, &fix);
     (schema.at("spec.env"))
         .set("maxProperties", MAX_VARIABLES)
         .values()
         .set("maxLength", MAX_TEXT_CHARS)
-        .rule(&has_only_known, &mend);
+        .rule(&has_only_known, &fix);
     for needed in [Placeholder::Port, Placeholder::ModelPath] {
         schema.at("spec").rule(
             format!(

@@ -10,7 +10,7 @@ const INTRODUCTION: &str = "\
 
 Every field of `warmset.dev/v1alpha1`. `kubectl explain` prints the same descriptions.
 A field in **bold** is required wherever its parent is given, and `[]` stands for each item of a list.
-The API server also checks the form of names and URIs, and fields against each other. Each refusal names its mend.
+The API server also checks the form of names and URIs, and fields against each other. Each refusal names its fix.
 ";
 
 pub fn markdown(definitions: &[Value]) -> String {
@@ -115,7 +115,7 @@ fn shape(field: &Value) -> String {
     }
 }
 
-/// Most limits are CEL rules, whose messages can name a mend. Beside those, the schema's own keywords
+/// Most limits are CEL rules, whose messages can name a fix. Beside those, the schema's own keywords
 /// are looser, and only bound the rules' cost.
 fn limits(field: &Value) -> String {
     let rules: Vec<_> = (list(&field["x-kubernetes-validations"]))

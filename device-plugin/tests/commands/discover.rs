@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use warmset_doubles::nvml::{self, Gpu};
+use warmset_mocks::nvml::{self, Gpu};
 
 use crate::{Run, run};
 
@@ -14,7 +14,7 @@ fn discover(gpus: Option<&[Gpu]>, arguments: &[&str]) -> Run {
     }
     let mut command = Command::new(env!("CARGO_BIN_EXE_warmset-device-plugin"));
     (command.arg("discover").args(arguments))
-        .env("LD_LIBRARY_PATH", warmset_doubles::library_dir())
+        .env("LD_LIBRARY_PATH", warmset_mocks::library_dir())
         .env(nvml::CONFIG_VARIABLE, config);
     run(&mut command)
 }
@@ -88,7 +88,7 @@ fn finding_nothing_is_a_failure_that_names_its_cause() {
 }
 
 #[test]
-fn a_library_that_cannot_be_loaded_is_named_with_the_mend() {
+fn a_library_that_cannot_be_loaded_is_named_with_the_fix() {
     // An empty file also hides the real library on a machine that has one.
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("libnvidia-ml.so.1"), "").unwrap();

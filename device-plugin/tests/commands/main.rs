@@ -1,4 +1,4 @@
-//! The real binary, with the real wrappers of NVML and CUDA, over doubles of those libraries.
+//! The real binary, with the real wrappers of NVML and CUDA, over mocks of those libraries.
 
 mod discover;
 mod probe;

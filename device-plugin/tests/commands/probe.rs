@@ -4,8 +4,8 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use tempfile::TempDir;
-use warmset_doubles::cuda::{self, Fault};
-use warmset_doubles::nvml::{self, Event, Gpu, Repair};
+use warmset_mocks::cuda::{self, Fault};
+use warmset_mocks::nvml::{self, Event, Gpu, Repair};
 
 use crate::{Run, run};
 
@@ -38,7 +38,7 @@ impl Host {
     fn probe(&self) -> Run {
         let mut command = Command::new(env!("CARGO_BIN_EXE_warmset-device-plugin"));
         run((command.args(["probe", &self.uuid]))
-            .env("LD_LIBRARY_PATH", warmset_doubles::library_dir())
+            .env("LD_LIBRARY_PATH", warmset_mocks::library_dir())
             .env(nvml::CONFIG_VARIABLE, self.path("nvml"))
             .env("CUDA_VISIBLE_DEVICES", &self.uuid)
             .env(cuda::MEMORY_BYTES, (5 << 20).to_string())
@@ -108,14 +108,14 @@ fn a_gpu_with_no_ecc_or_no_events_is_not_sick_for_that() {
 }
 
 #[test]
-fn what_the_driver_knows_against_a_gpu_fails_it_with_the_mend() {
-    for (repair, mend) in [
+fn what_the_driver_knows_against_a_gpu_fails_it_with_the_fix() {
+    for (repair, fix) in [
         (Repair::RetirementPending, "reset it"),
         (Repair::RemapPending, "reset it"),
         (Repair::RemapFailed, "replace it"),
         (Repair::RecoveryAction, "reset it, or reboot"),
     ] {
-        assert_fails(&Host::with(Gpu { repair, ..sound() }).probe(), mend);
+        assert_fails(&Host::with(Gpu { repair, ..sound() }).probe(), fix);
     }
     let lost = Gpu {
         lost: true,

@@ -41,7 +41,7 @@ enum Benchmark {
     Sharing(sharing::Options),
     /// The planner and the operator on a large fleet of fake nodes, and against kube-scheduler
     Scale(scale::Options),
-    /// From a GPU's fault to its job's status, on a kind cluster that has the driver doubles
+    /// From a GPU's fault to its job's status, on a kind cluster that has the driver mocks
     Fault(fault::Options),
     /// The time and memory of a batch of a million lines, against one of 100,000
     Million(million::Options),

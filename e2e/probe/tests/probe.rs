@@ -1,21 +1,18 @@
-//! The CPU back end against transformers, and the CUDA back end against both, through the double.
+//! The CPU back end against transformers, and the CUDA back end against both, through the mock.
 
 use std::collections::BTreeSet;
 use std::process::{Command, Output};
 use std::{env, fs, thread};
 
-use warmset_doubles::cuda;
+use warmset_mocks::cuda;
 use warmset_test_models::SeededLlama;
 
-/// The setting that lets the engine use the double of cuBLASLt.
+/// The setting that lets the engine use the mock of cuBLASLt.
 const CUBLAS: (&str, &str) = (DISABLE, "");
 const DISABLE: &str = "WARMSET_CUDA_DISABLE";
 
 fn probe(arguments: &[&str], settings: &[(&str, &str)]) -> Output {
-    let libraries = [
-        warmset_doubles::library_dir(),
-        warmset_doubles::cublas_dir(),
-    ];
+    let libraries = [warmset_mocks::library_dir(), warmset_mocks::cublas_dir()];
     Command::new(env!("CARGO_BIN_EXE_warmset-probe"))
         .args(arguments)
         .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
@@ -226,7 +223,7 @@ fn answers_stay_right_when_a_fast_path_is_wrong_or_fails_in_mid_run() {
 }
 
 #[test]
-fn the_self_test_stops_what_no_plain_path_can_mend() {
+fn the_self_test_stops_what_no_plain_path_can_fix() {
     fails_with("reading of Q8_0", QUANTIZED, &[(cuda::WRONG, "dequantize")]);
     let faulting = [CUBLAS, (cuda::FAULTING, "cublasLt")];
     fails_with("WARMSET_CUDA_DISABLE=cublaslt", AGREE, &faulting);
@@ -235,7 +232,7 @@ fn the_self_test_stops_what_no_plain_path_can_mend() {
 #[test]
 fn a_library_that_lacks_cublaslts_functions_is_done_without() {
     let folder = tiny_model();
-    let driver = warmset_doubles::library_dir();
+    let driver = warmset_mocks::library_dir();
     let not_cublas = driver.join("libnvidia-ml.so.1");
     fs::copy(not_cublas, folder.path().join("libcublasLt.so.12")).unwrap();
     let libraries = env::join_paths([driver, folder.path()]).unwrap();

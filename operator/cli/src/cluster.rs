@@ -171,7 +171,7 @@ impl Refusal {
         Self::of(error).is_some_and(Status::is_forbidden)
     }
 
-    /// The part of a watch's trouble that trying again will not mend.
+    /// The part of a watch's trouble that trying again will not fix.
     pub fn of_watch(error: watcher::Error) -> Option<Self> {
         use watcher::Error::{InitialListFailed, WatchStartFailed};
         match error {

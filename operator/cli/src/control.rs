@@ -105,7 +105,7 @@ pub fn uncordon(gpu: &Gpu) -> Change {
 pub fn clear(gpu: &Gpu, now: Timestamp) -> Change {
     if gpu.status.as_ref().and_then(|it| it.reason.as_deref()) == Some("DeviceMissing") {
         return Change::Impossible(
-            "is missing, which no clearing mends: mend its driver, or delete it if the card has gone",
+            "is missing, which no clearing fixes: fix its driver, or delete it if the card has gone",
         );
     }
     let mut limit = now + CLOCK_ALLOWANCE;

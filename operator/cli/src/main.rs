@@ -72,7 +72,7 @@ enum Command {
     Uncordon(Gpus),
     /// Has GPUs' faults, failures and out-of-memory errors forgotten
     Clear(Gpus),
-    /// Checks the installation, and says how to mend it
+    /// Checks the installation, and says how to fix it
     Doctor,
     /// Replays a trace of jobs through the real planner, to compare policies or size a fleet
     Simulate(Box<simulate::Options>),

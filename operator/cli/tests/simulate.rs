@@ -75,9 +75,9 @@ fn names_stay_text_in_the_svg_and_on_the_terminal() {
 }
 
 #[test]
-fn a_bad_argument_is_refused_with_the_mend() {
+fn a_bad_argument_is_refused_with_the_fix() {
     let folder = with_trace("0,a,5\n");
-    for (arguments, mend) in [
+    for (arguments, fix) in [
         ("--gpus 0", "a count from 1"),
         ("--gpus 2xL4:fast", "the speed: give a number"),
         ("--gpus 2xL4:1:4", "no GPU has the memory"),
@@ -90,6 +90,6 @@ fn a_bad_argument_is_refused_with_the_mend() {
         ("--trace trace.csv --svg ./trace.csv", "would overwrite it"),
     ] {
         let error = simulate(&folder, arguments).unwrap_err();
-        assert!(error.contains(mend), "{arguments}: {error}");
+        assert!(error.contains(fix), "{arguments}: {error}");
     }
 }

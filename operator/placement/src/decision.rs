@@ -52,7 +52,7 @@ impl fmt::Display for Assignment {
 
 /// A model for an idle GPU's present worker to load before any job asks for it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct LoadAhead<'a> {
+pub struct Prefetch<'a> {
     /// An index into the snapshot's GPUs.
     pub gpu: usize,
     pub namespace: &'a str,
@@ -62,10 +62,10 @@ pub struct LoadAhead<'a> {
     pub saves_seconds: f64,
 }
 
-impl fmt::Display for LoadAhead<'_> {
+impl fmt::Display for Prefetch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let seconds = self.saves_seconds;
-        write!(f, "loading ahead should save {seconds:.1} s of waiting")
+        write!(f, "prefetching should save {seconds:.1} s of waiting")
     }
 }
 

@@ -35,7 +35,7 @@ mod turns;
 mod updates;
 mod volumes;
 
-pub use decision::{Assignment, Decision, LoadAhead, Outcome, Wait, Warmth, Why};
+pub use decision::{Assignment, Decision, Outcome, Prefetch, Wait, Warmth, Why};
 pub use filter::{Obstacle, Tally};
 pub use learner::{Learner, Observation};
 pub use planner::{Plan, REPLAN_AFTER, plan};

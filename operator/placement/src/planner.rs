@@ -10,7 +10,7 @@ use crate::queue::Queue;
 use crate::reach::Reaches;
 use crate::turns::Backlogs;
 use crate::{
-    Decision, Gpu, Job, Learner, LoadAhead, Obstacle, Outcome, Snapshot, Time, Warmth, Worker,
+    Decision, Gpu, Job, Learner, Obstacle, Outcome, Prefetch, Snapshot, Time, Warmth, Worker,
 };
 
 /// While a job has [`Sooner`](crate::Wait::Sooner), plan again at least this often: a task that overruns changes
@@ -72,7 +72,7 @@ impl<'a> Iterator for Plan<'a> {
 
 impl<'a> Plan<'a> {
     /// What the GPUs that no job took should load. There is none until every job has had its turn.
-    pub fn loads_ahead(self) -> Vec<LoadAhead<'a>> {
+    pub fn prefetches(self) -> Vec<Prefetch<'a>> {
         let (fleet, learner, now) = (&self.fleet, self.learner, self.now);
         if self.queue.peek().is_some()
             || !learner.expects_jobs(now)
@@ -82,7 +82,7 @@ impl<'a> Plan<'a> {
         }
         (self.forecast)
             .unwrap_or_else(|| Forecast::new(self.snapshot, learner, now))
-            .loads_ahead(fleet)
+            .prefetches(fleet)
     }
 
     /// Ends the next job's turn with no decision, if `is_held` says so, and then returns its index.

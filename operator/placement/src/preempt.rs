@@ -140,7 +140,7 @@ pub fn look(fleet: &Fleet, job: &Job, gpu: usize, is_sized: bool) -> Search {
     }
 }
 
-/// Not if it is only loading ahead.
+/// Not if it is only prefetching.
 fn has_job(slot: &Slot) -> bool {
     slot.gpu.tasks.iter().any(|task| task.size > 0)
 }

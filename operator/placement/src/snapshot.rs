@@ -161,7 +161,7 @@ pub struct Resident<'a> {
 pub struct Task<'a> {
     pub namespace: &'a str,
     pub model: ModelKey,
-    /// As [`Job::size`]. It is zero for a load ahead.
+    /// As [`Job::size`]. It is zero for a prefetch.
     pub size: u64,
     /// When it was assigned or, if later, when the task before it ended.
     pub since: Time,

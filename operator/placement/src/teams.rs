@@ -42,7 +42,7 @@ impl Teams {
 pub(crate) struct Share {
     /// The GPUs that have its tasks.
     pub busy: Vec<usize>,
-    /// What counts against it in the queue. A load ahead is no job's, so it does not.
+    /// What counts against it in the queue. A prefetch is no job's, so it does not.
     pub served: usize,
     /// The GPUs that have its worker or are about to, idle or not.
     pub workers: usize,

@@ -48,7 +48,7 @@ impl<'a> Census<'a> {
     pub fn finish(&self, snapshot: &Snapshot, applicants: &[Applicant]) -> Fleet {
         let (mut gpus, mut busy) = (BTreeMap::new(), HashMap::<_, usize>::new());
         for gpu in &snapshot.gpus {
-            // A load ahead has no size, and gives way to any job.
+            // A prefetch has no size, and gives way to any job.
             let task = gpu.tasks.iter().find(|task| task.size > 0);
             if let Some(task) = task {
                 *busy.entry(task.namespace).or_default() += 1;

@@ -36,7 +36,7 @@ pub fn follow<'a>(
     for cached in world.tasks.iter() {
         let task = &*cached.object;
         claims.note_preemption(task, cached.first_seen);
-        if !task.is_load_ahead() {
+        if !task.is_prefetch() {
             let owner = controller_uid(task).unwrap_or(uid(task));
             tasks.insert((owner, task.spec.attempt), cached);
         } else if progress::is_loading(view, cached) {
@@ -123,7 +123,7 @@ fn creations<'a>(
         if let Write::CreateTask(task) = write
             && view.world.tasks.get(id(&**task)).is_none()
         {
-            if !task.is_load_ahead() {
+            if !task.is_prefetch() {
                 let owner = controller_uid(&**task).unwrap_or_default();
                 creations.entry(owner).or_default().push((&**task, refusal));
             } else if refusal.is_none() {

@@ -43,7 +43,7 @@ pub fn overstayed<'a>(view: View<'a>, gpu: &Gpu) -> Option<&'a Arc<Pod>> {
     let pod = world.pods.cached((&holder.namespace, &holder.pod))?;
     let idle_since = (pod.first_seen).max(world.history.last_ends(id(gpu).1).job);
     let mut stay = world.settings.worker_idle;
-    if !pod.facts.claims.is_empty() {
+    if !pod.facts.pvcs.is_empty() {
         stay = stay.min(world.settings.claim_idle);
     }
     // A claim cannot be deleted while a pod mounts it.

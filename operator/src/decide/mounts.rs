@@ -40,7 +40,7 @@ impl<'a> Mounts<'a> {
             withheld: HashSet::new(),
         };
         for pod in view.world.pods.iter() {
-            if !pod.facts.claims.is_empty()
+            if !pod.facts.pvcs.is_empty()
                 && !check_pod::is_check(&pod.object)
                 && !worker::is_as_good_as_gone(&pod.object)
             {
@@ -86,12 +86,12 @@ impl<'a> Mounts<'a> {
         profile: &'a Profile,
     ) -> Result<Volumes<'a>, Hindrance> {
         let (world, mut volumes) = (self.view.world, Volumes::default());
-        for mount in &profile.claims {
+        for mount in &profile.pvcs {
             let (name, claim_id) = (&mount.name, (namespace, mount.name.as_str()));
             let claim = usable(self.view, claim_id).ok_or_else(|| {
                 let message = format!(
                     "namespace {namespace} has no PersistentVolumeClaim {name}, or it is being \
-                     deleted: create it, or delete the job and mend its URI"
+                     deleted: create it, or delete the job and fix its URI"
                 );
                 (CLAIM_NOT_FOUND, message)
             })?;
@@ -156,7 +156,7 @@ impl<'a> Mounts<'a> {
 
 /// Whether every claim of the profile is there to stay.
 pub fn are_usable(view: View, namespace: &str, profile: &Profile) -> bool {
-    (profile.claims.iter()).all(|mount| usable(view, (namespace, &mount.name)).is_some())
+    (profile.pvcs.iter()).all(|mount| usable(view, (namespace, &mount.name)).is_some())
 }
 
 fn usable<'a>(view: View<'a>, claim: Id) -> Option<&'a VolumeClaim> {
@@ -169,7 +169,7 @@ pub fn exclusive_claims<'a>(
     namespace: &'a str,
     profile: &'a Profile,
 ) -> impl Iterator<Item = Id<'a>> {
-    profile.claims.iter().filter_map(move |mount| {
+    profile.pvcs.iter().filter_map(move |mount| {
         let claim_id = (namespace, mount.name.as_str());
         let sharing = sharing(view.world.volume_claims.get(claim_id)?, mount);
         matches!(sharing, Sharing::OneNode | Sharing::OnePod).then_some(claim_id)

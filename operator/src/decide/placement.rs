@@ -95,7 +95,7 @@ pub fn place<'a>(
             for gpu in plan.surplus_workers() {
                 placer.remove_worker(gpu, writes);
             }
-            placer.use_idle_gpus(plan.loads_ahead(), writes);
+            placer.use_idle_gpus(plan.prefetches(), writes);
             break;
         };
         if let Outcome::Wait(wait) = &outcome {
@@ -241,7 +241,7 @@ fn apply<'a>(
     (applicants, owners)
 }
 
-/// The job cannot run as written. A batch that has begun waits for its placement to be mended, since
+/// The job cannot run as written. A batch that has begun waits for its placement to be fixed, since
 /// it could not publish what it has done either. A runtime may be applied after its jobs.
 fn reject(
     view: View,

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use warmset_core::Step;
 use warmset_crds::Gpu;
-use warmset_placement::{Assignment, Job, LoadAhead, Obstacle, Plan, Scope, Tally, Why};
+use warmset_placement::{Assignment, Job, Obstacle, Plan, Prefetch, Scope, Tally, Why};
 
 use super::mounts::Mounts;
 use super::placement::{Applicant, standing};
@@ -286,8 +286,8 @@ impl<'a> Placer<'a> {
     }
 
     /// This comes after the jobs, so that even with no idle time a queue keeps its worker.
-    pub fn use_idle_gpus(&self, loads: Vec<LoadAhead>, writes: &mut Writes) {
-        let has_no_strike = |load: &LoadAhead| {
+    pub fn use_idle_gpus(&self, loads: Vec<Prefetch>, writes: &mut Writes) {
+        let has_no_strike = |load: &Prefetch| {
             let standing = standing(self.view, load.namespace, &load.model.key(), || None);
             standing.struck.is_empty()
         };

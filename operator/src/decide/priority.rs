@@ -19,7 +19,7 @@ use crate::write::Write;
 pub const PREEMPTING: &str = "Preempting";
 
 /// A guess at what jobs will want gives way to High and Critical ones.
-const LOAD_AHEAD: Priority = Priority::Low;
+const PREFETCH: Priority = Priority::Low;
 pub const MAX_FALSE_STARTS: usize = 3;
 
 /// The priority that the task has against preemption, or `None` if it is never preempted.
@@ -28,7 +28,7 @@ pub fn of_task(view: View, claim: &Claim) -> Option<Priority> {
     match task.step() {
         // Only a task with a UID can be named.
         _ if !claim.exists() => None,
-        _ if task.is_load_ahead() => Some(LOAD_AHEAD),
+        _ if task.is_prefetch() => Some(PREFETCH),
         // They would keep nothing of their work.
         Some(Step::Prepare {} | Step::Finalize { .. }) if !is_unstarted(view, task) => None,
         _ => {
@@ -60,7 +60,7 @@ pub fn preemption(view: View, job: &InferenceJob, line: &[Claim]) -> Preemption 
     }
 }
 
-/// A job whose workers keep failing to start has a fault, such as a missing Secret, that no GPU mends.
+/// A job whose workers keep failing to start has a fault, such as a missing Secret, that no GPU fixes.
 pub fn may_preempt(job: &InferenceJob) -> bool {
     false_starts(job).is_none_or(|(count, _)| count < MAX_FALSE_STARTS)
 }

@@ -25,7 +25,7 @@ const NO_LIMIT_PERCENT: u32 = 100;
 pub enum Progress {
     /// Its worker is on the way. This and the next two say in words what is awaited.
     Starting(String),
-    /// Its worker cannot start until someone mends something.
+    /// Its worker cannot start until someone fixes something.
     Stuck(String),
     /// Its worker runs, and has not reported yet.
     Assigned(String),
@@ -107,7 +107,7 @@ pub fn in_line(
     }
 }
 
-/// Whether a load ahead may yet succeed. No worker is started or kept for one.
+/// Whether a prefetch may yet succeed. No worker is started or kept for one.
 pub fn is_loading(view: View, cached: &Cached<InferenceTask>) -> bool {
     let task = &*cached.object;
     let pod = view.world.pods.get((id(task).0, &task.spec.worker));

@@ -182,7 +182,7 @@ pub fn give_way(draft: &mut Draft, reason: &Reason, message: &str) {
         status.retries = None;
         if let Some(record) = &mut status.batch {
             record.retries = 0;
-            record.setbacks.clear();
+            record.range_retries.clear();
         }
     }
 }

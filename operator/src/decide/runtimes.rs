@@ -108,6 +108,6 @@ fn not_found(view: View, name: &str) -> String {
     let others = if others.is_empty() { "none" } else { &others };
     format!(
         "there is no InferenceRuntime {name} (the cluster has {others}): have an admin create it, \
-         or delete the job and mend spec.runtime"
+         or delete the job and fix spec.runtime"
     )
 }

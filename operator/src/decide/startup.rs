@@ -70,7 +70,7 @@ impl<'a> Startup<'a> {
                     || !view.clock.has_reached(created(*task) + CREATION_LIMIT))
         };
         let awaited_claims = (claims.tasks())
-            .filter(|task| !task.spec.profile.claims.is_empty())
+            .filter(|task| !task.spec.profile.pvcs.is_empty())
             .filter(|task| priority::is_unstarted(view, task))
             .flat_map(|task| exclusive_claims(view, id(task).0, &task.spec.profile));
         Self {

@@ -81,7 +81,7 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
     draft.finish()
 }
 
-/// The job stays pending until someone mends something, as one of `queued`.
+/// The job stays pending until someone fixes something, as one of `queued`.
 pub fn hinder(
     cached: &CachedJob,
     reason: &str,

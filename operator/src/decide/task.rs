@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use warmset_core::limits::MAX_WORK_BYTES;
 use warmset_core::{Batch, ModelKey, Priority, Profile, Serving, Step, Work};
 use warmset_crds::{Gpu, InferenceTask, InferenceTaskSpec, Preemption};
-use warmset_placement::LoadAhead;
+use warmset_placement::Prefetch;
 
 use super::{isolation, resume, retry};
 use crate::facts::CachedJob;
@@ -126,7 +126,7 @@ pub fn for_job(
 }
 
 /// `None` unless the GPU's worker is of the namespace that wants the model.
-pub fn for_load(load: &LoadAhead, gpu: &Gpu) -> Option<InferenceTask> {
+pub fn for_load(load: &Prefetch, gpu: &Gpu) -> Option<InferenceTask> {
     let holder = (gpu.spec.holder.as_ref()).filter(|holder| holder.namespace == load.namespace)?;
     let version = gpu.metadata.resource_version.as_deref().unwrap_or_default();
     let occasion = format!("{}/{version}/{}", holder.pod, load.model);

@@ -153,7 +153,7 @@ impl Meter {
         }
         // A batch's later ranges would make any fleet look warm.
         let starts_job = match new.step() {
-            None => !new.is_load_ahead(),
+            None => !new.is_prefetch(),
             Some(step) => matches!(step, Step::Run { range, .. } if range.first == 0),
         };
         if starts_job {

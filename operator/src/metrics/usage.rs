@@ -27,7 +27,7 @@ impl Meter {
     /// Counts what a task has used since it was last seen.
     pub fn task_changed(&self, old: Option<&InferenceTask>, new: &InferenceTask, now: Timestamp) {
         self.count_start(old, new);
-        if new.is_load_ahead() {
+        if new.is_prefetch() {
             return;
         }
         let (before, after) = (old.map(own_usage).unwrap_or_default(), own_usage(new));
@@ -46,7 +46,7 @@ impl Meter {
         tasks: impl Iterator<Item = &'a InferenceTask>,
         now: Timestamp,
     ) {
-        let open = tasks.filter(|task| !task.is_finished() && !task.is_load_ahead());
+        let open = tasks.filter(|task| !task.is_finished() && !task.is_prefetch());
         let busy: HashSet<_> = open.map(InferenceTask::gpu).collect();
         let mut idle = HashMap::new();
         let not_busy = gpus.filter(|&gpu| !busy.contains(id(gpu).1));

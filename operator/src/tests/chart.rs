@@ -135,10 +135,10 @@ fn the_schema_names_every_typo_and_bad_value_at_once() {
 }
 
 #[test]
-fn a_value_that_would_spread_a_secret_or_break_a_worker_is_refused_with_its_mend() {
+fn a_value_that_would_spread_a_secret_or_break_a_worker_is_refused_with_its_fix() {
     let proxy = "http://me:hunter2@proxy.test";
     let env = |name: &str, value: &str| json!({"worker": {"env": {name: value}}});
-    for (values, mend) in [
+    for (values, fix) in [
         (json!({"proxy": {"url": proxy}}), "proxy.secretName"),
         (env("https_proxy", proxy), "set proxy.url"),
         (env("HF_TOKEN", "hunter2"), "a job's Secret"),
@@ -155,7 +155,7 @@ fn a_value_that_would_spread_a_secret_or_break_a_worker_is_refused_with_its_mend
         ),
     ] {
         let complaint = render(&values).unwrap_err();
-        assert!(complaint.contains(mend), "{complaint}");
+        assert!(complaint.contains(fix), "{complaint}");
         assert!(!complaint.contains("hunter2"), "{complaint}");
     }
 }

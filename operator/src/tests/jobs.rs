@@ -182,7 +182,7 @@ fn a_job_made_again_under_its_name_does_not_inherit_the_old_task() {
 }
 
 #[test]
-fn a_waiting_job_names_what_is_wrong_with_the_node_and_runs_once_it_is_mended() {
+fn a_waiting_job_names_what_is_wrong_with_the_node_and_runs_once_it_is_fixed() {
     fn taint(node: &mut Node, key: &str) {
         node.spec.as_mut().unwrap().taints = Some(vec![Taint {
             key: key.to_owned(),
@@ -223,8 +223,8 @@ fn with_no_gpu_at_all_the_job_says_how_to_get_one() {
     let mut cluster = Cluster::new(&[]);
     cluster.submit(FIRST);
     cluster.run_for(1);
-    let mend = "warmset.dev/enabled=true";
-    cluster.assert_job(FIRST, Phase::Pending, "NoGpuAvailable", mend);
+    let fix = "warmset.dev/enabled=true";
+    cluster.assert_job(FIRST, Phase::Pending, "NoGpuAvailable", fix);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::write::Event;
 
 const MANUAL: &str = include_str!("../../../docs/troubleshooting.md");
 
-/// The first cell of each row that has a mend.
+/// The first cell of each row that has a fix.
 static EXPLAINED: LazyLock<HashSet<&str>> = LazyLock::new(|| {
     let rows = MANUAL.lines().filter(|line| !line.ends_with("| |"));
     rows.filter_map(|row| {

@@ -120,7 +120,7 @@ impl Cluster {
         }
         let report = match (&task.status, self.behaviour.outcome.clone()) {
             (None, _) => self.load(gpu, task),
-            (Some(first), _) if task.is_load_ahead() => Report {
+            (Some(first), _) if task.is_prefetch() => Report {
                 stage: Stage::Finished,
                 ..first.clone()
             },

@@ -49,11 +49,11 @@ fn the_default_policy_changes_while_the_operator_runs_and_a_bad_one_is_not_taken
     assert!(run(&mut cluster, &json!({})).why.starts_with("Fastest"));
     cluster.set("defaultPolicy", "RoundRobin");
     let mut turns = vec![run(&mut cluster, &json!({})).gpus];
-    for (bad, mend) in [("Quickest", "LeastLoaded"), ("Custom", "only a job")] {
+    for (bad, fix) in [("Quickest", "LeastLoaded"), ("Custom", "only a job")] {
         cluster.set("defaultPolicy", bad);
         turns.push(run(&mut cluster, &json!({})).gpus);
         let warning = cluster.events.iter().rfind(|event| event.warning).unwrap();
-        assert!(warning.note.contains("stays RoundRobin") && warning.note.contains(mend));
+        assert!(warning.note.contains("stays RoundRobin") && warning.note.contains(fix));
     }
     assert_eq!(turns, [["a.0"], ["b.0"], ["c.0"]]);
     let own = run(&mut cluster, &placed(&json!({"policy": "LeastLoaded"})));
@@ -90,7 +90,7 @@ fn labels_weights_memory_and_compute_reach_the_planner() {
 }
 
 #[test]
-fn an_unknown_pin_lists_the_gpus_and_the_job_runs_once_it_is_mended() {
+fn an_unknown_pin_lists_the_gpus_and_the_job_runs_once_it_is_fixed() {
     let mut cluster = Cluster::new(&["a", "b"]);
     cluster.submit_with(FIRST, &placed(&json!({"gpus": ["b"]})));
     cluster.run_for(1);
@@ -242,7 +242,7 @@ fn a_task_names_the_least_wanted_model_for_eviction() {
 }
 
 #[test]
-fn a_wanted_model_is_loaded_ahead_and_then_all_is_quiet() {
+fn a_wanted_model_is_prefetched_and_then_all_is_quiet() {
     let mut cluster = Cluster::new(&["a"]);
     for _ in 0..20 {
         run(&mut cluster, &model("popular"));

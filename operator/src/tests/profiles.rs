@@ -251,7 +251,7 @@ fn an_idle_worker_does_not_hold_up_its_claims_deletion() {
 }
 
 #[test]
-fn a_worker_whose_keys_were_refused_is_replaced_so_that_a_mended_secret_is_read() {
+fn a_worker_whose_keys_were_refused_is_replaced_so_that_a_fixed_secret_is_read() {
     let mut cluster = Cluster::new(&["a"]);
     let denied = Report::failed(Failure::new(Reason::ModelAccessDenied, "gated"));
     cluster.behaviour.outcome = Some(denied);

@@ -1,4 +1,4 @@
-//! Jobs that name an outside engine.
+//! Jobs that name an external runtime.
 
 use serde_json::{Value, from_value, json};
 use warmset_core::{Failure, Reason, RuntimeFault, Start};

@@ -176,7 +176,7 @@ fn the_claims_of_an_adapter_and_of_a_blend_are_mounted_read_only() {
 
         profiles::create_claim(&mut cluster, "ReadWriteMany", &[]);
         cluster.run_for(1);
-        let claims = json!(cluster.tasks.all()[0].spec.profile.claims);
+        let claims = json!(cluster.tasks.all()[0].spec.profile.pvcs);
         assert_eq!(claims, json!([{"name": "data", "writable": false}]));
     }
 }

@@ -175,10 +175,10 @@ impl Verdict {
     fn admit_to_gpu(&self) -> Result<(), Failure> {
         match self.supply.gpu_usable_bytes().zip(self.gpu_supply()) {
             Some((usable_bytes, supply)) if !self.footprint.fits(usable_bytes) => {
-                let (terms, mend) = (self.footprint.terms(), self.smaller());
+                let (terms, fix) = (self.footprint.terms(), self.smaller());
                 let message = format!(
                     "the model needs {terms} of GPU memory, and {supply}; it takes a larger GPU, \
-                     or {mend}"
+                     or {fix}"
                 );
                 Err(Failure::new(Reason::InsufficientGpuMemory, message))
             }

@@ -112,7 +112,7 @@ impl ModelStore {
         let commit = wanted.unwrap_or(&now).clone();
         let cache = RepositoryCache::of_bucket(&self.cache_dir, uri, &commit).used_as(part);
         let is_current = commit == now || commit == stored.fingerprint_v1();
-        match path.claim() {
+        match path.pvc() {
             Some(_) if is_current => Ok((commit, Origin::InPlace(stored))),
             // A version that was fetched whole outlives its place in the bucket.
             None if is_current || cache.listing(&commit).is_some() => {

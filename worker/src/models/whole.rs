@@ -1,6 +1,6 @@
 //! Which of a repository's files a runtime's server is given.
 //!
-//! The worker cannot know what an outside engine reads. So it takes every file that describes a model,
+//! The worker cannot know what an external runtime reads. So it takes every file that describes a model,
 //! and one copy of the weights, where repositories often hold several.
 
 use std::collections::BTreeMap;

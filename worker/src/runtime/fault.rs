@@ -85,10 +85,10 @@ pub fn diagnose(
 }
 
 fn out_of_memory(device: &Device, pattern: &str) -> (Reason, String) {
-    let (reason, mend) = match device {
+    let (reason, fix) = match device {
         Device::Cpu => (Reason::HostOutOfMemory, "more of the runtime's memory"),
         Device::Gpu { .. } => (Reason::CudaOutOfMemory, "a larger GPU"),
     };
-    let what = format!("said {pattern:?}: it takes a smaller model, context or request, or {mend}");
+    let what = format!("said {pattern:?}: it takes a smaller model, context or request, or {fix}");
     (reason, what)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::call::{Answer, Call};
-use super::client::{Client, Connection, Setback};
+use super::client::{Client, Connection, RangeRetries};
 use super::clock::Clock;
 use super::tasks::Aborting;
 
@@ -33,7 +33,7 @@ pub struct Sent {
 
 /// The simplest request, sent to tell a bad request from a bad server.
 pub struct Probe {
-    pub cause: Setback,
+    pub cause: RangeRetries,
     pub at: Instant,
 }
 
@@ -49,7 +49,7 @@ impl Entry {
         self
     }
 
-    pub async fn exchange(&self, client: &Client) -> Result<Answer, Setback> {
+    pub async fn exchange(&self, client: &Client) -> Result<Answer, RangeRetries> {
         // A stream that fails is not streamed again, and a second failure is final.
         let connection = match (&self.call.streamed, self.failures) {
             (None, 0) => Connection::Reused,

@@ -29,8 +29,8 @@ impl Meter {
             return Ok(Self::Cpu);
         };
         let nvml = Nvml::init().map_err(|error| {
-            let mend = "check the chart's devices.injection and devices.runtimeClassName";
-            let message = format!("cannot use {uuid}: NVML does not start ({error}); {mend}");
+            let fix = "check the chart's devices.injection and devices.runtimeClassName";
+            let message = format!("cannot use {uuid}: NVML does not start ({error}); {fix}");
             Failure::new(Reason::WorkerNotStarted, message)
         })?;
         let (nvml, uuid) = (nvml.into(), uuid.clone());

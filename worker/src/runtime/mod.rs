@@ -1,4 +1,4 @@
-//! An outside engine: its server, and the requests that are sent to it.
+//! An external runtime: its server, and the requests that are sent to it.
 //!
 //! ```text
 //! memory ─budget─▶ launch ─▶ server ─▶ log

@@ -14,7 +14,7 @@ use warmset_core::{Reason, RuntimeFault};
 
 use super::Launch;
 use super::call::{Answer, Call, Ended, Refusal};
-use super::client::{Setback, Soundness};
+use super::client::{RangeRetries, Soundness};
 use super::clock::Clock;
 use super::fault::{Symptom, diagnose};
 use super::in_flight::{Entry, InFlight, Probe, Sent};
@@ -66,7 +66,7 @@ impl From<Cancelled> for Stopped {
 
 enum News {
     Ready,
-    Reply(u64, Result<Answer, Setback>),
+    Reply(u64, Result<Answer, RangeRetries>),
     /// What came of the probe that followed this request.
     Probed(u64, Soundness),
 }
@@ -217,7 +217,7 @@ impl Service {
                     self.watch.heard = Instant::now();
                     None
                 }
-                News::Reply(id, Err(cause @ Setback::Failed { .. })) => {
+                News::Reply(id, Err(cause @ RangeRetries::Failed { .. })) => {
                     self.send_probe(id, cause, Instant::now());
                     None
                 }
@@ -230,7 +230,7 @@ impl Service {
     }
 
     /// Gives up waiting for the request, and finds out whether the server can answer at all.
-    fn send_probe(&mut self, id: u64, cause: Setback, now: Instant) {
+    fn send_probe(&mut self, id: u64, cause: RangeRetries, now: Instant) {
         let (Some(server), Some(mut sent)) = (&self.server, self.sent.by_id.remove(&id)) else {
             return;
         };
@@ -247,8 +247,8 @@ impl Service {
         if soundness == Soundness::Fails {
             let lack_of_memory = self.lack_of_memory(&self.sent.by_id[&id], &cause);
             return lack_of_memory.or(Some(match cause {
-                Setback::Failed { what, .. } => Symptom::Unsound(what),
-                Setback::Refused(_) | Setback::Busy(_) => Symptom::Silent,
+                RangeRetries::Failed { what, .. } => Symptom::Unsound(what),
+                RangeRetries::Refused(_) | RangeRetries::Busy(_) => Symptom::Silent,
             }));
         }
         if soundness == Soundness::Answers {
@@ -263,7 +263,7 @@ impl Service {
             return;
         };
         let stalled_since = self.sent.probed_at().map(|at| at.max(self.watch.answered));
-        self.send_probe(id, Setback::Refused(Refusal::TimedOut), now);
+        self.send_probe(id, RangeRetries::Refused(Refusal::TimedOut), now);
         // Either the server has hung, or its queue holds more requests that never end. With the
         // queue emptied, the probe tells which.
         if stalled_since.is_some_and(|since| now - since >= time_limit) {
@@ -274,7 +274,7 @@ impl Service {
         }
     }
 
-    fn take_reply(&mut self, id: u64, reply: Result<Answer, Setback>) -> Option<Symptom> {
+    fn take_reply(&mut self, id: u64, reply: Result<Answer, RangeRetries>) -> Option<Symptom> {
         let (now, sent) = (Instant::now(), self.sent.by_id.get(&id)?);
         if let Some(symptom) = (reply.as_ref().err()).and_then(|it| self.lack_of_memory(sent, it)) {
             return Some(symptom);
@@ -290,8 +290,8 @@ impl Service {
                 self.fruitless_faults = 0;
                 Ok(answer)
             }
-            Err(Setback::Refused(refusal)) => Err(refusal),
-            Err(Setback::Busy(wait)) => {
+            Err(RangeRetries::Refused(refusal)) => Err(refusal),
+            Err(RangeRetries::Busy(wait)) => {
                 self.window.was_busy(self.sent.by_id.len());
                 if self.sent.by_id.is_empty() {
                     let until = now + wait.unwrap_or(BUSY_PAUSE).clamp(POLL, MAX_BUSY_PAUSE);
@@ -300,19 +300,19 @@ impl Service {
                 self.unsent.push_front(entry);
                 return None;
             }
-            Err(Setback::Failed { .. }) if entry.failures + 1 < TRIES => {
+            Err(RangeRetries::Failed { .. }) if entry.failures + 1 < TRIES => {
                 entry.failures += 1;
                 self.unsent.push_front(entry.unheard());
                 return None;
             }
-            Err(Setback::Failed { what, said }) => Err(said.unwrap_or(Refusal::Failed(what))),
+            Err(RangeRetries::Failed { what, said }) => Err(said.unwrap_or(Refusal::Failed(what))),
         };
         self.ended.push(Ended { id, outcome });
         None
     }
 
-    fn lack_of_memory(&self, sent: &Sent, setback: &Setback) -> Option<Symptom> {
-        let Setback::Failed { said, .. } = setback else {
+    fn lack_of_memory(&self, sent: &Sent, setback: &RangeRetries) -> Option<Symptom> {
+        let RangeRetries::Failed { said, .. } = setback else {
             return None;
         };
         let in_reply = match said {

@@ -14,7 +14,7 @@ pub fn ready_server(launch: &Launch, cancel: &CancelToken) -> Result<Server, Sto
     let mut server = Server::spawn(launch).map_err(|error| {
         let program = launch.runtime.command.first().map_or("", String::as_str);
         let message = format!(
-            "cannot start {program:?} in the runtime's image ({error}): mend the runtime's command"
+            "cannot start {program:?} in the runtime's image ({error}): fix the runtime's command"
         );
         let failure = Failure::new(Reason::RuntimeNotStarted, message);
         Stopped::Failed(RuntimeFault::new(failure, Vec::new()))

@@ -88,7 +88,7 @@ impl<'a> Attempt<'a> {
             Err(Interruption::Cancelled) => self.conclude_cancelled(),
             Err(Interruption::Failed(failure)) => self.finish(Some(failure)),
             Err(Interruption::OutOfMemory(message)) => {
-                let (reason, mend) = match device {
+                let (reason, fix) = match device {
                     Device::Cpu => (
                         Reason::HostOutOfMemory,
                         "a higher worker.resources.limits.memory",
@@ -97,7 +97,7 @@ impl<'a> Attempt<'a> {
                 };
                 let message = format!(
                     "{message}, even with no other model and the smallest batch; it takes a smaller \
-                 model or context length, or {mend}"
+                 model or context length, or {fix}"
                 );
                 self.finish(Some(Failure::new(reason, message)));
             }

@@ -14,7 +14,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use warmset_core::{CLAIMS_DIR, IfExists, Scheme, StorageUri};
+use warmset_core::{IfExists, PVC_MOUNT_DIR, Scheme, StorageUri};
 
 pub use self::error::{Access, Fault, StorageError};
 pub use self::stream::{Reader, Writer};
@@ -71,7 +71,8 @@ impl Storage {
     }
 
     fn new(may_use_machine_role: bool) -> Self {
-        let claims_dir = env::var_os("WARMSET_CLAIMS_DIR").unwrap_or_else(|| CLAIMS_DIR.into());
+        let claims_dir =
+            env::var_os("WARMSET_PVC_MOUNT_DIR").unwrap_or_else(|| PVC_MOUNT_DIR.into());
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };

@@ -278,7 +278,7 @@ fn an_embedding_model_comes_whole_from_anywhere_and_only_for_its_workload() {
     command.envs(Keys::READER.environment(&server.endpoint()));
     let (_worker, mut plugin) = start(
         &scene,
-        command.env("WARMSET_CLAIMS_DIR", scene.path("claims")),
+        command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims")),
     );
     let embed = |uri| Work {
         workload: Workload::Embedding,

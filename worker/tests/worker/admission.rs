@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 use warmset_core::{Reason, Sizing, Start, Tier, Work};
-use warmset_doubles::{cuda, library_dir};
+use warmset_mocks::{cuda, library_dir};
 use warmset_test_hub::Fault;
 use warmset_test_models::{Dtype, SeededLlama, Shape};
 

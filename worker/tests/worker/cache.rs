@@ -84,7 +84,7 @@ fn a_model_that_the_hub_withdrew_is_not_run_from_the_cache() {
 }
 
 #[test]
-fn a_damaged_cache_mends_itself() {
+fn a_damaged_cache_fixes_itself() {
     let scene = Scene::new();
     let first = scene.batch(TINY).succeeds();
     let weights = cached(
@@ -97,7 +97,7 @@ fn a_damaged_cache_mends_itself() {
         file.write_all_at(b"damage", offset).unwrap();
         file
     };
-    let assert_mended_with = |downloads: &[u64]| {
+    let assert_fixed_with = |downloads: &[u64]| {
         let before = scene.weight_downloads().len();
         assert_eq!(scene.batch(TINY).succeeds().text(0), first.text(0));
         assert!(fs::read(&weights).unwrap() == original);
@@ -105,23 +105,23 @@ fn a_damaged_cache_mends_itself() {
     };
 
     let half_bytes = cut_in_half(&weights);
-    assert_mended_with(&[half_bytes]);
+    assert_fixed_with(&[half_bytes]);
 
     overwrite(half_bytes);
-    assert_mended_with(&[0]);
+    assert_fixed_with(&[0]);
 
     // A failing disk changes bytes and not the time of the last write.
     let sealed = fs::metadata(&weights).unwrap().modified().unwrap();
     overwrite(8).set_modified(sealed).unwrap();
-    assert_mended_with(&[0]);
+    assert_fixed_with(&[0]);
 
     fs::remove_dir_all(cached(&scene, "blobs")).unwrap();
-    assert_mended_with(&[0]);
+    assert_fixed_with(&[0]);
 
     fs::write(&weights, &original).unwrap();
     fs::write(cached(&scene, "refs/main"), "../..").unwrap();
     fs::write(cached(&scene, &format!("listings/{}", first.commit())), "{").unwrap();
-    assert_mended_with(&[]);
+    assert_fixed_with(&[]);
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn a_file_larger_than_the_disk_is_not_begun() {
 
     // The host would not admit a file of that size, but a GPU's need does not depend on it.
     (scene.batch(TINY).flag("--device", "cuda:0"))
-        .env("LD_LIBRARY_PATH", warmset_doubles::library_dir())
+        .env("LD_LIBRARY_PATH", warmset_mocks::library_dir())
         .fails_with("is full (the model needs");
     assert_eq!(scene.weight_downloads().len(), 1);
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use warmset_core::{Failure, IfExists, Reason, Report, Work};
-use warmset_doubles::cuda;
+use warmset_mocks::cuda;
 use warmset_test_models::SeededLlama;
 use warmset_wire::ToWorker;
 
@@ -56,7 +56,7 @@ impl Pod {
     fn start(scene: &Scene, mut command: Command) -> (Process, Plugin) {
         start(
             scene,
-            command.env("WARMSET_CLAIMS_DIR", scene.path("claims")),
+            command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims")),
         )
     }
 

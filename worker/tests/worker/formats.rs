@@ -49,7 +49,7 @@ fn a_gguf_file_answers_alike_from_the_hub_a_claim_a_bucket_and_a_path() {
     server.put("models/a b.gguf", fs::read(&file).unwrap());
     let mut command = serve_command(&scene, "cpu");
     command
-        .env("WARMSET_CLAIMS_DIR", scene.path("claims"))
+        .env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"))
         .envs(Keys::READER.environment(&server.endpoint()));
     let (_worker, mut plugin) = start(&scene, &mut command);
     let first = plugin.succeed(work(ON_HUB, &["hi"]));
@@ -79,7 +79,7 @@ fn a_gguf_file_that_is_unnamed_misspelt_cut_off_or_out_of_its_claim_is_refused_u
     symlink(gguf::path("bf16.gguf"), scene.path("claims/data/link.gguf")).unwrap();
     cut_in_half(&scene.path("hub/test/gguf/bf16.gguf"));
     let mut command = serve_command(&scene, "cpu");
-    command.env("WARMSET_CLAIMS_DIR", scene.path("claims"));
+    command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
     let (_worker, mut plugin) = start(&scene, &mut command);
     let listed = "bf16.gguf, every-type.gguf";
     for (uri, reason, cause) in [

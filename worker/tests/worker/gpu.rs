@@ -1,11 +1,11 @@
-//! Choosing a GPU and surviving it, with the double of the CUDA driver.
+//! Choosing a GPU and surviving it, with the mock of the CUDA driver.
 
 use std::fs;
 use std::process::Command;
 
 use serde_json::json;
 use warmset_core::{Reason, Report};
-use warmset_doubles::{cuda, library_dir};
+use warmset_mocks::{cuda, library_dir};
 
 use crate::plugin::{serve_command, start, work};
 use crate::scene::{Batch, Scene, TINY, completion};

@@ -26,7 +26,7 @@ fn scene() -> Scene {
 
 fn start_with_volumes(scene: &Scene) -> (Process, Plugin) {
     let mut command = serve_command(scene, "cpu");
-    command.env("WARMSET_CLAIMS_DIR", scene.path("claims"));
+    command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
     start(scene, &mut command)
 }
 

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use warmset_core::limits::MAX_MODELS_IN_MEMORY;
 use warmset_core::{Reason, Report, Start, Tier, Work};
-use warmset_doubles::cuda;
+use warmset_mocks::cuda;
 use warmset_test_models::{SeededLlama, Shape};
 
 use crate::gpu::{OTHER, OURS, serve_with_gpus};

@@ -21,7 +21,7 @@ const IN_BUCKET: &str = "s3://data/models/tiny/";
 pub fn start_with_claims(scene: &Scene) -> (Process, Plugin) {
     fs::create_dir_all(scene.path("cache")).unwrap();
     let mut command = serve_command(scene, "cpu");
-    command.env("WARMSET_CLAIMS_DIR", scene.path("claims"));
+    command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
     start(scene, &mut command)
 }
 

@@ -1,6 +1,6 @@
 //! The time from a GPU's fault to the status that its job's user reads.
 //!
-//! The faults come from the doubles of NVIDIA's libraries, and strike a job that is held in its first
+//! The faults come from the mocks of NVIDIA's libraries, and strike a job that is held in its first
 //! kernel. Each has a peer that meets the same fault on the same node:
 //!
 //! - An XID also makes the device Unhealthy to kubelet, which is all that a device plugin can do. The
@@ -59,7 +59,7 @@ async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
     }
     Ok(Report {
         setting: format!(
-            "Faults from the driver doubles, on kind {}, whose kubelet updates its Node every \
+            "Faults from the driver mocks, on kind {}, whose kubelet updates its Node every \
              {period:?}; {rounds} of each",
             scene.client.apiserver_version().await?.git_version,
         ),

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
-use warmset_doubles::cuda::Fault;
+use warmset_mocks::cuda::Fault;
 
 pub struct Shell {
     input: ChildStdin,

@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use warmset_core::Reason;
 use warmset_crds::{Gpu, InferenceJob, condition, gpu_resource};
-use warmset_doubles::cuda::{self, Fault};
-use warmset_doubles::nvml::{self, Event};
+use warmset_mocks::cuda::{self, Fault};
+use warmset_mocks::nvml::{self, Event};
 
 use super::node::Shell;
 use super::watch::{once, ready};
 use crate::api::{self, Object};
 
-/// Where the test images tell the doubles to look.
+/// Where the test images tell the mocks to look.
 const NVML_CONFIG: &str = "/var/lib/warmset/nvml.conf";
 const LOCKS: &str = "/var/lib/warmset/v1/locks";
 /// The folder on the node that the peer's pod shares with this program.

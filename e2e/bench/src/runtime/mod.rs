@@ -1,4 +1,4 @@
-//! What a batch loses by reaching an outside engine through Warmset.
+//! What a batch loses by reaching an external runtime through Warmset.
 //!
 //! Both sides have a warm llama-server: the same program, arguments, model and requests in flight.
 //! Warmset's time runs from the job's creation to its success, so it includes preparing and

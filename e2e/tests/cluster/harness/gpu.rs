@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use warmset_doubles::{cuda, nvml};
+use warmset_mocks::{cuda, nvml};
 
 use super::node::NVML_CONFIG;
 use super::{Fault, Kubectl, Node, emulated_gpus, eventually};
 
-/// The test images have the double of CUDA read a GPU's fault from its lock file, in this folder.
+/// The test images have the mock of CUDA read a GPU's fault from its lock file, in this folder.
 pub(super) const LOCKS: &str = "/var/lib/warmset/v1/locks";
 
 #[derive(Clone)]

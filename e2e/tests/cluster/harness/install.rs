@@ -19,7 +19,7 @@ pub enum Devices {
     CpuSlots,
     /// It looks for GPUs, from the product's own images.
     NoDriver,
-    /// It looks for GPUs, from images that have the doubles of NVML and CUDA.
+    /// It looks for GPUs, from images that have the mocks of NVML and CUDA.
     EmulatedGpus,
     /// Whatever it has. The scenario runs no job, or installs what it needs.
     Any,
@@ -38,7 +38,7 @@ impl Devices {
             Self::Any => return,
             Self::CpuSlots => ("cpu", "localhost/warmset"),
             Self::NoDriver => ("nvml", "localhost/warmset"),
-            Self::EmulatedGpus => ("nvml", "localhost/warmset-doubles"),
+            Self::EmulatedGpus => ("nvml", "localhost/warmset-mocks"),
         };
         let slots: Vec<_> = match self {
             Self::CpuSlots => Node::all().into_iter().map(|node| (node, 1)).collect(),
@@ -57,7 +57,7 @@ impl Devices {
         eventually("the last workers have gone", left, Vec::is_empty);
         for (node, count) in slots {
             if matches!(self, Self::EmulatedGpus) {
-                mend_gpus(&node, count);
+                fix_gpus(&node, count);
             }
             await_slots(&node, count);
         }
@@ -74,7 +74,7 @@ fn offer(source: &str, registry: &str, settings: &str) {
         usual["image"]["registry"] = registry.into();
         // It counts only on a node that lists nvidia.com/gpu.
         usual["devices"]["include"] = json!([emulated_gpus()[0].1[1].uuid]);
-        // A Degraded GPU stays so while a scenario looks at it, and a mended one is soon probed.
+        // A Degraded GPU stays so while a scenario looks at it, and a fixed one is soon probed.
         usual["health"] = json!({"degradedSeconds": 3600, "probeSeconds": 1});
         // So that each format is in use for a part of the suite.
         usual["logFormat"] = if source == "cpu" { "text" } else { "json" }.into();
@@ -134,7 +134,7 @@ pub(super) fn await_rollouts() {
 }
 
 /// Undoes what the last scenario did to them, even one that was interrupted.
-fn mend_gpus(node: &Node, count: usize) {
+fn fix_gpus(node: &Node, count: usize) {
     let empty = r#"for lock in "$1"/GPU-*; do [ ! -s "$lock" ] || : >"$lock"; done"#;
     node.run(&["sh", "-c", empty, "sh", gpu::LOCKS]);
     let selector = format!("--field-selector=spec.node={}", node.name);

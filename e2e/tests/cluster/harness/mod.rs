@@ -80,7 +80,7 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
     conclusion.exit_code()
 }
 
-/// Frees every GPU of a kept cluster, and mends what an interrupted run of the suite left broken.
+/// Frees every GPU of a kept cluster, and fixes what an interrupted run of the suite left broken.
 fn clear_cluster() {
     let system = Kubectl::system();
     for node in Node::all() {
@@ -110,24 +110,24 @@ pub fn repository_file(path: &str) -> String {
     format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// Mends what a scenario broke on purpose, when dropped, however the scenario ends.
+/// Fixes what a scenario broke on purpose, when dropped, however the scenario ends.
 #[must_use = "dropping it ends the fault"]
 pub struct Fault(Option<Box<dyn FnOnce()>>);
 
 impl Fault {
-    pub fn until_dropped(mend: impl FnOnce() + 'static) -> Self {
-        Self(Some(Box::new(mend)))
+    pub fn until_dropped(fix: impl FnOnce() + 'static) -> Self {
+        Self(Some(Box::new(fix)))
     }
 }
 
 impl Drop for Fault {
     fn drop(&mut self) {
-        if let Some(mend) = self.0.take() {
+        if let Some(fix) = self.0.take() {
             // A second panic would end the whole suite, and hide the first.
             if thread::panicking() {
-                panic::catch_unwind(AssertUnwindSafe(mend)).ok();
+                panic::catch_unwind(AssertUnwindSafe(fix)).ok();
             } else {
-                mend();
+                fix();
             }
         }
     }

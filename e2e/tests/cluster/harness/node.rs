@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use warmset_doubles::nvml;
+use warmset_mocks::nvml;
 
 use super::{Fault, Kubectl, install, shell, text};
 
-/// Where the test images tell the double of NVML to look.
+/// Where the test images tell the mock of NVML to look.
 pub(super) const NVML_CONFIG: &str = "/var/lib/warmset/nvml.conf";
 
 #[derive(Clone, Debug)]
@@ -151,7 +151,7 @@ impl Node {
     }
 }
 
-/// The GPUs that the double of NVML shows on each node, in slot order.
+/// The GPUs that the mock of NVML shows on each node, in slot order.
 pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
     let serials = [1..=2, 3..=5];
     let mut gpus: [Vec<_>; 2] = serials.map(|serials| serials.map(nvml::Gpu::new).collect());

@@ -119,7 +119,7 @@ pub fn a_job_runs_through_cuda_on_the_gpu_that_was_chosen(tenant: &Tenant) {
 
         assert_eq!(job.gpu(), chosen);
         assert_eq!(job.status["requests"]["completed"], 1);
-        // The double of CUDA shows only the GPUs that this variable names, as the runtime would.
+        // The mock of CUDA shows only the GPUs that this variable names, as the runtime would.
         let (_, container) = tenant.container(&job);
         let environment = node.process_file(&container, "environ");
         assert_mentions(&environment, &format!("NVIDIA_VISIBLE_DEVICES={uuid}\0"));

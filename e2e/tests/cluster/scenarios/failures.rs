@@ -9,7 +9,7 @@ use crate::harness::{
     Job, Tenant, assert_mentions, close_all_gpus_but, eventually, manifest, text,
 };
 
-pub fn a_bad_spec_is_refused_with_its_mend(tenant: &Tenant) {
+pub fn a_bad_spec_is_refused_with_its_fix(tenant: &Tenant) {
     let mistakes = [
         (
             "/model/uri",
@@ -59,10 +59,10 @@ pub fn a_bad_spec_is_refused_with_its_mend(tenant: &Tenant) {
             r#"unknown field "spec.parameters.max_tokens""#,
         ),
     ];
-    for (field, value, mend) in mistakes {
+    for (field, value, fix) in mistakes {
         let mut job = manifest("bad", SMOLLM2, &["Hello"]);
         *job["spec"].pointer_mut(field).unwrap() = value;
-        assert_mentions(&tenant.kubectl.apply(&job).expect_err(mend), mend);
+        assert_mentions(&tenant.kubectl.apply(&job).expect_err(fix), fix);
     }
     assert!(tenant.kubectl.list(&["inferencejobs"]).is_empty());
 

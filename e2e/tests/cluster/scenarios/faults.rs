@@ -3,10 +3,10 @@
 //! A job that must be running when its fault strikes is held in its first kernel by `Hang`.
 
 use serde_json::{Value, json};
-use warmset_doubles::cuda::Fault::{
+use warmset_mocks::cuda::Fault::{
     BriefShortage, Hang, HostLeak, IllegalAddress, LaunchFailure, OutOfMemory,
 };
-use warmset_doubles::nvml::{Event, Repair};
+use warmset_mocks::nvml::{Event, Repair};
 
 use super::assert_unharmed;
 use crate::harness::{
@@ -164,8 +164,8 @@ pub fn a_worker_that_is_killed_for_its_memory_is_host_out_of_memory(tenant: &Ten
     assert_attempts(&job, &[(&gpu, "HostOutOfMemory"); 3]);
     let error = &job.status["results"][0]["error"];
     assert_eq!(error["reason"], "RequestCrashedWorker");
-    let mend = "worker.resources.limits.memory";
-    assert_condition(&job, "OutOfMemory", "True", "HostOutOfMemory", mend);
+    let fix = "worker.resources.limits.memory";
+    assert_condition(&job, "OutOfMemory", "True", "HostOutOfMemory", fix);
     jobs.await_warning("greedy", "HostOutOfMemory");
 
     drop((leak, held));
@@ -329,9 +329,9 @@ fn assert_condition(job: &Job, kind: &str, status: &str, reason: &str, words: &s
 }
 
 #[track_caller]
-fn await_failed_probe(gpu: &Gpu, reason: &str, mend: &str) -> Value {
+fn await_failed_probe(gpu: &Gpu, reason: &str, fix: &str) -> Value {
     let status = gpu.once("has failed a probe", |status| {
-        (status["message"].as_str()).is_some_and(|message| message.ends_with(mend))
+        (status["message"].as_str()).is_some_and(|message| message.ends_with(fix))
     });
     assert_eq!([&status["state"], &status["reason"]], ["Unhealthy", reason]);
     status

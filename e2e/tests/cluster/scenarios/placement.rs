@@ -8,9 +8,9 @@ use crate::harness::{
     override_values, text,
 };
 
-pub fn a_bad_placement_is_refused_with_its_mend(tenant: &Tenant) {
+pub fn a_bad_placement_is_refused_with_its_fix(tenant: &Tenant) {
     let toleration = |toleration| json!({"tolerations": [toleration]});
-    for (placement, mend) in [
+    for (placement, fix) in [
         (json!({"policy": "Quickest"}), "LeastLoaded"),
         (json!({"policy": "Custom"}), "set placement.expression"),
         (json!({"expression": "1"}), "set placement.policy to Custom"),
@@ -27,11 +27,11 @@ pub fn a_bad_placement_is_refused_with_its_mend(tenant: &Tenant) {
         ),
     ] {
         let refusal = tenant.kubectl.apply(&placed("bad", SMOLLM2, placement));
-        assert_mentions(&refusal.unwrap_err(), mend);
+        assert_mentions(&refusal.unwrap_err(), fix);
     }
 }
 
-pub fn a_pending_jobs_placement_can_be_mended(tenant: &Tenant) {
+pub fn a_pending_jobs_placement_can_be_fixed(tenant: &Tenant) {
     let (model, _) = tenant.publish("tiny");
     let gpu = format!("{}.0", Node::all()[1].name);
     tenant.submit(&placed("job", &model, json!({"gpus": ["nowhere.0"]})));

@@ -9,10 +9,10 @@ use crate::harness::{Claim, Component, Tenant, assert_mentions, eventually, mani
 
 const CONTEXT_LENGTH: usize = 1 << 18;
 
-pub fn a_bad_fallback_is_refused_with_its_mend(tenant: &Tenant) {
+pub fn a_bad_fallback_is_refused_with_its_fix(tenant: &Tenant) {
     let good = json!({"quantization": "Q4_0", "quality": 0.5});
     let one = |fallback| json!({"fallbacks": [fallback]});
-    for (mut model, mend) in [
+    for (mut model, fix) in [
         (json!({"quantization": "Q8 0"}), "such as Q8_0"),
         (json!({"minQuality": 0.5}), "list some in model.fallbacks"),
         (
@@ -33,7 +33,7 @@ pub fn a_bad_fallback_is_refused_with_its_mend(tenant: &Tenant) {
         model["uri"] = json!(SMOLLM2);
         let mut job = manifest("bad", SMOLLM2, &["Hello"]);
         job["spec"]["model"] = model;
-        assert_mentions(&tenant.kubectl.apply(&job).expect_err(mend), mend);
+        assert_mentions(&tenant.kubectl.apply(&job).expect_err(fix), fix);
     }
 }
 

@@ -143,7 +143,7 @@ fn gpu_with_limit(max_resident_models: u32) -> String {
     gpu
 }
 
-/// A pinned job has nothing loaded ahead for it, so only the scenario moves models.
+/// A pinned job has nothing prefetched for it, so only the scenario moves models.
 #[track_caller]
 pub(super) fn run_on(tenant: &Tenant, gpu: &str, model: &str) -> Job {
     let name = format!("job-{}", tenant.kubectl.list(&["inferencejobs"]).len());

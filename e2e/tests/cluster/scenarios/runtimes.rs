@@ -1,4 +1,4 @@
-//! Jobs on an outside engine: the chart's own llama.cpp runtime, with the real llama-server.
+//! Jobs on an external runtime: the chart's own llama.cpp runtime, with the real llama-server.
 
 use std::fs;
 use std::path::Path;

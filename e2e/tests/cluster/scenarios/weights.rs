@@ -10,7 +10,7 @@ use super::residency::await_tiers;
 use super::{SMOLLM2, assert_unharmed};
 use crate::harness::{Job, Tenant, assert_mentions, manifest, text};
 
-pub fn a_bad_adapter_blend_or_format_is_refused_with_its_mend(tenant: &Tenant) {
+pub fn a_bad_adapter_blend_or_format_is_refused_with_its_fix(tenant: &Tenant) {
     let adapter = |uri: &str| json!({"model": {"uri": SMOLLM2, "adapter": {"uri": uri}}});
     let blend = |uri: &str, alpha: f64| {
         let blend = json!({"uri": uri, "alpha": alpha});
@@ -30,7 +30,7 @@ pub fn a_bad_adapter_blend_or_format_is_refused_with_its_mend(tenant: &Tenant) {
         tenant.kubectl.apply(&job)
     };
 
-    for (fields, mend) in [
+    for (fields, fix) in [
         (adapter("org/lora"), "write the adapter as hf://org/name"),
         (adapter(SMOLLM2), "name the base that it was trained on"),
         (adapter("pvc://a/adapter_model.safetensors"), "not a file"),
@@ -46,7 +46,7 @@ pub fn a_bad_adapter_blend_or_format_is_refused_with_its_mend(tenant: &Tenant) {
         ),
         (with_stop, "remove stop"),
     ] {
-        assert_mentions(&job(fields).expect_err(mend), mend);
+        assert_mentions(&job(fields).expect_err(fix), fix);
     }
 
     // The API server has no schema for a user's schema, and must still keep it and guard it.

@@ -25,7 +25,7 @@ pub(super) fn sharing(json: bool, jobs: Option<u32>) -> Result<()> {
 
 pub(super) fn fault(json: bool) -> Result<()> {
     on_kind("fault", json, |cluster, mut bench| {
-        cluster.with_doubles(|| bench.run())
+        cluster.with_mocks(|| bench.run())
     })
 }
 
@@ -62,7 +62,7 @@ fn on_kind(
         "warmset-device-plugin",
         "warmset-worker",
     ])?;
-    cluster::build_workspace(&["--bin=warmset-test-hub", "--bin=warmset-doubles"])?;
+    cluster::build_workspace(&["--bin=warmset-test-hub", "--bin=warmset-mocks"])?;
     let cluster = claim.start()?;
     cluster.deploy_from(&release::folder())?;
     let mut bench = cluster.command(bench);

@@ -22,14 +22,14 @@ const SEQUENCES: u64 = 48;
 const PROMPT_TOKENS: usize = 6;
 
 pub(super) fn run(as_json: bool) -> Result<()> {
-    let [worker, probe, doubles] =
-        release::build(["warmset-worker", "warmset-probe", "warmset-doubles"])?;
+    let [worker, probe, mocks] =
+        release::build(["warmset-worker", "warmset-probe", "warmset-mocks"])?;
     let bench = Bench {
         worker,
         folder: paths::work("bench-memory"),
     };
     paths::empty(&bench.folder)?;
-    cmd!(doubles, bench.folder.join("doubles")).run()?;
+    cmd!(mocks, bench.folder.join("mocks")).run()?;
     let mut models = Vec::new();
     for dtype in ["bf16", "f16", "f32"] {
         let folder = bench.folder.join(dtype);
@@ -58,7 +58,7 @@ pub(super) fn run(as_json: bool) -> Result<()> {
     }
     let setting = format!(
         "Each model as stored, with its KV cache full. The host's peak is the whole process's \
-         resident memory; the device is the CUDA double, with {} GiB",
+         resident memory; the device is the CUDA mock, with {} GiB",
         GPU_BYTES >> 30
     );
     let tables = tables.into();
@@ -100,7 +100,7 @@ impl Bench {
         let mut batch = self.batch(model, "cuda:0", 1 << 20)?;
         fs::write(&peak, "")?;
         // With no line answered, its exit status says nothing.
-        let said = batch.env("CUDA_DOUBLE_PEAK_FILE", &peak).output()?.stderr;
+        let said = batch.env("CUDA_MOCK_PEAK_FILE", &peak).output()?.stderr;
         let peak_bytes = (fs::read_to_string(peak)?.parse())
             .with_context(|| String::from_utf8_lossy(&said).into_owned())?;
         Ok([need_bytes, peak_bytes])
@@ -129,8 +129,8 @@ impl Bench {
             .arg(model)
             .current_dir(&self.folder)
             .env("WARMSET_CACHE_DIR", paths::work("bench-models"))
-            .env("LD_LIBRARY_PATH", self.folder.join("doubles"))
-            .env("CUDA_DOUBLE_MEMORY_BYTES", GPU_BYTES.to_string())
+            .env("LD_LIBRARY_PATH", self.folder.join("mocks"))
+            .env("CUDA_MOCK_MEMORY_BYTES", GPU_BYTES.to_string())
             .env_remove("NVIDIA_VISIBLE_DEVICES");
         worker
     }

@@ -19,7 +19,7 @@ const COLUMNS: [(&str, &str, f64); 4] = [
     ("mean wait, s", "meanWaitSeconds", 1.0),
     ("p99 wait, s", "p99WaitSeconds", 1.0),
     ("cold starts, %", "coldShare", 100.0),
-    ("loads ahead", "loadsAhead", 1.0),
+    ("prefetches", "loadsAhead", 1.0),
 ];
 
 pub(super) fn run(trace: Option<&Path>) -> Result<Report> {

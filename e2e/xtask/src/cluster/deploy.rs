@@ -32,14 +32,14 @@ impl Cluster {
         })
     }
 
-    /// Has the plugins look for GPUs through the doubles of NVIDIA's libraries, while `work` runs.
-    pub fn with_doubles(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Has the plugins look for GPUs through the mocks of NVIDIA's libraries, while `work` runs.
+    pub fn with_mocks(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let helm = |verb| {
             let mut helm = self.command("helm");
             helm.args([verb, RELEASE, NAMESPACE, "--force-conflicts", "--wait"]);
             helm
         };
-        let registry = images::DOUBLES_REGISTRY;
+        let registry = images::MOCKS_REGISTRY;
         helm("upgrade")
             .arg(paths::root().join("charts/warmset"))
             .arg("--reuse-values")

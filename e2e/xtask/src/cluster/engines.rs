@@ -1,4 +1,4 @@
-//! Images of outside engines, made from conda-forge's packages since the cluster can pull none.
+//! Images of external runtimes, made from conda-forge's packages since the cluster can pull none.
 //!
 //! They hold no shell, no users and no TLS roots, so they also show how little a runtime needs.
 

@@ -15,8 +15,8 @@ use crate::process::{Run, cmd};
 use crate::{paths, progress, release};
 
 pub const REGISTRY: &str = "localhost/warmset";
-/// Has the same images under the same tag, with the doubles of NVIDIA's libraries added.
-pub const DOUBLES_REGISTRY: &str = "localhost/warmset-doubles";
+/// Has the same images under the same tag, with the mocks of NVIDIA's libraries added.
+pub const MOCKS_REGISTRY: &str = "localhost/warmset-mocks";
 
 const PROGRAMS: [&str; 3] = ["operator", "device-plugin", "worker"];
 /// For each of those images, uncompressed.
@@ -74,16 +74,16 @@ pub fn check_sizes() -> Result<()> {
 /// Fills the build contexts, and returns a fingerprint of what goes into the images.
 fn gather(binaries: &Path) -> Result<String> {
     let mut inputs = gather_product(binaries)?;
-    paths::empty(&context("doubles"))?;
-    let folder = context("doubles").join("opt/doubles");
-    cmd!(paths::binary("warmset-doubles"), folder).quietly()?;
-    let doubles = fs::read_dir(folder)?.map(|double| Ok(double?.path()));
-    let mut doubles = doubles.collect::<Result<Vec<_>>>()?;
-    doubles.sort();
-    make_root("doubles", &doubles)?;
+    paths::empty(&context("mocks"))?;
+    let folder = context("mocks").join("opt/mocks");
+    cmd!(paths::binary("warmset-mocks"), folder).quietly()?;
+    let mocks = fs::read_dir(folder)?.map(|mock| Ok(mock?.path()));
+    let mut mocks = mocks.collect::<Result<Vec<_>>>()?;
+    mocks.sort();
+    make_root("mocks", &mocks)?;
 
-    inputs.extend(doubles);
-    inputs.extend([dockerfile(), doubles_dockerfile(), root_script()]);
+    inputs.extend(mocks);
+    inputs.extend([dockerfile(), mocks_dockerfile(), root_script()]);
     let mut hasher = DefaultHasher::new();
     for input in inputs {
         hasher.write(&fs::read(input)?);
@@ -114,17 +114,17 @@ fn make_root(name: &str, programs: &[PathBuf]) -> Result<()> {
 fn build(cluster: &Cluster, tag: &str) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for program in PROGRAMS {
-        let [product, with_doubles] = [REGISTRY, DOUBLES_REGISTRY]
+        let [product, with_mocks] = [REGISTRY, MOCKS_REGISTRY]
             .map(|registry| format!("{registry}/warmset-{program}:{tag}"));
         build_product(cluster, program)
             .args(["--load", "--tag", &product])
             .quietly()?;
-        docker_build(cluster, &doubles_dockerfile(), "doubles")
-            .args(["--load", "--tag", &with_doubles])
+        docker_build(cluster, &mocks_dockerfile(), "mocks")
+            .args(["--load", "--tag", &with_mocks])
             .arg(format!("--build-arg=PRODUCT={product}"))
             .args((program == "device-plugin").then_some("--build-arg=GPU_MEMORY_BYTES=4194304"))
             .quietly()?;
-        names.extend([product, with_doubles]);
+        names.extend([product, with_mocks]);
     }
     Ok(names)
 }
@@ -154,6 +154,6 @@ fn dockerfile() -> PathBuf {
     paths::root().join("Dockerfile")
 }
 
-fn doubles_dockerfile() -> PathBuf {
-    paths::asset("doubles.Dockerfile")
+fn mocks_dockerfile() -> PathBuf {
+    paths::asset("mocks.Dockerfile")
 }

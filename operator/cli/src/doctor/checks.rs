@@ -47,7 +47,7 @@ pub struct Finding {
     pub verdict: Verdict,
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub mend: Option<String>,
+    pub fix: Option<String>,
 }
 
 impl Verdict {
@@ -55,15 +55,15 @@ impl Verdict {
         Finding {
             verdict: self,
             message: message.into(),
-            mend: None,
+            fix: None,
         }
     }
 }
 
 impl Finding {
-    fn mend(self, mend: impl Into<String>) -> Self {
+    fn fix(self, fix: impl Into<String>) -> Self {
         Self {
-            mend: Some(mend.into()),
+            fix: Some(fix.into()),
             ..self
         }
     }
@@ -79,7 +79,7 @@ pub fn kubernetes(version: &Info, server: &str) -> Finding {
     let (major, minor) = OLDEST_KUBERNETES;
     Verdict::Failed
         .since(message)
-        .mend(format!("upgrade to Kubernetes {major}.{minor} or later"))
+        .fix(format!("upgrade to Kubernetes {major}.{minor} or later"))
 }
 
 fn missing(wanted: &[&str], present: &[String]) -> Option<String> {
@@ -95,7 +95,7 @@ pub fn resources(served: &[String]) -> Finding {
         None => Verdict::Ok.since("warmset.dev/v1alpha1 is served"),
         Some(names) => Verdict::Failed
             .since(format!("the cluster lacks {names}"))
-            .mend(INSTALL),
+            .fix(INSTALL),
     }
 }
 
@@ -105,7 +105,7 @@ pub fn policies(in_force: &[String]) -> Finding {
         None => Verdict::Ok.since(format!("all {} are in force", POLICIES.len())),
         Some(names) => Verdict::Failed
             .since(format!("tenants are not kept apart without {names}"))
-            .mend(INSTALL),
+            .fix(INSTALL),
     }
 }
 
@@ -150,7 +150,7 @@ fn readiness(
         [] => counts,
         troubled => format!("{counts}: {}", some_of(troubled)),
     };
-    verdict.since(message).mend(format!(
+    verdict.since(message).fix(format!(
         "read `kubectl -n {namespace} describe {workload}`, and its pods' Events and logs"
     ))
 }
@@ -159,7 +159,7 @@ pub fn operator(deployments: &[Deployment], pods: &[Pod]) -> Finding {
     match deployments {
         [] => Verdict::Failed
             .since("no namespace has its Deployment")
-            .mend(INSTALL),
+            .fix(INSTALL),
         [one] => {
             let ready = one
                 .status
@@ -181,7 +181,7 @@ pub fn operator(deployments: &[Deployment], pods: &[Pod]) -> Finding {
                 "it is installed more than once, in {}",
                 some_of(&namespaces)
             )))
-            .mend("uninstall all but one: they would book the same GPUs")
+            .fix("uninstall all but one: they would book the same GPUs")
         }
     }
 }
@@ -208,7 +208,7 @@ pub fn leader(lease: Option<&Lease>, now: Timestamp) -> Finding {
     };
     Verdict::Failed
         .since(message)
-        .mend("no job is placed until one does: read the operator's log")
+        .fix("no job is placed until one does: read the operator's log")
 }
 
 pub fn version(operator: &Deployment, own: &str) -> Finding {
@@ -216,7 +216,7 @@ pub fn version(operator: &Deployment, own: &str) -> Finding {
         Some(theirs) if theirs != own => (Verdict::Warning.since(format!(
             "the installation is {theirs}, and this plugin {own}"
         )))
-        .mend("install the plugin of the installation's version"),
+        .fix("install the plugin of the installation's version"),
         _ => Verdict::Ok.since(own),
     }
 }
@@ -229,7 +229,7 @@ pub fn device_plugin(
     let Some(daemon_set) = daemon_set else {
         return Verdict::Failed
             .since("no namespace has its DaemonSet")
-            .mend(INSTALL);
+            .fix(INSTALL);
     };
     let template = daemon_set
         .spec
@@ -240,8 +240,8 @@ pub fn device_plugin(
         .runtime_class_name
         .filter(|it| !runtime_classes.contains(it))
     {
-        return (Verdict::Failed.since(format!("there is no RuntimeClass named {class}"))).mend(
-            "install NVIDIA's container toolkit, or mend the chart's devices.runtimeClassName",
+        return (Verdict::Failed.since(format!("there is no RuntimeClass named {class}"))).fix(
+            "install NVIDIA's container toolkit, or fix the chart's devices.runtimeClassName",
         );
     }
     let status = daemon_set.status.clone().unwrap_or_default();
@@ -252,7 +252,7 @@ pub fn device_plugin(
             .flatten()
             .map(|(key, value)| format!("{key}={value}"));
         let labels = labels.collect::<Vec<_>>().join(" ");
-        return Verdict::Failed.since("no node runs it").mend(format!(
+        return Verdict::Failed.since("no node runs it").fix(format!(
             "run `kubectl label node NODE {labels}`, and add that node's taints to devicePlugin.tolerations"
         ));
     }
@@ -317,7 +317,7 @@ pub fn gpus(gpus: &[Gpu]) -> Finding {
     let counts = format!("{} of {} take work", gpus.len() - out.len(), gpus.len());
     let verdict = match out.len() {
         _ if gpus.is_empty() => {
-            return Verdict::Failed.since("there are none").mend(
+            return Verdict::Failed.since("there are none").fix(
                 "check the nodes' drivers and devices.runtimeClassName. To try Warmset with no GPU, set devices.source to cpu",
             );
         }
@@ -326,14 +326,14 @@ pub fn gpus(gpus: &[Gpu]) -> Finding {
         _ => Verdict::Warning,
     };
     (verdict.since(format!("{counts}; not {}", some_of(&out))))
-        .mend("`kubectl warmset top` shows each fault, and `uncordon` or `clear` puts a GPU back")
+        .fix("`kubectl warmset top` shows each fault, and `uncordon` or `clear` puts a GPU back")
 }
 
 pub fn workers(pods: &[Pod]) -> Finding {
     match &pods.iter().filter_map(trouble).collect::<Vec<_>>()[..] {
         [] => Verdict::Ok.since(format!("{} in all, and none is stuck", pods.len())),
         stuck => (Verdict::Warning.since(format!("cannot start: {}", some_of(stuck))))
-            .mend("`kubectl describe pod` names the image, Secret or claim that is missing"),
+            .fix("`kubectl describe pod` names the image, Secret or claim that is missing"),
     }
 }
 
@@ -345,7 +345,7 @@ pub fn settings(events: &[Event]) -> Finding {
     match latest.and_then(|it| it.message.as_ref()) {
         None => Verdict::Ok.since("the operator has refused none lately"),
         Some(message) => (Verdict::Warning.since(format!("lately refused: {message}")))
-            .mend("set it through the chart, which refuses bad values"),
+            .fix("set it through the chart, which refuses bad values"),
     }
 }
 
@@ -367,5 +367,5 @@ pub fn access(namespace: &str, may_run: bool, may_stream: bool) -> Finding {
     };
     Verdict::Warning
         .since(message)
-        .mend(format!("have an admin bind the role {role} to you there"))
+        .fix(format!("have an admin bind the role {role} to you there"))
 }

@@ -82,7 +82,7 @@ fn text(checks: &[Check]) -> String {
     for Check { name, finding } in checks {
         let verdict = format!("{:?}", finding.verdict).to_lowercase();
         rows.push([verdict, (*name).to_owned(), finding.message.clone()]);
-        rows.extend((finding.mend.clone()).map(|mend| [String::new(), String::new(), mend]));
+        rows.extend((finding.fix.clone()).map(|fix| [String::new(), String::new(), fix]));
     }
     terminal::table(&rows).join("\n") + "\n"
 }

@@ -11,7 +11,7 @@ fn assert_finds(finding: &Finding, verdict: Verdict, words: &str) {
     let said = format!(
         "{} {}",
         finding.message,
-        finding.mend.as_deref().unwrap_or_default()
+        finding.fix.as_deref().unwrap_or_default()
     );
     assert!(
         finding.verdict == verdict && said.contains(words),
@@ -92,7 +92,7 @@ fn a_leader_must_have_renewed_its_lease_give_or_take_a_clock() {
 }
 
 #[test]
-fn a_device_plugin_with_no_node_or_no_runtime_class_is_told_the_mend() {
+fn a_device_plugin_with_no_node_or_no_runtime_class_is_told_the_fix() {
     let pod =
         json!({"runtimeClassName": "nvidia", "nodeSelector": {"warmset.dev/enabled": "true"}});
     let unplaced = object("dp", &json!({"template": {"spec": pod}}), &json!({}));

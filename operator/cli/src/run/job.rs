@@ -1,6 +1,6 @@
 //! The job that `run`'s flags describe.
 //!
-//! It is built as JSON and judged by the API server, whose rules name the mend for each bad value.
+//! It is built as JSON and judged by the API server, whose rules name the fix for each bad value.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub struct Fields {
     /// The kind of work, such as Embedding
     #[arg(long, add = ArgValueCandidates::new(complete::workloads))]
     workload: Option<String>,
-    /// The outside engine to run in [default: the built-in one]
+    /// The external runtime to run in [default: the built-in one]
     #[arg(long, value_name = "NAME", add = ArgValueCandidates::new(complete::runtimes))]
     runtime: Option<String>,
     /// A file of batch requests on a claim or in a bucket, in place of prompts

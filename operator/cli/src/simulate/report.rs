@@ -17,7 +17,7 @@ pub fn setting(trace: &Trace, cluster: &Cluster) -> String {
 }
 
 pub fn table(trace: &Trace, cluster: &Cluster, runs: &[Run]) -> String {
-    let head = "POLICY           MEAN WAIT    P99 WAIT  MEAN TOTAL  COLD STARTS  LOADS AHEAD";
+    let head = "POLICY           MEAN WAIT    P99 WAIT  MEAN TOTAL  COLD STARTS   PREFETCHES";
     let rows = runs.iter().map(|run| {
         let summary = run.replay.summary();
         format!(
@@ -27,7 +27,7 @@ pub fn table(trace: &Trace, cluster: &Cluster, runs: &[Run]) -> String {
             summary.p99_wait_seconds,
             summary.mean_total_seconds,
             summary.cold_share * 100.0,
-            summary.loads_ahead,
+            summary.prefetches,
         )
     });
     let rows = rows.collect::<Vec<_>>().join("\n");
@@ -44,7 +44,7 @@ pub fn json(runs: &[Run]) -> String {
             "p99WaitSeconds": summary.p99_wait_seconds,
             "meanTotalSeconds": summary.mean_total_seconds,
             "coldShare": summary.cold_share,
-            "loadsAhead": summary.loads_ahead,
+            "loadsAhead": summary.prefetches,
         })
     };
     let value = match runs {

@@ -21,7 +21,7 @@ const LINE_COLOURS: [&str; 9] = [
 const ACTIVITIES: [(Activity, &str, &str); 3] = [
     (Activity::Run, "run", "#9ecae1"),
     (Activity::Load, "load, while a job waits", "#f4824e"),
-    (Activity::LoadAhead, "load ahead", "#a1d99b"),
+    (Activity::Prefetch, "prefetch", "#a1d99b"),
 ];
 
 pub fn draw(trace: &Trace, cluster: &Cluster, runs: &[Run]) -> String {

@@ -38,7 +38,7 @@ struct Row {
 #[serde(rename_all = "camelCase")]
 struct Work {
     namespace: String,
-    /// A load ahead of demand has none.
+    /// A prefetch of demand has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<String>,
     model: String,

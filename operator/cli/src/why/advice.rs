@@ -21,26 +21,26 @@ pub struct Advice {
     /// The GPUs that it concerns, where they are known, each with what it is doing.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<String>,
-    pub mend: String,
+    pub fix: String,
 }
 
 impl Advice {
-    fn new(about: impl Into<String>, mend: impl Into<String>) -> Self {
+    fn new(about: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             about: about.into(),
             gpus: Vec::new(),
-            mend: mend.into(),
+            fix: fix.into(),
         }
     }
 
     fn from_manual(reason: &str) -> Option<Self> {
-        Some(Self::new(reason, manual::mend(reason)?))
+        Some(Self::new(reason, manual::fix(reason)?))
     }
 
     pub fn words(&self) -> String {
         match &self.gpus[..] {
-            [] => format!("{}: {}", self.about, self.mend),
-            gpus => format!("{} [{}]: {}", self.about, some_of(gpus), self.mend),
+            [] => format!("{}: {}", self.about, self.fix),
+            gpus => format!("{} [{}]: {}", self.about, some_of(gpus), self.fix),
         }
     }
 }
@@ -112,12 +112,12 @@ fn obstacles(job: &InferenceJob, message: &str, gpus: &[Gpu], now: Timestamp) ->
             about: counted.to_owned(),
             // Otherwise some of them count under a cause that a Gpu does not show.
             gpus: if count.parse() == Ok(found.len()) { found } else { Vec::new() },
-            mend: match obstacle {
+            fix: match obstacle {
                 Obstacle::Unschedulable => "an admin can lift that with `kubectl warmset uncordon`".to_owned(),
                 Obstacle::Unhealthy => {
-                    "wait for a probe to pass, or have an admin mend it and run `kubectl warmset clear`".to_owned()
+                    "wait for a probe to pass, or have an admin fix it and run `kubectl warmset clear`".to_owned()
                 }
-                _ => manual::mend(words)?,
+                _ => manual::fix(words)?,
             },
         })
     };
@@ -147,7 +147,7 @@ fn sign_of(obstacle: Obstacle, gpu: &Gpu, now: Timestamp) -> Option<String> {
 /// An attempt's `why` ends with what its GPU had to offer.
 fn cold_start(attempt: &Attempt) -> Option<Advice> {
     let had = |warmth: Warmth| attempt.why.ends_with(&warmth.to_string());
-    let mend = if attempt.start != Some(Start::Cold) {
+    let fix = if attempt.start != Some(Start::Cold) {
         return None;
     } else if had(Warmth::OtherNamespace) {
         "a worker serves one namespace, so teams that take turns on a GPU each start cold: keep them apart with placement.nodeSelector"
@@ -158,12 +158,12 @@ fn cold_start(attempt: &Attempt) -> Option<Advice> {
     } else {
         "the next job for this model starts warm, if it comes within worker.idleSeconds"
     };
-    Some(Advice::new("the cold start", mend))
+    Some(Advice::new("the cold start", fix))
 }
 
 fn choice(job: &InferenceJob) -> Advice {
     let placement = job.spec.placement.clone().unwrap_or_default();
-    let mend = match (
+    let fix = match (
         placement.gpus.is_empty(),
         placement.node_selector.is_empty(),
     ) {
@@ -175,7 +175,7 @@ fn choice(job: &InferenceJob) -> Advice {
             "set placement.policy to choose in another way, or placement.gpus or placement.nodeSelector to narrow the choice"
         }
     };
-    Advice::new("the choice of GPU", mend)
+    Advice::new("the choice of GPU", fix)
 }
 
 #[cfg(test)]
@@ -202,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn a_waiting_job_gets_a_mend_for_each_count_and_the_gpus_that_are_sure() {
+    fn a_waiting_job_gets_a_fix_for_each_count_and_the_gpus_that_are_sure() {
         let message = "0 of 5 GPUs can take the job: 1 busy, 1 marked unschedulable, 1 unhealthy, \
                        2 not in placement.gpus; it preempts nothing, yet";
         let status =
@@ -271,8 +271,8 @@ mod tests {
             "the cluster has no Gpu objects",
         );
         let mut job = job(&json!({}), &json!({"conditions": [none]}));
-        assert!(for_job(&job, &[], NOW)[0].mend.contains("doctor"));
+        assert!(for_job(&job, &[], NOW)[0].fix.contains("doctor"));
         job.status = None;
-        assert!(for_job(&job, &[], NOW)[0].mend.contains("operator"));
+        assert!(for_job(&job, &[], NOW)[0].fix.contains("operator"));
     }
 }

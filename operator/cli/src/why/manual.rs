@@ -1,13 +1,13 @@
-//! The causes and mends in the manual's troubleshooting page, which is built in so that the two agree.
+//! The causes and fixes in the manual's troubleshooting page, which is built in so that the two agree.
 //!
 //! The operator's tests see to it that every reason and every obstacle has a row there.
 
 const PAGE: &str = include_str!("../../../../docs/troubleshooting.md");
 
 /// What to do about a reason or an obstacle. `None` if there is nothing to do, or it is from a newer release.
-pub fn mend(key: &str) -> Option<String> {
-    let has_mends = |block: &&str| block.lines().next().is_some_and(|it| it.contains("| mend"));
-    let lines = PAGE.split("\n\n").filter(has_mends).flat_map(str::lines);
+pub fn fix(key: &str) -> Option<String> {
+    let has_fixes = |block: &&str| block.lines().next().is_some_and(|it| it.contains("| fix"));
+    let lines = PAGE.split("\n\n").filter(has_fixes).flat_map(str::lines);
     let mut rows = lines.filter_map(|line| line.strip_prefix("| ")?.strip_suffix(" |"));
     let row = rows.find(|row| {
         row.split(" | ")
@@ -19,7 +19,7 @@ pub fn mend(key: &str) -> Option<String> {
         .strip_prefix("as for `")
         .and_then(|it| it.strip_suffix('`'))
     {
-        Some(other) => mend(other),
+        Some(other) => fix(other),
         None => (cell != "none needed").then(|| plain(cell)),
     }
 }
@@ -50,20 +50,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_obstacle_and_every_failure_that_needs_one_has_a_mend_in_plain_words() {
+    fn every_obstacle_and_every_failure_that_needs_one_has_a_fix_in_plain_words() {
         let needless = [Reason::WorkerEvicted, Reason::WorkerBusy];
         let reasons = Reason::KNOWN
             .iter()
             .filter(|it| !needless.contains(it))
             .map(Reason::to_string);
         for key in reasons.chain(Obstacle::ALL.map(|it| it.to_string())) {
-            let mend = mend(&key).unwrap_or_else(|| panic!("{key} has no mend"));
+            let fix = fix(&key).unwrap_or_else(|| panic!("{key} has no fix"));
             assert!(
-                !mend.contains("](") && !mend.starts_with("as for"),
-                "{key}: {mend}"
+                !fix.contains("](") && !fix.starts_with("as for"),
+                "{key}: {fix}"
             );
         }
-        assert_eq!((mend("Placed"), mend("Outbid")), (None, None));
+        assert_eq!((fix("Placed"), fix("Outbid")), (None, None));
     }
 
     #[test]

@@ -11,9 +11,9 @@
 //! A job is only ever assigned to an idle GPU. If a busy one is cheaper the job stays in the queue,
 //! and the question is asked again with whatever has been learnt by then.
 
-mod ahead;
 mod finish;
 mod forecast;
+mod prefetch;
 mod shelves;
 mod worth;
 

@@ -20,10 +20,10 @@ const MAX_PRODUCTS: usize = 16;
 
 const ASSUMED_RUN_SECONDS: f64 = 10.0;
 const ASSUMED_START_SECONDS: f64 = 3.0;
-/// With no job for this long nothing is loaded ahead, so that an idle cluster comes to rest.
+/// With no job for this long nothing is prefetched, so that an idle cluster comes to rest.
 const QUIET_AFTER: Time = Time::from_mins(5);
 /// A worker may not keep what the plan expects it to, and two models could then take turns for ever.
-const MAX_LOADS_AHEAD_PER_JOB: u8 = 2;
+const MAX_PREFETCHES_PER_JOB: u8 = 2;
 
 #[derive(Clone, Debug, Default)]
 pub struct Learner {
@@ -68,7 +68,7 @@ pub(crate) struct Known {
     /// Whether its latest task succeeded.
     works: bool,
     /// Since its latest job arrived.
-    loads_ahead: u8,
+    prefetches: u8,
     last_event: u64,
 }
 
@@ -99,7 +99,7 @@ impl Learner {
         let known = self.entry(namespace, &key);
         known.is_superseded = false;
         known.demand.add(at);
-        known.loads_ahead = 0;
+        known.prefetches = 0;
         known.roaming = roams.then(|| model.clone());
         self.last_roaming_arrival = self.last_roaming_arrival.max(roams.then_some(at));
     }
@@ -117,11 +117,11 @@ impl Learner {
         known.timings.add(observation);
         known.works = true;
         if observation.size == 0 {
-            known.loads_ahead = known.loads_ahead.saturating_add(1);
+            known.prefetches = known.prefetches.saturating_add(1);
         }
     }
 
-    /// The model is not loaded ahead again until a job has succeeded with it.
+    /// The model is not prefetched again until a job has succeeded with it.
     pub fn failed(&mut self, namespace: &str, model: &ModelKey) {
         self.entry(namespace, model).works = false;
     }
@@ -253,9 +253,9 @@ impl Known {
         self.is_superseded || self.lineage.is_none()
     }
 
-    /// Its URI, if it may be loaded ahead.
+    /// Its URI, if it may be prefetched.
     pub fn loadable(&self) -> Option<&Variant> {
-        (self.roaming.as_ref()).filter(|_| self.works && self.loads_ahead < MAX_LOADS_AHEAD_PER_JOB)
+        (self.roaming.as_ref()).filter(|_| self.works && self.prefetches < MAX_PREFETCHES_PER_JOB)
     }
 }
 

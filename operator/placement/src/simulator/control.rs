@@ -23,7 +23,7 @@ const JOBS_SHOWN_PER_GPU: usize = 64;
 pub struct Order {
     pub gpu: usize,
     pub model: usize,
-    /// The request's number. A load ahead has none.
+    /// The request's number. A prefetch has none.
     pub job: Option<usize>,
     pub evict: Vec<usize>,
 }
@@ -159,7 +159,7 @@ impl<'a> Control<'a> {
                 Outcome::BackOff => {}
             }
         }
-        orders.extend(plan.loads_ahead().into_iter().map(|load| Order {
+        orders.extend(plan.prefetches().into_iter().map(|load| Order {
             gpu: load.gpu,
             model: self.ids[&load.model.key()],
             job: None,

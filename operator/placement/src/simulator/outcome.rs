@@ -23,7 +23,7 @@ pub struct Span {
 pub enum Activity {
     /// A load for a job, with its worker's start if it needed one.
     Load,
-    LoadAhead,
+    Prefetch,
     Run,
 }
 
@@ -35,7 +35,7 @@ pub struct Summary {
     pub mean_total_seconds: f64,
     /// The share of jobs that had to load their model.
     pub cold_share: f64,
-    pub loads_ahead: usize,
+    pub prefetches: usize,
 }
 
 impl Replay {
@@ -52,7 +52,7 @@ impl Replay {
             p99_wait_seconds: waits.get(p99).copied().unwrap_or_default(),
             mean_total_seconds: mean_wait_seconds + runs.sum::<f64>() / jobs,
             cold_share: spans(Activity::Load).count() as f64 / jobs,
-            loads_ahead: spans(Activity::LoadAhead).count(),
+            prefetches: spans(Activity::Prefetch).count(),
         }
     }
 }

@@ -78,7 +78,7 @@ impl Worker {
             record(Activity::Run, ready, ready + run);
             replay.waits[job] = ready.saturating_sub(trace.requests[job].arrival);
         } else {
-            record(Activity::LoadAhead, now, ready);
+            record(Activity::Prefetch, now, ready);
         }
         self.running = Some((
             ready + run,

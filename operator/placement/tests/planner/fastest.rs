@@ -36,13 +36,9 @@ fn assignment(gpus: &[Gpu], learner: &Learner) -> Assignment {
     }
 }
 
-fn loads_ahead(
-    gpus: &[Gpu],
-    learner: &Learner,
-    now: Time,
-) -> Vec<(usize, ModelKey, Vec<ModelKey>)> {
+fn prefetches(gpus: &[Gpu], learner: &Learner, now: Time) -> Vec<(usize, ModelKey, Vec<ModelKey>)> {
     let snapshot = snapshot(gpus, &[]);
-    let loads = plan(&snapshot, learner, now).loads_ahead().into_iter();
+    let loads = plan(&snapshot, learner, now).prefetches().into_iter();
     loads
         .map(|load| (load.gpu, load.model.key(), load.evict))
         .collect()
@@ -199,26 +195,26 @@ fn a_task_never_names_another_namespaces_models() {
 }
 
 #[test]
-fn a_model_in_demand_is_loaded_ahead_in_place_of_one_that_is_not() {
+fn a_model_in_demand_is_prefetched_in_place_of_one_that_is_not() {
     let mut learner = Learner::default();
     wanted(&mut learner, "llama", 20);
     wanted(&mut learner, "qwen", 2);
     let gpus = [holding("gpu", "a", &[&QWEN, &PHI])];
     assert_eq!(
-        loads_ahead(&gpus, &learner, NOW),
+        prefetches(&gpus, &learner, NOW),
         [(0, LLAMA.clone(), vec![PHI.clone()])]
     );
     assert_eq!(
-        loads_ahead(&[holding("gpu", "a", &[&QWEN, &LLAMA])], &learner, NOW),
+        prefetches(&[holding("gpu", "a", &[&QWEN, &LLAMA])], &learner, NOW),
         []
     );
-    assert_eq!(loads_ahead(&gpus, &learner, NOW + Time::from_mins(5)), []);
+    assert_eq!(prefetches(&gpus, &learner, NOW + Time::from_mins(5)), []);
     learner.failed("a", &LLAMA);
-    assert_eq!(loads_ahead(&gpus, &learner, NOW), []);
+    assert_eq!(prefetches(&gpus, &learner, NOW), []);
 }
 
 #[test]
-fn only_an_idle_worker_of_the_same_namespace_loads_ahead() {
+fn only_an_idle_worker_of_the_same_namespace_prefetches() {
     let mut learner = Learner::default();
     wanted(&mut learner, "llama", 20);
     let gpus = [
@@ -231,16 +227,16 @@ fn only_an_idle_worker_of_the_same_namespace_loads_ahead() {
             ..holding("cordoned", "a", &[])
         },
     ];
-    assert_eq!(loads_ahead(&gpus, &learner, NOW), []);
+    assert_eq!(prefetches(&gpus, &learner, NOW), []);
 }
 
 #[test]
-fn a_model_that_will_not_stay_is_not_loaded_ahead_again_until_its_next_job() {
+fn a_model_that_will_not_stay_is_not_prefetched_again_until_its_next_job() {
     let mut learner = Learner::default();
     wanted(&mut learner, "llama", 20);
     let gpus = [holding("gpu", "a", &[])];
     for _ in 0..2 {
-        assert_eq!(loads_ahead(&gpus, &learner, NOW).len(), 1);
+        assert_eq!(prefetches(&gpus, &learner, NOW).len(), 1);
         learner.finished(&Observation {
             namespace: "a",
             model: &LLAMA,
@@ -250,7 +246,7 @@ fn a_model_that_will_not_stay_is_not_loaded_ahead_again_until_its_next_job() {
             run_seconds: 0.0,
         });
     }
-    assert_eq!(loads_ahead(&gpus, &learner, NOW), []);
+    assert_eq!(prefetches(&gpus, &learner, NOW), []);
     wanted(&mut learner, "llama", 1);
-    assert_eq!(loads_ahead(&gpus, &learner, NOW).len(), 1);
+    assert_eq!(prefetches(&gpus, &learner, NOW).len(), 1);
 }

@@ -103,7 +103,7 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
             other => panic!("{other:?}"),
         }
     }
-    for load in plan.loads_ahead() {
+    for load in plan.prefetches() {
         let (gpu, namespace) = (&mut world.gpus[load.gpu], load.namespace);
         assert!(gpu.tasks.is_empty() && gpu.worker == Worker::plain(namespace));
         assert!(has_room(gpu, &load.model.key(), &load.evict));

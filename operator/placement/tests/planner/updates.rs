@@ -84,14 +84,14 @@ fn a_revision_that_is_still_wanted_is_not_overwritten() {
 }
 
 #[test]
-fn a_superseded_revision_is_not_loaded_ahead() {
+fn a_superseded_revision_is_not_prefetched() {
     let gpus = [holding("spare", "a", &[])];
     let loads = |last: &str| {
         let mut learner = after(&[vec!["llama"; 50], vec![last]].concat());
         learner.measured("a", &LLAMA, footprint(8), NOW);
         ran(&mut learner, &LLAMA, "A100", 1.0);
         let snapshot = snapshot(&gpus, &[]);
-        plan(&snapshot, &learner, NOW).loads_ahead().len()
+        plan(&snapshot, &learner, NOW).prefetches().len()
     };
     assert_eq!([loads("qwen"), loads("llama@v2")], [1, 0]);
 }

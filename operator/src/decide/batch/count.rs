@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use warmset_core::{Disposition, Failure, Range, Reason, Report, Requests, Step, Usage};
-use warmset_crds::{BatchRecord, InferenceJob, InferenceTask, Phase, Published, Setback};
+use warmset_crds::{BatchRecord, InferenceJob, InferenceTask, Phase, Published, RangeRetries};
 
 use super::{Batch, End, committed, show};
 use crate::decide::draft::Draft;
@@ -321,13 +321,18 @@ impl Counter<'_, '_> {
         };
         let first = committed(task).end;
         let range = Range { first, ..range };
-        let overlaps = |s: &&Setback| s.range.overlaps(range);
-        let before = record.setbacks.iter().filter(overlaps).map(|s| s.retries);
+        let overlaps = |s: &&RangeRetries| s.range.overlaps(range);
+        let before = record
+            .range_retries
+            .iter()
+            .filter(overlaps)
+            .map(|s| s.retries);
         let before = before.max().unwrap_or(0);
         let spent = retry::spend(before, limit, reason);
         if let Some(retries) = spent.filter(|&spent| spent > before) {
-            (record.setbacks).retain(|s| s.range.first < range.first || s.range.end > range.end);
-            record.setbacks.push(Setback { range, retries });
+            (record.range_retries)
+                .retain(|s| s.range.first < range.first || s.range.end > range.end);
+            record.range_retries.push(RangeRetries { range, retries });
         }
         spent.is_some()
     }
@@ -389,9 +394,11 @@ impl Counter<'_, '_> {
         record.last_task = self.batch.last_task;
         record.done = self.done.ranges().collect();
         // The earliest are handed out first, so a range that always fails does reach its limit.
-        (record.setbacks).retain(|setback| !self.done.covers(setback.range));
-        record.setbacks.sort_by_key(|setback| setback.range);
-        record.setbacks.truncate(BatchRecord::MAX_SETBACKS);
+        (record.range_retries).retain(|setback| !self.done.covers(setback.range));
+        record.range_retries.sort_by_key(|setback| setback.range);
+        record
+            .range_retries
+            .truncate(BatchRecord::MAX_RANGE_RETRIES);
         isolation::forget_done(&mut draft.status, |range| self.done.covers(range));
         draft.status.batch = Some(record.into());
     }

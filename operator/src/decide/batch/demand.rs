@@ -277,7 +277,11 @@ impl<'a> Crew<'a> {
                 _ => false,
             },
         });
-        let retried = batch.record.setbacks.iter().map(|setback| setback.range);
+        let retried = batch
+            .record
+            .range_retries
+            .iter()
+            .map(|setback| setback.range);
         let crashed = isolation::suspects(job).iter().filter(|it| it.crashes > 0);
         let setbacks = retried.chain(crashed.map(|it| it.range));
         Self {

@@ -1,4 +1,4 @@
-//! What goes wrong, and how it is mended.
+//! What goes wrong, and how it is fixed.
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use warmset_core::Reason;
@@ -174,20 +174,20 @@ impl Run {
         self.cluster.set_quota("x", pods);
     }
 
-    pub fn mend_one(&mut self) {
+    pub fn fix_one(&mut self) {
         match self.fate.below(self.hosts.len() + 3) {
             0 => self.stop_rival(),
             1 => self.set_storage_down(false),
             2 => self.set_quota(None),
-            host => self.mend(host - 3),
+            host => self.fix(host - 3),
         }
     }
 
-    pub fn mend_all(&mut self) {
+    pub fn fix_all(&mut self) {
         self.stop_rival();
         self.set_storage_down(false);
         self.set_quota(None);
-        (0..self.hosts.len()).for_each(|host| self.mend(host));
+        (0..self.hosts.len()).for_each(|host| self.fix(host));
     }
 
     fn set_storage_down(&mut self, is_down: bool) {
@@ -199,9 +199,9 @@ impl Run {
         }
     }
 
-    fn mend(&mut self, host: usize) {
+    fn fix(&mut self, host: usize) {
         let host = &mut self.hosts[host];
-        (self.fate).note(self.cluster.now, host.name, format_args!("is mended"));
+        (self.fate).note(self.cluster.now, host.name, format_args!("is fixed"));
         (host.is_connected, host.has_plugin, host.can_pull_image) = (true, true, true);
         for device in &mut host.devices {
             (device.card.ailment, device.card.used_by_others_bytes) = (None, 0);

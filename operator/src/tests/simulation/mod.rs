@@ -9,7 +9,7 @@
 //! ```
 //!
 //! Each seed picks its own few kinds of fault, so that some runs meet one kind often and others meet
-//! many together. After the storm everything is mended, and all that can finish must.
+//! many together. After the storm everything is fixed, and all that can finish must.
 
 mod batches;
 mod device;

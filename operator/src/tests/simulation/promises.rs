@@ -112,7 +112,7 @@ impl Run {
             .jobs
             .get((id(&**task).0, &task.owner_references()[0].name))
         else {
-            return assert!(task.is_load_ahead());
+            return assert!(task.is_prefetch());
         };
         self.check_preemption(job, task);
         if self.truth.is_x_shut_out && id(&**task).0 == "x" && !self.joins_other_task(task) {
@@ -296,7 +296,7 @@ impl Run {
         }
     }
 
-    /// With every fault mended, only a job that can never run is still waiting.
+    /// With every fault fixed, only a job that can never run is still waiting.
     pub fn check_outcomes(&self) {
         for job in self.cluster.jobs.iter() {
             let (name, shown) = (id(job).1, job.condition(COMPLETE));

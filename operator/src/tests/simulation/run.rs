@@ -17,7 +17,7 @@ use crate::tests::cluster::Cluster;
 const STEPS: usize = 1000;
 /// Less than the operator waits for a watch to show one of its writes.
 const MAX_LAG: SignedDuration = SignedDuration::from_secs(25);
-/// Far more than any run needs once its faults are mended.
+/// Far more than any run needs once its faults are fixed.
 const MAX_CALM_ROUNDS: usize = 5000;
 
 /// The dice and the log.
@@ -106,9 +106,9 @@ impl Run {
         for _ in 0..STEPS {
             self.step();
         }
-        self.note("fate", format_args!("everything is mended"));
+        self.note("fate", format_args!("everything is fixed"));
         self.fate.is_calm = true;
-        self.mend_all();
+        self.fix_all();
         self.resume_all();
         self.come_to_rest();
         self.check_outcomes();
@@ -148,7 +148,7 @@ impl Run {
                     self.inject(fault);
                 }
             }
-            _ => self.mend_one(),
+            _ => self.fix_one(),
         }
     }
 

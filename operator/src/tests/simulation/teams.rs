@@ -25,7 +25,7 @@ impl Run {
         let victims: Vec<_> = tasks.filter(|other| task.stops(other).is_some()).collect();
         assert!(!victims.is_empty(), "{name} preempts nothing");
         let has_started = victims.iter().any(|victim| victim.status.is_some());
-        for victim in victims.into_iter().filter(|task| !task.is_load_ahead()) {
+        for victim in victims.into_iter().filter(|task| !task.is_prefetch()) {
             let owner = (id(victim).0, &*victim.owner_references()[0].name);
             let theirs = world.settings.priority(world.jobs.get(owner).unwrap());
             let theirs = theirs.level() + usize::from(victim.spec.aged_levels.unwrap_or(0));

@@ -8,7 +8,7 @@ use reqwest::Response;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::{Client, MAX_MEDIA_BYTES, MAX_REPLY_BYTES, Setback};
+use super::{Client, MAX_MEDIA_BYTES, MAX_REPLY_BYTES, RangeRetries};
 use super::{accepted, list_in, object, read};
 use crate::batch::Attachment;
 use crate::runtime::call::{Answer, Api};
@@ -16,23 +16,24 @@ use crate::runtime::tasks::TASKS;
 
 const POLL: Duration = Duration::from_millis(200);
 
-pub async fn images(reply: Response) -> Result<Answer, Setback> {
+pub async fn images(reply: Response) -> Result<Answer, RangeRetries> {
     let mut body = object(reply, MAX_MEDIA_BYTES).await?;
     let take = |image: &mut Value| {
         let encoded = image.as_object_mut()?.shift_remove("b64_json")?;
         attachment(BASE64_STANDARD.decode(encoded.as_str()?).ok()?)
     };
     let files: Option<_> = list_in(&mut body, "data")?.iter_mut().map(take).collect();
-    let files = files.ok_or_else(|| Setback::failed("sent no PNG, JPEG or WebP in 'b64_json'"))?;
+    let files =
+        files.ok_or_else(|| RangeRetries::failed("sent no PNG, JPEG or WebP in 'b64_json'"))?;
     Ok(Answer { body, files })
 }
 
-pub async fn video(client: &Client, reply: Response) -> Result<Answer, Setback> {
+pub async fn video(client: &Client, reply: Response) -> Result<Answer, RangeRetries> {
     let mut body = object(reply, MAX_REPLY_BYTES).await?;
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
     let id = (body.get("id").and_then(Value::as_str))
         .filter(|id| !id.is_empty() && id.bytes().all(is_plain))
-        .ok_or_else(|| Setback::failed("gave the video no 'id'"))?;
+        .ok_or_else(|| RangeRetries::failed("gave the video no 'id'"))?;
     let video = Ordered {
         url: client.url(&format!("{}/{id}", Api::Videos.path())),
         client,
@@ -41,12 +42,12 @@ pub async fn video(client: &Client, reply: Response) -> Result<Answer, Setback> 
         match body.get("status").and_then(Value::as_str) {
             Some("completed") => break,
             Some("queued" | "in_progress") => sleep(POLL).await,
-            _ => return Err(Setback::failed("did not complete the video")),
+            _ => return Err(RangeRetries::failed("did not complete the video")),
         }
         body = object(video.get("").await?, MAX_REPLY_BYTES).await?;
     }
     let file = attachment(read(video.get("/content").await?, MAX_MEDIA_BYTES).await?);
-    let files = vec![file.ok_or_else(|| Setback::failed("sent no MP4 or WebM as the video"))?];
+    let files = vec![file.ok_or_else(|| RangeRetries::failed("sent no MP4 or WebM as the video"))?];
     Ok(Answer { body, files })
 }
 
@@ -57,12 +58,14 @@ struct Ordered<'a> {
 }
 
 impl Ordered<'_> {
-    async fn get(&self, part: &str) -> Result<Response, Setback> {
+    async fn get(&self, part: &str) -> Result<Response, RangeRetries> {
         loop {
             match accepted(self.client.http.get(format!("{}{part}", self.url))).await {
                 // Starting again would lose the work so far.
-                Err(Setback::Busy(_)) => sleep(POLL).await,
-                Err(Setback::Refused(_)) => return Err(Setback::failed("has lost the video")),
+                Err(RangeRetries::Busy(_)) => sleep(POLL).await,
+                Err(RangeRetries::Refused(_)) => {
+                    return Err(RangeRetries::failed("has lost the video"));
+                }
                 outcome => return outcome,
             }
         }

@@ -54,7 +54,7 @@ struct Settings {
 }
 
 /// Why a request has no answer yet.
-pub enum Setback {
+pub enum RangeRetries {
     /// It will have none.
     Refused(Refusal),
     /// The server may say how long to wait.
@@ -67,14 +67,14 @@ pub enum Setback {
     },
 }
 
-impl Setback {
+impl RangeRetries {
     fn failed(what: impl Into<String>) -> Self {
         let (what, said) = (what.into(), None);
         Self::Failed { what, said }
     }
 }
 
-impl From<reqwest::Error> for Setback {
+impl From<reqwest::Error> for RangeRetries {
     fn from(_: reqwest::Error) -> Self {
         Self::failed("broke off the connection")
     }
@@ -119,8 +119,8 @@ impl Client {
         };
         match self.send(&call, Connection::Own).await {
             Ok(_) => Soundness::Answers,
-            Err(Setback::Refused(_) | Setback::Busy(_)) => Soundness::Responds,
-            Err(Setback::Failed { .. }) => Soundness::Fails,
+            Err(RangeRetries::Refused(_) | RangeRetries::Busy(_)) => Soundness::Responds,
+            Err(RangeRetries::Failed { .. }) => Soundness::Fails,
         }
     }
 
@@ -130,7 +130,7 @@ impl Client {
         soundness.is_ok_and(|soundness| soundness != Soundness::Fails)
     }
 
-    pub async fn send(&self, call: &Call, connection: Connection) -> Result<Answer, Setback> {
+    pub async fn send(&self, call: &Call, connection: Connection) -> Result<Answer, RangeRetries> {
         let body = (call.streamed.as_ref()).map_or(&call.body, |(body, _)| body);
         let http = match connection {
             Connection::Reused => &self.pool,
@@ -161,7 +161,7 @@ impl Client {
 }
 
 /// The reply, if its status says that all went well.
-async fn accepted(request: RequestBuilder) -> Result<Response, Setback> {
+async fn accepted(request: RequestBuilder) -> Result<Response, RangeRetries> {
     let reply = request.send().await?;
     let status = reply.status();
     if status.is_success() {
@@ -175,17 +175,17 @@ async fn accepted(request: RequestBuilder) -> Result<Response, Setback> {
     ]
     .contains(&status)
     {
-        return Err(Setback::Busy(wait.map(Duration::from_secs)));
+        return Err(RangeRetries::Busy(wait.map(Duration::from_secs)));
     }
     let bytes = read(reply, MAX_REPLY_BYTES).await?;
     let body = serde_json::from_slice(&bytes);
     let body = body.unwrap_or_else(|_| json!(String::from_utf8_lossy(&bytes)));
     let said = said(status, &body);
     Err(if status.is_client_error() {
-        Setback::Refused(said)
+        RangeRetries::Refused(said)
     } else {
         let (what, said) = (format!("answered {status}"), Some(said));
-        Setback::Failed { what, said }
+        RangeRetries::Failed { what, said }
     })
 }
 
@@ -204,14 +204,14 @@ fn said(status: StatusCode, body: &Value) -> Refusal {
 }
 
 /// An error that came under a status of success.
-fn failure_in(body: &Value) -> Setback {
-    Setback::Failed {
+fn failure_in(body: &Value) -> RangeRetries {
+    RangeRetries::Failed {
         what: "reported an error".to_owned(),
         said: Some(said(StatusCode::INTERNAL_SERVER_ERROR, body)),
     }
 }
 
-async fn read(mut reply: Response, max_bytes: usize) -> Result<Vec<u8>, Setback> {
+async fn read(mut reply: Response, max_bytes: usize) -> Result<Vec<u8>, RangeRetries> {
     let mut bytes = Vec::new();
     while let Some(block) = reply.chunk().await? {
         if bytes.len() + block.len() > max_bytes {
@@ -222,26 +222,31 @@ async fn read(mut reply: Response, max_bytes: usize) -> Result<Vec<u8>, Setback>
     Ok(bytes)
 }
 
-fn too_long(max_bytes: usize) -> Setback {
-    Setback::failed(format!(
+fn too_long(max_bytes: usize) -> RangeRetries {
+    RangeRetries::failed(format!(
         "sent more than the limit of {} MiB",
         max_bytes >> 20
     ))
 }
 
-async fn object(reply: Response, max_bytes: usize) -> Result<Map<String, Value>, Setback> {
+async fn object(reply: Response, max_bytes: usize) -> Result<Map<String, Value>, RangeRetries> {
     match serde_json::from_slice(&read(reply, max_bytes).await?) {
         Ok(body @ Value::Object(_)) if !body["error"].is_null() => Err(failure_in(&body)),
         Ok(Value::Object(body)) => Ok(body),
-        _ => Err(Setback::failed("answered with what is not a JSON object")),
+        _ => Err(RangeRetries::failed(
+            "answered with what is not a JSON object",
+        )),
     }
 }
 
-fn list_in<'a>(body: &'a mut Map<String, Value>, name: &str) -> Result<&'a mut [Value], Setback> {
+fn list_in<'a>(
+    body: &'a mut Map<String, Value>,
+    name: &str,
+) -> Result<&'a mut [Value], RangeRetries> {
     match body.get_mut(name) {
         Some(Value::Array(items)) if !items.is_empty() && items.iter().all(Value::is_object) => {
             Ok(items)
         }
-        _ => Err(Setback::failed(format!("answered with no '{name}'"))),
+        _ => Err(RangeRetries::failed(format!("answered with no '{name}'"))),
     }
 }

@@ -4,7 +4,7 @@ use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::{Map, Value, json};
 
-use super::{MAX_REPLY_BYTES, Setback, failure_in, too_long};
+use super::{MAX_REPLY_BYTES, RangeRetries, failure_in, too_long};
 use crate::runtime::call::OnText;
 
 pub fn is_one(reply: &Response) -> bool {
@@ -19,7 +19,10 @@ struct Gathered {
     usage: Value,
 }
 
-pub async fn gather(mut reply: Response, on_text: &OnText) -> Result<Map<String, Value>, Setback> {
+pub async fn gather(
+    mut reply: Response,
+    on_text: &OnText,
+) -> Result<Map<String, Value>, RangeRetries> {
     let (mut gathered, mut line) = (Gathered::default(), Vec::new());
     while let Some(block) = reply.chunk().await? {
         for part in block.split_inclusive(|&byte| byte == b'\n') {
@@ -34,7 +37,7 @@ pub async fn gather(mut reply: Response, on_text: &OnText) -> Result<Map<String,
         }
     }
     if gathered.finish_reason.is_null() {
-        return Err(Setback::failed("broke off its answer"));
+        return Err(RangeRetries::failed("broke off its answer"));
     }
     let message = json!({"content": gathered.text});
     let choices = json!([{"message": message, "finish_reason": gathered.finish_reason}]);
@@ -46,13 +49,13 @@ pub async fn gather(mut reply: Response, on_text: &OnText) -> Result<Map<String,
 }
 
 impl Gathered {
-    fn add(&mut self, line: &[u8], on_text: &OnText) -> Result<(), Setback> {
+    fn add(&mut self, line: &[u8], on_text: &OnText) -> Result<(), RangeRetries> {
         let data = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii);
         let Some(data) = data.filter(|&data| data != b"[DONE]") else {
             return Ok(());
         };
         let event: Value = serde_json::from_slice(data)
-            .map_err(|_| Setback::failed("sent an event that is not JSON"))?;
+            .map_err(|_| RangeRetries::failed("sent an event that is not JSON"))?;
         if !event["error"].is_null() {
             return Err(failure_in(&event));
         }

@@ -124,7 +124,7 @@ impl<'a> Residency<'a> {
         &self,
         uris: impl IntoIterator<Item = &'u ModelUri>,
     ) -> Option<OnDevice<'a>> {
-        let is_cached = uris.into_iter().all(|uri| uri.claim().is_none());
+        let is_cached = uris.into_iter().all(|uri| uri.pvc().is_none());
         is_cached.then(|| self.ledger.on_device())
     }
 }

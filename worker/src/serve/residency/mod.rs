@@ -213,7 +213,7 @@ fn quantization(work: &Work) -> Result<Option<Quantization>, Interruption> {
 }
 
 fn check_workload(work: &Work, model: &Outline) -> Result<(), Interruption> {
-    let mend = match (work.workload, model.is_encoder()) {
+    let fix = match (work.workload, model.is_encoder()) {
         _ if work.is_load() => return Ok(()),
         (Workload::LlmInference, false) | (Workload::Embedding, true) => return Ok(()),
         (Workload::LlmInference, true) => {
@@ -227,7 +227,7 @@ fn check_workload(work: &Work, model: &Outline) -> Result<(), Interruption> {
              BERT family, or leave spec.workload out"
         }
     };
-    let failure = Failure::new(Reason::UnsupportedModel, format!("{} {mend}", work.model));
+    let failure = Failure::new(Reason::UnsupportedModel, format!("{} {fix}", work.model));
     Err(Interruption::Failed(failure))
 }
 

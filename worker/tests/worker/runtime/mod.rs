@@ -1,4 +1,4 @@
-//! A worker for an outside engine, with a server that misbehaves on request.
+//! A worker for an external runtime, with a server that misbehaves on request.
 
 mod answers;
 mod faults;
@@ -38,7 +38,7 @@ impl Pod {
             fs::create_dir_all(scene.path(folder)).unwrap();
         }
         command.arg("--runtime");
-        command.env("WARMSET_CLAIMS_DIR", scene.path("claims"));
+        command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
         let (worker, plugin) = start(&scene, &mut command);
 
         let (python, notes) = (warmset_test_tools::program("python3"), scene.path("notes"));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use warmset_core::{Reason, Start};
-use warmset_doubles::{library_dir, nvml};
+use warmset_mocks::{library_dir, nvml};
 use warmset_test_s3::{Keys, Server};
 
 use super::Pod;

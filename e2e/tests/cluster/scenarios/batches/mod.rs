@@ -17,10 +17,10 @@ use crate::harness::{Claim, Job, Node, Tenant, assert_mentions, eventually, mani
 const ENDLESS: usize = 10_000;
 const ENDLESS_TOKENS: u32 = 400;
 
-pub fn a_bad_batch_is_refused_with_its_mend(tenant: &Tenant) {
+pub fn a_bad_batch_is_refused_with_its_fix(tenant: &Tenant) {
     let uri = |uri: &str| json!({"uri": uri});
     let long = format!("s3://bucket/{}", "é".repeat(400));
-    for (field, value, mend) in [
+    for (field, value, fix) in [
         ("input", uri("/data/in.jsonl"), "pvc://claim/path or s3://"),
         ("input", uri("pvc://data/../x/in"), "no part of the path"),
         ("input", uri("pvc://data//in"), "no part of the path"),
@@ -49,7 +49,7 @@ pub fn a_bad_batch_is_refused_with_its_mend(tenant: &Tenant) {
     ] {
         let mut job = job_at("pvc://data", "bad", SMOLLM2);
         job["spec"][field] = value;
-        assert_mentions(&tenant.kubectl.apply(&job).expect_err(mend), mend);
+        assert_mentions(&tenant.kubectl.apply(&job).expect_err(fix), fix);
     }
     let mut inline = manifest("bad", SMOLLM2, &["Hello"]);
     inline["spec"]["parallelism"] = json!(2);
@@ -58,7 +58,7 @@ pub fn a_bad_batch_is_refused_with_its_mend(tenant: &Tenant) {
     tenant.submit(&job_at("pvc://data/a b@c/..d", "good", SMOLLM2));
     let changes = json!({"parallelism": 3, "activeDeadlineSeconds": 9999, "cancel": true});
     patch(tenant, "good", &changes);
-    for (change, mend) in [
+    for (change, fix) in [
         (json!({"cancel": false}), "cancel cannot be undone"),
         (json!({"cancel": null}), "cancel cannot be undone"),
         (
@@ -70,7 +70,7 @@ pub fn a_bad_batch_is_refused_with_its_mend(tenant: &Tenant) {
             "Only suspend, cancel, priority, parallelism",
         ),
     ] {
-        assert_mentions(&try_patch(tenant, "good", &change).unwrap_err(), mend);
+        assert_mentions(&try_patch(tenant, "good", &change).unwrap_err(), fix);
     }
     assert_eq!(
         failed(tenant, "good", "Cancelled").status["output"],

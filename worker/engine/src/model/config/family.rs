@@ -61,7 +61,7 @@ impl Family {
         known.map(|&(family, _)| family).ok_or_else(|| {
             LoadError::Unsupported(format!(
                 "the architecture {:?} is not supported by the built-in engine; choose one of {} \
-                 (see docs/engine.md), or run it in an outside engine (see docs/runtimes.md)",
+                 (see docs/engine.md), or run it in an external runtime (see docs/runtimes.md)",
                 excerpt(&name),
                 NAMES.map(|(_, names)| names[0]).join(", ")
             ))

@@ -1,4 +1,4 @@
-//! Loading ahead: an idle GPU swaps in a model when the copy is worth more than what it evicts and
+//! Prefetching: an idle GPU swaps in a model when the copy is worth more than what it evicts and
 //! the waits that the load itself may cause. Only plain workers do, since a model that needs a
 //! Secret or a claim is not for just any worker of its namespace.
 
@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use warmset_core::Profile;
 
 use super::Forecast;
-use crate::LoadAhead;
+use crate::Prefetch;
 use crate::fleet::Fleet;
 
 /// How many of a namespace's most wanted models are weighed, and how many loads a pass starts.
@@ -21,7 +21,7 @@ const INCUMBENCY: f64 = 1.5;
 const TYPICAL_LOG_BUSY: f64 = -1.0;
 
 impl<'a> Forecast<'a> {
-    pub fn loads_ahead(mut self, fleet: &Fleet<'a>) -> Vec<LoadAhead<'a>> {
+    pub fn prefetches(mut self, fleet: &Fleet<'a>) -> Vec<Prefetch<'a>> {
         self.catch_up(fleet);
         self.shelves = None;
         let mut hosts: HashMap<&str, Vec<(f64, usize)>> = HashMap::default();
@@ -63,7 +63,7 @@ impl<'a> Forecast<'a> {
                 continue;
             }
             let best = (hosts[namespace].iter())
-                .filter_map(|&(_, gpu)| self.load_ahead(gpu, model))
+                .filter_map(|&(_, gpu)| self.prefetch(gpu, model))
                 .reduce(|best, load| {
                     if load.saves_seconds > best.saves_seconds {
                         load
@@ -88,7 +88,7 @@ impl<'a> Forecast<'a> {
     }
 
     /// The load, if it can be done and pays.
-    fn load_ahead(&self, gpu: usize, id: usize) -> Option<LoadAhead<'a>> {
+    fn prefetch(&self, gpu: usize, id: usize) -> Option<Prefetch<'a>> {
         let (card, model) = (&self.cards[gpu], &self.models[id]);
         let known = model.known?;
         let fits = known.footprint?.fits(card.gpu.usable_bytes());
@@ -101,7 +101,7 @@ impl<'a> Forecast<'a> {
             - self.worth_of_all(gpu, &victims) * INCUMBENCY
             - self.blocking(gpu, load_seconds, &victims, id);
         let uri = known.loadable()?;
-        (saves_seconds > MARGIN * model.reload_seconds).then(|| LoadAhead {
+        (saves_seconds > MARGIN * model.reload_seconds).then(|| Prefetch {
             gpu,
             namespace: model.tenant.0,
             model: uri,

@@ -1,4 +1,4 @@
-// A double of libcuda.so: the calls that the engine makes, over the emulator.
+// A mock of libcuda.so: the calls that the engine makes, over the emulator.
 // src/cuda.rs lists the environment variables that describe its GPUs.
 #include <unistd.h>
 
@@ -63,9 +63,9 @@ long long setting(const char* name, long long otherwise) {
   return value ? std::atoll(value) : otherwise;
 }
 
-size_t memory_bytes() { return setting("CUDA_DOUBLE_MEMORY_BYTES", 1 << 30); }
-Result fault_code() { return Result(setting("CUDA_DOUBLE_FAULT_CODE", ILLEGAL_ADDRESS)); }
-int capability() { return setting("CUDA_DOUBLE_CAPABILITY", 8); }
+size_t memory_bytes() { return setting("CUDA_MOCK_MEMORY_BYTES", 1 << 30); }
+Result fault_code() { return Result(setting("CUDA_MOCK_FAULT_CODE", ILLEGAL_ADDRESS)); }
+int capability() { return setting("CUDA_MOCK_CAPABILITY", 8); }
 
 const char* visible_list() {
   const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
@@ -89,7 +89,7 @@ std::vector<std::string> uuids() {
 
 // The fault that a test has given the GPU at this moment, if any.
 std::string fault() {
-  const char* paths = std::getenv("CUDA_DOUBLE_FAULT_FILES");
+  const char* paths = std::getenv("CUDA_MOCK_FAULT_FILES");
   for (const char* at = paths; at && *at; at += std::strspn(at, ":")) {
     std::string path(at, std::strcspn(at, ":"));
     at += path.size();
@@ -113,14 +113,14 @@ bool names(const char* setting, const char* name) {
 }
 
 bool is_refused(const char* name) {
-  return names("CUDA_DOUBLE_REFUSED", name) || (has_begun_work && names("CUDA_DOUBLE_REFUSED_LATER", name));
+  return names("CUDA_MOCK_REFUSED", name) || (has_begun_work && names("CUDA_MOCK_REFUSED_LATER", name));
 }
 
 // What that fault does to a launch that is about to run.
 Result meet_fault() {
   static long long calls;
   if (!has_begun_work) return SUCCESS;
-  if (++calls == setting("CUDA_DOUBLE_OOM_AT_LAUNCH", 0)) return OUT_OF_MEMORY;
+  if (++calls == setting("CUDA_MOCK_OOM_AT_LAUNCH", 0)) return OUT_OF_MEMORY;
   std::string name;
   while ((name = fault()) == "Hang") usleep(10'000);
   static bool has_run_short;
@@ -146,17 +146,17 @@ bool is_allocated(char* start, size_t bytes) {
 // As on a GPU, a kernel's fault is told by later calls, and by all of them.
 void execute(const emulator::Launch& launch) {
   if (poison != SUCCESS) return;
-  const bool is_due = has_begun_work && ++launches == setting("CUDA_DOUBLE_FAULT_AT_LAUNCH", 0);
-  if (is_due || names("CUDA_DOUBLE_FAULTING", launch.kernel->name)) {
+  const bool is_due = has_begun_work && ++launches == setting("CUDA_MOCK_FAULT_AT_LAUNCH", 0);
+  if (is_due || names("CUDA_MOCK_FAULTING", launch.kernel->name)) {
     poison = fault_code();
-  } else if (!emulator::run(launch, setting("CUDA_DOUBLE_REVERSED", 0))) {
+  } else if (!emulator::run(launch, setting("CUDA_MOCK_REVERSED", 0))) {
     std::fprintf(stderr, "%s: some lanes of a warp never reached a warp operation\n", launch.kernel->name);
     poison = LAUNCH_FAILED;
   }
 }
 
 void note_peak() {
-  const char* path = std::getenv("CUDA_DOUBLE_PEAK_FILE");
+  const char* path = std::getenv("CUDA_MOCK_PEAK_FILE");
   if (!path || allocated_bytes <= peak_bytes) return;
   if (FILE* file = std::fopen(path, "w")) {
     std::fprintf(file, "%zu", peak_bytes = allocated_bytes);
@@ -165,7 +165,7 @@ void note_peak() {
 }
 
 void note_launch(const char* name) {
-  const char* path = std::getenv("CUDA_DOUBLE_LAUNCH_LOG");
+  const char* path = std::getenv("CUDA_MOCK_LAUNCH_LOG");
   if (!path || !has_begun_work) return;
   static FILE* log = std::fopen(path, "a");
   std::fprintf(log, "%s\n", name);
@@ -207,7 +207,7 @@ API cuDeviceGetUuid(unsigned char* uuid, int device) {
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
   constexpr int MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75;
-  if (attribute == MULTIPROCESSOR_COUNT) return *value = setting("CUDA_DOUBLE_MULTIPROCESSORS", 8), SUCCESS;
+  if (attribute == MULTIPROCESSOR_COUNT) return *value = setting("CUDA_MOCK_MULTIPROCESSORS", 8), SUCCESS;
   if (attribute == COMPUTE_CAPABILITY_MAJOR) return *value = capability(), SUCCESS;
   return INVALID_VALUE;
 }
@@ -335,7 +335,7 @@ API cuLaunchKernel(const emulator::Kernel* kernel, unsigned grid_x, unsigned gri
   const bool block_fits = block_x && block_x % 32 == 0 && block_x <= kernel->max_threads && block_y * block_z == 1;
   if (!grid_fits || !block_fits || shared_bytes > std::max(DEFAULT_SHARED_BYTES, shared_grants[kernel])) return INVALID_VALUE;
   if (is_refused(kernel->name)) return LAUNCH_OUT_OF_RESOURCES;
-  if (names("CUDA_DOUBLE_WRONG", kernel->name)) grid_x /= 2;
+  if (names("CUDA_MOCK_WRONG", kernel->name)) grid_x /= 2;
   has_begun_work |= std::strcmp(kernel->name, "embed") == 0 || std::strcmp(kernel->name, "sweep_memory") == 0;
   const emulator::Launch launch = {
       kernel, {grid_x, grid_y, grid_z}, block_x, shared_bytes, {parameters[0], parameters[0] + kernel->args_bytes}};
@@ -362,7 +362,7 @@ API cuStreamEndCapture(Stream* stream, Graph** graph) {
 API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
   if (is_refused("graph")) return CAPTURE_UNSUPPORTED;
   *executable = new Graph(*graph);
-  if (names("CUDA_DOUBLE_WRONG", "graph")) (*executable)->pop_back();
+  if (names("CUDA_MOCK_WRONG", "graph")) (*executable)->pop_back();
   note_launch("record graph");
   return SUCCESS;
 }

@@ -50,8 +50,8 @@ impl Endpoint {
             let any: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
             let listener = TcpListener::bind(&any.map(|ip| SocketAddr::new(ip, port))[..]).await;
             let listener = listener.map_err(|error| {
-                let mend = "choose another with --metrics-port";
-                io::Error::other(format!("cannot listen on port {port}: {error}; {mend}"))
+                let fix = "choose another with --metrics-port";
+                io::Error::other(format!("cannot listen on port {port}: {error}; {fix}"))
             })?;
             tokio::spawn(serve(listener, program));
         }

@@ -1,13 +1,13 @@
-//! Copies the doubles into a folder, for test images.
+//! Copies the mocks into a folder, for test images.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-use warmset_doubles::{LIBRARIES, library_dir};
+use warmset_mocks::{LIBRARIES, library_dir};
 
 fn main() -> io::Result<()> {
     let folder = env::args_os().nth(1).map(PathBuf::from);
-    let folder = folder.ok_or_else(|| io::Error::other("usage: warmset-doubles FOLDER"))?;
+    let folder = folder.ok_or_else(|| io::Error::other("usage: warmset-mocks FOLDER"))?;
     fs::create_dir_all(&folder)?;
     for library in LIBRARIES {
         fs::copy(library_dir().join(library), folder.join(library))?;

@@ -2,12 +2,12 @@
 ARG PRODUCT=scratch
 FROM $PRODUCT
 COPY . /
-ENV LD_LIBRARY_PATH=/opt/doubles
+ENV LD_LIBRARY_PATH=/opt/mocks
 # In the device plugin's state folder, so that a test can give each node its own GPUs.
-ENV NVML_DOUBLE_CONFIG=/var/lib/warmset/nvml.conf
+ENV NVML_MOCK_CONFIG=/var/lib/warmset/nvml.conf
 # A GPU's lock file is empty, and the one file of the GPU's own that reaches its worker. So a test
 # writes a fault there. The second path is the same file, as the device plugin's probe sees it.
-ENV CUDA_DOUBLE_FAULT_FILES=/run/warmset/device.lock:/var/lib/warmset/v1/locks/{}
+ENV CUDA_MOCK_FAULT_FILES=/run/warmset/device.lock:/var/lib/warmset/v1/locks/{}
 # An emulated GPU's memory is the host's, and the probe fills it within the plugin's memory limit.
 ARG GPU_MEMORY_BYTES=1073741824
-ENV CUDA_DOUBLE_MEMORY_BYTES=$GPU_MEMORY_BYTES
+ENV CUDA_MOCK_MEMORY_BYTES=$GPU_MEMORY_BYTES

@@ -1,19 +1,19 @@
-//! Configures the double of `libnvidia-ml.so.1`.
+//! Configures the mock of `libnvidia-ml.so.1`.
 //!
-//! The double reads its file at every call, so a test can add, change and lose GPUs under a running
+//! The mock reads its file at every call, so a test can add, change and lose GPUs under a running
 //! process. While the file is missing it says that the driver is not loaded.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::{fmt, path::Path};
 
-/// The environment variable that names the double's file.
-pub const CONFIG_VARIABLE: &str = "NVML_DOUBLE_CONFIG";
+/// The environment variable that names the mock's file.
+pub const CONFIG_VARIABLE: &str = "NVML_MOCK_CONFIG";
 
-/// The file that the double reads from its own folder when [`CONFIG_VARIABLE`] is not set.
+/// The file that the mock reads from its own folder when [`CONFIG_VARIABLE`] is not set.
 pub const CONFIG_FILE: &str = "nvml.conf";
 
-/// Added to the name of the double's file, it names the file that [`Event`]s are appended to.
+/// Added to the name of the mock's file, it names the file that [`Event`]s are appended to.
 pub const EVENTS_SUFFIX: &str = ".events";
 
 /// NVML's bits for the types of event.
@@ -35,7 +35,7 @@ impl Event {
         }
     }
 
-    /// Has the double whose file is `config` tell of it.
+    /// Has the mock whose file is `config` tell of it.
     pub fn send(self, config: &Path, uuid: &str) -> io::Result<()> {
         let path = format!("{}{EVENTS_SUFFIX}", config.display());
         let mut events = File::options().append(true).create(true).open(path)?;
@@ -53,7 +53,7 @@ pub enum Repair {
     RecoveryAction = 230,
 }
 
-/// A GPU for the double to report.
+/// A GPU for the mock to report.
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub uuid: String,
@@ -90,7 +90,7 @@ impl Gpu {
     }
 }
 
-/// The GPU's line in the double's file.
+/// The GPU's line in the mock's file.
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = if self.lost { "lost" } else { "ok" };
@@ -115,7 +115,7 @@ pub fn config(gpus: &[Gpu]) -> String {
     gpus.iter().map(Gpu::to_string).collect()
 }
 
-/// Replaces the file at `path` in one step, so that the double never reads half of it.
+/// Replaces the file at `path` in one step, so that the mock never reads half of it.
 pub fn write_config(path: &Path, gpus: &[Gpu]) -> io::Result<()> {
     let draft = path.with_extension("draft");
     fs::write(&draft, config(gpus))?;

@@ -1,11 +1,11 @@
-//! Compiles the doubles as shared libraries.
+//! Compiles the mocks as shared libraries.
 
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const KERNELS: &str = "../../worker/engine/kernels";
-const PROBE_KERNELS: &str = "../../device-plugin/kernels";
+const KERNELS: &str = "../../../worker/engine/kernels";
+const PROBE_KERNELS: &str = "../../../device-plugin/kernels";
 
 fn main() {
     for sources in ["cuda", "nvml", KERNELS, PROBE_KERNELS] {

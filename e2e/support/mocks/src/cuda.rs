@@ -1,6 +1,6 @@
-//! The environment variables that describe the CUDA double's GPUs.
+//! The environment variables that describe the CUDA mock's GPUs.
 //!
-//! The double runs the engine's own kernel sources on the host. That checks their indexing,
+//! The mock runs the engine's own kernel sources on the host. That checks their indexing,
 //! arithmetic, alignment and barriers. It says nothing of speed, or of what the driver makes of
 //! the PTX: `cargo xtask gpu-bundle` checks those.
 //!
@@ -13,35 +13,35 @@
 /// `CUDA_VISIBLE_DEVICES` take its place.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// Default: 1 GiB.
-pub const MEMORY_BYTES: &str = "CUDA_DOUBLE_MEMORY_BYTES";
+pub const MEMORY_BYTES: &str = "CUDA_MOCK_MEMORY_BYTES";
 /// The major compute capability. Default: 8.
-pub const CAPABILITY: &str = "CUDA_DOUBLE_CAPABILITY";
+pub const CAPABILITY: &str = "CUDA_MOCK_CAPABILITY";
 /// Default: 8.
-pub const MULTIPROCESSORS: &str = "CUDA_DOUBLE_MULTIPROCESSORS";
+pub const MULTIPROCESSORS: &str = "CUDA_MOCK_MULTIPROCESSORS";
 /// `1` runs blocks and threads last to first.
-pub const REVERSED: &str = "CUDA_DOUBLE_REVERSED";
+pub const REVERSED: &str = "CUDA_MOCK_REVERSED";
 /// The launch, counted from 1, that meets an illegal address and poisons the context.
-pub const FAULT_AT_LAUNCH: &str = "CUDA_DOUBLE_FAULT_AT_LAUNCH";
+pub const FAULT_AT_LAUNCH: &str = "CUDA_MOCK_FAULT_AT_LAUNCH";
 /// The code that a poisoned context returns from then on. Default: 700, an illegal address.
-pub const FAULT_CODE: &str = "CUDA_DOUBLE_FAULT_CODE";
+pub const FAULT_CODE: &str = "CUDA_MOCK_FAULT_CODE";
 /// The launch of a kernel or a graph, counted from 1, that the driver has no memory for.
-pub const OOM_AT_LAUNCH: &str = "CUDA_DOUBLE_OOM_AT_LAUNCH";
+pub const OOM_AT_LAUNCH: &str = "CUDA_MOCK_OOM_AT_LAUNCH";
 /// What leaves the later half of its work undone, and reports success.
-pub const WRONG: &str = "CUDA_DOUBLE_WRONG";
+pub const WRONG: &str = "CUDA_MOCK_WRONG";
 /// What fails to start, and leaves the context usable.
-pub const REFUSED: &str = "CUDA_DOUBLE_REFUSED";
+pub const REFUSED: &str = "CUDA_MOCK_REFUSED";
 /// The same, but only once the self-test is over.
-pub const REFUSED_LATER: &str = "CUDA_DOUBLE_REFUSED_LATER";
+pub const REFUSED_LATER: &str = "CUDA_MOCK_REFUSED_LATER";
 /// The kernel that meets an illegal address.
-pub const FAULTING: &str = "CUDA_DOUBLE_FAULTING";
+pub const FAULTING: &str = "CUDA_MOCK_FAULTING";
 /// A file that gets a line for each launch: the kernel's name, `record graph` or `replay graph`.
-pub const LAUNCH_LOG: &str = "CUDA_DOUBLE_LAUNCH_LOG";
+pub const LAUNCH_LOG: &str = "CUDA_MOCK_LAUNCH_LOG";
 /// A file that is kept holding the most bytes that have been allocated at once.
-pub const PEAK_FILE: &str = "CUDA_DOUBLE_PEAK_FILE";
+pub const PEAK_FILE: &str = "CUDA_MOCK_PEAK_FILE";
 /// Files, separated by colons, of which the first that exists may name a [`Fault`]. It is read at each
 /// launch and allocation, so a test can change it under a running process. `{}` in a path stands for
 /// the UUID of the first visible GPU.
-pub const FAULT_FILES: &str = "CUDA_DOUBLE_FAULT_FILES";
+pub const FAULT_FILES: &str = "CUDA_MOCK_FAULT_FILES";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {

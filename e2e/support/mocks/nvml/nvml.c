@@ -1,7 +1,7 @@
-// A double of libnvidia-ml.so.1, for machines with no GPU.
+// A mock of libnvidia-ml.so.1, for machines with no GPU.
 //
 // It reports the GPUs in a text file, which it reads at every call so that a test can change them
-// under a running process. The file is the one that NVML_DOUBLE_CONFIG names, or else `nvml.conf`
+// under a running process. The file is the one that NVML_MOCK_CONFIG names, or else `nvml.conf`
 // beside this library. While there is no such file, the driver is "not loaded". Events come from
 // the lines that are appended to the file of the same name and `.events`. src/nvml.rs writes both.
 
@@ -84,7 +84,7 @@ typedef struct {
 
 static FILE *open_config(const char *suffix) {
     char path[PATH_MAX];
-    const char *named = getenv("NVML_DOUBLE_CONFIG");
+    const char *named = getenv("NVML_MOCK_CONFIG");
     Dl_info library;
     if (named) {
         snprintf(path, sizeof path, "%s%s", named, suffix);
@@ -119,7 +119,7 @@ static Status read_machine(Machine *machine) {
                             &gpu.cores, &gpu.ecc_errors, &gpu.event_types, &gpu.raised_field,
                             gpu.product);
         if (fields != 11 || machine->count == MAX_GPUS) {
-            fprintf(stderr, "NVML double: cannot use this line: %s\n", line);
+            fprintf(stderr, "NVML mock: cannot use this line: %s\n", line);
             status = UNKNOWN;
             break;
         }

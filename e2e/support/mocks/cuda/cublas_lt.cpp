@@ -1,4 +1,4 @@
-// A double of libcublasLt.so: the calls that the engine makes, with the meaning that NVIDIA documents.
+// A mock of libcublasLt.so: the calls that the engine makes, with the meaning that NVIDIA documents.
 // Like the real one it takes memory from the driver and launches through it, so graphs record its work.
 #include <cstdint>
 #include <cstring>
