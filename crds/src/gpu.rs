@@ -49,6 +49,13 @@ pub struct Holder {
     pub pod: String,
 }
 
+impl Holder {
+    /// The worker's namespace and name.
+    pub fn worker(&self) -> (&str, &str) {
+        (&self.namespace, &self.pod)
+    }
+}
+
 /// What the device plugin sees.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

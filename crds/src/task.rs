@@ -60,6 +60,12 @@ pub struct Preemption {
 }
 
 impl InferenceTask {
+    /// The namespace and the name of its worker. They identify the worker before it has a pod.
+    pub fn worker(&self) -> (&str, &str) {
+        let namespace = self.metadata.namespace.as_deref();
+        (namespace.unwrap_or_default(), &self.spec.worker)
+    }
+
     /// The lease under which the task runs.
     pub fn holder(&self) -> Holder {
         Holder {
@@ -71,12 +77,13 @@ impl InferenceTask {
     /// Whether the task belongs to the worker that holds `gpu` now. Handing it to any other would
     /// show one namespace's prompts to another's process.
     pub fn is_for(&self, gpu: &Gpu) -> bool {
-        let is_ours = |holder: &Holder| {
-            self.metadata.namespace.as_ref() == Some(&holder.namespace)
-                && self.spec.worker == holder.pod
-        };
-        (gpu.metadata.name.as_ref()).is_some_and(|name| self.spec.gpus.contains(name))
-            && gpu.spec.holder.as_ref().is_some_and(is_ours)
+        (gpu.metadata.name.as_ref()).is_some_and(|name| self.may_use(name))
+            && (gpu.spec.holder.as_ref()).is_some_and(|holder| holder.worker() == self.worker())
+    }
+
+    /// A task that names no GPU runs on those that its worker is given.
+    fn may_use(&self, gpu: &String) -> bool {
+        self.spec.gpus.is_empty() || self.spec.gpus.contains(gpu)
     }
 
     /// The job that it belongs to.
@@ -111,7 +118,8 @@ impl InferenceTask {
     /// How `other` is to end, if this task preempts it.
     pub fn stops(&self, other: &Self) -> Option<Failure> {
         let Preemption { tasks, message } = self.spec.preempts.as_ref()?;
-        (tasks.contains(other.metadata.uid.as_ref()?) && self.spec.gpus == other.spec.gpus)
+        let shares_gpu = self.spec.gpus.iter().any(|gpu| other.may_use(gpu));
+        (tasks.contains(other.metadata.uid.as_ref()?) && shares_gpu)
             .then(|| Failure::new(Reason::Preempted, message))
     }
 

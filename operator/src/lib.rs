@@ -1,59 +1,47 @@
 //! Turns inference jobs into tasks, leases and worker pods.
 //!
 //! ```text
-//! watch ──Change──▶ world ──▶ decide ──Write──▶ execute ──▶ API server
-//!                     ▲                  │          │
-//!                     └───── ledger ◀────┴─outcome──┘
+//! watches ──▶ cache ──▶ reconcile jobs ──▶ reconcile workers ──▶ schedule ──▶ executor
+//!               ▲                                                                │
+//!               └──────────────────────── expectations ◀─────────────────────────┘
 //! ```
 //!
-//! `world` holds what the watches have shown, and its `ledger` the writes that they have not shown
-//! yet. `decide` is a pure function of those and the time. It keeps no state of its own and takes
-//! one step for each object, so a restart between any two writes resumes from the next.
+//! `controller` runs this loop. One cycle is a pure function of the cache and the time, and it takes
+//! one step for each object. So the operator can restart between any two writes.
 //!
-//! A decision follows a change, or the end of a wait that the last one noted on its `clock`. In a
-//! large and busy cluster `pace` lets the changes collect, so that many share one decision.
+//! The cache is always a little stale, and each kind lags by its own amount. So an update is
+//! conditional on the version that it was decided from, a delete is conditional on a UID, and a
+//! create has a name that makes a repeat fail.
 //!
-//! The world is always a little stale, and each kind lags by its own amount. So an update is
-//! conditional on the version that it was decided from, a delete on a UID, and a create has a name
-//! that makes a repeat fail.
+//! Each module imports only from those below it:
+//!
+//! | module | holds |
+//! | --- | --- |
+//! | `controller`, `hooks` | the loop and its cycle; the commands that Helm's hooks run |
+//! | `scheduling` | the planner's snapshot, and the writes that apply its plan |
+//! | `reconcile` | the state machines of a job and of a worker |
+//! | `history`, `metrics` | what the operator has seen happen; what it tells Prometheus |
+//! | `cache` | the watched objects, and the writes that the watches have not shown yet |
+//! | `executor`, `settings` | the writes, and the code that sends them; the admin's settings |
+//! | `pod` | the spec and the status of a worker's pod |
 
 mod cache;
-mod clock;
-mod control;
-mod crews;
-mod decide;
-mod essentials;
-mod execute;
-mod extras;
-mod facts;
+mod controller;
+mod executor;
 mod history;
 mod hooks;
-mod ledger;
 mod meta;
 mod metrics;
-mod pace;
-mod ranges;
-mod room;
-mod runtime_pod;
+mod pod;
+mod quantity;
+mod reconcile;
+mod scheduling;
 mod settings;
-mod startup;
-mod strikes;
-mod table;
-mod teams;
-mod template;
 #[cfg(test)]
 mod tests;
-mod tolerations;
-mod turns;
-mod variants;
-mod volumes;
-mod watch;
-mod worker;
-mod world;
-mod write;
 
-pub use control::run;
+pub use controller::run;
 pub use hooks::Hook;
 pub use metrics::Metrics;
+pub use pod::template::WorkerTemplate;
 pub use settings::SettingsSource;
-pub use template::WorkerTemplate;

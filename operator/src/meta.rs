@@ -5,6 +5,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use sha2::{Digest, Sha256};
 
+/// A namespace and a name. A cluster-scoped object's namespace is empty.
+pub type Id<'a> = (&'a str, &'a str);
+
+pub fn id(object: &impl Resource) -> Id<'_> {
+    let meta = object.meta();
+    let namespace = meta.namespace.as_deref().unwrap_or_default();
+    (namespace, meta.name.as_deref().unwrap_or_default())
+}
+
 /// A stable digest that is short enough for a name.
 pub fn digest(text: &str) -> String {
     let hash = Sha256::digest(text);

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// What the worker's pod is given of its namespace. Only jobs with equal profiles share a worker.
+/// The runtime, the credentials and the PVCs that a job needs in its worker's pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Profile {
@@ -42,6 +42,20 @@ impl Profile {
         self == Self::PLAIN
     }
 
+    /// Whether a worker with this profile can run a job that has `needs`. It may have more PVCs,
+    /// since a job opens only the URIs that it names. Credentials must be equal, because a worker
+    /// uses its own for every request.
+    pub fn covers(&self, needs: &Self) -> bool {
+        let is_mounted = |needed: &Mount| {
+            (self.pvcs.iter())
+                .any(|own| own.name == needed.name && (own.writable || !needed.writable))
+        };
+        self.runtime == needs.runtime
+            && self.secret_name == needs.secret_name
+            && self.service_account_name == needs.service_account_name
+            && needs.pvcs.iter().all(is_mounted)
+    }
+
     pub fn mount(&mut self, claim: &str, writable: bool) {
         match (self.pvcs).binary_search_by(|mount| mount.name.as_str().cmp(claim)) {
             Ok(at) => self.pvcs[at].writable |= writable,
@@ -49,6 +63,35 @@ impl Profile {
                 let name = claim.to_owned();
                 self.pvcs.insert(at, Mount { name, writable });
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_may_have_more_pvcs_than_a_job_needs_but_no_other_credentials() {
+        let with_pvc = |writable| {
+            let mut profile = Profile::default();
+            profile.mount("data", writable);
+            profile
+        };
+        assert!(with_pvc(true).covers(Profile::PLAIN));
+        assert!(with_pvc(true).covers(&with_pvc(false)));
+        assert!(!with_pvc(false).covers(&with_pvc(true)));
+        assert!(!Profile::PLAIN.covers(&with_pvc(false)));
+
+        let changes: [fn(&mut Profile); 3] = [
+            |profile| profile.secret_name = Some("keys".into()),
+            |profile| profile.service_account_name = Some("cloud".into()),
+            |profile| profile.runtime = Some("vllm".into()),
+        ];
+        for change in changes {
+            let mut other = Profile::default();
+            change(&mut other);
+            assert!(!other.covers(Profile::PLAIN) && !Profile::PLAIN.covers(&other));
         }
     }
 }

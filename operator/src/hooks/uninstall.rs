@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep};
 use warmset_crds::{Gpu, InferenceTask};
 
 use super::POLL;
-use crate::table::id;
-use crate::{template, worker};
+use crate::meta::id;
+use crate::pod::{template, worker_pod};
 
 /// Only a worker whose node is down takes longer to stop.
 const PATIENCE: Duration = Duration::from_mins(2);
@@ -73,8 +73,12 @@ async fn sweep(client: &Client) -> Result<Vec<String>> {
     let workers = all.labels(&template::selector());
     let pods = Api::<Pod>::all(client.clone()).list(&workers).await;
     let mut pods = pods.context("cannot list the workers")?.items;
-    pods.retain(|pod| worker::gpu_of(pod).is_some() && !worker::is_as_good_as_gone(pod));
-    delete_each(client, pods.iter().filter(|it| !worker::is_terminating(it))).await?;
+    pods.retain(|pod| worker_pod::is_ours(pod) && !worker_pod::is_as_good_as_gone(pod));
+    delete_each(
+        client,
+        pods.iter().filter(|it| !worker_pod::is_terminating(it)),
+    )
+    .await?;
     let names = pods.iter().map(id);
     Ok((names.map(|(namespace, name)| format!("{namespace}/{name}"))).collect())
 }

@@ -14,10 +14,9 @@ use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Pha
 
 use super::Meter;
 use super::present::pending_since;
-use crate::facts::CachedJob;
-use crate::ledger::Outcome;
+use crate::cache::derived::CachedJob;
+use crate::executor::write::{Outcome, Write};
 use crate::meta::created;
-use crate::write::Write;
 
 /// In seconds: from a warm job's to a backlog's, and from a parked model's to a large download's.
 const BUCKETS: [f64; 13] = [

@@ -10,8 +10,7 @@ use warmset_telemetry::Page;
 
 use super::outcomes::{name, shown_reason};
 use super::{MAX_NAMESPACES, Meter, OTHERS};
-use crate::meta::{created, uid};
-use crate::table::id;
+use crate::meta::{created, id, uid};
 
 const GPU_STATES: [&str; 7] = [
     "Busy",

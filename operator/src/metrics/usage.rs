@@ -14,7 +14,7 @@ use warmset_core::{Step, Usage};
 use warmset_crds::{Gpu, InferenceTask};
 
 use super::{MAX_NAMESPACES, Meter, OTHERS};
-use crate::table::id;
+use crate::meta::id;
 
 /// A namespace that has used nothing for this long loses its series.
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
@@ -152,7 +152,7 @@ impl Accounts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Metrics;
+    use crate::metrics::Metrics;
 
     #[test]
     fn series_are_bounded_in_number_and_go_a_day_after_their_last_use() {

@@ -7,7 +7,7 @@ use warmset_crds::{BatchRecord, Phase};
 
 use super::cluster::Cluster;
 use super::storage::OUTPUT;
-use crate::table::Id;
+use crate::meta::Id;
 
 const JOB: Id = ("team", "batch");
 const SECOND: Id = ("team", "second");

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use warmset_test_tools::program;
 
 use super::cluster::Cluster;
-use crate::WorkerTemplate;
+use crate::pod::template::WorkerTemplate;
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/warmset");
 

@@ -16,22 +16,23 @@ use super::node::Behaviour;
 use super::objects;
 use super::storage::Storage;
 use super::store::Store;
-use crate::decide::decide;
-use crate::ledger::Outcome;
-use crate::room::Neighbour;
-use crate::startup::check_pod::is_check;
-use crate::table::{Id, id};
-use crate::volumes::{Volume, VolumeClaim};
-use crate::world::{Change, World};
-use crate::write::{Event, Write};
-use crate::{WorkerTemplate, worker};
+use crate::cache::node_capacity::OtherPod;
+use crate::cache::volumes::{Pvc, Volume};
+use crate::cache::watch::Change;
+use crate::controller::cycle::{commit, decide};
+use crate::controller::state::OperatorState;
+use crate::executor::write::{Event, Outcome, Write};
+use crate::meta::{Id, id};
+use crate::pod::check_pod::is_check;
+use crate::pod::template::WorkerTemplate;
+use crate::pod::worker_pod;
 
 pub const KINDS: usize = 11;
 
 /// All that a restart loses.
 #[derive(Default)]
 pub struct Operator {
-    pub world: World,
+    pub state: OperatorState,
     /// When it next decides, if nothing happens first.
     pub alarm: Timestamp,
     /// How many changes of each kind it has been shown.
@@ -45,8 +46,8 @@ pub struct Cluster {
     pub runtimes: Store<InferenceRuntime>,
     pub pods: Store<Pod>,
     pub nodes: Store<Node>,
-    pub neighbours: Store<Neighbour>,
-    pub volume_claims: Store<VolumeClaim>,
+    pub other_pods: Store<OtherPod>,
+    pub pvcs: Store<Pvc>,
     pub volumes: Store<Volume>,
     pub quotas: Store<ResourceQuota>,
     pub settings: Store<ConfigMap>,
@@ -74,8 +75,8 @@ impl Cluster {
             runtimes: Store::default(),
             pods: Store::default(),
             nodes: Store::default(),
-            neighbours: Store::default(),
-            volume_claims: Store::default(),
+            other_pods: Store::default(),
+            pvcs: Store::default(),
             volumes: Store::default(),
             quotas: Store::default(),
             settings: Store::default(),
@@ -163,8 +164,8 @@ impl Cluster {
             2 => Change::Gpu(self.gpus.relist(watch)),
             3 => Change::Pod(self.pods.relist(watch)),
             4 => Change::Node(self.nodes.relist(watch)),
-            5 => Change::Neighbour(self.neighbours.relist(watch)),
-            6 => Change::VolumeClaim(self.volume_claims.relist(watch)),
+            5 => Change::OtherPod(self.other_pods.relist(watch)),
+            6 => Change::Pvc(self.pvcs.relist(watch)),
             7 => Change::Volume(self.volumes.relist(watch)),
             8 => Change::Settings(self.settings.relist(watch)),
             9 => Change::Quota(self.quotas.relist(watch)),
@@ -174,8 +175,8 @@ impl Cluster {
     }
 
     fn show(&mut self, change: Change) {
-        self.operator.world.apply(change, self.now);
-        let complaints = self.operator.world.complaints.drain(..);
+        self.operator.state.apply(change, self.now);
+        let complaints = self.operator.state.warnings.drain(..);
         let events: Vec<_> = complaints.map(|(_, event)| event).collect();
         assert_all_explained(None, &events);
         self.events.extend(events);
@@ -183,7 +184,7 @@ impl Cluster {
     }
 
     pub fn answer(&mut self, write: &Write, outcome: Outcome) {
-        self.operator.world.finish(write, outcome, self.now);
+        self.operator.state.finish(write, outcome, self.now);
         self.operator.alarm = self.now;
     }
 
@@ -196,11 +197,8 @@ impl Cluster {
             2 => self.gpus.next_delta(watch).map(Change::Gpu),
             3 => self.pods.next_delta(watch).map(Change::Pod),
             4 => self.nodes.next_delta(watch).map(Change::Node),
-            5 => self.neighbours.next_delta(watch).map(Change::Neighbour),
-            6 => self
-                .volume_claims
-                .next_delta(watch)
-                .map(Change::VolumeClaim),
+            5 => self.other_pods.next_delta(watch).map(Change::OtherPod),
+            6 => self.pvcs.next_delta(watch).map(Change::Pvc),
             7 => self.volumes.next_delta(watch).map(Change::Volume),
             8 => self.settings.next_delta(watch).map(Change::Settings),
             9 => self.quotas.next_delta(watch).map(Change::Quota),
@@ -215,10 +213,10 @@ impl Cluster {
         if self.now < self.operator.alarm {
             return Vec::new();
         }
-        self.operator.world.forget_old(self.now);
-        let decided = decide(&self.operator.world, &self.template, self.now);
+        self.operator.state.forget_old(self.now);
+        let decided = decide(&self.operator.state, &self.template, self.now);
         self.operator.alarm = decided.alarm;
-        self.operator.world.begin(decided, self.now)
+        commit(&mut self.operator.state, decided, self.now)
     }
 
     /// What the API server does with a write.
@@ -265,8 +263,8 @@ impl Cluster {
                 }
                 self.pods.create(pod, self.now)
             }
-            Write::BindPod { pod, node } => match self.pods.same(pod).map(worker::state) {
-                Some(worker::State::Unbound) => self.pods.edit(id(&**pod), |pod| {
+            Write::BindPod { pod, node } => match self.pods.same(pod).map(worker_pod::state) {
+                Some(worker_pod::State::Unbound) => self.pods.edit(id(&**pod), |pod| {
                     pod.spec.as_mut().unwrap().node_name = Some(node.clone());
                 }),
                 _ => Outcome::Stale,
@@ -287,12 +285,12 @@ impl Cluster {
 
     fn has_holders_pod(&self, gpu: &Gpu) -> bool {
         let pod = (gpu.spec.holder.as_ref()).and_then(|h| self.pods.get((&h.namespace, &h.pod)));
-        pod.is_some_and(|pod| !worker::is_as_good_as_gone(pod))
+        pod.is_some_and(|pod| !worker_pod::is_as_good_as_gone(pod))
     }
 
     /// A pod that may be running stays until its kubelet has stopped it.
     pub fn delete_pod(&mut self, pod: &Pod) -> Outcome {
-        if !worker::occupies_gpu(self.pods.get(id(pod)).unwrap()) {
+        if !worker_pod::occupies_gpu(self.pods.get(id(pod)).unwrap()) {
             return self.pods.remove(id(pod));
         }
         self.pods.edit(id(pod), |pod| {

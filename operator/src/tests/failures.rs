@@ -8,8 +8,8 @@ use warmset_crds::{GpuState, Phase, condition};
 use super::cluster::Cluster;
 use super::node::Behaviour;
 use super::objects;
-use crate::table::{Id, id};
-use crate::write::Write;
+use crate::executor::write::Write;
+use crate::meta::{Id, id};
 
 const JOB: Id = ("team", "job");
 const FOREIGN: Id = ("other", "job");

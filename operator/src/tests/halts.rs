@@ -5,7 +5,7 @@ use warmset_crds::{Phase, condition};
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::Id;
+use crate::meta::Id;
 
 const JOB: Id = ("team", "job");
 

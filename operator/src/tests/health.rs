@@ -9,7 +9,7 @@ use super::cluster::Cluster;
 use super::failures::generating;
 use super::node::Behaviour;
 use super::objects;
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const JOB: Id = ("team", "job");
 const QUEUED: Id = ("team", "queued");

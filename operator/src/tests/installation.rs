@@ -5,7 +5,7 @@ use warmset_crds::Phase;
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const JOB: Id = ("team", "job");
 

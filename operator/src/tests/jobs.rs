@@ -10,7 +10,7 @@ use warmset_crds::{InferenceJob, Phase, condition};
 
 use super::cluster::{Cluster, Operator};
 use super::objects;
-use crate::table::Id;
+use crate::meta::Id;
 
 const FIRST: Id = ("team", "first");
 const SECOND: Id = ("team", "second");

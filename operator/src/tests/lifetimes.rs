@@ -6,7 +6,7 @@ use warmset_crds::Phase;
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::Id;
+use crate::meta::Id;
 
 const FIRST: Id = ("team", "first");
 const SECOND: Id = ("team", "second");

@@ -7,7 +7,7 @@ use warmset_core::Reason;
 use warmset_crds::InferenceJobStatus;
 use warmset_placement::Obstacle;
 
-use crate::write::Event;
+use crate::executor::write::Event;
 
 const MANUAL: &str = include_str!("../../../docs/troubleshooting.md");
 

@@ -7,7 +7,7 @@ use warmset_crds::{GpuMemory, Phase};
 
 use super::cluster::Cluster;
 use super::objects::{self, MODEL};
-use crate::table::Id;
+use crate::meta::Id;
 
 const JOB: Id = ("team", "job");
 const NEXT: Id = ("team", "next");

@@ -6,14 +6,14 @@ use warmset_core::{Failure, Reason, Report};
 use super::cluster::{Cluster, KINDS};
 use super::objects;
 use super::profiles::create_claim;
-use crate::table::Id;
+use crate::meta::Id;
 
 const JOB: Id = ("team", "job");
 const UNMET: &str = "unmet_demand_gpus";
 
 /// The series whose names, after the prefix, start so. Those at zero are left out.
 fn scrape(cluster: &Cluster, start: &str) -> Vec<String> {
-    let page = cluster.operator.world.meter.0.render(cluster.now);
+    let page = cluster.operator.state.meter.0.render(cluster.now);
     let series = page.lines().filter_map(|l| l.strip_prefix("warmset_"));
     let mut series: Vec<_> = series
         .filter(|line| line.starts_with(start))
@@ -57,14 +57,14 @@ fn the_queue_is_counted_and_its_series_go_with_its_jobs() {
     cluster.jobs.remove(JOB);
     cluster.jobs.remove(("team", "later"));
     cluster.run_for(1);
-    let page = cluster.operator.world.meter.0.render(cluster.now);
+    let page = cluster.operator.state.meter.0.render(cluster.now);
     assert!(!page.contains("\"team\""), "{page}");
 }
 
 #[test]
 fn a_deposed_leader_says_nothing_of_jobs_or_gpus() {
     let mut cluster = full();
-    let deposed = cluster.operator.world.meter.0.clone();
+    let deposed = cluster.operator.state.meter.0.clone();
     assert_eq!(scrape(&cluster, "operator_leading"), ["1"]);
     cluster.restart_operator();
     let page = deposed.render(cluster.now);

@@ -6,7 +6,7 @@ use serde_json::{Value, from_value, json};
 use warmset_core::{FinishReason, PromptResult, Report, Requests, Stage, Usage};
 use warmset_crds::{Gpu, GpuStatus, InferenceJob};
 
-use crate::WorkerTemplate;
+use crate::pod::template::WorkerTemplate;
 
 pub const MODEL: &str = "hf://org/model";
 

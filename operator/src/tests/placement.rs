@@ -6,7 +6,7 @@ use warmset_crds::{Attempt, GpuMemory, Phase};
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const FIRST: Id = ("team", "first");
 const SECOND: Id = ("team", "second");
@@ -153,14 +153,14 @@ fn a_node_gets_only_the_workers_that_fit_beside_its_other_pods() {
     let container = json!({"name": "c", "resources": {"requests": {"memory": "1Mi"}}});
     let spec = json!({"nodeName": "a", "containers": [container]});
     let neighbour = from_value(json!({"metadata": {"name": "db"}, "spec": spec})).unwrap();
-    cluster.neighbours.create(neighbour, cluster.now);
+    cluster.other_pods.create(neighbour, cluster.now);
     cluster.behaviour.outcome = None;
     cluster.submit_with(FIRST, &model("p"));
     cluster.submit_with(SECOND, &model("q"));
     cluster.run_for(1);
     cluster.assert_job(SECOND, Phase::Pending, "NoGpuAvailable", "room");
 
-    cluster.neighbours.remove(("", "db"));
+    cluster.other_pods.remove(("", "db"));
     cluster.run_for(1);
     assert_eq!(cluster.pods.all().len(), 2);
 }

@@ -7,8 +7,8 @@ use warmset_crds::{GpuMemory, Phase};
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::{Id, id};
-use crate::write::Write;
+use crate::executor::write::Write;
+use crate::meta::{Id, id};
 
 const SLOW: Id = ("x", "slow");
 const URGENT: Id = ("x", "urgent");

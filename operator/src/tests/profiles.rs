@@ -8,7 +8,7 @@ use warmset_crds::{Gpu, Phase};
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const JOB: Id = ("team", "batch");
 
@@ -23,7 +23,7 @@ pub fn create_claim(cluster: &mut Cluster, mode: &str, nodes: &[&str]) {
         "metadata": {"namespace": "team", "name": "data"},
         "spec": {"accessModes": [mode], "volumeName": "volume"},
     });
-    (cluster.volume_claims).create(from_value(claim).unwrap(), cluster.now);
+    (cluster.pvcs).create(from_value(claim).unwrap(), cluster.now);
 }
 
 fn on_claim() -> Value {
@@ -86,7 +86,7 @@ fn a_pod_gets_its_profile_and_one_with_claims_is_left_to_kube_scheduler() {
     let mut cluster = Cluster::new(&["a"]);
     create_claim(&mut cluster, "ReadWriteOnce", &[]);
     let claim = json!({"metadata": {"namespace": "team", "name": "models"}});
-    (cluster.volume_claims).create(from_value(claim).unwrap(), cluster.now);
+    (cluster.pvcs).create(from_value(claim).unwrap(), cluster.now);
     let fields = json!({
         "model": {"uri": "pvc://models/llama"},
         "input": {"uri": "pvc://data/in.jsonl"},
@@ -173,14 +173,14 @@ fn a_claim_that_another_pod_mounts_draws_the_job_to_its_node_or_holds_it() {
     for (mode, gpus) in [("ReadWriteOnce", &["b.0"][..]), ("ReadWriteOncePod", &[])] {
         let mut cluster = Cluster::new(&["a", "b"]);
         create_claim(&mut cluster, mode, &[]);
-        (cluster.neighbours).create(from_value(uploader.clone()).unwrap(), cluster.now);
+        (cluster.other_pods).create(from_value(uploader.clone()).unwrap(), cluster.now);
         cluster.submit_batch(JOB, &on_claim());
         cluster.run_for(5);
         assert_eq!(cluster.gpus_of(JOB), gpus);
         if gpus.is_empty() {
             cluster.assert_job(JOB, Phase::Pending, "ClaimInUse", "a pod on b");
         }
-        cluster.neighbours.remove(("team", "uploader"));
+        cluster.other_pods.remove(("team", "uploader"));
         cluster.run_to_end(JOB);
     }
 }
@@ -243,7 +243,7 @@ fn an_idle_worker_does_not_hold_up_its_claims_deletion() {
     cluster.submit_with(JOB, &json!({"model": {"uri": "pvc://data/model"}}));
     cluster.settle();
     cluster.only_pod();
-    cluster.volume_claims.edit(("team", "data"), |claim| {
+    cluster.pvcs.edit(("team", "data"), |claim| {
         claim.meta_mut().deletion_timestamp = Some(Time(cluster.now));
     });
     cluster.settle();
@@ -271,7 +271,7 @@ fn a_cancelled_job_ends_even_if_its_claim_has_gone() {
     create_claim(&mut cluster, "ReadWriteMany", &[]);
     cluster.submit_batch(JOB, &on_claim());
     cluster.run_for(20);
-    cluster.volume_claims.remove(("team", "data"));
+    cluster.pvcs.remove(("team", "data"));
     cluster.patch(JOB, &json!({"cancel": true}));
     cluster.run_to_end(JOB);
     cluster.assert_job(

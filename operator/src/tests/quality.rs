@@ -8,7 +8,7 @@ use warmset_crds::{GpuMemory, InferenceTask, Oom, Phase};
 use super::cluster::Cluster;
 use super::objects::{self, MODEL};
 use super::priority::at;
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const JOB: Id = ("team", "job");
 const GIB: u64 = 1 << 30;
@@ -268,7 +268,7 @@ fn only_the_variant_that_runs_has_its_claim_mounted() {
             "metadata": {"namespace": "team", "name": "models"},
             "spec": {"accessModes": ["ReadWriteMany"]},
         });
-        (cluster.volume_claims).create(from_value(claim).unwrap(), cluster.now);
+        (cluster.pvcs).create(from_value(claim).unwrap(), cluster.now);
         cluster.behaviour.outcome = None;
         let spec = spec(&json!({"gpuMemory": needs, "fallbacks": fallbacks}));
         cluster.submit_with(JOB, &spec);

@@ -9,7 +9,7 @@ use warmset_test_releases::resources;
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::Id;
+use crate::meta::Id;
 
 const BATCH: Id = ("team", "batch");
 
@@ -78,7 +78,7 @@ fn restored_cluster() -> Cluster {
         "spec": {"accessModes": ["ReadWriteMany"], "volumeName": "data"},
     });
     let volume = json!({"metadata": {"name": "data"}});
-    (cluster.volume_claims).restore([from_value(claim).unwrap()]);
+    (cluster.pvcs).restore([from_value(claim).unwrap()]);
     cluster.volumes.restore([from_value(volume).unwrap()]);
 
     let uid = cluster.jobs.get(BATCH).unwrap().metadata.uid.clone();

@@ -6,7 +6,7 @@ use warmset_crds::Phase;
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::Id;
+use crate::meta::Id;
 
 const JOB: Id = ("team", "job");
 const NAME: Id = ("", "server");
@@ -162,7 +162,7 @@ fn a_dead_workers_last_line_is_left_out_if_it_is_its_servers() {
     let exit = json!({"exitCode": 137, "message": "INFO server: a private prompt\n"});
     let status = super::objects::pod_status("Failed", &json!({"terminated": exit}));
     let pod = cluster.only_pod();
-    (cluster.pods).edit(crate::table::id(&pod), |pod| pod.status = Some(status));
+    (cluster.pods).edit(crate::meta::id(&pod), |pod| pod.status = Some(status));
     cluster.settle();
     cluster.assert_job(JOB, Phase::Pending, "WorkerLost", "code 137");
     assert!(!json!(cluster.status(JOB)).to_string().contains("private"));

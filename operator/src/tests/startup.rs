@@ -9,11 +9,10 @@ use super::cluster::Cluster;
 use super::objects;
 use super::priority::at;
 use super::profiles::create_claim;
-use crate::meta::created;
-use crate::startup::check_pod::is_check;
-use crate::table::{Id, id};
-use crate::worker;
-use crate::write::Write;
+use crate::executor::write::Write;
+use crate::meta::{Id, created, id};
+use crate::pod::check_pod::is_check;
+use crate::pod::worker_pod;
 
 const JOB: Id = ("team", "job");
 const SECOND: Id = ("team", "second");
@@ -231,8 +230,10 @@ fn a_pod_that_a_webhook_gates_or_gives_a_missing_config_map_gives_up_its_gpu() {
 #[test]
 fn a_job_leaves_a_node_that_cannot_pull_its_image() {
     let mut cluster = Cluster::new(&["a", "b"]);
-    cluster.behaviour.obstacle =
-        |pod| ours(pod, waiting("ErrImagePull")).filter(|_| worker::gpu_of(pod) == Some("a.0"));
+    cluster.behaviour.obstacle = |pod| {
+        ours(pod, waiting("ErrImagePull"))
+            .filter(|_| worker_pod::gpus_of(pod).any(|gpu| gpu == "a.0"))
+    };
     cluster.submit(JOB);
     cluster.run_for(7);
     assert_eq!(
@@ -349,7 +350,7 @@ fn a_check_lets_go_of_a_claim_that_a_healthy_worker_is_about_to_mount() {
         create_claim(&mut cluster, mode, &[]);
         cluster.behaviour.obstacle = |pod| {
             let status = ours(pod, waiting("CreateContainerConfigError"));
-            status.filter(|_| worker::profile_of(pod).secret_name.is_some())
+            status.filter(|_| worker_pod::profile_of(pod).secret_name.is_some())
         };
         cluster.behaviour.start = SignedDuration::from_secs(5);
         cluster.submit_with(JOB, &on_claim());
@@ -425,7 +426,7 @@ fn an_idle_worker_or_a_check_gives_up_the_quota_that_its_teams_job_needs() {
         if is_stuck {
             cluster.behaviour.obstacle = |pod| {
                 let status = ours(pod, waiting("CreateContainerConfigError"));
-                status.filter(|_| !worker::profile_of(pod).is_plain())
+                status.filter(|_| !worker_pod::profile_of(pod).is_plain())
             };
         }
         cluster.submit_with(JOB, &pinned("a.0"));

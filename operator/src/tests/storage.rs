@@ -11,9 +11,8 @@ use warmset_crds::{Gpu, InferenceTask};
 
 use super::cluster::Cluster;
 use super::node::revisions;
-use crate::meta::created;
-use crate::ranges::Spans;
-use crate::table::{Id, id};
+use crate::meta::{Id, created, id};
+use crate::scheduling::ranges::Spans;
 
 pub const OUTPUT: &str = "s3://bucket/out.jsonl";
 

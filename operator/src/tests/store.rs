@@ -7,11 +7,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Event;
 
-use crate::cache::Delta;
-use crate::essentials::Watched;
-use crate::ledger::Outcome;
-use crate::table::{Id, Table, id};
-use crate::watch::Translator;
+use crate::cache::store::Delta;
+use crate::cache::table::Table;
+use crate::cache::transform::Watched;
+use crate::cache::watch::Translator;
+use crate::executor::write::Outcome;
+use crate::meta::{Id, id};
 
 pub struct Store<K> {
     objects: Table<K>,

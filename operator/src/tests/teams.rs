@@ -8,7 +8,7 @@ use warmset_crds::{InferenceTask, Phase};
 use super::cluster::Cluster;
 use super::objects;
 use super::priority::at;
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const BATCH: Id = ("x", "batch");
 const LONE: Id = ("y", "lone");

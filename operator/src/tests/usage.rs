@@ -6,8 +6,8 @@ use warmset_core::{Failure, Reason, Report, Usage};
 use super::cluster::{Cluster, KINDS};
 use super::objects;
 use super::priority::at;
+use crate::meta::{Id, id};
 use crate::metrics::Metrics;
-use crate::table::{Id, id};
 
 const JOB: Id = ("team", "job");
 
@@ -28,7 +28,7 @@ fn scrape_from(metrics: &Metrics, cluster: &Cluster, namespace: &str) -> String 
 }
 
 fn scrape(cluster: &Cluster, namespace: &str) -> String {
-    scrape_from(&cluster.operator.world.meter.0, cluster, namespace)
+    scrape_from(&cluster.operator.state.meter.0, cluster, namespace)
 }
 
 /// The one task, which runs for ever, reports what a whole answer would have used.
@@ -113,7 +113,7 @@ fn a_new_leader_counts_only_what_follows_and_the_old_one_stops() {
     cluster.run_for(10);
     assert_eq!(scrape(&cluster, "team"), "0 2 0.0 10.0");
 
-    let deposed = cluster.operator.world.meter.0.clone();
+    let deposed = cluster.operator.state.meter.0.clone();
     cluster.restart_operator();
     cluster.run_for(4);
     assert_eq!(scrape_from(&deposed, &cluster, "team"), "0 2 0.0 10.0");

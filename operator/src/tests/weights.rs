@@ -9,7 +9,7 @@ use warmset_crds::{Attempt, GpuMemory, Phase};
 use super::cluster::Cluster;
 use super::objects::{self, MODEL};
 use super::{priority, profiles};
-use crate::table::{Id, id};
+use crate::meta::{Id, id};
 
 const JOB: Id = ("team", "job");
 const GIB: u64 = 1 << 30;

@@ -5,7 +5,7 @@ use warmset_crds::{Gpu, Phase};
 
 use super::cluster::Cluster;
 use super::objects;
-use crate::table::id;
+use crate::meta::id;
 
 #[test]
 fn a_worker_asks_for_its_gpu_belongs_to_it_and_gets_no_token() {

@@ -81,7 +81,7 @@ impl Version {
         let place = match &self.origin {
             Origin::Remote(remote, cache) => {
                 let claim = cache
-                    .pvc()
+                    .claim()
                     .map_err(|error| self.blame(cache.error(error)))?;
                 let fetch = Fetch::new(self.part, remote, cache, &self.commit, cancel, on_progress);
                 Place::Cached(fetch.map_err(|error| self.blame(error))?, claim)

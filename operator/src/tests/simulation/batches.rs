@@ -8,8 +8,7 @@ use warmset_crds::{InferenceJob, InferenceTask, Phase};
 use super::quality::variant;
 use super::run::Run;
 use super::storage::Files;
-use crate::meta::{controller_uid, uid};
-use crate::table::id;
+use crate::meta::{controller_uid, id, uid};
 
 impl Run {
     /// Nothing that the operator knows to be committed is handed out again, and no GPU joins a job
@@ -31,12 +30,18 @@ impl Run {
             self.files(job)
                 .is_none_or(|f| f.committed_from(range.first) < range.end)
         };
-        let world = &self.cluster.operator.world;
-        let own: Vec<_> = (world.tasks.iter().map(|task| &*task.object))
+        let state = &self.cluster.operator.state;
+        let own: Vec<_> = (state.cache.tasks.iter().map(|task| &*task.object))
             .filter(|task| controller_uid(*task) == Some(uid(job)))
             .filter(|task| !record.counted.contains(&task.spec.attempt))
             .collect();
-        let is_preempted = |task| world.tasks.iter().any(|t| t.object.stops(task).is_some());
+        let is_preempted = |task| {
+            state
+                .cache
+                .tasks
+                .iter()
+                .any(|t| t.object.stops(task).is_some())
+        };
         // The other ranges of a worker that has hung are withdrawn, and replaced in the same decision.
         let has_hung = |task: &InferenceTask| {
             let mut attempts = job

@@ -9,8 +9,7 @@ use warmset_crds::{Gpu, GpuMemory, GpuState, GpuStatus, Holder, InferenceTask, O
 use super::process::{Card, Process};
 use super::promises::Truth;
 use super::run::Fate;
-use crate::meta::{created, uid};
-use crate::table::id;
+use crate::meta::{created, id, uid};
 use crate::tests::cluster::Cluster;
 
 pub const GIB: u64 = 1 << 30;

@@ -5,8 +5,8 @@ use warmset_core::Reason;
 
 use super::device::GIB;
 use super::run::Run;
-use crate::table::id;
-use crate::worker;
+use crate::meta::id;
+use crate::pod::worker_pod;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -109,7 +109,7 @@ impl Run {
         let pods = cluster
             .pods
             .iter()
-            .filter(|pod| worker::gpu_of(pod) == Some(&device.name));
+            .filter(|pod| worker_pod::gpus_of(pod).any(|gpu| gpu == device.name));
         let pod = fate.any(pods).cloned();
         match (fault, pod) {
             (Fault::PluginDown, _) => host.has_plugin = false,
@@ -161,7 +161,7 @@ impl Run {
             for device in &host.devices {
                 cluster.gpus.remove(("", &device.name));
                 for pod in cluster.pods.all() {
-                    if worker::gpu_of(&pod) == Some(&device.name) {
+                    if worker_pod::gpus_of(&pod).any(|gpu| gpu == device.name) {
                         cluster.pods.remove(id(&pod));
                     }
                 }
@@ -215,7 +215,7 @@ impl Run {
 
 fn mark_evicted(pod: &mut Pod) {
     pod.status.get_or_insert_default().conditions = Some(vec![PodCondition {
-        type_: worker::EVICTION.to_owned(),
+        type_: worker_pod::EVICTION.to_owned(),
         status: "True".to_owned(),
         ..PodCondition::default()
     }]);

@@ -11,12 +11,11 @@ use super::device::Device;
 use super::process::Process;
 use super::promises::Truth;
 use super::run::Fate;
-use crate::meta::uid;
-use crate::startup::check_pod::is_check;
-use crate::table::id;
+use crate::meta::{id, uid};
+use crate::pod::check_pod::is_check;
+use crate::pod::worker_pod::{self, State};
 use crate::tests::cluster::Cluster;
 use crate::tests::objects;
-use crate::worker::{self, State};
 
 /// Its node has a taint.
 pub const SPOT_NODE: &str = "c";
@@ -151,9 +150,9 @@ impl Host {
         };
         let checks: Vec<_> = cluster.pods.iter().filter(is_here).cloned().collect();
         for pod in checks {
-            if worker::is_terminating(&pod) {
+            if worker_pod::is_terminating(&pod) {
                 cluster.pods.remove(id(&pod));
-            } else if !worker::has_started(&pod) {
+            } else if !worker_pod::has_started(&pod) {
                 let status = if self.can_pull_image {
                     objects::pod_status("Succeeded", &json!({"terminated": {"exitCode": 0}}))
                 } else {
@@ -168,10 +167,12 @@ impl Host {
     fn run_kubelet(&mut self, slot: usize, cluster: &mut Cluster, fate: &Fate) {
         let device = &mut self.devices[slot];
         let is_here = |pod: &&Pod| {
-            worker::gpu_of(pod) == Some(&device.name) && worker::occupies_gpu(pod) && !is_check(pod)
+            worker_pod::gpus_of(pod).any(|gpu| gpu == device.name)
+                && worker_pod::occupies_gpu(pod)
+                && !is_check(pod)
         };
         let pod = cluster.pods.iter().find(is_here);
-        let wanted = pod.filter(|pod| !worker::is_terminating(pod)).map(uid);
+        let wanted = pod.filter(|pod| !worker_pod::is_terminating(pod)).map(uid);
         if device
             .process
             .take_if(|process| Some(&*process.pod_uid) != wanted)
@@ -180,7 +181,7 @@ impl Host {
             return fate.note(cluster.now, &device.name, format_args!("stops its worker"));
         }
         let Some(pod) = pod else { return };
-        let status = match worker::state(pod) {
+        let status = match worker_pod::state(pod) {
             State::Ended(_) => None,
             State::Running if device.process.is_some() => return,
             State::Running => {

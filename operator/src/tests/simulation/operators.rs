@@ -6,10 +6,9 @@ use std::sync::Arc;
 use warmset_crds::condition::COMPLETE;
 
 use super::run::{Fate, Run};
-use crate::ledger::Outcome;
-use crate::table::id;
+use crate::executor::write::{Outcome, Write};
+use crate::meta::id;
 use crate::tests::cluster::{Cluster, KINDS, Operator};
-use crate::write::Write;
 
 pub struct Operators {
     /// That of the cluster's operator.

@@ -12,8 +12,7 @@ use super::device::GIB;
 use super::promises::Truth;
 use super::quality::answer;
 use super::run::Fate;
-use crate::meta::uid;
-use crate::table::id;
+use crate::meta::{id, uid};
 
 pub const SMALL: &str = "hf://org/small";
 pub const OTHER: &str = "hf://org/other";

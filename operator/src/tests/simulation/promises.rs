@@ -15,11 +15,10 @@ use super::run::Run;
 use super::storage::Files;
 use super::teams::check_kept;
 use super::users::MALFORMED;
-use crate::meta::{controller_uid, created, uid};
-use crate::startup::check_pod::is_check;
-use crate::table::id;
-use crate::worker::{self, State};
-use crate::write::Write;
+use crate::executor::write::Write;
+use crate::meta::{controller_uid, created, id, uid};
+use crate::pod::check_pod::is_check;
+use crate::pod::worker_pod::{self, State};
 
 /// What no object records.
 #[derive(Default)]
@@ -55,9 +54,9 @@ impl Run {
             .cluster
             .pods
             .iter()
-            .filter(|pod| worker::occupies_gpu(pod) && !is_check(pod))
+            .filter(|pod| worker_pod::occupies_gpu(pod) && !is_check(pod))
         {
-            let name = worker::gpu_of(pod).unwrap();
+            let name = worker_pod::gpus_of(pod).next().unwrap();
             // A binding can cross the deletion of its node. kubelet is then the only guard.
             let is_owner = |gpu: &&_| controller_uid(pod) == Some(uid(*gpu));
             if let Some(gpu) = self.cluster.gpus.get(("", name)).filter(is_owner) {
@@ -69,13 +68,15 @@ impl Run {
 
     /// A worker may start just as it is given up, and its job may not hear of the deadline first.
     pub fn allow_for_late_start(&mut self, write: &Write) {
-        let (Write::DeletePod(pod), world) = (write, &self.cluster.operator.world) else {
+        let (Write::DeletePod(pod), state) = (write, &self.cluster.operator.state) else {
             return;
         };
-        let deadline = created(&**pod) + world.settings.worker_start;
-        let limit = world.history.startups.limit(pod);
-        if matches!(worker::state(pod), State::Starting | State::Stuck { .. })
-            && limit.map_or(deadline, |(limit, _)| limit.min(deadline)) <= self.cluster.now
+        let deadline = created(&**pod) + state.settings.worker_start;
+        let limit = state.history.startups.limit(pod);
+        if matches!(
+            worker_pod::state(pod),
+            State::Starting | State::Stuck { .. }
+        ) && limit.map_or(deadline, |(limit, _)| limit.min(deadline)) <= self.cluster.now
         {
             self.truth.late_workers.insert(id(&**pod).1.to_owned());
         }
@@ -84,13 +85,18 @@ impl Run {
     /// Whether an earlier task names the same worker. It may have been given the GPU while that was
     /// empty, and another leader may have leased the GPU since.
     fn joins_other_task(&self, task: &InferenceTask) -> bool {
-        let world = &self.cluster.operator.world;
+        let state = &self.cluster.operator.state;
         let pending =
-            (world.ledger.blocking(self.cluster.now)).filter_map(|(write, _)| match write {
+            (state.expectations.blocking(self.cluster.now)).filter_map(|(write, _)| match write {
                 Write::CreateTask(task) => Some(&**task),
                 _ => None,
             });
-        let mut tasks = world.tasks.iter().map(|it| &*it.object).chain(pending);
+        let mut tasks = state
+            .cache
+            .tasks
+            .iter()
+            .map(|it| &*it.object)
+            .chain(pending);
         tasks.any(|other| id(other) != id(task) && other.spec.worker == task.spec.worker)
     }
 
@@ -99,8 +105,8 @@ impl Run {
         let Write::CreateTask(task) = write else {
             return;
         };
-        let (world, name) = (&self.cluster.operator.world, id(&**task).1);
-        let gpu = world.gpus.get(("", task.gpu())).unwrap();
+        let (state, name) = (&self.cluster.operator.state, id(&**task).1);
+        let gpu = state.cache.gpus.get(("", task.gpu())).unwrap();
         let status = gpu.status.as_ref().unwrap();
         assert!(status.state.takes_work(), "{name} is put on a sick GPU");
         assert_ne!(
@@ -108,7 +114,8 @@ impl Run {
             Some(task.holder()),
             "{name} gets a broken worker"
         );
-        let Some(job) = world
+        let Some(job) = state
+            .cache
             .jobs
             .get((id(&**task).0, &task.owner_references()[0].name))
         else {
@@ -144,12 +151,16 @@ impl Run {
         let memory = status.memory.unwrap();
         let usable_bytes = memory.total_bytes - memory.used_by_others_bytes;
         // A batch goes on where its model is loaded already.
-        let mut tasks = world.tasks.iter().map(|other| &*other.object);
+        let mut tasks = state.cache.tasks.iter().map(|other| &*other.object);
         let is_sibling = |other: &InferenceTask| {
             controller_uid(other) == Some(uid(&**job)) && other.gpu() == task.gpu()
         };
         if task.range().is_some()
-            && (world.history.crews.stint(uid(&**job), task.gpu()).is_some()
+            && (state
+                .history
+                .worker_stats
+                .get(uid(&**job), task.gpu())
+                .is_some()
                 || tasks.any(is_sibling))
         {
             return;
@@ -171,7 +182,8 @@ impl Run {
         for gpu in self
             .cluster
             .operator
-            .world
+            .state
+            .cache
             .gpus
             .iter()
             .map(|gpu| &*gpu.object)
@@ -291,7 +303,7 @@ impl Run {
     /// Call it once the operator has had half a minute to see and delete each one.
     pub fn check_no_worker_is_stuck(&self) {
         for pod in self.cluster.pods.iter().filter(|pod| !is_check(pod)) {
-            let is_stuck = matches!(worker::state(pod), State::Stuck { .. });
+            let is_stuck = matches!(worker_pod::state(pod), State::Stuck { .. });
             assert!(!is_stuck, "{} is stuck and keeps its GPU", id(pod).1);
         }
     }

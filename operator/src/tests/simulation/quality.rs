@@ -2,7 +2,7 @@
 
 use warmset_crds::InferenceJob;
 
-use crate::table::id;
+use crate::meta::id;
 
 /// The variant that the job says it runs, as `Variant` prints it.
 pub fn variant(job: &InferenceJob) -> String {

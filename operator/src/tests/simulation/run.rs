@@ -11,7 +11,7 @@ use super::host::Host;
 use super::operators::Operators;
 use super::promises::Truth;
 use super::users;
-use crate::table::id;
+use crate::meta::id;
 use crate::tests::cluster::Cluster;
 
 const STEPS: usize = 1000;

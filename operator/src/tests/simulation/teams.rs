@@ -9,10 +9,9 @@ use warmset_crds::{InferenceJob, InferenceTask, Phase};
 
 use super::process::need_bytes;
 use super::run::Run;
-use crate::meta::{controller_uid, created, uid};
-use crate::table::id;
-use crate::worker;
-use crate::write::Write;
+use crate::executor::write::Write;
+use crate::meta::{controller_uid, created, id, uid};
+use crate::pod::worker_pod;
 
 impl Run {
     /// Only much lower work is preempted, and once it has started only for a job that fits in its place.
@@ -20,21 +19,23 @@ impl Run {
         if task.spec.preempts.is_none() {
             return;
         }
-        let (world, name) = (&self.cluster.operator.world, id(task).1);
-        let tasks = world.tasks.iter().map(|other| &*other.object);
+        let (state, name) = (&self.cluster.operator.state, id(task).1);
+        let tasks = state.cache.tasks.iter().map(|other| &*other.object);
         let victims: Vec<_> = tasks.filter(|other| task.stops(other).is_some()).collect();
         assert!(!victims.is_empty(), "{name} preempts nothing");
         let has_started = victims.iter().any(|victim| victim.status.is_some());
         for victim in victims.into_iter().filter(|task| !task.is_prefetch()) {
             let owner = (id(victim).0, &*victim.owner_references()[0].name);
-            let theirs = world.settings.priority(world.jobs.get(owner).unwrap());
+            let theirs = state
+                .settings
+                .priority(state.cache.jobs.get(owner).unwrap());
             let theirs = theirs.level() + usize::from(victim.spec.aged_levels.unwrap_or(0));
-            let ours = world.settings.priority(job).level();
+            let ours = state.settings.priority(job).level();
             assert!(ours >= theirs + 2, "{name} preempts {}", id(victim).1);
         }
 
         if has_started && !matches!(task.step(), Some(Step::Finalize { .. })) {
-            let gpu = world.gpus.get(("", task.gpu())).unwrap();
+            let gpu = state.cache.gpus.get(("", task.gpu())).unwrap();
             let memory = gpu.status.as_ref().unwrap().memory.unwrap();
             let need = need_bytes(&task.spec.work.model).expect("its model exists");
             let need = task.spec.work.sizing.gpu_memory_bytes.unwrap_or(need);
@@ -62,26 +63,27 @@ impl Run {
 
     /// Whether the task has lost its worker, or has been preempted or run out of time before it began.
     fn is_given_up(&self, task: &InferenceTask) -> bool {
-        let (world, now) = (&self.cluster.operator.world, self.cluster.now);
+        let (state, now) = (&self.cluster.operator.state, self.cluster.now);
         let pod_id = (id(task).0, task.spec.worker.as_str());
-        let pod = world.pods.get(pod_id);
+        let pod = state.cache.pods.get(pod_id);
         let has_lost_worker = match pod {
-            Some(pod) => worker::is_terminating(pod),
-            None => world.history.departure(pod_id).is_some(),
+            Some(pod) => worker_pod::is_terminating(pod),
+            None => state.history.departure(pod_id).is_some(),
         };
-        let start_limit = pod.and_then(|pod| world.history.startups.limit(pod));
+        let start_limit = pod.and_then(|pod| state.history.startups.limit(pod));
         let is_late = start_limit.is_some_and(|(at, _)| at <= now)
-            || created(task) + world.settings.worker_start <= now;
-        let is_preempted = (world.tasks.iter()).any(|other| other.object.stops(task).is_some());
+            || created(task) + state.settings.worker_start <= now;
+        let is_preempted =
+            (state.cache.tasks.iter()).any(|other| other.object.stops(task).is_some());
         has_lost_worker || (task.status.is_none() && (is_late || is_preempted))
     }
 
     fn check_limit(&self, task: &InferenceTask, created: &[&InferenceTask]) {
-        let (world, (namespace, name)) = (&self.cluster.operator.world, id(task));
-        let Some(max_gpus) = world.settings.teams.of(namespace).max_gpus else {
+        let (state, (namespace, name)) = (&self.cluster.operator.state, id(task));
+        let Some(max_gpus) = state.settings.teams.of(namespace).max_gpus else {
             return;
         };
-        let tasks = world.tasks.iter().map(|other| &*other.object);
+        let tasks = state.cache.tasks.iter().map(|other| &*other.object);
         let own: Vec<_> = tasks.filter(|other| id(*other).0 == namespace).collect();
         let goes_on = |other: &&InferenceTask| {
             other.gpu() == task.gpu()
@@ -90,7 +92,7 @@ impl Run {
         // The others may have been given up, which frees their GPUs before any object shows it.
         let is_at_work = |other: &&InferenceTask| {
             let job = (namespace, &*other.owner_references()[0].name);
-            let job = world.jobs.get(job);
+            let job = state.cache.jobs.get(job);
             let is_open = |job: &InferenceJob| {
                 let mut attempts = job.attempts().iter();
                 controller_uid(*other) == Some(uid(job))

@@ -7,7 +7,7 @@ use super::host::SPOT_TAINT;
 use super::process::{HUGE, LARGE, MISSING, OTHER, SMALL};
 use super::run::Run;
 use super::storage::{FROZEN, input_uri};
-use crate::table::id;
+use crate::meta::id;
 use crate::tests::cluster::Cluster;
 
 pub const MALFORMED: &str = "1 +";
@@ -20,7 +20,7 @@ pub fn create_claim(cluster: &mut Cluster) {
         "metadata": {"namespace": "x", "name": "data"},
         "spec": {"accessModes": ["ReadWriteMany"], "volumeName": "volume"},
     });
-    (cluster.volume_claims).create(from_value(claim).unwrap(), cluster.now);
+    (cluster.pvcs).create(from_value(claim).unwrap(), cluster.now);
 }
 
 impl Run {

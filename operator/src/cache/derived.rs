@@ -1,0 +1,147 @@
+//! What is worked out of jobs, workers, GPUs and nodes when they change.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use warmset_core::{
+    ModelKey, Parameters, Policy, Profile, ResidentModel, Step, StorageUri, Work, Workload,
+};
+use warmset_crds::{Gpu, GpuState, InferenceJob};
+use warmset_placement::{Expression, ExpressionError};
+
+use super::store::{Cached, Derived};
+use super::variants::{self, Listed};
+use crate::pod::worker_pod;
+
+pub type CachedJob = Cached<InferenceJob, DerivedJob>;
+pub type CachedGpu = Cached<Gpu, DerivedGpu>;
+
+pub struct DerivedJob {
+    /// The variant that it has now. The profile is for that one too.
+    pub model: Result<Listed, String>,
+    /// All that it may run, if that is more than one.
+    pub variants: Vec<(Listed, Profile)>,
+    /// The input and the output of a batch, or what is wrong with them.
+    pub files: Result<Option<Box<[StorageUri; 2]>>, String>,
+    pub profile: Profile,
+    pub expression: Option<Result<Expression, ExpressionError>>,
+}
+
+impl Derived<InferenceJob> for DerivedJob {
+    fn of(job: &InferenceJob, old: Option<&CachedJob>, _: Timestamp) -> Self {
+        let expression = match old {
+            Some(old) if source(&old.object) == source(job) => old.derived.expression.clone(),
+            _ => source(job).map(Expression::compile),
+        };
+        let files = files(job);
+        let mut profile = Profile {
+            runtime: job.spec.runtime.clone(),
+            secret_name: job.spec.secret_name.clone(),
+            service_account_name: job.spec.service_account_name.clone(),
+            pvcs: Vec::new(),
+        };
+        for (uri, writable) in files
+            .iter()
+            .flatten()
+            .flat_map(|f| f.iter().zip([false, true]))
+        {
+            if let Some(claim) = uri.pvc() {
+                profile.mount(claim, writable);
+            }
+        }
+        let listed = variants::listed(job);
+        let current = (listed.as_ref()).map(|listed| &listed[variants::current(job, listed)]);
+        let choices = listed.iter().filter(|listed| listed.len() > 1).flatten();
+        Self {
+            model: current.cloned().map_err(String::clone),
+            variants: (choices.map(|one| (one.clone(), one.profile(&profile)))).collect(),
+            files,
+            profile: current.map(|one| one.profile(&profile)).unwrap_or(profile),
+            expression,
+        }
+    }
+}
+
+fn files(job: &InferenceJob) -> Result<Option<Box<[StorageUri; 2]>>, String> {
+    let Some(input) = &job.spec.input.uri else {
+        return Ok(None);
+    };
+    let output = job.spec.output.as_ref().map_or("", |output| &output.uri);
+    let parse = |field, uri: &str| uri.parse().map_err(|error| format!("{field}: {error}"));
+    let files = [parse("input.uri", input)?, parse("output.uri", output)?];
+    Ok(Some(files.into()))
+}
+
+fn source(job: &InferenceJob) -> Option<&str> {
+    job.spec.placement.as_ref()?.expression.as_deref()
+}
+
+pub fn policy(job: &InferenceJob, default: Policy) -> Policy {
+    (job.spec.placement.as_ref().and_then(|p| p.policy)).unwrap_or(default)
+}
+
+/// The most tokens that so many requests may be answered with. For a file's, it is a guess.
+/// An embedding takes one pass through its model, and so counts as one token. An image or a video
+/// counts as an answer of the default length, until its model has been timed.
+pub fn size(requests: u64, workload: Workload, parameters: Option<&Parameters>) -> u64 {
+    if workload == Workload::Embedding {
+        return requests;
+    }
+    let max_tokens = parameters.and_then(|parameters| parameters.max_tokens);
+    requests.saturating_mul(max_tokens.unwrap_or(Parameters::DEFAULT_MAX_TOKENS).into())
+}
+
+/// Only a prefetch has none.
+pub fn size_of_work(work: &Work) -> u64 {
+    let size = |requests| size(requests, work.workload, Some(&work.parameters));
+    match work.batch.as_ref().map(|batch| &batch.step) {
+        None => size(work.prompts.len() as u64),
+        Some(Step::Run { range, .. }) => size(range.len()),
+        Some(Step::Prepare {} | Step::Finalize { .. }) => 1,
+    }
+}
+
+impl Derived<Pod> for Profile {
+    fn of(pod: &Pod, _: Option<&Cached<Pod, Self>>, _: Timestamp) -> Self {
+        worker_pod::profile_of(pod)
+    }
+}
+
+pub struct DerivedGpu {
+    /// The key and the lineage of each of its status's resident models.
+    pub model_keys: Vec<(ModelKey, ModelKey)>,
+    /// Since when it has been Degraded, or its worker broken.
+    pub troubled_since: Option<Timestamp>,
+}
+
+impl Derived<Gpu> for DerivedGpu {
+    fn of(gpu: &Gpu, old: Option<&CachedGpu>, now: Timestamp) -> Self {
+        let models = gpu.status.iter().flat_map(|status| &status.resident_models);
+        let is_troubled = (gpu.status.as_ref())
+            .is_some_and(|s| s.state == GpuState::Degraded || s.broken_worker.is_some());
+        let since = old.and_then(|old| old.derived.troubled_since);
+        Self {
+            model_keys: (models.map(ResidentModel::variant))
+                .map(|variant| (variant.key(), variant.lineage()))
+                .collect(),
+            troubled_since: is_troubled.then_some(since.unwrap_or(now)),
+        }
+    }
+}
+
+pub struct DerivedNode {
+    /// Since when kubelet has offered the devices that it does now.
+    pub offers_since: Timestamp,
+}
+
+impl Derived<Node> for DerivedNode {
+    fn of(node: &Node, old: Option<&Cached<Node, Self>>, now: Timestamp) -> Self {
+        let same = old.filter(|old| {
+            let [old, new] =
+                [&*old.object, node].map(|n| n.status.as_ref().map(|s| &s.allocatable));
+            old == new
+        });
+        Self {
+            offers_since: same.map_or(now, |old| old.derived.offers_since),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The cluster's objects, as the watches have shown them.
+
+pub mod derived;
+pub mod expectations;
+mod leases;
+pub mod node_capacity;
+pub mod ooms;
+pub mod store;
+pub mod table;
+pub mod transform;
+pub mod variants;
+pub mod volumes;
+pub mod watch;
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, ResourceQuota};
+use warmset_core::Profile;
+use warmset_crds::{Gpu, InferenceJob, InferenceRuntime, InferenceTask};
+
+use self::derived::{DerivedGpu, DerivedJob, DerivedNode};
+use self::leases::Leases;
+use self::node_capacity::{NodeCapacity, OtherPod};
+use self::ooms::RecentOoms;
+use self::store::Store;
+use self::volumes::{Pvc, Volume};
+use crate::meta::{Id, id};
+
+#[derive(Default)]
+pub struct Cache {
+    /// Only the unfinished jobs, and those that have a TTL.
+    pub jobs: Store<InferenceJob, DerivedJob>,
+    pub tasks: Store<InferenceTask>,
+    pub gpus: Store<Gpu, DerivedGpu>,
+    pub runtimes: Store<InferenceRuntime>,
+    /// Only workers and their check pods.
+    pub pods: Store<Pod, Profile>,
+    pub other_pods: Store<OtherPod>,
+    pub nodes: Store<Node, DerivedNode>,
+    pub pvcs: Store<Pvc>,
+    pub volumes: Store<Volume>,
+    pub quotas: Store<ResourceQuota>,
+    pub config_maps: Store<ConfigMap>,
+    /// An index of `gpus`.
+    pub leases: Leases,
+    /// An index of `gpus`.
+    pub ooms: RecentOoms,
+    /// An index of `other_pods`.
+    pub capacity: NodeCapacity,
+}
+
+impl Cache {
+    /// Until every kind is listed, an object's absence means nothing.
+    pub fn is_listed(&self) -> bool {
+        self.jobs.is_listed()
+            && self.tasks.is_listed()
+            && self.gpus.is_listed()
+            && self.runtimes.is_listed()
+            && self.pods.is_listed()
+            && self.other_pods.is_listed()
+            && self.nodes.is_listed()
+            && self.pvcs.is_listed()
+            && self.volumes.is_listed()
+            && self.quotas.is_listed()
+            && self.config_maps.is_listed()
+    }
+
+    /// The names of the GPUs that the task runs on.
+    pub fn gpus_of<'a>(&'a self, task: &'a InferenceTask) -> impl Iterator<Item = &'a str> + Clone {
+        self.leases.gpus_of(task)
+    }
+
+    /// The GPUs whose leases the worker holds now, in order of name.
+    pub fn held_by(&self, worker: Id) -> &[Arc<Gpu>] {
+        self.leases.held_by(worker)
+    }
+
+    /// The PVC, unless it is missing or is being deleted.
+    pub fn usable_pvc(&self, pvc: Id) -> Option<&Pvc> {
+        let pvc = self.pvcs.get(pvc)?;
+        (!pvc.is_terminating()).then_some(pvc)
+    }
+
+    /// Those of the profile's PVCs that only one node, or one pod, can mount at a time.
+    pub fn exclusive_pvcs<'a>(
+        &'a self,
+        namespace: &'a str,
+        profile: &'a Profile,
+    ) -> impl Iterator<Item = Id<'a>> {
+        profile.pvcs.iter().filter_map(move |mount| {
+            let pvc = (namespace, mount.name.as_str());
+            (self.pvcs.get(pvc)?.sharing_for(mount).is_exclusive()).then_some(pvc)
+        })
+    }
+
+    /// The job that the task belongs to.
+    pub fn job_of(&self, task: &InferenceTask) -> Option<&Arc<InferenceJob>> {
+        self.jobs.get((id(task).0, &task.job()?.name))
+    }
+}

@@ -1,0 +1,113 @@
+//! What is kept of each watched object. Thousands of each must fit the operator's memory.
+
+use k8s_openapi::api::core::v1::{
+    ConfigMap, ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus, ResourceQuota,
+};
+use kube::Resource;
+use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceRuntime, InferenceTask};
+
+use super::node_capacity::OtherPod;
+use super::volumes::{Pvc, Volume};
+use crate::pod::overrides::CA_ANNOTATION;
+use crate::pod::worker_pod;
+
+/// A kind that the operator watches.
+pub trait Watched: Resource<DynamicType = ()> + Sized {
+    /// The object without the bulk that no decision reads, or `None` if it is as good as gone.
+    fn essentials(self) -> Option<Self> {
+        Some(self)
+    }
+}
+
+impl Watched for InferenceJob {
+    fn essentials(mut self) -> Option<Self> {
+        // `kubectl apply` keeps a second copy of the prompts here.
+        self.metadata.annotations = None;
+        if self.phase().is_finished() {
+            // All that is left to do is to delete it in time.
+            self.spec.ttl_seconds_after_finished?;
+            self.spec.input.prompts = Vec::new();
+            (self.spec.parameters, self.spec.placement) = (None, None);
+            self.status = self.status.map(|status| InferenceJobStatus {
+                phase: status.phase,
+                conditions: status.conditions,
+                ..InferenceJobStatus::default()
+            });
+        }
+        self.metadata.deletion_timestamp.is_none().then_some(self)
+    }
+}
+
+impl Watched for Pod {
+    fn essentials(mut self) -> Option<Self> {
+        worker_pod::is_ours(&self).then_some(())?;
+        (self.metadata.labels, self.metadata.owner_references) = (None, None);
+        self.metadata.annotations.as_mut()?.remove(CA_ANNOTATION);
+        self.spec = self.spec.map(|spec| PodSpec {
+            node_name: spec.node_name,
+            tolerations: spec.tolerations,
+            scheduling_gates: spec.scheduling_gates,
+            volumes: Some(only(spec.volumes, |it| {
+                worker_pod::outside_source(it).is_some()
+            })),
+            ..PodSpec::default()
+        });
+        let container = |status: ContainerStatus| ContainerStatus {
+            name: status.name,
+            state: status.state,
+            ..ContainerStatus::default()
+        };
+        let states = |all| Some(only(all, |_| true).into_iter().map(container).collect());
+        self.status = self.status.map(|status| PodStatus {
+            phase: status.phase,
+            reason: status.reason,
+            message: status.message,
+            conditions: Some(only(status.conditions, |c| {
+                [
+                    worker_pod::EVICTION,
+                    worker_pod::SCHEDULED,
+                    worker_pod::MOUNTED,
+                ]
+                .contains(&&*c.type_)
+            })),
+            container_statuses: states(status.container_statuses),
+            init_container_statuses: states(status.init_container_statuses),
+            ..PodStatus::default()
+        });
+        Some(self)
+    }
+}
+
+impl Watched for Node {
+    fn essentials(mut self) -> Option<Self> {
+        self.metadata.annotations = None;
+        self.status = self.status.map(|status| NodeStatus {
+            allocatable: status.allocatable,
+            conditions: Some(only(status.conditions, |c| c.type_ == "Ready")),
+            ..NodeStatus::default()
+        });
+        Some(self)
+    }
+}
+
+impl Watched for ResourceQuota {
+    fn essentials(mut self) -> Option<Self> {
+        (self.metadata.annotations, self.spec, self.status) = (None, None, None);
+        Some(self)
+    }
+}
+
+impl Watched for InferenceTask {}
+impl Watched for InferenceRuntime {}
+impl Watched for Gpu {}
+impl Watched for OtherPod {}
+impl Watched for Pvc {}
+impl Watched for Volume {}
+impl Watched for ConfigMap {}
+
+fn only<T>(items: Option<Vec<T>>, keep: impl Fn(&T) -> bool) -> Vec<T> {
+    let mut items = items.unwrap_or_default();
+    items.retain(keep);
+    items.shrink_to_fit();
+    items
+}

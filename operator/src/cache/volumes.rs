@@ -1,0 +1,113 @@
+//! PVCs and volumes. A cluster has many, so only what placement reads of each is kept.
+
+use k8s_openapi::api::core::v1::{
+    NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume, PersistentVolumeClaim,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use warmset_core::Mount;
+use warmset_placement::{NodeAffinity, Requirement};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = "PersistentVolumeClaim")]
+#[serde(from = "Box<PersistentVolumeClaim>")]
+pub struct Pvc {
+    metadata: ObjectMeta,
+    /// With none yet, kube-scheduler binds one for the first pod that mounts the claim.
+    pub volume: Option<String>,
+    sharing: Sharing,
+}
+
+/// Who may mount a claim at one time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    OnePod,
+    OneNode,
+    Readers,
+    All,
+}
+
+impl Sharing {
+    /// Whether a worker that mounts the PVC keeps some other pods from doing so.
+    pub fn is_exclusive(self) -> bool {
+        matches!(self, Self::OneNode | Self::OnePod)
+    }
+}
+
+impl Pvc {
+    pub fn sharing_for(&self, mount: &Mount) -> Sharing {
+        match self.sharing {
+            Sharing::Readers if mount.writable => Sharing::OneNode,
+            // Its volume will be made for the first pod's node, and may reach no other.
+            Sharing::Readers | Sharing::All if self.volume.is_none() => Sharing::OneNode,
+            sharing => sharing,
+        }
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+}
+
+impl From<Box<PersistentVolumeClaim>> for Pvc {
+    fn from(claim: Box<PersistentVolumeClaim>) -> Self {
+        let spec = claim.spec.unwrap_or_default();
+        let modes = spec.access_modes.unwrap_or_default();
+        let widest = [
+            ("ReadWriteMany", Sharing::All),
+            ("ReadOnlyMany", Sharing::Readers),
+            ("ReadWriteOncePod", Sharing::OnePod),
+        ]
+        .into_iter()
+        .find(|(name, _)| modes.iter().any(|mode| mode == name));
+        Self {
+            metadata: identity(claim.metadata),
+            volume: spec.volume_name.filter(|name| !name.is_empty()),
+            sharing: widest.map_or(Sharing::OneNode, |(_, sharing)| sharing),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = "PersistentVolume")]
+#[serde(from = "Box<PersistentVolume>")]
+pub struct Volume {
+    metadata: ObjectMeta,
+    pub affinity: Option<NodeAffinity>,
+}
+
+impl From<Box<PersistentVolume>> for Volume {
+    fn from(volume: Box<PersistentVolume>) -> Self {
+        let required = (volume.spec).and_then(|spec| spec.node_affinity?.required);
+        Self {
+            metadata: identity(volume.metadata),
+            affinity: required.map(|selector| NodeAffinity {
+                terms: (selector.node_selector_terms.into_iter().map(term)).collect(),
+            }),
+        }
+    }
+}
+
+fn term(term: NodeSelectorTerm) -> Vec<Requirement> {
+    let convert = |all: Option<Vec<NodeSelectorRequirement>>, of_labels: bool| {
+        all.into_iter().flatten().map(move |one| Requirement {
+            label: of_labels.then_some(one.key),
+            operator: one.operator,
+            values: one.values.unwrap_or_default(),
+        })
+    };
+    let on_name = convert(term.match_fields, false);
+    on_name
+        .chain(convert(term.match_expressions, true))
+        .collect()
+}
+
+fn identity(metadata: ObjectMeta) -> ObjectMeta {
+    ObjectMeta {
+        namespace: metadata.namespace,
+        name: metadata.name,
+        resource_version: metadata.resource_version,
+        deletion_timestamp: metadata.deletion_timestamp,
+        ..ObjectMeta::default()
+    }
+}

@@ -1,0 +1,150 @@
+//! The watches, as one stream of changes.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, future};
+use kube::core::DeserializeGuard;
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+
+use super::node_capacity::OtherPod;
+use super::store::Delta;
+use super::transform::Watched;
+use super::volumes::{Pvc, Volume};
+use crate::meta::id;
+use crate::pod::template;
+use crate::settings::SettingsSource;
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, ResourceQuota};
+use warmset_crds::{Gpu, InferenceJob, InferenceRuntime, InferenceTask};
+
+pub enum Change {
+    Job(Delta<InferenceJob>),
+    Task(Delta<InferenceTask>),
+    Gpu(Delta<Gpu>),
+    Runtime(Delta<InferenceRuntime>),
+    Pod(Delta<Pod>),
+    Node(Delta<Node>),
+    OtherPod(Delta<OtherPod>),
+    Pvc(Delta<Pvc>),
+    Volume(Delta<Volume>),
+    Quota(Delta<ResourceQuota>),
+    Settings(Delta<ConfigMap>),
+}
+
+/// A page of finished jobs with full results must fit the operator's memory.
+const JOBS_PER_PAGE: u32 = 50;
+
+/// Never ends: a watch that breaks is started again, after a back-off.
+pub fn changes(client: &Client, settings: &SettingsSource) -> BoxStream<'static, Change> {
+    let all = watcher::Config::default;
+    let neighbours = format!(
+        "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed,spec.schedulerName!={}",
+        template::SCHEDULER
+    );
+    stream::select_all([
+        watch_all(client, all().page_size(JOBS_PER_PAGE), Change::Job),
+        watch_all(client, all(), Change::Task),
+        watch_all(client, all(), Change::Gpu),
+        watch_all(client, all(), Change::Runtime),
+        watch_all(client, all().labels(&template::selector()), Change::Pod),
+        watch_all(client, all(), Change::Node),
+        watch_all(client, all().fields(&neighbours), Change::OtherPod),
+        watch_all(client, all(), Change::Pvc),
+        watch_all(client, all(), Change::Volume),
+        watch_all(client, all(), Change::Quota),
+        watch(
+            Api::namespaced(client.clone(), &settings.namespace),
+            all().fields(&format!("metadata.name={}", settings.name)),
+            Change::Settings,
+        ),
+    ])
+    .boxed()
+}
+
+fn watch_all<K>(
+    client: &Client,
+    config: watcher::Config,
+    change: fn(Delta<K>) -> Change,
+) -> BoxStream<'static, Change>
+where
+    K: Watched + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    watch(Api::all(client.clone()), config, change)
+}
+
+fn watch<K>(
+    api: Api<DeserializeGuard<K>>,
+    config: watcher::Config,
+    change: fn(Delta<K>) -> Change,
+) -> BoxStream<'static, Change>
+where
+    K: Watched + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let mut translator = Translator::default();
+    watcher(api, config)
+        .default_backoff()
+        .filter_map(move |event| {
+            let event = event.inspect_err(|error| {
+                tracing::warn!(
+                    "cannot watch {}, and will try again: {error}",
+                    K::plural(&())
+                );
+            });
+            future::ready(event.ok().and_then(|event| translator.translate(event)))
+        })
+        .map(change)
+        .boxed()
+}
+
+/// Turns a watcher's events into deltas, holding a list back until it is whole.
+pub struct Translator<K> {
+    listed: Vec<Arc<K>>,
+}
+
+impl<K> Default for Translator<K> {
+    fn default() -> Self {
+        Self { listed: Vec::new() }
+    }
+}
+
+impl<K: Watched> Translator<K> {
+    pub fn translate(&mut self, event: watcher::Event<DeserializeGuard<K>>) -> Option<Delta<K>> {
+        match event {
+            watcher::Event::Init => self.listed.clear(),
+            watcher::Event::InitApply(object) => self.listed.extend(admit(object)),
+            watcher::Event::InitDone => return Some(Delta::List(std::mem::take(&mut self.listed))),
+            watcher::Event::Apply(object) => {
+                let removal = removal(&object);
+                return Some(admit(object).map_or(removal, Delta::Upsert));
+            }
+            watcher::Event::Delete(object) => return Some(removal(&object)),
+        }
+        None
+    }
+}
+
+fn removal<K: Resource>(object: &DeserializeGuard<K>) -> Delta<K> {
+    let (namespace, name) = id(object);
+    Delta::Remove {
+        namespace: namespace.to_owned(),
+        name: name.to_owned(),
+    }
+}
+
+fn admit<K: Watched>(object: DeserializeGuard<K>) -> Option<Arc<K>> {
+    if object.0.is_err() {
+        // The decoder's own message may quote a prompt.
+        let (namespace, name) = id(&object);
+        tracing::warn!(
+            "ignoring {} {namespace}/{name}, which this release cannot read: \
+             the definitions and the operator must come from one release",
+            K::kind(&())
+        );
+    }
+    let mut object = object.0.ok()?.essentials()?;
+    object.meta_mut().managed_fields = None;
+    Some(Arc::new(object))
+}

@@ -1,0 +1,83 @@
+//! One cycle of the operator: from its state and the time to the next writes. It does no I/O.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::state::OperatorState;
+use crate::executor::write::Write;
+use crate::metrics::Fleet;
+use crate::pod::template::WorkerTemplate;
+use crate::reconcile::clock::Clock;
+use crate::reconcile::job::{self, priority};
+use crate::reconcile::reservations::Reservations;
+use crate::reconcile::view::View;
+use crate::reconcile::worker::{health, lease};
+use crate::reconcile::write_queue::WriteQueue;
+use crate::scheduling;
+
+/// What comes of one decision.
+pub struct Decided {
+    /// The most urgent first.
+    pub writes: Vec<Write>,
+    /// The last GPU that it chose in turn.
+    pub last_in_turn: Option<String>,
+    /// What it found of the GPUs, if every job had its turn.
+    pub fleet: Option<Fleet>,
+    /// When to decide again if nothing changes.
+    pub alarm: Timestamp,
+}
+
+pub fn decide(state: &OperatorState, template: &WorkerTemplate, now: Timestamp) -> Decided {
+    let view = View {
+        cache: &state.cache,
+        expectations: &state.expectations,
+        history: &state.history,
+        settings: &state.settings,
+        template,
+        clock: &Clock::new(now),
+        has_ready_node: health::has_ready_node(&state.cache),
+    };
+    let mut writes = WriteQueue::new(view);
+    let (mut last_in_turn, mut fleet) = (None, None);
+    if view.cache.is_listed() {
+        // 1. Bring each job up to date with its tasks. Those that go on reserve their GPUs.
+        let mut reservations = Reservations::new(view.cache);
+        let waiting = job::follow(view, &mut reservations, &mut writes);
+        // 2. Start the workers that those tasks name, and release the leases of any that have gone.
+        lease::reconcile(view, &reservations, &mut writes);
+        // 3. Plan the jobs that need a task, and apply the plan.
+        (last_in_turn, fleet) = scheduling::place(view, &reservations, waiting, &mut writes);
+    }
+    let mut writes = writes.finish();
+    for write in &mut writes {
+        priority::show_cap(view, write);
+    }
+    for time in view.expectations.expiries() {
+        view.clock.wake_at(time);
+    }
+    Decided {
+        writes,
+        last_in_turn,
+        fleet,
+        alarm: view.clock.alarm(),
+    }
+}
+
+/// Records the decision in the operator's state, and returns the writes to send.
+pub fn commit(state: &mut OperatorState, decided: Decided, now: Timestamp) -> Vec<Arc<Write>> {
+    if state.cache.is_listed() {
+        let gpus = state.cache.gpus.iter().map(|gpu| &*gpu.object);
+        let tasks = state.cache.tasks.iter().map(|task| &*task.object);
+        state.meter.note_idle(gpus, tasks, now);
+        state.meter.decided(decided.fleet);
+    }
+    if decided.last_in_turn.is_some() {
+        state.history.last_in_turn = decided.last_in_turn;
+    }
+    let writes: Vec<_> = decided.writes.into_iter().map(Arc::new).collect();
+    for write in &writes {
+        state.begin(write.clone(), now);
+    }
+    writes
+}

@@ -1,0 +1,56 @@
+//! How long a GPU is kept for the work that it has just been made ready for.
+
+use std::collections::HashMap;
+
+use jiff::{SignedDuration, Timestamp};
+use warmset_core::Stage;
+use warmset_crds::InferenceTask;
+
+/// A turn lasts this many times what getting ready took, so switching takes a fifth of the time.
+const TURN_PER_SETUP: i32 = 4;
+const LONGEST_TURN: SignedDuration = SignedDuration::from_mins(10);
+
+/// The end of the turn of a GPU that was given new work at `joined`, and began to answer at `ready`.
+pub fn end(joined: Timestamp, ready: Option<Timestamp>) -> Timestamp {
+    let ready = ready.unwrap_or(joined);
+    ready + (ready.duration_since(joined) * TURN_PER_SETUP).min(LONGEST_TURN)
+}
+
+/// The latest worker of each GPU, by the GPU's name.
+#[derive(Default)]
+pub struct WorkerTurns(HashMap<String, Turn>);
+
+struct Turn {
+    worker: String,
+    /// When its first task was placed, which is before the old worker was stopped.
+    joined: Timestamp,
+    ready: Option<Timestamp>,
+}
+
+impl WorkerTurns {
+    pub fn task_seen(&mut self, task: &InferenceTask, gpu: &str, is_new: bool, now: Timestamp) {
+        let is_ready = (task.status.as_ref()).is_some_and(|report| report.stage != Stage::Loading);
+        match self.0.get_mut(gpu) {
+            Some(turn) if turn.worker == task.spec.worker => {
+                turn.ready = turn.ready.or(is_ready.then_some(now));
+            }
+            _ if is_new => {
+                let turn = Turn {
+                    worker: task.spec.worker.clone(),
+                    joined: now,
+                    ready: None,
+                };
+                self.0.insert(gpu.to_owned(), turn);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn gpu_gone(&mut self, gpu: &str) {
+        self.0.remove(gpu);
+    }
+
+    pub fn is_in_turn(&self, gpu: &str, now: Timestamp) -> bool {
+        (self.0.get(gpu)).is_some_and(|turn| now < end(turn.joined, turn.ready))
+    }
+}

@@ -1,0 +1,56 @@
+//! A pod that shows whether a worker could start, without holding a GPU.
+//!
+//! It has the worker's images, Secrets, service account and volumes, and exits at once. So kubelet
+//! does the waiting, and the operator needs no access to any of them.
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::ResourceExt;
+use serde_json::json;
+use warmset_core::Profile;
+use warmset_crds::{Gpu, gpu_resource};
+
+use super::template;
+use super::worker_pod::{self, State};
+use crate::meta::digest;
+
+const ANNOTATION: &str = "warmset.dev/check";
+/// It must fit on a node that is full of workers.
+const RESOURCES: [(&str, &str); 2] = [("cpu", "100m"), ("memory", "128Mi")];
+
+/// A namespace has one check at a time for each profile.
+pub fn name(profile: &Profile) -> String {
+    format!("warmset-check-{}", digest(&json!(profile).to_string()))
+}
+
+pub fn is_check(pod: &Pod) -> bool {
+    pod.annotations().contains_key(ANNOTATION)
+}
+
+/// Whether kube-scheduler finds its node too full for it.
+pub fn lacks_room(check: &Pod) -> bool {
+    matches!(worker_pod::state(check), State::Stuck { reason: worker_pod::UNSCHEDULABLE, message }
+        if message.contains("Insufficient ") || message.contains("Too many pods"))
+}
+
+/// Turns the pod of a worker on `gpu` into a check on that GPU's node.
+pub fn from_worker(mut pod: Pod, gpu: &Gpu) -> Pod {
+    (pod.annotations_mut()).insert(ANNOTATION.to_owned(), "true".to_owned());
+    let spec = pod.spec.get_or_insert_default();
+    // It has no lease to wait for. With a `nodeName`, a gate that a webhook adds would make it invalid.
+    spec.scheduling_gates = None;
+    template::leave_to_kube_scheduler(spec, &gpu.spec.node);
+    spec.containers[0].args = Some(vec!["--version".to_owned()]);
+    let containers = (spec.containers.iter_mut()).chain(spec.init_containers.iter_mut().flatten());
+    for resources in containers.filter_map(|container| container.resources.as_mut()) {
+        for amounts in resources.limits.iter_mut().chain(&mut resources.requests) {
+            amounts.remove(&gpu_resource(gpu.spec.slot));
+            for (name, little) in RESOURCES {
+                if let Some(amount) = amounts.get_mut(name) {
+                    *amount = Quantity(little.to_owned());
+                }
+            }
+        }
+    }
+    pod
+}

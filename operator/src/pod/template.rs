@@ -1,0 +1,332 @@
+//! What a worker's pod looks like.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Affinity, Capabilities, Container, EnvFromSource, EnvVar, EnvVarSource, NodeAffinity,
+    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolumeClaimVolumeSource,
+    Pod, PodSchedulingGate, PodSecurityContext, PodSpec, ResourceRequirements, SeccompProfile,
+    SecretEnvSource, SecretKeySelector, SecurityContext, Taint, Toleration, Volume, VolumeMount,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+use serde::Serialize;
+use serde_json::json;
+use warmset_core::{Mount, PVC_MOUNT_DIR, Profile, Runtime};
+use warmset_crds::{Gpu, Holder, gpu_resource};
+
+use super::overrides::PodOverrides;
+use super::{runtime_pod, tolerations};
+use crate::meta::{controlled_by, digest};
+use crate::quantity::Amounts;
+
+const LABELS: [(&str, &str); 2] = [
+    ("app.kubernetes.io/name", "warmset"),
+    ("app.kubernetes.io/component", "worker"),
+];
+/// An annotation, since a `Gpu`'s name may be too long for a label.
+pub const GPU_ANNOTATION: &str = "warmset.dev/gpu";
+pub const TEMPLATE_ANNOTATION: &str = "warmset.dev/template";
+pub const PROFILE_ANNOTATION: &str = "warmset.dev/profile";
+pub const CONTAINER: &str = "worker";
+/// No scheduler has this name, so a pod waits for the operator's binding.
+pub const SCHEDULER: &str = "warmset";
+/// Keeps kube-scheduler off a pod until it has its lease.
+pub const GATE: &str = "warmset.dev/lease";
+/// The keys of a job's Secret that become variables. Any other could choose the worker's GPU, or the
+/// code that it loads.
+const SECRET_KEYS: [&str; 18] = [
+    "HF_TOKEN",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT",
+    "AWS_ENDPOINT_URL",
+    "AWS_SKIP_SIGNATURE",
+    "AWS_DISABLE_BULK_DELETE",
+    "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
+    "AWS_UNSIGNED_PAYLOAD",
+    "AWS_CHECKSUM_ALGORITHM",
+    "AWS_CONDITIONAL_PUT",
+    "AWS_REQUEST_PAYER",
+    "AWS_SERVER_SIDE_ENCRYPTION",
+    "AWS_SSE_KMS_KEY_ID",
+    "AWS_SSE_BUCKET_KEY_ENABLED",
+];
+const USER_ID: i64 = 65532;
+/// A worker has nothing to save, and its GPU is idle until it is gone.
+const GRACE_SECONDS: i64 = 5;
+
+/// The settings that all workers share.
+#[derive(Clone, Debug, clap::Args, Serialize)]
+pub struct WorkerTemplate {
+    /// The workers' image.
+    #[arg(long = "worker-image")]
+    image: String,
+    /// The pull policy of that image.
+    #[arg(long = "worker-pull-policy", default_value = "IfNotPresent")]
+    pull_policy: String,
+    /// The workers' resources, as JSON. The memory limit is required, and is also the request.
+    #[arg(long = "worker-resources", value_parser = parse_resources)]
+    resources: ResourceRequirements,
+    /// The workers' tolerations, as a JSON list.
+    #[arg(long = "worker-tolerations", default_value = "[]", value_parser = parse_tolerations)]
+    tolerations: Tolerations,
+    /// The workers' runtime class.
+    #[arg(long = "worker-runtime-class")]
+    runtime_class: Option<String>,
+    /// Where workers fetch hf:// models from.
+    #[arg(long)]
+    hub_endpoint: Option<String>,
+    /// The group that a worker's claims are given to.
+    #[arg(long = "worker-fs-group", default_value_t = USER_ID)]
+    fs_group: i64,
+    #[command(flatten)]
+    overrides: PodOverrides,
+}
+
+/// An alias, so that clap takes the list as one value.
+type Tolerations = Vec<Toleration>;
+
+fn parse_tolerations(json: &str) -> serde_json::Result<Tolerations> {
+    serde_json::from_str(json)
+}
+
+fn parse_resources(json: &str) -> Result<ResourceRequirements, String> {
+    let mut resources: ResourceRequirements =
+        serde_json::from_str(json).map_err(|error| error.to_string())?;
+    let memory = (resources.limits.as_ref())
+        .and_then(|limits| limits.get_key_value("memory"))
+        .map(|(name, limit)| (name.clone(), limit.clone()))
+        .ok_or("set limits.memory (in the chart, worker.resources.limits.memory)")?;
+    resources.requests.get_or_insert_default().extend([memory]);
+    Ok(resources)
+}
+
+/// The label selector for worker pods.
+pub fn selector() -> String {
+    LABELS
+        .map(|(key, value)| format!("{key}={value}"))
+        .join(",")
+}
+
+impl WorkerTemplate {
+    /// Stands for these settings and this release. A worker made under another takes no more jobs.
+    pub(crate) fn digest(&self) -> String {
+        digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string())
+    }
+
+    /// A worker's memory limit, unless its runtime has its own.
+    pub(crate) fn memory(&self) -> Option<&str> {
+        Some(&self.resources.limits.as_ref()?.get("memory")?.0)
+    }
+
+    /// What a worker takes of its node.
+    pub(crate) fn takes(&self) -> Amounts {
+        Amounts::of_pod_with(&self.resources)
+    }
+
+    pub(crate) fn tolerates(&self, taint: &Taint) -> bool {
+        fn text(field: Option<&String>) -> &str {
+            field.map_or("", String::as_str)
+        }
+        taint.effect == "PreferNoSchedule"
+            || self.tolerations.iter().any(|toleration| {
+                ["", &taint.key].contains(&text(toleration.key.as_ref()))
+                    && ["", &taint.effect].contains(&text(toleration.effect.as_ref()))
+                    && (text(toleration.operator.as_ref()) == "Exists"
+                        || text(toleration.value.as_ref()) == text(taint.value.as_ref()))
+            })
+    }
+
+    /// A worker's pod. It passes the `restricted` Pod Security level.
+    pub(crate) fn worker<'a>(
+        &self,
+        node: &str,
+        gpus: &[&Gpu],
+        holder: &Holder,
+        profile: &Profile,
+        runtime: Option<&Runtime>,
+        tolerations: impl Iterator<Item = &'a warmset_core::Toleration>,
+    ) -> Pod {
+        let mut pod = self.pod(node, gpus, holder, profile);
+        if let Some(runtime) = runtime {
+            runtime_pod::adapt(&mut pod, runtime);
+        }
+        if let Some(widened) = tolerations::widened(&pod, tolerations) {
+            pod.spec.get_or_insert_default().tolerations = Some(widened);
+        }
+        pod
+    }
+
+    /// The pod for the built-in engine, with only the chart's tolerations.
+    fn pod(&self, node: &str, gpus: &[&Gpu], holder: &Holder, profile: &Profile) -> Pod {
+        let names: Vec<_> = gpus.iter().map(|gpu| gpu.name_any()).collect();
+        let annotations = BTreeMap::from([
+            (GPU_ANNOTATION.to_owned(), names.join(",")),
+            (TEMPLATE_ANNOTATION.to_owned(), self.digest()),
+            (PROFILE_ANNOTATION.to_owned(), json!(profile).to_string()),
+        ]);
+        let metadata = ObjectMeta {
+            namespace: Some(holder.namespace.clone()),
+            name: Some(holder.pod.clone()),
+            labels: Some(LABELS.map(|(k, v)| (k.to_owned(), v.to_owned())).into()),
+            annotations: Some(annotations),
+            // `kubectl drain` refuses to evict a pod that has no controller.
+            owner_references: gpus.first().map(|&gpu| controlled_by(gpu)),
+            ..ObjectMeta::default()
+        };
+        let mut spec = PodSpec {
+            containers: vec![self.container(gpus, profile)],
+            scheduler_name: Some(SCHEDULER.to_owned()),
+            // A worker that dies is replaced through placement, with a reason: never a crash loop.
+            restart_policy: Some("Never".to_owned()),
+            termination_grace_period_seconds: Some(GRACE_SECONDS),
+            service_account_name: profile.service_account_name.clone(),
+            // Cloud identity does not need this token. Its webhooks mount one of their own.
+            automount_service_account_token: Some(false),
+            enable_service_links: Some(false),
+            runtime_class_name: self.runtime_class.clone(),
+            tolerations: Some(self.tolerations.clone()),
+            security_context: Some(PodSecurityContext {
+                run_as_non_root: Some(true),
+                run_as_user: Some(USER_ID),
+                run_as_group: Some(USER_ID),
+                seccomp_profile: Some(SeccompProfile {
+                    type_: "RuntimeDefault".to_owned(),
+                    localhost_profile: None,
+                }),
+                ..PodSecurityContext::default()
+            }),
+            ..PodSpec::default()
+        };
+        if !profile.pvcs.is_empty() {
+            mount_pvcs(&mut spec, &profile.pvcs, node, self.fs_group);
+        }
+        let mut pod = Pod {
+            metadata,
+            spec: Some(spec),
+            status: None,
+        };
+        self.overrides.add_to(&mut pod);
+        pod
+    }
+
+    fn container(&self, gpus: &[&Gpu], profile: &Profile) -> Container {
+        let mut resources = self.resources.clone();
+        let limits = resources.limits.get_or_insert_default();
+        for gpu in gpus {
+            limits.insert(gpu_resource(gpu.spec.slot), Quantity("1".to_owned()));
+        }
+        let hub = self.hub_endpoint.clone().map(|endpoint| EnvVar {
+            name: "HF_ENDPOINT".to_owned(),
+            value: Some(endpoint),
+            value_from: None,
+        });
+        let mut container = Container {
+            name: CONTAINER.to_owned(),
+            image: Some(self.image.clone()),
+            image_pull_policy: Some(self.pull_policy.clone()),
+            args: Some(vec!["serve".to_owned()]),
+            env: hub.map(|variable| vec![variable]),
+            resources: Some(resources),
+            termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+            security_context: Some(SecurityContext {
+                allow_privilege_escalation: Some(false),
+                read_only_root_filesystem: Some(true),
+                capabilities: Some(Capabilities {
+                    add: None,
+                    drop: Some(vec!["ALL".to_owned()]),
+                }),
+                ..SecurityContext::default()
+            }),
+            ..Container::default()
+        };
+        if let Some(secret) = &profile.secret_name {
+            add_secret(&mut container, secret);
+        }
+        container
+    }
+}
+
+fn add_secret(container: &mut Container, secret: &str) {
+    let variables = SECRET_KEYS.map(|key| EnvVar {
+        name: key.to_owned(),
+        value: None,
+        value_from: Some(EnvVarSource {
+            secret_key_ref: Some(SecretKeySelector {
+                name: secret.to_owned(),
+                key: key.to_owned(),
+                optional: Some(true),
+            }),
+            ..EnvVarSource::default()
+        }),
+    });
+    container.env.get_or_insert_default().extend(variables);
+    // Nothing reads these. They make kubelet wait for a Secret that is missing, and say so.
+    container.env_from = Some(vec![EnvFromSource {
+        prefix: Some("UNREAD_".to_owned()),
+        secret_ref: Some(SecretEnvSource {
+            name: secret.to_owned(),
+            optional: None,
+        }),
+        config_map_ref: None,
+    }]);
+}
+
+/// kube-scheduler owns the binding of volumes, so the pod is left to it.
+fn mount_pvcs(spec: &mut PodSpec, claims: &[Mount], node: &str, fs_group: i64) {
+    for (index, Mount { name, writable }) in claims.iter().enumerate() {
+        // A claim's name may be too long for a volume's.
+        let volume = format!("claim-{index}");
+        for container in &mut spec.containers {
+            (container.volume_mounts.get_or_insert_default()).push(VolumeMount {
+                name: volume.clone(),
+                mount_path: format!("{PVC_MOUNT_DIR}/{name}"),
+                read_only: Some(!writable),
+                ..VolumeMount::default()
+            });
+        }
+        spec.volumes.get_or_insert_default().push(Volume {
+            name: volume,
+            persistent_volume_claim: Some(PersistentVolumeClaimVolumeSource {
+                claim_name: name.clone(),
+                read_only: Some(!writable),
+            }),
+            ..Volume::default()
+        });
+    }
+    // A new disk belongs to root. kubelet gives the group each one that is mounted for writing.
+    let security = spec.security_context.get_or_insert_default();
+    security.fs_group = Some(fs_group);
+    security.fs_group_change_policy = Some("OnRootMismatch".to_owned());
+
+    leave_to_kube_scheduler(spec, node);
+    let name = GATE.to_owned();
+    spec.scheduling_gates = Some(vec![PodSchedulingGate { name }]);
+}
+
+/// It has only the one node to choose.
+pub fn leave_to_kube_scheduler(spec: &mut PodSpec, node: &str) {
+    let term = NodeSelectorTerm {
+        match_expressions: None,
+        match_fields: Some(vec![NodeSelectorRequirement {
+            key: "metadata.name".to_owned(),
+            operator: "In".to_owned(),
+            values: Some(vec![node.to_owned()]),
+        }]),
+    };
+    spec.affinity = Some(Affinity {
+        node_affinity: Some(NodeAffinity {
+            required_during_scheduling_ignored_during_execution: Some(NodeSelector {
+                node_selector_terms: vec![term],
+            }),
+            ..NodeAffinity::default()
+        }),
+        ..Affinity::default()
+    });
+    spec.scheduler_name = None;
+}

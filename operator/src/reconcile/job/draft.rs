@@ -1,0 +1,195 @@
+//! A job's status while it is being changed, and the Events that go with the change.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use warmset_core::{Failure, Reason, Report, Usage, message};
+use warmset_crds::condition::{COMPLETE, DEGRADED, FAILED, OUT_OF_MEMORY, PLACED};
+use warmset_crds::{InferenceJob, InferenceJobStatus, Phase};
+
+use super::priority::PREEMPTING;
+use crate::cache::variants;
+use crate::executor::write::{Event, Write};
+
+const BATCH_SHRUNK: &str = "BatchShrunk";
+
+pub struct Draft<'a> {
+    pub job: &'a Arc<InferenceJob>,
+    pub status: InferenceJobStatus,
+    events: Vec<Event>,
+    pub now: Time,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(job: &'a Arc<InferenceJob>, now: Timestamp) -> Self {
+        let mut status = job.status.clone().unwrap_or_default();
+        if !job.is_batch() {
+            status.requests.total = job.spec.input.prompts.len() as u64;
+        }
+        Self {
+            job,
+            status,
+            events: Vec::new(),
+            now: Time(now),
+        }
+    }
+
+    /// `None` if the status is already so.
+    pub fn finish(mut self) -> Option<Write> {
+        if self.status.phase.is_finished() {
+            self.status.isolation = None;
+            let mut results = self.status.results.iter();
+            if let Some((index, error)) = results.find_map(|r| Some((r.index, r.error.as_ref()?))) {
+                self.status.first_error =
+                    Some(message(&format!("prompt {index}: {}", error.message)));
+            }
+        }
+        (self.job.status.as_ref() != Some(&self.status)).then(|| Write::SetStatus {
+            job: self.job.clone(),
+            status: Box::new(self.status),
+            events: self.events,
+        })
+    }
+
+    pub fn into_parts(self) -> (InferenceJobStatus, Vec<Event>) {
+        (self.status, self.events)
+    }
+
+    /// Takes in what any report says of the model and its memory.
+    pub fn note_report(&mut self, report: &Report, gpus: &str) {
+        if let Some(loaded) = &report.model {
+            let model = self.status.model.get_or_insert_default();
+            model.set_revisions(loaded.revisions());
+            let reported = Some(loaded.context_length).filter(|&known| known > 0);
+            model.context_length = self.job.pinned_context_length().or(reported);
+        }
+        if report.footprint.is_some() {
+            self.status.model.get_or_insert_default().footprint = report.footprint;
+        }
+        if let Some(model) = (self.status.model.as_mut()).filter(|model| model.variant.is_none()) {
+            let listed = variants::listed(self.job).unwrap_or_default();
+            model.variant = listed.first().map(|first| first.shown(None));
+        }
+        if let Some(fault) = &report.runtime_fault
+            && self.status.runtime_fault.as_ref() != Some(fault)
+        {
+            self.announce(true, fault.reason.as_str(), &fault.message);
+            self.status.runtime_fault = Some(fault.clone());
+        }
+        if let Some(requests) = report.shrunk_batch {
+            let message = format!(
+                "{gpus} ran out of memory, and its worker went on with {requests} requests at once"
+            );
+            self.raise(OUT_OF_MEMORY, BATCH_SHRUNK, &message);
+        }
+    }
+
+    /// Raises the condition that goes with the failure, if one does.
+    pub fn note_failure(&mut self, Failure { reason, message }: &Failure) {
+        let type_ = match reason {
+            Reason::CudaOutOfMemory | Reason::HostOutOfMemory => OUT_OF_MEMORY,
+            Reason::GpuDegraded | Reason::GpuUnhealthy => DEGRADED,
+            _ => return,
+        };
+        self.raise(type_, reason.as_str(), message);
+    }
+
+    /// An attempt has succeeded. The conditions that it clears still tell what happened.
+    pub fn note_success(&mut self) {
+        for type_ in [OUT_OF_MEMORY, DEGRADED] {
+            if let Some(raised) = self.raised(type_) {
+                let message = format!("succeeded after {}: {}", raised.reason, raised.message);
+                self.set_condition(type_, false, "Recovered", &message);
+            }
+        }
+    }
+
+    /// Call it only in the write that ends the attempt.
+    pub fn add_usage(&mut self, used: Usage) {
+        let usage = &mut self.status.usage;
+        usage.prompt_tokens = usage.prompt_tokens.saturating_add(used.prompt_tokens);
+        usage.completion_tokens = (usage.completion_tokens).saturating_add(used.completion_tokens);
+        usage.gpu_seconds = round_to_milliseconds(usage.gpu_seconds + used.gpu_seconds);
+    }
+
+    pub fn raised(&self, type_: &str) -> Option<&Condition> {
+        (self.status.conditions.iter()).find(|c| c.type_ == type_ && c.status == "True")
+    }
+
+    /// Makes the condition true, with a warning unless it was so for this reason already.
+    pub fn raise(&mut self, type_: &str, reason: &str, message: &str) {
+        if self
+            .raised(type_)
+            .is_none_or(|raised| raised.reason != reason)
+        {
+            self.announce(true, reason, message);
+        }
+        self.set_condition(type_, true, reason, message);
+    }
+
+    pub fn fail(&mut self, reason: &str, message: &str) {
+        self.set_state(Phase::Failed, reason, message);
+        self.set_condition(FAILED, true, reason, message);
+        self.announce(true, reason, message);
+    }
+
+    pub fn unplace(&mut self, reason: &str, message: &str) {
+        self.set_condition(PLACED, false, reason, message);
+        let record = self.status.batch.as_ref();
+        let message = match record.and_then(|record| record.stopped.as_ref()) {
+            Some(Failure { reason, .. }) => {
+                format!("stopped ({reason}), and waiting to publish what was done: {message}")
+            }
+            None => message.to_owned(),
+        };
+        self.set_state(Phase::Pending, reason, &message);
+    }
+
+    pub fn set_state(&mut self, phase: Phase, reason: &str, message: &str) {
+        self.status.phase = phase;
+        self.set_condition(COMPLETE, phase == Phase::Succeeded, reason, message);
+    }
+
+    pub fn set_condition(&mut self, type_: &str, holds: bool, reason: &str, text: &str) {
+        let mut new = Condition {
+            type_: type_.to_owned(),
+            status: if holds { "True" } else { "False" }.to_owned(),
+            reason: reason.to_owned(),
+            message: message(text),
+            last_transition_time: self.now.clone(),
+            observed_generation: self.job.metadata.generation,
+        };
+        match self.status.conditions.iter_mut().find(|c| c.type_ == type_) {
+            Some(old) => {
+                if old.status == new.status {
+                    new.last_transition_time = old.last_transition_time.clone();
+                }
+                *old = new;
+            }
+            None => self.status.conditions.push(new),
+        }
+    }
+
+    /// Each Event is a write, so only warnings and preemptions stay beside the latest.
+    pub fn announce(&mut self, warning: bool, reason: &str, note: &str) {
+        let is_notable = |event: &Event| event.warning || event.reason == PREEMPTING;
+        (self.events).retain(|event| is_notable(event) && event.reason != reason);
+        self.events.push(Event::new(warning, reason, note));
+    }
+
+    /// Warns of the state just set, unless the job was in it already.
+    pub fn warn_once(&mut self) {
+        let before = self.job.condition(COMPLETE).map(|c| &c.reason);
+        let mut conditions = self.status.conditions.iter();
+        let entered = conditions.find(|c| c.type_ == COMPLETE && Some(&c.reason) != before);
+        if let Some(entered) = entered.cloned() {
+            self.announce(true, &entered.reason, &entered.message);
+        }
+    }
+}
+
+/// Few digits read well, and survive JSON exactly, so that an unchanged status compares equal.
+pub fn round_to_milliseconds(seconds: f64) -> f64 {
+    (seconds * 1000.0).round() / 1000.0
+}

@@ -1,0 +1,8 @@
+//! The state machines of jobs and workers. Each takes one step in a cycle, as a write.
+
+pub mod clock;
+pub mod job;
+pub mod reservations;
+pub mod view;
+pub mod worker;
+pub mod write_queue;

@@ -1,0 +1,126 @@
+//! What an admin can change while the operator runs.
+
+mod teams;
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use warmset_core::{Policy, Priority};
+use warmset_crds::InferenceJob;
+use warmset_placement::Teams;
+
+use crate::meta::id;
+
+const DEFAULT_POLICY: &str = "defaultPolicy";
+const TEAMS: &str = "teams";
+
+/// The config map that holds the settings.
+#[derive(Clone, Debug, clap::Args)]
+pub struct SettingsSource {
+    /// The namespace of the config map that holds the settings.
+    #[arg(long = "settings-namespace")]
+    pub(crate) namespace: String,
+    /// The name of that config map.
+    #[arg(long = "settings-name")]
+    pub(crate) name: String,
+}
+
+pub struct Settings {
+    /// For the jobs that name none.
+    pub default_policy: Policy,
+    /// How long a worker stays after its last job.
+    pub worker_idle: Duration,
+    /// How long one that mounts claims does, if that is shorter.
+    pub pvc_idle: Duration,
+    /// The longest that a worker may take to start and to say a first word of its task.
+    pub worker_start: Duration,
+    /// How long a model is not placed after it has run out of memory on two GPUs.
+    pub oom_cooldown: Duration,
+    /// How long work stays on a node that is not ready.
+    pub lost_node: Duration,
+    /// How long work stays with a device plugin that is not ready.
+    pub lost_plugin: Duration,
+    /// How long a job waits for each level that it gains.
+    pub ageing: Duration,
+    pub teams: Teams,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            default_policy: Policy::default(),
+            worker_idle: Duration::from_hours(1),
+            pvc_idle: Duration::from_mins(1),
+            worker_start: Duration::from_mins(10),
+            oom_cooldown: Duration::from_mins(1),
+            lost_node: Duration::from_mins(1),
+            lost_plugin: Duration::from_hours(1),
+            ageing: Duration::from_mins(5),
+            teams: Teams::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// The job's own, or its namespace's highest if that is lower.
+    pub fn priority(&self, job: &InferenceJob) -> Priority {
+        (job.spec.priority.unwrap_or_default()).min(self.teams.of(id(job).0).max_priority)
+    }
+
+    /// Takes each good value, and returns a complaint about each bad one.
+    pub fn update(&mut self, map: &ConfigMap) -> Vec<String> {
+        let mut defaults = Self::default();
+        let value = |key| Some(map.data.as_ref()?.get(key)?.trim());
+        let mut complaints = Vec::new();
+        match value(DEFAULT_POLICY).map_or(Ok(defaults.default_policy), parse_policy) {
+            Ok(policy) => self.default_policy = policy,
+            Err(fix) => complaints.push(format!(
+                "{DEFAULT_POLICY} stays {}: {fix}",
+                self.default_policy
+            )),
+        }
+        match teams::parse(value(TEAMS).unwrap_or("{}")) {
+            Ok(teams) => self.teams = teams,
+            Err(fix) => complaints.push(format!("{TEAMS} stay as they were: {fix}")),
+        }
+        for ((key, least, time), (.., default)) in self.times().into_iter().zip(defaults.times()) {
+            match value(key).map_or(Ok(*default), |text| parse_seconds(text, least)) {
+                Ok(new) => *time = new,
+                Err(fix) => complaints.push(format!("{key} stays {}: {fix}", time.as_secs())),
+            }
+        }
+        complaints
+    }
+
+    /// Each time, after its key and the fewest seconds that make sense for it.
+    fn times(&mut self) -> [(&'static str, u32, &mut Duration); 7] {
+        [
+            ("workerIdleSeconds", 0, &mut self.worker_idle),
+            ("claimIdleSeconds", 0, &mut self.pvc_idle),
+            ("workerStartSeconds", 1, &mut self.worker_start),
+            ("oomCooldownSeconds", 0, &mut self.oom_cooldown),
+            ("lostNodeSeconds", 0, &mut self.lost_node),
+            ("lostPluginSeconds", 1, &mut self.lost_plugin),
+            ("ageingSeconds", 1, &mut self.ageing),
+        ]
+    }
+}
+
+fn parse_policy(name: &str) -> Result<Policy, String> {
+    match name.parse() {
+        Ok(Policy::Custom) => Err("Custom needs an expression, so only a job can name it".into()),
+        Ok(policy) => Ok(policy),
+        Err(policies) => Err(format!("{name:?} is no policy; {policies}")),
+    }
+}
+
+fn parse_seconds(text: &str, least: u32) -> Result<Duration, String> {
+    let seconds =
+        (text.parse::<u32>().ok().filter(|&seconds| seconds >= least)).ok_or_else(|| {
+            format!(
+                "{text:?} is not a whole number from {least} to {}",
+                u32::MAX
+            )
+        })?;
+    Ok(Duration::from_secs(seconds.into()))
+}
