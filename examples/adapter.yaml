@@ -1,5 +1,5 @@
-# Needs a claim named "models" with the folder that PEFT's save_pretrained wrote. An adapter on the
-# hub is hf://org/name. Jobs for other adapters of this base share its one copy in memory.
+# Runs a LoRA adapter. It needs a PVC named "models" with the folder that PEFT's save_pretrained wrote.
+# For an adapter on the Hub, use hf://org/name. All adapters of a base model share one copy of it.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

@@ -1,5 +1,5 @@
-# Every supported architecture runs in the same worker, and its config.json says which it is.
-# docs/engine.md lists them.
+# Runs a Qwen model. Warmset reads the architecture from the model's config.json, so only the URI
+# changes. docs/engine.md lists the supported architectures.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

@@ -1,5 +1,5 @@
-# A file of requests on a PersistentVolumeClaim. First copy requests.jsonl to a claim named data, in
-# the job's namespace. A ReadWriteOnce claim keeps the job on one node.
+# Runs a batch file from a PVC. First copy requests.jsonl to a PVC named "data":
+# docs/guides/large-batch.md shows how. A ReadWriteOnce PVC keeps the job on one node.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata: {name: reviews}

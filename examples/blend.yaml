@@ -1,5 +1,5 @@
-# Runs 0.75 x one checkpoint + 0.25 x another, and writes no third. Needs a claim named "models"
-# that holds both.
+# Runs a weighted average of two checkpoints: 75% of the first and 25% of the second. It needs a PVC
+# named "models" that holds both.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

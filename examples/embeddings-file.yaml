@@ -1,4 +1,5 @@
-# First copy embeddings.jsonl to a claim named data, in the job's namespace.
+# Embeds the texts in a batch file. First copy embeddings.jsonl to a PVC named "data":
+# docs/guides/large-batch.md shows how.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata: {name: embeddings-file}

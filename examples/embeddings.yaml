@@ -1,4 +1,5 @@
-# The vectors are in status.results[].embedding. For more than a few texts, see embeddings-file.yaml.
+# Embeds a few texts, and puts the vectors in status.results[].embedding. For more texts, see
+# embeddings-file.yaml.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

@@ -1,4 +1,4 @@
-# Needs a claim named "models" that holds the file. On the hub, write hf://org/name/file.gguf.
+# Runs a GGUF file from a PVC named "models". For a file on the Hub, use hf://org/name/file.gguf.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

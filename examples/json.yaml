@@ -1,3 +1,4 @@
+# Makes each answer a JSON object that matches a schema.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:
@@ -8,7 +9,7 @@ spec:
   input:
     prompts: ["The soup was cold and we waited an hour for it."]
   parameters:
-    # The schema limits what the model can write. Only the prompt tells it what is wanted.
+    # The model does not see the schema, so the prompt must say what you want.
     system: Give the review's topic and sentiment, as JSON.
     temperature: 0.2
     responseFormat:
@@ -20,6 +21,6 @@ spec:
           properties:
             topic: {type: string, maxLength: 24}
             sentiment: {enum: [positive, neutral, negative]}
-          # An answer has its properties in this order.
+          # The answer lists its properties in this order.
           required: [topic, sentiment]
           additionalProperties: false

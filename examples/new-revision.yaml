@@ -1,5 +1,5 @@
-# Name a repository of your own. Where a worker holds an earlier revision, this one is written over
-# it, with no new pod: status.attempts[].inPlace says so, and status.model.revision names the commit.
+# Runs a new revision of your own model, so replace the URI. A worker that holds an earlier revision
+# loads the new weights in place. status.model.revision shows the commit that ran.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

@@ -1,3 +1,4 @@
+# Sets a system message and sampling parameters for all of the prompts.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:

@@ -1,3 +1,4 @@
+# Chooses a GPU with a custom expression, and deletes the job a day after it ends.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata:
@@ -8,7 +9,7 @@ spec:
   input:
     prompts: ["What is the capital of Italy?"]
   placement:
-    # A GPU that holds the model, or else the newest one.
+    # Prefer a GPU that holds the model, and otherwise the one with the highest compute capability.
     policy: Custom
     expression: "gpu.warm ? 100.0 : gpu.computeCapability"
     nodeSelector:

@@ -5,7 +5,7 @@ metadata:
 spec:
   model:
     uri: hf://HuggingFaceTB/SmolLM2-135M-Instruct
-    # Made from the BF16 weights while they load, in about half their memory.
+    # The BF16 weights are quantized while they load, and then take about half the memory.
     quantization: Q8_0
   input:
     prompts: ["What is the capital of Italy?"]

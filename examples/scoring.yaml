@@ -1,5 +1,5 @@
-# How likely the model finds each text: the sum of an answer's logprobs.token_logprobs.
-# First copy scoring.jsonl to a claim named data, in the job's namespace.
+# Scores how likely the model finds each text. Sum an output line's logprobs.token_logprobs to get
+# its log-likelihood. First copy scoring.jsonl to a PVC named "data".
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata: {name: scoring}

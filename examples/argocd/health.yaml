@@ -1,4 +1,4 @@
-# A patch for Argo CD's config map argocd-cm, which tells it how an InferenceJob is doing.
+# A patch for Argo CD's ConfigMap argocd-cm, which adds a health check for InferenceJobs.
 data:
   resource.customizations.health.warmset.dev_InferenceJob: |
     local status = obj.status or {}

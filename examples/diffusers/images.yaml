@@ -1,6 +1,6 @@
-# First copy images.jsonl to a claim named data, and a pipeline's folder to one named models.
-# User 65532 must be able to read them, and diffusers saves weights for their owner alone.
-# The PNGs go in a folder beside the output.
+# First copy images.jsonl to a PVC named "data", and a pipeline's folder to a PVC named "models".
+# Make the weights readable by user 65532, because diffusers saves them for their owner only.
+# The PNG files go in a folder beside the output.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata: {name: images}

@@ -1,4 +1,4 @@
-"""A diffusers pipeline, which works on one order at a time."""
+"""A diffusers pipeline, which works on one request at a time."""
 
 import inspect
 import io
@@ -19,14 +19,14 @@ import transformers
 import placement
 from orders import Failure, Order
 
-# It is told the percentage of steps that are done, and may raise `Abandoned`.
+# A callback that gets the percentage of steps that are done. It may raise `Abandoned`.
 Progress = Callable[[int], None]
 
 log = logging.getLogger(__name__)
 
 
 class Abandoned(Exception):
-    """Nobody waits for the result any longer."""
+    """The client has stopped waiting for the result."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Model:
         self, folder: str, device: str, wishes: dict[str, str | None], offload_bytes: int
     ) -> None:
         for library in (diffusers, transformers):
-            # Their warnings quote prompts.
+            # These libraries' warnings can quote prompts.
             library.logging.set_verbosity_error()
             library.logging.disable_progress_bar()
         self.device = torch.device(device)
@@ -106,7 +106,7 @@ class Model:
 
 
 def as_failure(error: Exception) -> Failure:
-    """An error's text may quote a prompt, and so goes to the client alone."""
+    """An error's text may quote a prompt, so only the client gets it."""
     if isinstance(error, Failure):
         return error
     name = type(error).__name__
@@ -115,7 +115,7 @@ def as_failure(error: Exception) -> Failure:
 
 
 def checked(images: list[PIL.Image.Image], order: Order) -> list[PIL.Image.Image]:
-    """Some pipelines round a size and say nothing."""
+    """Some pipelines silently round the requested size."""
     if order.size not in (None, images[0].size):
         width, height = images[0].size
         raise Failure(f"this model cannot make that size: the nearest is {width}x{height}")

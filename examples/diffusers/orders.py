@@ -13,7 +13,7 @@ MAX_SEED = 2**53 - 1
 
 COMMON = {"prompt", "size", "seed", "negative_prompt", "num_inference_steps", "guidance_scale"}
 WITHOUT_EFFECT = {"model", "user"}
-# OpenAI's options for an image, each with the one value that is served.
+# OpenAI's options for an image, each with the one value that this server supports.
 FIXED: dict[str, object] = {
     "background": "auto",
     "output_format": "png",
@@ -24,7 +24,7 @@ FIXED: dict[str, object] = {
 
 
 class Failure(Exception):
-    """What a request gets in place of its result."""
+    """An error that the client gets instead of a result."""
 
     def __init__(self, message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> None:
         super().__init__(message)
@@ -41,7 +41,7 @@ class Order:
     seed: int
     # Width and height. Default: the model's.
     size: tuple[int, int] | None
-    # By the names that diffusers gives them.
+    # The pipeline's arguments, under diffusers' names.
     arguments: dict[str, object]
     # For a video.
     fps: int = 0
@@ -65,7 +65,7 @@ class Body:
         value = self.fields.get(name)
         if value is None:
             return None
-        # JSON can spell half of a character, which no tokenizer takes.
+        # JSON can hold a lone surrogate, which tokenizers reject.
         if isinstance(value, str) and not re.search("[\ud800-\udfff]", value):
             if len(value) <= MAX_PROMPT_CHARS:
                 return value

@@ -39,7 +39,7 @@ def place(
             accelerate.hooks.add_hook_to_module(module.to(home), hook)
             log.info("%s is on %s", name, home)
         if on_cpu:
-            # A pipeline takes it that all of its components share a device.
+            # A pipeline assumes that all of its components share a device.
             for method in filter(functools.partial(hasattr, module), ["forward", "decode"]):
                 setattr(module, method, across_devices(getattr(module, method), home))
 

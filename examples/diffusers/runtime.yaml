@@ -1,4 +1,4 @@
-# An admin applies this once, with the image that the Dockerfile beside it makes.
+# An admin applies this once. Set the image to the one that you built from the Dockerfile here.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceRuntime
 metadata: {name: diffusers}
@@ -19,9 +19,9 @@ spec:
   env: {HF_HUB_OFFLINE: "1"}
   # Every component passes through host memory, and an offloaded one stays there.
   memory: 32Gi
-  # Files often hold float32, and activations can outweigh them, so their size says little.
+  # File size is a poor estimate here: weights are often float32, and activations can be larger.
   footprint: {from: Measured}
   canOffload: true
   requestSeconds: 3600
-  # It has a line for each step, and no prompt.
+  # The server's log has a line for each step, and contains no prompts.
   showLog: true

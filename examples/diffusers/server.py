@@ -99,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-        """Polls would crowd out the lines that say something."""
+        """Logs no requests, because polls would bury the useful lines."""
 
 
 def main() -> None:

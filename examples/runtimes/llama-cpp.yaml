@@ -1,5 +1,5 @@
-# Needs the chart's runtimes.llama-cpp.enabled=true, and a claim named "models" that holds the file.
-# On the hub, write hf://org/name/file.gguf.
+# Runs on llama.cpp. It needs the chart value runtimes.llama-cpp.enabled=true, and a PVC named
+# "models" that holds the file. For a file on the Hub, use hf://org/name/file.gguf.
 apiVersion: warmset.dev/v1alpha1
 kind: InferenceJob
 metadata: {name: llama-cpp}
