@@ -27,6 +27,7 @@ mod policy;
 mod preempt;
 mod quality;
 mod queue;
+pub mod ranges;
 mod reach;
 pub mod simulator;
 mod snapshot;

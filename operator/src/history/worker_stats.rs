@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use warmset_core::{Report, Stage};
 use warmset_crds::InferenceTask;
+use warmset_placement::ranges::{Member, Speed};
 
 use super::turns;
 use crate::meta::controller_uid;
-use crate::scheduling::ranges::Speed;
 
 #[derive(Default)]
 pub struct WorkerStatistics {
@@ -49,6 +49,55 @@ impl WorkerStatistics {
 
     pub fn get(&self, job_uid: &str, gpu: &str) -> Option<&WorkerStats> {
         self.all_stats.get(job_uid)?.get(gpu)
+    }
+
+    /// When any worker last committed answers for the job.
+    pub fn last_progress(&self, job_uid: &str) -> Option<Timestamp> {
+        self.of(job_uid).map(|(_, stats)| stats.advanced).max()
+    }
+
+    /// When a worker on the task's GPUs last committed answers for the job.
+    pub fn last_progress_on(&self, job_uid: &str, task: &InferenceTask) -> Option<Timestamp> {
+        Some(self.get(job_uid, task.gpu())?.advanced)
+    }
+
+    /// The summed speed of the workers that have the job's live range tasks, each of which comes with
+    /// the time when it was first seen.
+    pub fn requests_per_second<'a>(
+        &self,
+        job_uid: &str,
+        live_tasks: impl IntoIterator<Item = (&'a InferenceTask, Timestamp)>,
+        now: Timestamp,
+    ) -> f64 {
+        let members = self.members(job_uid, live_tasks, now).into_values();
+        let speeds = members.filter_map(|member| member.working_speed());
+        speeds.map(Speed::per_second).sum()
+    }
+
+    /// The GPUs that have ranges of the job, by name.
+    pub fn members<'a>(
+        &self,
+        job_uid: &str,
+        live_tasks: impl IntoIterator<Item = (&'a InferenceTask, Timestamp)>,
+        now: Timestamp,
+    ) -> BTreeMap<&'a str, Member> {
+        let mut members = BTreeMap::new();
+        for (task, first_seen) in live_tasks {
+            let Some(range) = task.range() else {
+                continue;
+            };
+            let member = members.entry(task.gpu()).or_insert_with(|| {
+                let stats = self.get(job_uid, task.gpu());
+                let advanced = stats.map_or(first_seen, |stats| stats.advanced.max(first_seen));
+                Member {
+                    speed: stats.and_then(|stats| stats.speed),
+                    silent_seconds: now.duration_since(advanced).as_secs_f64(),
+                    ranges: Vec::new(),
+                }
+            });
+            member.ranges.push((task.spec.attempt, range));
+        }
+        members
     }
 
     /// The GPUs that left their last range unfinished, and have been quiet for longer than another.

@@ -6,10 +6,10 @@ use warmset_core::Profile;
 use warmset_placement::{Job, Obstacle, Scope, Snapshot, Wait};
 
 use super::Applicant;
+use super::batch::Demand;
 use crate::meta::id;
 use crate::metrics::Fleet;
 use crate::pod::worker_pod::{self, State};
-use crate::reconcile::job::batch::Demand;
 use crate::reconcile::view::View;
 
 /// The applicants that wait only because there are too few GPUs.

@@ -1,12 +1,13 @@
 //! Asks the planner about the jobs that need a task, and turns its decisions into writes.
 
+mod batch;
 mod census;
 mod fleet;
-pub mod mounts;
-pub mod placer;
-pub mod ranges;
+mod mounts;
+mod placer;
+mod quality;
 mod runtimes;
-pub mod startup;
+mod startup;
 mod task;
 
 use warmset_core::{ModelKey, Sizing};
@@ -14,18 +15,19 @@ use warmset_placement::{
     self as planner, Decision, Obstacle, Outcome, REPLAN_AFTER, Scope, Snapshot, Volumes, Wait,
 };
 
+use self::batch::Demand;
 use self::census::Census;
 use self::mounts::{CLAIM_IN_USE, CLAIM_NOT_FOUND, Hindrance};
 use self::placer::Placer;
+use self::quality::Choices;
 use crate::cache::derived::{self, CachedJob};
 use crate::cache::ooms::Standing;
 use crate::cache::variants::Listed;
 use crate::executor::write::Write;
 use crate::meta::{id, since_epoch, uid};
 use crate::metrics::Fleet;
-use crate::reconcile::job::batch::{self, Demand};
-use crate::reconcile::job::quality::Choices;
-use crate::reconcile::job::{Waiting, halt, priority, resume, retry, status};
+use crate::reconcile::job::batch::end_unpublished;
+use crate::reconcile::job::{demand, halt, priority, resume, retry, status};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::reconcile::write_queue::WriteQueue;
@@ -40,6 +42,7 @@ const MAX_AVOIDED: usize = 64;
 pub struct Applicant<'a> {
     pub cached: &'a CachedJob,
     pub model: &'a Listed,
+    pub is_untouched: bool,
     pub demand: Option<Demand<'a>>,
     /// What it is to the planner, if it has GPUs for its ranges already.
     pub running: Option<Box<planner::Job<'a>>>,
@@ -50,7 +53,7 @@ pub struct Applicant<'a> {
 pub fn place<'a>(
     view: View<'a>,
     reservations: &'a Reservations<'a>,
-    waiting: Vec<Waiting<'a>>,
+    waiting: Vec<demand::Demand<'a>>,
     writes: &mut WriteQueue,
 ) -> (Option<String>, Option<Fleet>) {
     let (history, now) = (&view.history, view.clock.now);
@@ -70,8 +73,7 @@ pub fn place<'a>(
         last_in_turn: history.last_in_turn.as_deref(),
         ..fleet::snapshot(view, reservations)
     };
-    let cleared =
-        (waiting.iter()).filter_map(|job| priority::cleared_gpu(view, &job.cached.object));
+    let cleared = (waiting.iter()).filter_map(|job| priority::cleared_gpu(view, &job.job.object));
     for gpu in (cleared.chain(reservations.cleared())).filter_map(|gpu| placer.index_of(gpu)) {
         // No job is given a GPU in this state.
         snapshot.gpus[gpu].worker = planner::Worker::Stopping;
@@ -156,7 +158,7 @@ fn show_wait<'a>(
         && let Some((reason, why)) = placer.startup.hindrance(cached)
     {
         let end = (!tally.clears_by_itself() && placer.startup.is_refusal_lasting(cached))
-            .then(|| batch::end_unpublished(placer.view, &cached.object, &why));
+            .then(|| end_unpublished(placer.view, &cached.object, &why));
         return (end.flatten()).or_else(|| status::hinder(cached, reason, &why, queued, clock));
     }
     status::wait(cached, wait, queued, clock)
@@ -166,7 +168,7 @@ fn show_wait<'a>(
 /// Returns the applicants, and which of them each of the snapshot's jobs stands for.
 fn apply<'a>(
     placer: &mut Placer<'a>,
-    waiting: Vec<Waiting<'a>>,
+    waiting: Vec<demand::Demand<'a>>,
     snapshot: &mut Snapshot<'a>,
     writes: &mut WriteQueue,
 ) -> (Vec<Applicant<'a>>, Vec<usize>) {
@@ -174,9 +176,11 @@ fn apply<'a>(
     // Only idle GPUs join a batch. Each may still ask once, to say that it waits.
     let mut idle = (snapshot.gpus.iter().filter(|gpu| gpu.tasks.is_empty())).count();
     let (mut applicants, mut owners) = (Vec::new(), Vec::new());
-    let priorities = waiting.iter().map(|job| view.priority(&job.cached.object));
+    let priorities = waiting.iter().map(|job| view.priority(&job.job.object));
     let lowest = priorities.min();
-    for Waiting { cached, demand } in waiting {
+    for demand in waiting {
+        let (cached, is_untouched) = (demand.job, demand.is_untouched);
+        let demand = Demand::of(view, demand, placer.reservations);
         // Only a lower job is worth keeping from a GPU, which this one would then take back.
         let is_lowest = || Some(view.priority(&cached.object)) == lowest;
         if demand.as_ref().is_some_and(Demand::is_between_steps) && is_lowest() {
@@ -197,7 +201,7 @@ fn apply<'a>(
             Err((reason, why)) => {
                 let is_gone = reason == CLAIM_NOT_FOUND;
                 writes.chore(|| {
-                    let end = is_gone.then(|| batch::end_unpublished(view, &cached.object, &why));
+                    let end = is_gone.then(|| end_unpublished(view, &cached.object, &why));
                     (end.flatten())
                         .or_else(|| status::hinder(cached, reason, &why, queued, view.clock))
                 });
@@ -244,6 +248,7 @@ fn apply<'a>(
         applicants.push(Applicant {
             cached,
             model,
+            is_untouched,
             demand,
             running,
         });

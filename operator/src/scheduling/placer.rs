@@ -26,7 +26,7 @@ const MAX_SEARCHES: usize = 8;
 
 pub struct Placer<'a> {
     pub view: View<'a>,
-    reservations: &'a Reservations<'a>,
+    pub reservations: &'a Reservations<'a>,
     pub mounts: Mounts<'a>,
     pub startup: Startup<'a>,
     /// In the snapshot's order, which is that of their names.

@@ -28,12 +28,12 @@ use crate::pod::check_pod;
 use crate::pod::worker_pod::{self, State};
 use crate::reconcile::job::halt::Halt;
 use crate::reconcile::job::priority::{self, MAX_FALSE_STARTS};
+use crate::reconcile::job::status::WORKER_REFUSED;
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::reconcile::write_queue::WriteQueue;
 
 const WORKER_STUCK: &str = "WorkerStuck";
-pub const WORKER_REFUSED: &str = "WorkerRefused";
 /// A check that has failed is made afresh this often. kubelet retries some faults sooner by itself.
 const CHECK_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
 /// The time between two checks in which a worker that waits for quota can take it.

@@ -5,14 +5,13 @@ use std::collections::{BTreeSet, HashMap};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use warmset_core::{
-    BatchReport, Failure, Pinned, Range, Reason, Report, Requests, Stage, Step, Usage,
+    BatchReport, Failure, Pinned, Range, Reason, Report, Requests, Spans, Stage, Step, Usage,
 };
 use warmset_crds::{Gpu, InferenceTask};
 
 use super::cluster::Cluster;
 use super::node::revisions;
 use crate::meta::{Id, created, id};
-use crate::scheduling::ranges::Spans;
 
 pub const OUTPUT: &str = "s3://bucket/out.jsonl";
 

@@ -1,6 +1,7 @@
 //! Matches jobs with their tasks.
 
 pub mod batch;
+pub mod demand;
 pub mod draft;
 pub mod ending;
 pub mod halt;
@@ -18,23 +19,16 @@ use jiff::SignedDuration;
 use warmset_core::{Failure, Reason};
 use warmset_crds::{InferenceJob, InferenceTask, Phase, condition};
 
-use self::batch::{Batch, Demand};
+use self::batch::Batch;
+use self::demand::{Demand, Next};
 use self::halt::Halt;
 use super::reservations::Reservations;
 use super::view::View;
 use super::worker::progress::{self, Progress};
 use super::write_queue::WriteQueue;
-use crate::cache::derived::CachedJob;
 use crate::cache::store::Cached;
 use crate::executor::write::Write;
 use crate::meta::{controller_uid, id, uid};
-
-/// A job that needs a task.
-pub struct Waiting<'a> {
-    pub cached: &'a CachedJob,
-    /// With none, it has inline prompts.
-    pub demand: Option<Demand<'a>>,
-}
 
 /// Folds each job's tasks into it, deletes the tasks and the jobs that are no longer needed, and
 /// returns the jobs that need a task.
@@ -42,7 +36,7 @@ pub fn follow<'a>(
     view: View<'a>,
     reservations: &mut Reservations<'a>,
     writes: &mut WriteQueue,
-) -> Vec<Waiting<'a>> {
+) -> Vec<Demand<'a>> {
     let (cache, now) = (view.cache, view.clock.now);
     let (mut tasks, mut spent) = (BTreeMap::new(), Vec::new());
     for cached in cache.tasks.iter() {
@@ -108,24 +102,25 @@ pub fn follow<'a>(
         } else if let Some((_, Some(refusal))) = creations.first() {
             writes.chore(|| status::task_refused(job, refusal, now));
         } else {
-            let demand = None;
-            waiting.push(Waiting { cached, demand });
+            waiting.push(Demand {
+                job: cached,
+                last_task: retry::current_attempt(job) - 1,
+                is_untouched: resume::kept(job).is_empty(),
+                next: Next::Prompts,
+            });
         }
     }
     for (job, task, progress) in placed {
         fold(view, reservations, job, task, progress, writes);
     }
-    for demand in (batches.into_iter()).filter_map(|batch| batch.advance(reservations, writes)) {
-        let (cached, demand) = (demand.cached, Some(demand));
-        waiting.push(Waiting { cached, demand });
-    }
+    waiting.extend((batches.into_iter()).filter_map(|batch| batch.advance(reservations, writes)));
 
     // What is left is folded already, or its job is gone.
     for task in tasks.into_values().chain(spent) {
         discard(task, reservations, writes);
     }
     // A creation time is in whole seconds. Within one, the order of arrival decides.
-    waiting.sort_by_key(|job| job.cached.first_seen);
+    waiting.sort_by_key(|demand| demand.job.first_seen);
     waiting
 }
 

@@ -100,12 +100,11 @@ fn never_started(attempt: &Attempt) -> bool {
     attempt.reason.as_deref() == Some(Reason::WorkerNotStarted.as_str())
 }
 
-/// As [`warmset_placement::Job::thwarted_since`].
+/// If the job has been preempted: since when it has made no progress.
 pub fn thwarted_since(view: View, job: &InferenceJob) -> Option<Timestamp> {
     job.status.as_ref()?.preemptions?;
-    let all_stats = view.history.worker_stats.of(uid(job));
-    let advanced = all_stats.map(|(_, stats)| stats.advanced);
-    advanced.chain([halt::active_since(job)]).max()
+    let last_progress = view.history.worker_stats.last_progress(uid(job));
+    last_progress.max(Some(halt::active_since(job)))
 }
 
 /// Call it when the task first appears among its job's attempts.

@@ -24,11 +24,11 @@ use crate::reconcile::clock::Clock;
 use crate::reconcile::view::View;
 use crate::reconcile::worker::health;
 use crate::reconcile::worker::progress::Progress;
-use crate::scheduling::startup::WORKER_REFUSED;
 
 pub const INVALID_REQUEST: &str = "InvalidRequest";
 pub const QUEUED: &str = "Queued";
 pub const GENERATING: &str = "Generating";
+pub const WORKER_REFUSED: &str = "WorkerRefused";
 pub const SUCCEEDED: &str = "Succeeded";
 /// A new job or task is left alone for this long, so that a quick job's only status is its last.
 pub const QUIET_START: SignedDuration = SignedDuration::from_millis(200);

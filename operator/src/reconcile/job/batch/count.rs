@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use warmset_core::{Disposition, Failure, Range, Reason, Report, Requests, Step, Usage};
+use warmset_core::{Disposition, Failure, Range, Reason, Report, Requests, Spans, Step, Usage};
 use warmset_crds::{BatchRecord, InferenceJob, InferenceTask, Phase, Published, RangeRetries};
 
 use super::{Batch, End, committed, show};
@@ -15,7 +15,6 @@ use crate::reconcile::job::halt::Halt;
 use crate::reconcile::job::{isolation, priority, quality, retry, status};
 use crate::reconcile::view::View;
 use crate::reconcile::worker::health;
-use crate::scheduling::ranges::Spans;
 
 /// Lets the ranges that are cut short commit what they have, before it is published. A worker may
 /// take 4 s for each of its two.
@@ -269,7 +268,7 @@ impl Counter<'_, '_> {
 
         // Tasks that fail together count as one failure.
         self.record.failures_in_a_row = self.batch.record.failures_in_a_row.saturating_add(1);
-        let failures = self.failures_since_progress(task.gpu());
+        let failures = self.failures_since_progress(task);
         let wait = retry::back_off(failures.max(self.record.failures_in_a_row), reason.as_str());
         let message = format!("attempt {number} failed; retrying in {wait:#}: {message}");
         self.go_on_after(wait, reason, &message);
@@ -287,12 +286,14 @@ impl Counter<'_, '_> {
     }
 
     /// While other GPUs succeed, one that keeps failing must still be tried less and less often.
-    fn failures_since_progress(&self, gpu: &str) -> u32 {
+    fn failures_since_progress(&self, task: &InferenceTask) -> u32 {
         let worker_stats = &self.batch.view.history.worker_stats;
-        let stats = worker_stats.get(uid(&*self.batch.cached.object), gpu);
-        let since = stats.map(|stats| Time(stats.advanced));
+        let since = worker_stats
+            .last_progress_on(uid(&*self.batch.cached.object), task)
+            .map(Time);
         let failed = self.draft.status.attempts.iter().filter(|a| a.has_failed());
-        let here = failed.filter(|attempt| attempt.gpus == [gpu] && attempt.ended_at >= since);
+        let here =
+            failed.filter(|attempt| attempt.gpus == task.spec.gpus && attempt.ended_at >= since);
         u32::try_from(here.count()).unwrap_or(u32::MAX)
     }
 

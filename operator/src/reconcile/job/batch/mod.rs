@@ -12,18 +12,17 @@
 //! The write that counts a task lists its number until the task is gone, so none counts twice.
 
 mod count;
-mod demand;
 mod show;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use jiff::SignedDuration;
-use warmset_core::{Failure, Range, Reason, Step};
+use jiff::{SignedDuration, Timestamp};
+use warmset_core::{Failure, Range, Reason, Spans, Step};
 use warmset_crds::{BatchRecord, InferenceTask, Phase};
 
 pub use self::count::end_unpublished;
-pub use self::demand::Demand;
+use super::demand::{Demand, Next, Ranges};
 use super::draft::Draft;
 use super::halt::{self, Halt};
 use super::{quality, status};
@@ -33,7 +32,6 @@ use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::reconcile::worker::progress::{self, Progress};
 use crate::reconcile::write_queue::WriteQueue;
-use crate::scheduling::ranges::Spans;
 
 /// Progress, and ranges that went well, are written no oftener than this.
 const PROGRESS_INTERVAL: SignedDuration = SignedDuration::from_secs(2);
@@ -161,7 +159,7 @@ impl<'a> Batch<'a> {
             writes.push(write);
             // Only more ranges can go ahead of it. They must, or the job would lose its turn.
             if changes_course || self.is_answered() || self.record.stopped.is_some() {
-                return Demand::between_steps(&self, reservations);
+                return self.awaiting_status(reservations);
             }
         } else if !self.live.is_empty() {
             let interval = if self.ended.iter().any(|e| !matches!(e.1, End::Succeeded))
@@ -179,8 +177,70 @@ impl<'a> Batch<'a> {
             writes.chore(|| status::task_refused(job, refusal, clock.now));
         }
         (!is_suspended && self.refusal.is_none())
-            .then(|| Demand::of(&self, reservations))
+            .then(|| self.demand())
             .flatten()
+    }
+
+    fn demand(self) -> Option<Demand<'a>> {
+        let (record, job) = (self.record, &self.cached.object);
+        let is_alone = self.live.is_empty() && self.reserved.is_empty();
+        let next = match &record.pinned {
+            None => is_alone.then_some(Next::Step(Step::Prepare {}))?,
+            Some(pinned) if record.stopped.is_some() || self.is_answered() => {
+                // Until a range that was cut short is counted, its task exists and it runs on.
+                let is_counted = record.stopped.is_none() || self.ended.is_empty();
+                (is_alone && is_counted).then_some(())?;
+                Next::Step(Step::Finalize {
+                    pinned: pinned.clone(),
+                    max_failed_percent: job.max_failed_percent(),
+                    stopped: record.stopped.clone(),
+                })
+            }
+            Some(pinned) => {
+                let succeeded = (self.ended.iter())
+                    .filter(|(task, end)| matches!(end, End::Succeeded) && task.range().is_some());
+                Next::Ranges(Box::new(Ranges {
+                    pinned,
+                    live: self.live_ranges().collect(),
+                    succeeded: succeeded.map(|&(task, _)| task).collect(),
+                    done: self.done,
+                }))
+            }
+        };
+        Some(Demand {
+            job: self.cached,
+            last_task: self.last_task,
+            is_untouched: is_alone
+                && self.ended.is_empty()
+                && record.done.is_empty()
+                && record.stopped.is_none(),
+            next,
+        })
+    }
+
+    /// As [`Ranges::live`].
+    fn live_ranges(&self) -> impl Iterator<Item = (&'a InferenceTask, Timestamp, bool)> {
+        let live = self.live.iter().map(|&(task, ref progress)| {
+            let is_running = matches!(progress, Progress::Working | Progress::Assigned(_));
+            (&*task.object, task.first_seen, is_running)
+        });
+        let reserved = (self.reserved.iter()).map(|&task| (task, self.view.clock.now, false));
+        live.chain(reserved)
+            .filter(|(task, ..)| task.range().is_some())
+    }
+
+    fn awaiting_status(&self, reservations: &Reservations) -> Option<Demand<'a>> {
+        let &(task, _) = self.ended.iter().find(|(task, end)| {
+            matches!(end, End::Succeeded)
+                && !is_finalize(task)
+                && (self.view.cache.gpus_of(task)).all(|gpu| reservations.on(gpu).is_empty())
+        })?;
+        Some(Demand {
+            job: self.cached,
+            last_task: self.last_task,
+            is_untouched: false,
+            next: Next::AwaitingStatus(task),
+        })
     }
 
     fn find_ended(&mut self, reservations: &Reservations, halt: Option<&Halt>) {

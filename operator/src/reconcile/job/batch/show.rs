@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use warmset_core::{Reason, Report, Requests, Stage, Step};
+use warmset_core::{Reason, Report, Requests, Spans, Stage, Step};
 use warmset_crds::condition::{COMPLETE, PLACED};
 use warmset_crds::{Attempt, BatchProgress, InferenceTask, Phase};
 
 use super::count::Share;
-use super::{Batch, End, committed, demand};
+use super::{Batch, End, committed};
+use crate::meta::uid;
 use crate::reconcile::job::draft::{Draft, round_to_milliseconds};
 use crate::reconcile::job::priority;
 use crate::reconcile::job::status::{self, State};
 use crate::reconcile::worker::progress::Progress;
-use crate::scheduling::ranges::{Spans, Speed};
 
 /// The status lists this many of the latest attempts that failed, and as many of the rest.
 const LISTED_OF_EACH: usize = 4;
@@ -164,9 +164,11 @@ fn count_requests(draft: &mut Draft, batch: &Batch) {
         .iter()
         .filter(|(task, _)| task.object.range().is_some());
     let gpus: BTreeSet<_> = ranges.map(|(task, _)| task.object.gpu()).collect();
-    let members = demand::members(batch).into_values();
-    let speeds = members.filter_map(|member| member.working_speed());
-    let rate: f64 = speeds.map(Speed::per_second).sum();
+    let live = batch
+        .live_ranges()
+        .map(|(task, first_seen, _)| (task, first_seen));
+    let (stats, job) = (&batch.view.history.worker_stats, uid(&*batch.cached.object));
+    let rate = stats.requests_per_second(job, live, batch.view.clock.now);
     let progress = BatchProgress {
         percent: percent(requests.done(), requests.total),
         workers: u32::try_from(gpus.len()).unwrap_or(u32::MAX),

@@ -6,25 +6,24 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use warmset_core::{Pinned, Range, Stage, Step};
+use warmset_core::{Pinned, Range, Spans, Stage, Step};
 use warmset_placement::REPLAN_AFTER;
 
-use super::{Batch, End, is_finalize};
+use warmset_crds::InferenceJob;
+use warmset_placement::ranges::{Member, RangeAllocator, Speed};
+
 use crate::cache::derived::CachedJob;
 use crate::history::worker_stats::WorkerStats;
 use crate::meta::uid;
+use crate::reconcile::job::demand::{self, Next, Ranges};
 use crate::reconcile::job::{halt, isolation};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
-use crate::reconcile::worker::progress::Progress;
-use crate::scheduling::ranges::{Member, RangeAllocator, Spans, Speed};
 
 pub struct Demand<'a> {
     view: View<'a>,
     pub cached: &'a CachedJob,
     last_task: u32,
-    /// It has no line, no task and no reason to stop, so it could still change its variant.
-    pub is_untouched: bool,
     kind: Kind<'a>,
 }
 
@@ -61,47 +60,28 @@ struct Seat<'a> {
 }
 
 impl<'a> Demand<'a> {
-    pub(super) fn of(batch: &Batch<'a>, reservations: &Reservations) -> Option<Self> {
-        let (record, job) = (batch.record, &batch.cached.object);
-        let is_alone = batch.live.is_empty() && batch.reserved.is_empty();
-        let kind = match &record.pinned {
-            None => is_alone.then_some(Kind::One(Step::Prepare {}))?,
-            Some(pinned) if record.stopped.is_some() || batch.is_answered() => {
-                // Until a range that was cut short is counted, its task exists and it runs on.
-                let is_counted = record.stopped.is_none() || batch.ended.is_empty();
-                (is_alone && is_counted).then_some(())?;
-                Kind::One(Step::Finalize {
-                    pinned: pinned.clone(),
-                    max_failed_percent: job.max_failed_percent(),
-                    stopped: record.stopped.clone(),
-                })
-            }
-            Some(pinned) => Kind::Ranges(Box::new(Crew::of(batch, pinned, reservations))),
+    /// `None` for a job with inline prompts.
+    pub fn of(
+        view: View<'a>,
+        demand: demand::Demand<'a>,
+        reservations: &Reservations,
+    ) -> Option<Self> {
+        let kind = match demand.next {
+            Next::Prompts => return None,
+            Next::Step(step) => Kind::One(step),
+            Next::Ranges(batch) => Kind::Ranges(Box::new(Crew::of(
+                view,
+                &demand.job.object,
+                &batch,
+                reservations,
+            ))),
+            Next::AwaitingStatus(task) => Kind::BetweenSteps(task.gpu()),
         };
         Some(Self {
-            view: batch.view,
-            cached: batch.cached,
-            last_task: batch.last_task,
-            is_untouched: is_alone
-                && batch.ended.is_empty()
-                && record.done.is_empty()
-                && record.stopped.is_none(),
+            view,
+            cached: demand.job,
+            last_task: demand.last_task,
             kind,
-        })
-    }
-
-    pub(super) fn between_steps(batch: &Batch<'a>, reservations: &Reservations) -> Option<Self> {
-        let (task, _) = batch.ended.iter().find(|(task, end)| {
-            matches!(end, End::Succeeded)
-                && !is_finalize(task)
-                && reservations.on(task.gpu()).is_empty()
-        })?;
-        Some(Self {
-            view: batch.view,
-            cached: batch.cached,
-            last_task: batch.last_task,
-            is_untouched: false,
-            kind: Kind::BetweenSteps(task.gpu()),
         })
     }
 
@@ -226,18 +206,31 @@ impl<'a> Demand<'a> {
 }
 
 impl<'a> Crew<'a> {
-    fn of(batch: &Batch<'a>, pinned: &'a Pinned, reservations: &Reservations) -> Self {
-        let job = &*batch.cached.object;
+    fn of(
+        view: View<'a>,
+        job: &InferenceJob,
+        batch: &Ranges<'a>,
+        reservations: &Reservations,
+    ) -> Self {
+        let pinned = batch.pinned;
+        let live = batch
+            .live
+            .iter()
+            .map(|&(task, first_seen, _)| (task, first_seen));
         let by_speed = |(_, a): &(_, Member), (_, b): &(_, Member)| {
             let [a, b] = [a, b].map(|m| m.working_speed().map_or(0.0, Speed::per_second));
             b.total_cmp(&a)
         };
-        let (mut members, mut kept) = (members(batch), Vec::new());
-        for (task, end) in &batch.ended {
-            let (gpu, worker_stats) = (task.gpu(), &batch.view.history.worker_stats);
-            if let (End::Succeeded, [], Some(stats)) =
-                (end, reservations.on(gpu), worker_stats.get(uid(job), gpu))
-                && !batch.view.clock.has_reached(stats.turn_end())
+        let (mut members, mut kept) = (
+            view.history
+                .worker_stats
+                .members(uid(job), live, view.clock.now),
+            Vec::new(),
+        );
+        for task in &batch.succeeded {
+            let (gpu, worker_stats) = (task.gpu(), &view.history.worker_stats);
+            if let ([], Some(stats)) = (reservations.on(gpu), worker_stats.get(uid(job), gpu))
+                && !view.clock.has_reached(stats.turn_end())
                 && members.insert(gpu, idle_member(stats)).is_none()
             {
                 kept.push(gpu);
@@ -262,7 +255,7 @@ impl<'a> Crew<'a> {
         let mut allocator = allocator_of(&members);
         // Until the end an idle GPU comes back through the planner. Now it can only relieve another.
         if allocator.is_all_dealt() {
-            let all_stats = batch.view.history.worker_stats.of(uid(job));
+            let all_stats = view.history.worker_stats.of(uid(job));
             let idle = all_stats.filter(|(gpu, _)| reservations.on(gpu).is_empty());
             let idle = idle.filter(|(gpu, _)| kept.binary_search(gpu).is_err());
             members.extend(idle.map(|(gpu, stats)| (gpu, idle_member(stats))));
@@ -271,12 +264,12 @@ impl<'a> Crew<'a> {
         }
 
         let running: BTreeMap<_, _> = (batch.live.iter())
-            .filter(|(_, progress)| matches!(progress, Progress::Working | Progress::Assigned(_)))
-            .map(|(task, _)| (task.object.gpu(), &task.object.status))
+            .filter(|(.., is_running)| *is_running)
+            .map(|(task, ..)| (task.gpu(), &task.status))
             .collect();
         let seats = members.iter().map(|&(gpu, ref member)| Seat {
             gpu,
-            has_failed: has_failed_since_progress(batch, gpu),
+            has_failed: has_failed_since_progress(view, job, gpu),
             has_room: match (reservations.on(gpu), running.get(gpu)) {
                 ([], _) => true,
                 // A range is not queued behind a load, which may take long or fail.
@@ -285,8 +278,8 @@ impl<'a> Crew<'a> {
                 _ => false,
             },
         });
-        let retried = batch
-            .record
+        let retried = job
+            .batch_record()
             .range_retries
             .iter()
             .map(|setback| setback.range);
@@ -315,9 +308,8 @@ impl<'a> Crew<'a> {
     }
 }
 
-fn has_failed_since_progress(batch: &Batch, gpu: &str) -> bool {
-    let job = &*batch.cached.object;
-    let stats = batch.view.history.worker_stats.get(uid(job), gpu);
+fn has_failed_since_progress(view: View, job: &InferenceJob, gpu: &str) -> bool {
+    let stats = view.history.worker_stats.get(uid(job), gpu);
     // An attempt's end is stored without its fraction of a second.
     let since = stats.map(|stats| stats.advanced.as_second());
     let failed = job.attempts().iter().filter(|attempt| attempt.has_failed());
@@ -330,30 +322,4 @@ fn idle_member(stats: &WorkerStats) -> Member {
         speed: stats.speed,
         ..Member::default()
     }
-}
-
-/// The GPUs that have ranges of the job, by name.
-pub(super) fn members<'a>(batch: &Batch<'a>) -> BTreeMap<&'a str, Member> {
-    let (history, now) = (&batch.view.history, batch.view.clock.now);
-    let live = (batch.live.iter()).map(|(task, _)| (&*task.object, task.first_seen));
-    let reserved = batch.reserved.iter().map(|&task| (task, now));
-    let mut members = BTreeMap::new();
-    for (task, first_seen) in live.chain(reserved) {
-        let Some(range) = task.range() else {
-            continue;
-        };
-        let member = members.entry(task.gpu()).or_insert_with(|| {
-            let stats = history
-                .worker_stats
-                .get(uid(&*batch.cached.object), task.gpu());
-            let advanced = stats.map_or(first_seen, |stats| stats.advanced.max(first_seen));
-            Member {
-                speed: stats.and_then(|stats| stats.speed),
-                silent_seconds: now.duration_since(advanced).as_secs_f64(),
-                ranges: Vec::new(),
-            }
-        });
-        member.ranges.push((task.spec.attempt, range));
-    }
-    members
 }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use warmset_core::Range;
+use warmset_core::{Range, Spans};
 
-use super::{Member, RangeAllocator, Spans, Speed};
+use super::{Member, RangeAllocator, Speed};
 
 const TICK_SECONDS: f64 = 0.1;
 const COMMIT_SECONDS: f64 = 5.0;
@@ -171,25 +171,4 @@ fn newcomers_share_a_small_job_and_keep_off_what_has_failed() {
     let dealt = [2, 1, 1, 1].map(|newcomers| allocator.for_newcomer(None, newcomers, &avoid));
     let expected = [range(5, 9), range(9, 10), range(2, 5)].map(Some);
     assert_eq!((&dealt[..3], dealt[3]), (&expected[..], None));
-}
-
-#[test]
-fn spans_agree_with_a_plain_set() {
-    let mut generator = ChaCha8Rng::seed_from_u64(0);
-    for _ in 0..200 {
-        let (mut spans, mut plain) = (Spans::default(), [false; 48]);
-        for _ in 0..12 {
-            let first = generator.random_range(0..40);
-            let end = first + generator.random_range(0..8);
-            let range = Range { first, end };
-            let missing: Vec<_> = (first..end).filter(|&n| !plain[n as usize]).collect();
-            let gaps = spans.gaps(range).into_iter().flat_map(|r| r.first..r.end);
-            assert_eq!(gaps.collect::<Vec<_>>(), missing);
-            assert_eq!(spans.covers(range), missing.is_empty());
-            assert_eq!(spans.insert(range), missing.len() as u64);
-            plain[first as usize..end as usize].fill(true);
-            let runs = plain.split(|&held| !held).filter(|run| !run.is_empty());
-            assert_eq!(spans.ranges().len(), runs.count());
-        }
-    }
 }

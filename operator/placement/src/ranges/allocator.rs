@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use warmset_core::Range;
+use warmset_core::{Range, Spans};
 
-use super::{PROBE_REQUESTS, RANGE_SECONDS, Spans, Speed};
+use super::{PROBE_REQUESTS, RANGE_SECONDS, Speed};
 
 /// A job on very many GPUs gets longer ranges, to keep to this many tasks a second.
 const MAX_RANGES_PER_SECOND: f64 = 20.0;

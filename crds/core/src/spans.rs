@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use warmset_core::Range;
+use crate::Range;
 
 /// The end of each range by its first. No two overlap or touch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -72,5 +72,32 @@ impl FromIterator<Range> for Spans {
             spans.insert(range);
         }
         spans
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_agree_with_a_plain_set() {
+        let ranges = || (0..8).flat_map(|first| (first..=8).map(move |end| Range { first, end }));
+        // Each bit says whether the set has that request.
+        for bits in 0..=u8::MAX {
+            let has = |request: &u64| bits >> request & 1 == 1;
+            let singles = (0..8).filter(has).map(|first| (first, first + 1));
+            let before: Spans = singles.map(|(first, end)| Range { first, end }).collect();
+            for range in ranges() {
+                let (mut spans, requests) = (before.clone(), range.first..range.end);
+                let missing: Vec<_> = requests.clone().filter(|n| !has(n)).collect();
+                let gaps = spans.gaps(range).into_iter().flat_map(|r| r.first..r.end);
+                assert_eq!(gaps.collect::<Vec<_>>(), missing);
+                assert_eq!(spans.covers(range), missing.is_empty());
+                assert_eq!(spans.insert(range), missing.len() as u64);
+                let plain: Vec<_> = (0..8).map(|n| has(&n) || requests.contains(&n)).collect();
+                let runs = plain.split(|&held| !held).filter(|run| !run.is_empty());
+                assert_eq!(spans.ranges().len(), runs.count());
+            }
+        }
     }
 }
