@@ -8,78 +8,82 @@ use warmset_core::{Failure, IfExists, Pinned, Range};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Output {
-    /// `pvc://claim/path` or `s3://bucket/key`. It gets one line for each request, in input order,
-    /// and appears whole or not at all.
+    /// The file to write: `pvc://name/path` or `s3://bucket/key`. It has one line for each request,
+    /// in input order, and appears only when it is complete.
     pub uri: String,
-    /// If there is a file there already: Fail, before any work is done, or Replace it at the end.
-    /// Default: Fail.
+    /// What to do if the file already exists. Fail stops the job before any work is done, and
+    /// Replace overwrites the file at the end. Default: Fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub if_exists: Option<IfExists>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Published {
-    /// The job's output.uri if it succeeded. If it failed, a file beside that with the answers so
-    /// far and an error line for each other request.
+    /// If the job succeeded, this is its output.uri. If it failed, this is a file in the same
+    /// folder that has the answers so far, and an error line for every other request.
     pub uri: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BatchProgress {
-    /// The share of the requests that have their output line, rounded down.
+    /// The percentage of requests that have an output line, rounded down.
     pub percent: u32,
-    /// How many workers have a range of the job.
+    /// The number of workers that are assigned a range of the job.
     pub workers: u32,
-    /// The sum of their measured speeds.
+    /// The combined measured speed of those workers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requests_per_second: Option<f64>,
-    /// When the last request should be answered, at that speed.
+    /// When the last request is expected to be answered, at that speed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expected_finish: Option<Time>,
 }
 
-/// What the tasks that have ended did. Those that have not are their own record.
+/// The work done by the tasks that have ended. A task that is still running records its own
+/// progress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BatchRecord {
-    /// What the first task found.
+    /// The versions of the model and the input that the prepare step pinned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned: Option<Pinned>,
-    /// The requests whose output lines are committed.
+    /// The ranges of requests whose output lines are committed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub done: Vec<Range>,
-    /// How many of those are error lines.
+    /// How many of the committed lines are errors.
     #[serde(default)]
     pub failed: u64,
-    /// The earliest unfinished ranges that have cost retries.
+    /// The number of retries that each unfinished range has used. Only the earliest ranges are
+    /// listed.
     #[serde(rename = "setbacks", default, skip_serializing_if = "Vec::is_empty")]
     pub range_retries: Vec<RangeRetries>,
-    /// The retries that preparing has cost or, after that, publishing.
+    /// The number of retries used by the prepare step or, once that has succeeded, by the finalize
+    /// step.
     #[serde(default)]
     pub retries: u32,
-    /// How often tasks have failed since one last succeeded.
+    /// The number of tasks that have failed since one last succeeded.
     #[serde(default)]
     pub failures_in_a_row: u32,
-    /// The job takes no further GPU before this.
+    /// The job is backing off, and gets no more GPUs before this time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_before: Option<Time>,
-    /// The highest number that a task has had.
+    /// The highest task number used so far.
     #[serde(default)]
     pub last_task: u32,
-    /// The numbers of the tasks that are counted here, and have yet to be deleted.
+    /// The numbers of the tasks that this record includes, but that have not been deleted yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub counted: Vec<u32>,
-    /// Why the job will fail, once it has published what was done.
+    /// Why the job is stopping. It fails with this reason after it publishes the answers that it
+    /// has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stopped: Option<Failure>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RangeRetries {
-    /// What a task that failed left undone.
+    /// The requests that a failed task left unanswered.
     pub range: Range,
-    /// How many retries it has cost.
+    /// The number of retries that the range has used.
     pub retries: u32,
 }
 

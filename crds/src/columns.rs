@@ -14,22 +14,14 @@ pub fn job() -> Vec<Value> {
         column("Reason", "string", &complete("reason")),
         age(),
         column("Error", "string", ".status.firstError"),
-        wide(column("Runtime", "string", ".spec.runtime")),
-        wide(column("Adapter", "string", ".spec.model.adapter.uri")),
-        wide(column("Priority", "string", ".spec.priority")),
-        wide(column("Workers", "integer", ".status.progress.workers")),
-        wide(column(
-            "Rate",
-            "number",
-            ".status.progress.requestsPerSecond",
-        )),
-        wide(column(
-            "Finish",
-            "string",
-            ".status.progress.expectedFinish",
-        )),
-        wide(column("Start", "string", ".status.attempts[-1:].start")),
-        wide(column("Message", "string", &complete("message"))),
+        wide("Runtime", "string", ".spec.runtime"),
+        wide("Adapter", "string", ".spec.model.adapter.uri"),
+        wide("Priority", "string", ".spec.priority"),
+        wide("Workers", "integer", ".status.progress.workers"),
+        wide("Rate", "number", ".status.progress.requestsPerSecond"),
+        wide("Finish", "string", ".status.progress.expectedFinish"),
+        wide("Start", "string", ".status.attempts[-1:].start"),
+        wide("Message", "string", &complete("message")),
     ]
 }
 
@@ -51,10 +43,10 @@ pub fn gpu() -> Vec<Value> {
         column("Holder", "string", ".spec.holder.namespace"),
         column("Resident", "string", ".status.residentModels[*].uri"),
         age(),
-        wide(column("Unschedulable", "boolean", ".spec.unschedulable")),
-        wide(column("Weight", "integer", ".spec.weight")),
-        wide(column("Worker", "string", ".spec.holder.pod")),
-        wide(column("UUID", "string", ".status.uuid")),
+        wide("Unschedulable", "boolean", ".spec.unschedulable"),
+        wide("Weight", "integer", ".spec.weight"),
+        wide("Worker", "string", ".spec.holder.pod"),
+        wide("UUID", "string", ".status.uuid"),
     ]
 }
 
@@ -76,7 +68,8 @@ fn age() -> Value {
 }
 
 /// Shown only with `-o wide`.
-fn wide(mut column: Value) -> Value {
+fn wide(name: &str, type_: &str, json_path: &str) -> Value {
+    let mut column = column(name, type_, json_path);
     column["priority"] = json!(1);
     column
 }

@@ -24,18 +24,20 @@ pub struct GpuSpec {
     pub node: String,
     /// The device's number on its node. A GPU keeps its slot across reboots.
     pub slot: u32,
-    /// Set by an admin to keep new work off the device. Work already on it goes on.
+    /// An admin sets this to keep new work off the device. Work that is already on it continues.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unschedulable: bool,
-    /// Set by an admin: the device's share of the jobs that are placed at random, from 0 to
-    /// 1000000. Default: 1.
+    /// An admin sets this to change the device's share of the jobs that use the `WeightedRandom`
+    /// policy, from 0 to 1000000. Default: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weight: Option<u32>,
-    /// Set by an admin, usually to the present time, to have the device plugin forget the faults,
-    /// failures and out-of-memory errors up to then. Each value acts once, so it hides none to come.
+    /// An admin sets this, usually to the current time, to clear the faults, failures and
+    /// out-of-memory errors recorded up to then. Each value takes effect once, so it never hides a
+    /// later fault.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clear_faults_before: Option<Time>,
-    /// The lease: the one worker that may use the device. Only the operator writes it.
+    /// The worker that holds the device's lease, and is the only one that may use it. Only the
+    /// operator writes this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
 }
@@ -56,14 +58,14 @@ impl Holder {
     }
 }
 
-/// What the device plugin sees.
+/// The state of the device, as reported by the device plugin.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuStatus {
     /// The GPU's UUID. A CPU slot has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
-    /// The product's name, as its driver gives it.
+    /// The product name that the driver reports.
     pub product: String,
     /// The device's memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,38 +73,40 @@ pub struct GpuStatus {
     /// The CUDA compute capability, such as "9.0".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compute_capability: Option<String>,
-    /// The count of streaming multiprocessors, where the driver's answers give it.
+    /// The number of streaming multiprocessors, if it can be determined from the driver.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub multiprocessors: Option<u32>,
-    /// Idle, Generating, Degraded or Unhealthy. A device in one of the last two takes no work.
+    /// The device's state: Idle, Generating, Degraded or Unhealthy. A Degraded or Unhealthy device
+    /// takes no work.
     pub state: GpuState,
     /// Why the device is Degraded or Unhealthy, as one word. New releases add reasons.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// Why the device is Degraded or Unhealthy, in words.
+    /// A description of why the device is Degraded or Unhealthy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// When a Degraded device takes work again.
+    /// When a Degraded device will take work again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub degraded_until: Option<Time>,
-    /// The holder, if it has hung or lost its CUDA context. It is given no more tasks, and the
-    /// operator deletes its pod.
+    /// The worker that holds the device, if it has hung or lost its CUDA context. It gets no more
+    /// tasks, and the operator deletes its pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub broken_worker: Option<Holder>,
-    /// Each time in the last 10 minutes that a model ran out of memory here, unless it has run here
-    /// since. Oldest first, and at most 16.
+    /// The out-of-memory errors of the last 10 minutes, oldest first and at most 16. A model's
+    /// errors are removed once it runs successfully on this device.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recent_ooms: Vec<Oom>,
     /// The model of the task that is running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub active_model: Option<ModelUri>,
-    /// When the task that is running began.
+    /// When the running task began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub active_since: Option<Time>,
-    /// The most models that a worker keeps in the device's memory.
+    /// The maximum number of models that a worker keeps in the device's memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_resident_models: Option<u32>,
-    /// The models in the worker's memory, and then those in the node's disk cache. At most 64.
+    /// The models in the worker's memory, followed by those in the node's model cache. At most 64
+    /// are listed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resident_models: Vec<ResidentModel>,
 }
@@ -110,17 +114,17 @@ pub struct GpuStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuMemory {
-    /// All of it.
+    /// The device's total memory.
     pub total_bytes: u64,
-    /// What was free when the status last changed.
+    /// The memory that was free when the status last changed.
     pub free_bytes: u64,
-    /// What the driver and other processes hold, which no worker can free. While the device has a
-    /// worker it is an estimate, and does not rise.
+    /// The memory held by the driver and other processes, which no worker can free. While the
+    /// device has a worker, this is an estimate that never rises.
     #[serde(default)]
     pub used_by_others_bytes: u64,
 }
 
-/// A time that a model ran out of a device's memory after it was admitted.
+/// An out-of-memory error in a model that had been expected to fit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Oom {
@@ -128,9 +132,9 @@ pub struct Oom {
     pub namespace: String,
     /// The model's key.
     pub model: ModelKey,
-    /// The memory that the model was admitted with, or 0 if it had not been measured.
+    /// The memory that the model was expected to need, or 0 if it had not been measured.
     pub footprint_bytes: u64,
-    /// When, by the node's clock.
+    /// When the error happened, by the node's clock.
     pub time: MicroTime,
 }
 

@@ -7,10 +7,10 @@ use warmset_core::{Range, Reason};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Isolation {
-    /// The earliest unanswered requests that a worker had when it crashed.
+    /// The earliest unanswered requests that a worker was running when it crashed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub suspects: Vec<Suspect>,
-    /// How many requests have been rejected since one was last answered.
+    /// The number of requests that have been rejected since one was last answered.
     #[serde(default)]
     pub rejected_in_a_row: u32,
 }
@@ -20,13 +20,14 @@ pub struct Isolation {
 pub struct Suspect {
     /// The requests, which are run again in smaller groups.
     pub range: Range,
-    /// For one request: how often it has crashed a worker while it ran alone.
+    /// For a single request, the number of times that it has crashed a worker while running alone.
     #[serde(default)]
     pub crashes: u32,
-    /// True from when it hangs a worker alone until another request is answered. The others run first.
+    /// True if the request hung a worker while running alone. It then waits until another request
+    /// has been answered.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deferred: bool,
-    /// How the worker last ended.
+    /// The reason for the worker's last failure.
     pub reason: Reason,
 }
 

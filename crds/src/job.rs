@@ -11,8 +11,8 @@ use warmset_core::{
 
 use crate::{BatchProgress, BatchRecord, Isolation, Model, ModelStatus, Output, Published};
 
-/// What to run, and where. Only suspend, cancel, priority, parallelism, placement, the deadline and
-/// the TTL can change after creation.
+/// What to run, and where. After creation, only suspend, cancel, priority, parallelism, placement,
+/// activeDeadlineSeconds and ttlSecondsAfterFinished can change.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "warmset.dev",
@@ -27,129 +27,143 @@ use crate::{BatchProgress, BatchRecord, Isolation, Model, ModelStatus, Output, P
 )]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceJobSpec {
-    /// `LlmInference` for text, Embedding for vectors, or on a runtime `ImageGeneration` or
-    /// `VideoGeneration`. Default: `LlmInference`.
+    /// The kind of work: `LlmInference` for text, or Embedding for vectors. An external runtime can
+    /// also run `ImageGeneration` and `VideoGeneration`. Default: `LlmInference`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workload: Option<Workload>,
     /// The model to run.
     pub model: Model,
-    /// The `InferenceRuntime` to run it on. Default: the built-in engine.
+    /// The name of the `InferenceRuntime` that runs the model. Default: the built-in engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<String>,
-    /// The requests.
+    /// The requests to answer, either inline or in a file.
     pub input: Input,
-    /// Where the answers to input.uri go.
+    /// Where to write the answers, for a job with input.uri.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<Output>,
-    /// How every request is answered. A line of input.uri may give its own values, which win.
+    /// The sampling parameters for every request. A line of input.uri can override them with its
+    /// own values.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parameters: Option<Parameters>,
-    /// A Secret of the job's namespace with its workers' credentials: `HF_TOKEN`, and such keys as
-    /// `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.
+    /// The name of a Secret in the job's namespace that holds the workers' credentials: `HF_TOKEN`
+    /// for the hub, and keys such as `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and
+    /// `AWS_ENDPOINT_URL` for S3.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_name: Option<String>,
-    /// The service account that its workers run as, for cloud identity. They get no token for the
-    /// Kubernetes API. Default: the namespace's default.
+    /// The service account that the job's workers run as, for cloud workload identity. Workers get
+    /// no token for the Kubernetes API. Default: the namespace's default service account.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_account_name: Option<String>,
-    /// Background, Low, Normal, High or Critical. It orders the queue, and a job preempts those that
-    /// are two or more levels below it. It can change while the job waits or runs. Default: Normal.
+    /// The job's priority: Background, Low, Normal, High or Critical. Higher priorities are placed
+    /// first, and a job can preempt jobs that are two or more levels below it. You can change it at
+    /// any time. Default: Normal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub priority: Option<Priority>,
-    /// The most workers that answer input.uri at once, from 1 to 5000. It can change while the job
-    /// runs. Default: 1.
+    /// The maximum number of workers that answer input.uri at once, from 1 to 5000. You can change
+    /// it while the job runs. Default: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parallelism: Option<u32>,
-    /// Which GPUs the job may use, and how one is chosen. A change does not move an attempt that
-    /// has been placed.
+    /// Which GPUs the job may use, and how one is chosen. Changing it does not move an attempt that
+    /// already has a GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
-    /// How often the job, or each range of input.uri, is tried again after a failure that another attempt may not meet, from 0
-    /// to 100. Preemption, a drain, a pod that never started and a GPU that is too small cost none. Default: 3.
+    /// How many times the job, or each range of input.uri, is retried after a temporary failure,
+    /// from 0 to 100. Preemption, a node drain, a pod that never started and a GPU that is too
+    /// small do not count as retries. Default: 3.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_limit: Option<u32>,
-    /// If a larger share of the requests than this ends in an error, the job fails. It is judged at
-    /// the end, from 0 to 100. A file with no answer at all always fails. Default: 10.
+    /// The job fails if more than this percentage of its requests end in an error, from 0 to 100.
+    /// This is checked when the job ends. A job with input.uri always fails if no request was
+    /// answered. Default: 10.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_failed_percent: Option<u32>,
-    /// The job is stopped, and fails, this long after it was created or last resumed. Default: never.
+    /// The job fails if it has not finished this long after it was created or last resumed.
+    /// Default: no deadline.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub active_deadline_seconds: Option<u32>,
-    /// While true, the job uses no GPU. A job with input.uri goes on from where it was, and one with
-    /// input.prompts starts its attempt again.
+    /// While this is true, the job uses no GPU. When it is resumed, a job with input.uri continues
+    /// where it stopped, and a job with input.prompts restarts its attempt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suspend: Option<bool>,
-    /// Stops the job for good. One with input.uri publishes what was done, and names it in
-    /// status.output. It cannot be undone.
+    /// Set this to true to stop the job permanently. A job with input.uri publishes the answers
+    /// that it has, and names the file in status.output.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cancel: Option<bool>,
-    /// The job, with its status.results, is deleted this long after it succeeds or fails. Default: never.
+    /// The job is deleted this long after it succeeds or fails, along with its status.results.
+    /// Default: the job is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ttl_seconds_after_finished: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Input {
-    /// 1 to 500 prompts, of at most 262144 characters together. Each is one user message in a
-    /// conversation of its own, or one text to embed. The answers are in status.results.
+    /// From 1 to 500 prompts, with at most 262144 characters in total. Each is one user message in
+    /// its own conversation, or one text to embed. The answers appear in status.results.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub prompts: Vec<String>,
-    /// In place of prompts, a file of `OpenAI` batch lines of any length: `pvc://claim/path` or
-    /// `s3://bucket/key`. The answers go to output.uri.
+    /// A file of requests in `OpenAI`'s batch format, to use instead of prompts: `pvc://name/path`
+    /// or `s3://bucket/key`. It can have any number of lines. The answers are written to
+    /// output.uri.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uri: Option<String>,
 }
 
-/// What has come of the job. Only the operator writes it.
+/// The job's progress and results. Only the operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceJobStatus {
-    /// Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is
-    /// tried again goes back to Pending, and one with spec.suspend is Suspended.
+    /// The job is Pending until a running worker has it, then Running, and finally Succeeded or
+    /// Failed. It goes back to Pending while it waits for a retry, and is Suspended while
+    /// spec.suspend is true.
     pub phase: Phase,
-    /// Placed, Complete, Failed, Suspended, `OutOfMemory`, Degraded and `PriorityCapped`. The reason and
-    /// message of Complete always say what the job is doing, or why it waits.
+    /// The conditions are Placed, Complete, Failed, Suspended, `OutOfMemory`, Degraded and
+    /// `PriorityCapped`. The reason and message of Complete always say what the job is doing, or
+    /// why it is waiting.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// The variant of the model that the job runs, and what workers have found of it.
+    /// The variant of the model that the job runs, with its revision and its memory needs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<ModelStatus>,
-    /// The last failure of the runtime's server.
+    /// The last failure of the external runtime's server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime_fault: Option<Box<RuntimeFault>>,
     /// Counts of the job's requests.
     #[serde(default)]
     pub requests: Requests,
-    /// Once the job has ended: the first request that failed, and why. It quotes no request.
+    /// The first request that failed and its error, once the job has ended. It never quotes a
+    /// request.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_error: Option<String>,
-    /// For input.uri: how far the job has come, and how fast it goes.
+    /// For a job with input.uri, its progress and speed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<BatchProgress>,
-    /// What the attempts that have ended consumed, those that failed or were preempted too.
+    /// The tokens and GPU time used by all the attempts that have ended, including those that
+    /// failed or were preempted.
     #[serde(default)]
     pub usage: Usage,
-    /// For input.prompts: how many retries the job has spent.
+    /// For a job with input.prompts, the number of retries that it has used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
-    /// How often a job of a higher priority has taken one of its GPUs.
+    /// The number of times that a job of higher priority has taken one of this job's GPUs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preemptions: Option<u32>,
-    /// The latest 10 attempts to run the job, oldest first. For input.uri, the latest 4 that failed
-    /// and the latest 4 of the rest.
+    /// The latest 10 attempts to run the job, oldest first. A job with input.uri lists the latest 4
+    /// that failed and the latest 4 others.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attempts: Vec<Attempt>,
-    /// One for each prompt, in order, once the job has finished. Until then, those that were
-    /// answered before it was preempted, or while a request was being isolated.
+    /// One result for each prompt, in order, once the job has finished. Before that, it holds the
+    /// answers that were kept from attempts that were preempted or that isolated a request.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<PromptResult>,
-    /// For input.uri: the file that was published.
+    /// For a job with input.uri, the file that was published.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<Published>,
-    /// For input.uri, until the job ends: the operator's record of what is done.
+    /// For an unfinished job with input.uri, the operator's internal record of the work that is
+    /// done.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<Box<BatchRecord>>,
-    /// After a worker has crashed: the operator's record of which requests may be the cause.
+    /// After a worker has crashed, the operator's internal record of the requests that may have
+    /// caused it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
 }
@@ -174,24 +188,25 @@ impl Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {
-    /// From 1.
+    /// The attempt's number, counted from 1.
     pub number: u32,
-    /// For input.uri: Prepare, Finalize, or Run with a range of requests, as in "Run 0..32".
+    /// For a job with input.uri, the attempt's step: Prepare, Finalize, or Run with a range of
+    /// requests, such as "Run 0..32".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<String>,
-    /// The Gpu objects that it ran on.
+    /// The names of the Gpu objects that the attempt ran on.
     pub gpus: Vec<String>,
-    /// The worker pod that ran it.
+    /// The name of the worker pod that ran the attempt.
     pub worker: String,
     /// Why these GPUs were chosen.
     pub why: String,
-    /// True if other work was preempted for it.
+    /// True if other jobs were preempted for this attempt.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub preempting: bool,
     /// Warm if the model was already in memory, otherwise Cold.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<Start>,
-    /// True if the model's weights were written over those of another revision.
+    /// True if the model's weights overwrote those of another revision in GPU memory.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub in_place: bool,
     /// The time spent fetching and loading the model.
@@ -199,13 +214,14 @@ pub struct Attempt {
     pub load_seconds: Option<f64>,
     /// When the GPUs were chosen.
     pub placed_at: Time,
-    /// When it ended.
+    /// When the attempt ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<Time>,
-    /// How it ended: Succeeded, the reason for its failure, or why it was no longer wanted.
+    /// How the attempt ended: Succeeded, the reason that it failed, or the reason that it was
+    /// stopped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// Why it failed or was preempted, in words.
+    /// A description of why the attempt failed or was preempted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
 }

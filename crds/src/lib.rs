@@ -23,7 +23,7 @@
 //!    gone. It then sets `spec.holder`, creates the pod, notes its UID on the `Gpu`, and binds it.
 //! 3. The plugin hands the task to the worker once [`InferenceTask::is_for`] holds, and writes each
 //!    [`Report`](warmset_core::Report) as the task's status. A finished report is never replaced.
-//! 4. The operator folds the report into the job, then deletes the task.
+//! 4. The operator records the report in the job's status, then deletes the task.
 //!
 //! The operator judges a worker's death from its pod, which is never restarted, so the plugin need
 //! not report one. A task that is deleted unfinished is cancelled. The next task may be created
@@ -48,22 +48,22 @@
 
 mod batch;
 mod columns;
+mod definitions;
 mod gpu;
 mod isolation;
 mod job;
 mod model;
 mod rules;
 mod runtime;
-mod schema;
 mod task;
 
 pub use batch::{BatchProgress, BatchRecord, Output, Published, RangeRetries};
+pub use definitions::definitions;
 pub use gpu::{Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder, Oom};
 pub use isolation::{Isolation, Suspect};
 pub use job::{Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Phase};
 pub use model::{Adapter, Blend, Fallback, Model, ModelStatus, ModelVariant};
 pub use runtime::{InferenceRuntime, InferenceRuntimeSpec};
-pub use schema::definitions;
 pub use task::{InferenceTask, InferenceTaskSpec, Preemption};
 
 /// The extended resource that lists a node's resident models. It cannot be allocated.

@@ -5,7 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use warmset_core::Runtime;
 
-/// How to start a server, and what it can do. A change replaces its workers between their tasks.
+/// How to start the runtime's server, and what it can do. After a change, each of its workers is
+/// replaced between tasks.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "warmset.dev",

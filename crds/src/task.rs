@@ -18,12 +18,13 @@ use crate::{Gpu, Holder};
     category = "warmset",
     status = "Report",
     derive = "PartialEq",
-    doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status. A task with no prompts and no batch has no job: it loads a model ahead of demand.",
+    doc = "One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job's status. A task with no prompts and no batch is a prefetch: it has no job, and loads a model that jobs are expected to need.",
     selectable = ".spec.node"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceTaskSpec {
-    /// Which attempt at its job this is, from 1. A prefetch has no job, and has 0.
+    /// The number of this attempt at the job, counted from 1. It is 0 for a prefetch, which has no
+    /// job.
     pub attempt: u32,
     /// The node that has the GPUs.
     pub node: String,
@@ -33,14 +34,14 @@ pub struct InferenceTaskSpec {
     pub worker: String,
     /// Why these GPUs were chosen.
     pub why: String,
-    /// The job's tolerations, which the worker's pod is given.
+    /// The job's tolerations, which are added to the worker's pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
-    /// The Secret, service account and claims that the worker's pod is given.
+    /// The external runtime, Secret, service account and PVCs that the worker's pod needs.
     #[serde(default, skip_serializing_if = "Profile::is_plain")]
     pub profile: Profile,
-    /// The levels that its job gained by waiting. They count with the job's priority against
-    /// whatever would preempt the task.
+    /// The priority levels that the job gained by waiting. They are added to its priority when
+    /// another job tries to preempt this task.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub aged_levels: Option<u8>,
     /// The tasks that are stopped so that this one can have their GPU.
@@ -50,12 +51,12 @@ pub struct InferenceTaskSpec {
     pub work: Work,
 }
 
-/// The device plugin ends each of these tasks as Preempted, with what it has finished.
+/// The device plugin ends each of these tasks as Preempted, keeping the work that it has finished.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Preemption {
-    /// Their UIDs. They are on the same GPU, and may be of another namespace.
+    /// The UIDs of the tasks. They are on the same GPU, and may belong to another namespace.
     pub tasks: Vec<String>,
-    /// What their jobs are told.
+    /// The message that their jobs show.
     pub message: String,
 }
 

@@ -24,11 +24,11 @@ spec:
             description: Where the device is, and who may use it.
             properties:
               clearFaultsBefore:
-                description: Set by an admin, usually to the present time, to have the device plugin forget the faults, failures and out-of-memory errors up to then. Each value acts once, so it hides none to come.
+                description: An admin sets this, usually to the current time, to clear the faults, failures and out-of-memory errors recorded up to then. Each value takes effect once, so it never hides a later fault.
                 format: date-time
                 type: string
               holder:
-                description: 'The lease: the one worker that may use the device. Only the operator writes it.'
+                description: The worker that holds the device's lease, and is the only one that may use it. Only the operator writes this.
                 properties:
                   namespace:
                     description: The namespace of the pod, and of every job that it runs.
@@ -57,10 +57,10 @@ spec:
                 - rule: self == oldSelf
                   message: the device plugin sets node and slot, and they cannot change
               unschedulable:
-                description: Set by an admin to keep new work off the device. Work already on it goes on.
+                description: An admin sets this to keep new work off the device. Work that is already on it continues.
                 type: boolean
               weight:
-                description: 'Set by an admin: the device''s share of the jobs that are placed at random, from 0 to 1000000. Default: 1.'
+                description: 'An admin sets this to change the device''s share of the jobs that use the `WeightedRandom` policy, from 0 to 1000000. Default: 1.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -72,17 +72,17 @@ spec:
             - slot
             type: object
           status:
-            description: What the device plugin sees.
+            description: The state of the device, as reported by the device plugin.
             properties:
               activeModel:
                 description: The model of the task that is running.
                 type: string
               activeSince:
-                description: When the task that is running began.
+                description: When the running task began.
                 format: date-time
                 type: string
               brokenWorker:
-                description: The holder, if it has hung or lost its CUDA context. It is given no more tasks, and the operator deletes its pod.
+                description: The worker that holds the device, if it has hung or lost its CUDA context. It gets no more tasks, and the operator deletes its pod.
                 properties:
                   namespace:
                     description: The namespace of the pod, and of every job that it runs.
@@ -98,11 +98,11 @@ spec:
                 description: The CUDA compute capability, such as "9.0".
                 type: string
               degradedUntil:
-                description: When a Degraded device takes work again.
+                description: When a Degraded device will take work again.
                 format: date-time
                 type: string
               maxResidentModels:
-                description: The most models that a worker keeps in the device's memory.
+                description: The maximum number of models that a worker keeps in the device's memory.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -110,18 +110,18 @@ spec:
                 description: The device's memory.
                 properties:
                   freeBytes:
-                    description: What was free when the status last changed.
+                    description: The memory that was free when the status last changed.
                     format: int64
                     minimum: 0.0
                     type: integer
                   totalBytes:
-                    description: All of it.
+                    description: The device's total memory.
                     format: int64
                     minimum: 0.0
                     type: integer
                   usedByOthersBytes:
                     default: 0
-                    description: What the driver and other processes hold, which no worker can free. While the device has a worker it is an estimate, and does not rise.
+                    description: The memory held by the driver and other processes, which no worker can free. While the device has a worker, this is an estimate that never rises.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -130,26 +130,26 @@ spec:
                 - totalBytes
                 type: object
               message:
-                description: Why the device is Degraded or Unhealthy, in words.
+                description: A description of why the device is Degraded or Unhealthy.
                 type: string
               multiprocessors:
-                description: The count of streaming multiprocessors, where the driver's answers give it.
+                description: The number of streaming multiprocessors, if it can be determined from the driver.
                 format: int64
                 minimum: 0.0
                 type: integer
               product:
-                description: The product's name, as its driver gives it.
+                description: The product name that the driver reports.
                 type: string
               reason:
                 description: Why the device is Degraded or Unhealthy, as one word. New releases add reasons.
                 type: string
               recentOoms:
-                description: Each time in the last 10 minutes that a model ran out of memory here, unless it has run here since. Oldest first, and at most 16.
+                description: The out-of-memory errors of the last 10 minutes, oldest first and at most 16. A model's errors are removed once it runs successfully on this device.
                 items:
-                  description: A time that a model ran out of a device's memory after it was admitted.
+                  description: An out-of-memory error in a model that had been expected to fit.
                   properties:
                     footprintBytes:
-                      description: The memory that the model was admitted with, or 0 if it had not been measured.
+                      description: The memory that the model was expected to need, or 0 if it had not been measured.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -160,7 +160,7 @@ spec:
                       description: The namespace of the job.
                       type: string
                     time:
-                      description: When, by the node's clock.
+                      description: When the error happened, by the node's clock.
                       format: date-time
                       type: string
                   required:
@@ -171,15 +171,15 @@ spec:
                   type: object
                 type: array
               residentModels:
-                description: The models in the worker's memory, and then those in the node's disk cache. At most 64.
+                description: The models in the worker's memory, followed by those in the node's model cache. At most 64 are listed.
                 items:
-                  description: A model that a device can start without a download. It is listed once, in its quickest tier.
+                  description: A model that a device can start without downloading it. It is listed once, in its fastest tier.
                   properties:
                     blend:
-                      description: The model that is blended into its weights. A copy on disk has none.
+                      description: The model that is blended into the weights. A copy on disk has none.
                       properties:
                         alpha:
-                          description: The other model's share, from 0 to 1.
+                          description: The other model's weight in the average, from 0 to 1.
                           format: double
                           type: number
                         uri:
@@ -190,31 +190,31 @@ spec:
                       - uri
                       type: object
                     bytes:
-                      description: What the model takes of that tier while it is not running.
+                      description: The space that the model takes in that tier while it is not running.
                       format: int64
                       minimum: 0.0
                       type: integer
                     namespace:
-                      description: For the Disk tier, the one namespace that can use this copy. The others are the holder's.
+                      description: For the Disk tier, the only namespace that can use this copy. Models in the other tiers belong to the holder's namespace.
                       type: string
                     quantization:
-                      description: The format that its weights were loaded in. A copy on disk has none, and serves for any.
+                      description: The format that the weights were loaded in. A copy on disk has none, and can be loaded in any format.
                       type: string
                     revision:
-                      description: The hub commit that is held, or a fingerprint of the files.
+                      description: The model's hub commit, or a fingerprint of its files.
                       type: string
                     runtime:
-                      description: The runtime whose server holds it, unless the built-in engine does.
+                      description: The external runtime that holds the model. It is absent for the built-in engine.
                       type: string
                     tier:
-                      description: Gpu for the device's memory, Host for the worker's host memory, Disk for the node's cache.
+                      description: 'Where the model is: Gpu for the device''s memory, Host for the worker''s host memory, or Disk for the node''s model cache.'
                       enum:
                       - Gpu
                       - Host
                       - Disk
                       type: string
                     uri:
-                      description: The model, as the job that loaded it named it.
+                      description: The model's URI, as written in the job that loaded it.
                       type: string
                   required:
                   - bytes
@@ -225,7 +225,7 @@ spec:
                 type: array
                 maxItems: 64
               state:
-                description: Idle, Generating, Degraded or Unhealthy. A device in one of the last two takes no work.
+                description: 'The device''s state: Idle, Generating, Degraded or Unhealthy. A Degraded or Unhealthy device takes no work.'
                 enum:
                 - Idle
                 - Generating

@@ -23,10 +23,10 @@ spec:
         description: A batch of requests for one model, inline or in a file. It runs on workers that already hold the model, if any are free.
         properties:
           spec:
-            description: What to run, and where. Only suspend, cancel, priority, parallelism, placement, the deadline and the TTL can change after creation.
+            description: What to run, and where. After creation, only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change.
             properties:
               activeDeadlineSeconds:
-                description: 'The job is stopped, and fails, this long after it was created or last resumed. Default: never.'
+                description: 'The job fails if it has not finished this long after it was created or last resumed. Default: no deadline.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -34,13 +34,13 @@ spec:
                 - rule: self >= 1 && self <= 2147483647
                   message: set activeDeadlineSeconds between 1 and 2147483647, or leave it out for no deadline
               cancel:
-                description: Stops the job for good. One with input.uri publishes what was done, and names it in status.output. It cannot be undone.
+                description: Set this to true to stop the job permanently. A job with input.uri publishes the answers that it has, and names the file in status.output.
                 type: boolean
               input:
-                description: The requests.
+                description: The requests to answer, either inline or in a file.
                 properties:
                   prompts:
-                    description: 1 to 500 prompts, of at most 262144 characters together. Each is one user message in a conversation of its own, or one text to embed. The answers are in status.results.
+                    description: From 1 to 500 prompts, with at most 262144 characters in total. Each is one user message in its own conversation, or one text to embed. The answers appear in status.results.
                     items:
                       type: string
                     type: array
@@ -53,7 +53,7 @@ spec:
                     - rule: size(self) > 500 || self.map(p, size(p)).sum() <= 262144
                       message: 'the prompts hold more than 262144 characters together: put them in a file, and name it in input.uri'
                   uri:
-                    description: 'In place of prompts, a file of `OpenAI` batch lines of any length: `pvc://claim/path` or `s3://bucket/key`. The answers go to output.uri.'
+                    description: 'A file of requests in `OpenAI`''s batch format, to use instead of prompts: `pvc://name/path` or `s3://bucket/key`. It can have any number of lines. The answers are written to output.uri.'
                     type: string
                     x-kubernetes-validations:
                     - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -72,13 +72,13 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - rule: self == oldSelf
-                  message: 'input cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+                  message: 'input cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
                 - rule: has(self.uri) || (has(self.prompts) && size(self.prompts) > 0)
                   message: list at least one prompt in input.prompts, or name a file in input.uri
                 - rule: '!has(self.uri) || !has(self.prompts)'
                   message: give either input.prompts or input.uri, not both
               maxFailedPercent:
-                description: 'If a larger share of the requests than this ends in an error, the job fails. It is judged at the end, from 0 to 100. A file with no answer at all always fails. Default: 10.'
+                description: 'The job fails if more than this percentage of its requests end in an error, from 0 to 100. This is checked when the job ends. A job with input.uri always fails if no request was answered. Default: 10.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -89,10 +89,10 @@ spec:
                 description: The model to run.
                 properties:
                   adapter:
-                    description: A `LoRA` adapter to run on top of the model. Jobs with different adapters, or with none, share one copy of the model.
+                    description: A `LoRA` adapter to apply to the model. Jobs share one copy of the model in memory, whichever adapters they use.
                     properties:
                       uri:
-                        description: 'Where PEFT saved it: `hf://org/name[@revision]`, `pvc://claim/path` or `s3://bucket/prefix`.'
+                        description: 'The repository or folder where PEFT saved the adapter: `hf://org/name[@revision]`, `pvc://name/path` or `s3://bucket/prefix`.'
                         type: string
                         x-kubernetes-validations:
                         - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -112,17 +112,17 @@ spec:
                     - uri
                     type: object
                   blend:
-                    description: Another model with the same tensors. The job runs (1 - alpha) times the model's weights plus alpha times that one's.
+                    description: Another model with the same tensors, to average with this one. The job runs (1 - alpha) times this model's weights plus alpha times the other's.
                     properties:
                       alpha:
-                        description: The other model's share, from 0 to 1.
+                        description: The other model's weight in the average, from 0 to 1.
                         format: double
                         type: number
                         x-kubernetes-validations:
                         - rule: self >= 0.0 && self <= 1.0
                           message: set the blend's alpha between 0, for the model alone, and 1, for the other alone
                       uri:
-                        description: The other model, written as model.uri is.
+                        description: The other model, in the same form as model.uri.
                         type: string
                         x-kubernetes-validations:
                         - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -141,33 +141,33 @@ spec:
                     - uri
                     type: object
                   contextLength:
-                    description: 'The most tokens in a prompt and its answer together. The job waits for a GPU that holds all of them. Default: the model''s own limit, cut to what fits the job''s first GPU, and then the same for the whole job.'
+                    description: 'The maximum number of tokens in a prompt and its answer together. The job waits for a GPU that can hold this many. Default: the model''s own limit, reduced if necessary to fit the job''s first GPU. That length then applies to the whole job.'
                     format: int64
                     minimum: 0.0
                     type: integer
                     x-kubernetes-validations:
                     - rule: self >= 2 && self <= 2147483647
-                      message: set contextLength to the most tokens in a prompt and its answer together, or leave it out for as many as fit
+                      message: set contextLength to the maximum number of tokens in a prompt and its answer together, or leave it out for as many as fit
                   fallbacks:
-                    description: 'Up to 8 variants that may run in the model''s place: when it fits no GPU or runs out of memory, or when one that is good enough would finish sooner. Default: the model is never changed.'
+                    description: 'Up to 8 variants that may run instead of the model. A fallback is used if the model fits no GPU or runs out of memory, or if its quality is high enough and it would finish sooner. Default: the model is never replaced.'
                     items:
                       properties:
                         quality:
-                          description: How good its answers are for this job, above 0 and at most 1. The first choice has 1.
+                          description: Your rating of the fallback's answers for this job, above 0 and at most 1. The model in model.uri has quality 1.
                           format: double
                           type: number
                           x-kubernetes-validations:
                           - rule: self > 0.0 && self <= 1.0
                             message: set quality above 0 and at most 1, where 1 is as good as the first choice
                         quantization:
-                          description: 'The format to load the weights in. Default: as they are stored.'
+                          description: 'The format to load the weights in. Default: the format that they are stored in.'
                           type: string
                           maxLength: 256
                           x-kubernetes-validations:
                           - rule: self.matches('^[-_A-Za-z0-9]{1,32}$')
                             message: write the quantization as 1 to 32 letters, digits, '_' and '-', such as Q8_0, or leave it out to run the model as it is stored
                         uri:
-                          description: 'Written as model.uri is. Default: model.uri.'
+                          description: 'The fallback model, in the same form as model.uri. Default: model.uri.'
                           type: string
                           x-kubernetes-validations:
                           - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -190,28 +190,28 @@ spec:
                     - rule: size(self) <= 8
                       message: list at most 8 fallbacks
                   gpuMemory:
-                    description: The GPU memory that the model needs, such as 20Gi, in place of its computed footprint. It does not apply to fallbacks.
+                    description: The GPU memory that the model needs, such as 20Gi. It replaces Warmset's own estimate, and does not apply to fallbacks.
                     type: string
                     maxLength: 64
                     x-kubernetes-validations:
                     - rule: self.matches('^[0-9]{1,9}([.][0-9]{1,3})?([KMGT]i|[kMGT])$') && self.matches('[1-9]')
                       message: write gpuMemory as a number above 0 and a unit, such as 20Gi or 512Mi, or leave it out to have it computed
                   minQuality:
-                    description: 'No fallback of a lower quality than this is ever run. Default: 0.4, or 0.3 for images and 0.25 for video.'
+                    description: 'The lowest quality of fallback that may run. Default: 0.4 for text and embeddings, 0.3 for images and 0.25 for video.'
                     format: double
                     type: number
                     x-kubernetes-validations:
                     - rule: self >= 0.0 && self <= 1.0
-                      message: set minQuality between 0 and 1, or leave it out for the workload's floor
+                      message: set minQuality between 0 and 1, or leave it out for the workload's default
                   quantization:
-                    description: 'The format to load the weights in. The built-in engine takes `Q8_0` and `Q4_0`, and a runtime what its server does. Default: as they are stored.'
+                    description: 'The format to load the weights in. The built-in engine accepts `Q8_0` and `Q4_0`, and an external runtime accepts whatever its server does. Default: the format that they are stored in.'
                     type: string
                     maxLength: 256
                     x-kubernetes-validations:
                     - rule: self.matches('^[-_A-Za-z0-9]{1,32}$')
                       message: write the quantization as 1 to 32 letters, digits, '_' and '-', such as Q8_0, or leave it out to run the model as it is stored
                   uri:
-                    description: 'A repository on the Hugging Face hub: `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit. Or a folder of its files: `pvc://claim/path` or `s3://bucket/prefix`. A path that ends in `.gguf` names that one file: `hf://org/name/file.gguf[@revision]`.'
+                    description: Where the model is. For the Hugging Face hub, write `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit. For a folder of model files, write `pvc://name/path` or `s3://bucket/prefix`. A path that ends in `.gguf` names a single file, as in `hf://org/name/file.gguf[@revision]`.
                     type: string
                     x-kubernetes-validations:
                     - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -230,7 +230,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - rule: self == oldSelf
-                  message: 'model cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+                  message: 'model cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
                 - rule: '!has(self.adapter) || self.adapter.uri != self.uri'
                   message: 'the adapter is the model itself: name the base that it was trained on in model.uri'
                 - rule: '!has(self.blend) || self.blend.uri != self.uri'
@@ -242,16 +242,16 @@ spec:
                 - rule: '!has(self.fallbacks) || self.fallbacks.all(f, (has(f.uri) && f.uri != self.uri) || (has(f.quantization) ? !has(self.quantization) || f.quantization != self.quantization : has(f.uri) && has(self.quantization)))'
                   message: 'a fallback is the model itself: give it another uri or another quantization'
               output:
-                description: Where the answers to input.uri go.
+                description: Where to write the answers, for a job with input.uri.
                 properties:
                   ifExists:
-                    description: 'If there is a file there already: Fail, before any work is done, or Replace it at the end. Default: Fail.'
+                    description: 'What to do if the file already exists. Fail stops the job before any work is done, and Replace overwrites the file at the end. Default: Fail.'
                     enum:
                     - Fail
                     - Replace
                     type: string
                   uri:
-                    description: '`pvc://claim/path` or `s3://bucket/key`. It gets one line for each request, in input order, and appears whole or not at all.'
+                    description: 'The file to write: `pvc://name/path` or `s3://bucket/key`. It has one line for each request, in input order, and appears only when it is complete.'
                     type: string
                     x-kubernetes-validations:
                     - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -271,7 +271,7 @@ spec:
                 - uri
                 type: object
               parallelism:
-                description: 'The most workers that answer input.uri at once, from 1 to 5000. It can change while the job runs. Default: 1.'
+                description: 'The maximum number of workers that answer input.uri at once, from 1 to 5000. You can change it while the job runs. Default: 1.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -279,10 +279,10 @@ spec:
                 - rule: self >= 1 && self <= 5000
                   message: set parallelism between 1 and 5000. To hold the job, use suspend
               parameters:
-                description: How every request is answered. A line of input.uri may give its own values, which win.
+                description: The sampling parameters for every request. A line of input.uri can override them with its own values.
                 properties:
                   maxTokens:
-                    description: 'The most tokens in each answer. Default: 256 for input.prompts, and OpenAI''s for input.uri. A lower max_new_tokens in the model''s generation_config.json shortens the default.'
+                    description: 'The maximum number of tokens in each answer. Default: 256 for input.prompts, and OpenAI''s default for input.uri. If max_new_tokens in the model''s generation_config.json is lower, that is the default.'
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -290,10 +290,10 @@ spec:
                     - rule: self >= 1 && self <= 2147483647
                       message: set maxTokens between 1 and the model's context length, or leave it out for 256
                   responseFormat:
-                    description: 'Makes each answer JSON, by ruling out every token that would break it. Default: free text.'
+                    description: 'Constrains each answer to be valid JSON. Default: free text.'
                     properties:
                       json_schema:
-                        description: For the type `json_schema`.
+                        description: The schema, if the type is `json_schema`.
                         properties:
                           description:
                             description: What the schema is for. The model does not see it.
@@ -302,17 +302,17 @@ spec:
                             description: A name for the schema. The model does not see it.
                             type: string
                           schema:
-                            description: A JSON Schema. Kubernetes does not keep the order of a map, so an answer has an object's properties in the order of its `required` list, and then the others by name.
+                            description: A JSON Schema. Kubernetes does not preserve the order of a map, so an answer lists an object's properties in the order of its `required` list, and then the rest by name.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           strict:
-                            description: The schema is enforced whether this is true or false.
+                            description: Accepted for compatibility. The schema is always enforced.
                             type: boolean
                         required:
                         - schema
                         type: object
                       type:
-                        description: '`json_object` for any JSON object, `json_schema` for JSON that obeys a schema, or `text`.'
+                        description: '`json_object` for any JSON object, `json_schema` for JSON that follows a schema, or `text` for free text.'
                         enum:
                         - text
                         - json_object
@@ -327,11 +327,11 @@ spec:
                     - rule: self.type == 'json_schema' || !has(self.json_schema)
                       message: 'only the type json_schema reads a schema: set responseFormat.type to json_schema, or remove responseFormat.json_schema'
                   seed:
-                    description: 'Makes sampling repeatable. Default: a new seed for each prompt.'
+                    description: 'A seed that makes sampling repeatable. Default: a new seed for each prompt.'
                     format: int64
                     type: integer
                   stop:
-                    description: Up to 4 strings. An answer ends before the first that it would hold.
+                    description: Up to 4 stop strings. An answer ends just before the first one that appears in it.
                     items:
                       type: string
                     type: array
@@ -340,20 +340,20 @@ spec:
                     - rule: size(self) <= 4 && self.all(s, size(s) > 0 && size(s) <= 256)
                       message: list at most 4 stop strings of 1 to 256 characters
                   system:
-                    description: 'A system message, put before each prompt. Default: what the model''s chat template adds.'
+                    description: 'A system message to put before each prompt. Default: whatever the model''s chat template adds.'
                     type: string
                     x-kubernetes-validations:
                     - rule: size(self) <= 65536
                       message: shorten the system message to at most 65536 characters
                   temperature:
-                    description: 'From 0, which always takes the likeliest token, to 2. Default: the value in the model''s generation_config.json. If it has none, 1 for input.uri, and 0 for input.prompts unless topP or the model asks for sampling.'
+                    description: 'The sampling temperature, from 0 to 2. At 0 the likeliest token is always chosen. Default: the value in the model''s generation_config.json. If the model gives none, the default is 1 for input.uri, and 0 for input.prompts unless topP or the model asks for sampling.'
                     format: double
                     type: number
                     x-kubernetes-validations:
                     - rule: self >= 0.0 && self <= 2.0
                       message: set temperature between 0 and 2
                   topP:
-                    description: 'Sample from the likeliest tokens whose probabilities add up to this: above 0, at most 1. Default: the value in the model''s generation_config.json, or else 1.'
+                    description: 'Samples only from the likeliest tokens whose probabilities add up to this value, which is above 0 and at most 1. Default: the value in the model''s generation_config.json, or else 1.'
                     format: double
                     type: number
                     x-kubernetes-validations:
@@ -364,27 +364,27 @@ spec:
                 - rule: '!has(self.responseFormat) || self.responseFormat.type == ''text'' || !has(self.stop) || size(self.stop) == 0'
                   message: 'a stop string could cut the JSON short: remove stop, since the answer ends with its JSON'
               placement:
-                description: Which GPUs the job may use, and how one is chosen. A change does not move an attempt that has been placed.
+                description: Which GPUs the job may use, and how one is chosen. Changing it does not move an attempt that already has a GPU.
                 properties:
                   components:
-                    description: 'For a runtime''s diffusion pipeline: where each of its parts is kept.'
+                    description: For a diffusion pipeline on an external runtime, where each component is kept.
                     properties:
                       textEncoder:
-                        description: Auto, the default, leaves it to the runtime. Or Cpu, or Gpu.
+                        description: 'Where the text encoder is kept: Cpu, Gpu or Auto. Default: Auto, which lets the runtime choose.'
                         type: string
                         maxLength: 506
                         x-kubernetes-validations:
                         - rule: self in ['Auto', 'Cpu', 'Gpu']
                           message: 'write Auto, Cpu or Gpu. A job''s components share one GPU, so none can name its own: choose that one with placement.gpus'
                       transformer:
-                        description: The same for the transformer or `UNet`.
+                        description: 'Where the transformer or `UNet` is kept: Cpu, Gpu or Auto. Default: Auto.'
                         type: string
                         maxLength: 506
                         x-kubernetes-validations:
                         - rule: self in ['Auto', 'Cpu', 'Gpu']
                           message: 'write Auto, Cpu or Gpu. A job''s components share one GPU, so none can name its own: choose that one with placement.gpus'
                       vae:
-                        description: The same for the VAE.
+                        description: 'Where the VAE is kept: Cpu, Gpu or Auto. Default: Auto.'
                         type: string
                         maxLength: 506
                         x-kubernetes-validations:
@@ -392,13 +392,13 @@ spec:
                           message: 'write Auto, Cpu or Gpu. A job''s components share one GPU, so none can name its own: choose that one with placement.gpus'
                     type: object
                   expression:
-                    description: 'For the Custom policy: a CEL expression over gpu and job. The highest value wins.'
+                    description: For the Custom policy, a CEL expression over gpu and job. The GPU with the highest value is chosen.
                     type: string
                     x-kubernetes-validations:
                     - rule: size(self) > 0 && size(self) <= 1024
                       message: write an expression of 1 to 1024 characters
                   gpus:
-                    description: Only these GPUs, by name, as in node-a.0.
+                    description: Restricts the job to the GPUs with these names, such as node-a.0.
                     items:
                       type: string
                       maxLength: 253
@@ -410,13 +410,13 @@ spec:
                   nodeSelector:
                     additionalProperties:
                       type: string
-                    description: Only nodes that have all of these labels.
+                    description: Restricts the job to nodes that have all of these labels.
                     type: object
                     x-kubernetes-validations:
                     - rule: size(self) <= 32
                       message: select by at most 32 labels
                   policy:
-                    description: How a GPU is chosen. The default is the cluster's.
+                    description: 'The policy that chooses a GPU. Default: the chart''s placement.defaultPolicy.'
                     enum:
                     - Fastest
                     - Residency
@@ -428,19 +428,19 @@ spec:
                     - Custom
                     type: string
                   tolerations:
-                    description: The node taints that the job accepts, as in a pod.
+                    description: The node taints that the job tolerates, written as for a pod.
                     items:
-                      description: Accepts the taints that it matches.
+                      description: A toleration for the node taints that it matches.
                       properties:
                         effect:
-                          description: The taint's effect. With none, every effect matches.
+                          description: The taint's effect. If it is empty, every effect matches.
                           type: string
                           maxLength: 317
                           x-kubernetes-validations:
                           - rule: self in ['', 'NoSchedule', 'PreferNoSchedule', 'NoExecute']
                             message: set the effect to NoSchedule, PreferNoSchedule or NoExecute, or leave it out for all
                         key:
-                          description: The taint's key. With none, and the operator Exists, every key matches.
+                          description: The taint's key. If it is empty and the operator is Exists, every key matches.
                           type: string
                           maxLength: 317
                           x-kubernetes-validations:
@@ -448,7 +448,7 @@ spec:
                             message: write the key as on the node's taint, such as example.com/dedicated
                         operator:
                           default: Equal
-                          description: Equal, the default, compares the value. Exists accepts any.
+                          description: 'Equal compares the taint''s value, and Exists accepts any value. Default: Equal.'
                           enum:
                           - Equal
                           - Exists
@@ -478,7 +478,7 @@ spec:
                 - rule: (has(self.policy) && self.policy == 'Custom') || !has(self.expression)
                   message: 'only the Custom policy reads an expression: set placement.policy to Custom, or remove placement.expression'
               priority:
-                description: 'Background, Low, Normal, High or Critical. It orders the queue, and a job preempts those that are two or more levels below it. It can change while the job waits or runs. Default: Normal.'
+                description: 'The job''s priority: Background, Low, Normal, High or Critical. Higher priorities are placed first, and a job can preempt jobs that are two or more levels below it. You can change it at any time. Default: Normal.'
                 enum:
                 - Background
                 - Low
@@ -487,7 +487,7 @@ spec:
                 - Critical
                 type: string
               retryLimit:
-                description: 'How often the job, or each range of input.uri, is tried again after a failure that another attempt may not meet, from 0 to 100. Preemption, a drain, a pod that never started and a GPU that is too small cost none. Default: 3.'
+                description: 'How many times the job, or each range of input.uri, is retried after a temporary failure, from 0 to 100. Preemption, a node drain, a pod that never started and a GPU that is too small do not count as retries. Default: 3.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -495,31 +495,31 @@ spec:
                 - rule: self >= 0 && self <= 100
                   message: set retryLimit between 0 and 100, or leave it out for 3
               runtime:
-                description: 'The `InferenceRuntime` to run it on. Default: the built-in engine.'
+                description: 'The name of the `InferenceRuntime` that runs the model. Default: the built-in engine.'
                 type: string
                 maxLength: 253
                 x-kubernetes-validations:
                 - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
                   message: set runtime to the name of an InferenceRuntime, or leave it out for the built-in engine
               secretName:
-                description: 'A Secret of the job''s namespace with its workers'' credentials: `HF_TOKEN`, and such keys as `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.'
+                description: 'The name of a Secret in the job''s namespace that holds the workers'' credentials: `HF_TOKEN` for the hub, and keys such as `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.'
                 type: string
                 maxLength: 253
                 x-kubernetes-validations:
                 - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
                   message: set secretName to the name of a Secret in the job's namespace, or leave it out
               serviceAccountName:
-                description: 'The service account that its workers run as, for cloud identity. They get no token for the Kubernetes API. Default: the namespace''s default.'
+                description: 'The service account that the job''s workers run as, for cloud workload identity. Workers get no token for the Kubernetes API. Default: the namespace''s default service account.'
                 type: string
                 maxLength: 253
                 x-kubernetes-validations:
                 - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
                   message: set serviceAccountName to the name of a ServiceAccount in the job's namespace, or leave it out
               suspend:
-                description: While true, the job uses no GPU. A job with input.uri goes on from where it was, and one with input.prompts starts its attempt again.
+                description: While this is true, the job uses no GPU. When it is resumed, a job with input.uri continues where it stopped, and a job with input.prompts restarts its attempt.
                 type: boolean
               ttlSecondsAfterFinished:
-                description: 'The job, with its status.results, is deleted this long after it succeeds or fails. Default: never.'
+                description: 'The job is deleted this long after it succeeds or fails, along with its status.results. Default: the job is kept.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -527,7 +527,7 @@ spec:
                 - rule: self >= 0 && self <= 2147483647
                   message: set ttlSecondsAfterFinished between 0 and 2147483647, or leave it out to keep the job
               workload:
-                description: '`LlmInference` for text, Embedding for vectors, or on a runtime `ImageGeneration` or `VideoGeneration`. Default: `LlmInference`.'
+                description: 'The kind of work: `LlmInference` for text, or Embedding for vectors. An external runtime can also run `ImageGeneration` and `VideoGeneration`. Default: `LlmInference`.'
                 enum:
                 - LlmInference
                 - Embedding
@@ -540,21 +540,21 @@ spec:
             type: object
             x-kubernetes-validations:
             - rule: 'has(self.workload) ? has(oldSelf.workload) && self.workload == oldSelf.workload : !has(oldSelf.workload)'
-              message: 'workload cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'workload cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.runtime) ? has(oldSelf.runtime) && self.runtime == oldSelf.runtime : !has(oldSelf.runtime)'
-              message: 'runtime cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'runtime cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)'
-              message: 'output cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'output cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.parameters) ? has(oldSelf.parameters) && self.parameters == oldSelf.parameters : !has(oldSelf.parameters)'
-              message: 'parameters cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'parameters cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.secretName) ? has(oldSelf.secretName) && self.secretName == oldSelf.secretName : !has(oldSelf.secretName)'
-              message: 'secretName cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'secretName cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.serviceAccountName) ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName : !has(oldSelf.serviceAccountName)'
-              message: 'serviceAccountName cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'serviceAccountName cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.retryLimit) ? has(oldSelf.retryLimit) && self.retryLimit == oldSelf.retryLimit : !has(oldSelf.retryLimit)'
-              message: 'retryLimit cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'retryLimit cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.maxFailedPercent) ? has(oldSelf.maxFailedPercent) && self.maxFailedPercent == oldSelf.maxFailedPercent : !has(oldSelf.maxFailedPercent)'
-              message: 'maxFailedPercent cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can'
+              message: 'maxFailedPercent cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: '!has(self.model.adapter) || !has(self.workload) || self.workload != ''Embedding'''
               message: 'adapters run only on models that generate text: merge this one into the model with PEFT''s merge_and_unload, and remove model.adapter'
             - rule: has(self.runtime) || !(has(self.workload) && self.workload in ['ImageGeneration', 'VideoGeneration'])
@@ -562,11 +562,11 @@ spec:
             - rule: has(self.input.uri) || !(has(self.workload) && self.workload in ['ImageGeneration', 'VideoGeneration'])
               message: 'images and videos are written beside an output file: use input.uri and output.uri'
             - rule: '!has(self.parameters) || !(has(self.workload) && self.workload in [''ImageGeneration'', ''VideoGeneration''])'
-              message: 'parameters steer the generation of text: remove them, and put size and seed in each line'
+              message: 'parameters apply only to text generation: remove them, and put size and seed in each line of the input'
             - rule: '!has(self.runtime) || !(has(self.model.adapter) || has(self.model.blend))'
               message: 'only the built-in engine runs an adapter or a blend: merge it into the model, or remove runtime'
             - rule: has(self.runtime) || !has(self.placement) || !has(self.placement.components)
-              message: 'only a runtime places components: set runtime, or remove placement.components'
+              message: 'only an external runtime places components: set runtime, or remove placement.components'
             - rule: '!has(self.input.uri) || has(self.output)'
               message: 'input.uri needs a file for its answers: set output.uri'
             - rule: has(self.input.uri) || !has(self.output)
@@ -578,36 +578,36 @@ spec:
             - rule: '!has(oldSelf.cancel) || !oldSelf.cancel || (has(self.cancel) && self.cancel)'
               message: 'cancel cannot be undone: create a new job. To hold a job for a while, use suspend'
             - rule: '!has(self.parameters) || !has(self.workload) || self.workload != ''Embedding'''
-              message: 'parameters steer the generation of text, and the Embedding workload has none: remove them'
+              message: 'parameters control text generation, and the Embedding workload has none: remove them'
           status:
-            description: What has come of the job. Only the operator writes it.
+            description: The job's progress and results. Only the operator writes it.
             properties:
               attempts:
-                description: The latest 10 attempts to run the job, oldest first. For input.uri, the latest 4 that failed and the latest 4 of the rest.
+                description: The latest 10 attempts to run the job, oldest first. A job with input.uri lists the latest 4 that failed and the latest 4 others.
                 items:
                   description: One placement of the job, and how it ended.
                   properties:
                     endedAt:
-                      description: When it ended.
+                      description: When the attempt ended.
                       format: date-time
                       type: string
                     gpus:
-                      description: The Gpu objects that it ran on.
+                      description: The names of the Gpu objects that the attempt ran on.
                       items:
                         type: string
                       type: array
                     inPlace:
-                      description: True if the model's weights were written over those of another revision.
+                      description: True if the model's weights overwrote those of another revision in GPU memory.
                       type: boolean
                     loadSeconds:
                       description: The time spent fetching and loading the model.
                       format: double
                       type: number
                     message:
-                      description: Why it failed or was preempted, in words.
+                      description: A description of why the attempt failed or was preempted.
                       type: string
                     number:
-                      description: From 1.
+                      description: The attempt's number, counted from 1.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -616,10 +616,10 @@ spec:
                       format: date-time
                       type: string
                     preempting:
-                      description: True if other work was preempted for it.
+                      description: True if other jobs were preempted for this attempt.
                       type: boolean
                     reason:
-                      description: 'How it ended: Succeeded, the reason for its failure, or why it was no longer wanted.'
+                      description: 'How the attempt ended: Succeeded, the reason that it failed, or the reason that it was stopped.'
                       type: string
                     start:
                       description: Warm if the model was already in memory, otherwise Cold.
@@ -628,13 +628,13 @@ spec:
                       - Cold
                       type: string
                     step:
-                      description: 'For input.uri: Prepare, Finalize, or Run with a range of requests, as in "Run 0..32".'
+                      description: 'For a job with input.uri, the attempt''s step: Prepare, Finalize, or Run with a range of requests, such as "Run 0..32".'
                       type: string
                     why:
                       description: Why these GPUs were chosen.
                       type: string
                     worker:
-                      description: The worker pod that ran it.
+                      description: The name of the worker pod that ran the attempt.
                       type: string
                   required:
                   - gpus
@@ -646,10 +646,10 @@ spec:
                 type: array
                 maxItems: 10
               batch:
-                description: 'For input.uri, until the job ends: the operator''s record of what is done.'
+                description: For an unfinished job with input.uri, the operator's internal record of the work that is done.
                 properties:
                   counted:
-                    description: The numbers of the tasks that are counted here, and have yet to be deleted.
+                    description: The numbers of the tasks that this record includes, but that have not been deleted yet.
                     items:
                       format: int64
                       minimum: 0.0
@@ -657,17 +657,17 @@ spec:
                     type: array
                     maxItems: 96
                   done:
-                    description: The requests whose output lines are committed.
+                    description: The ranges of requests whose output lines are committed.
                     items:
                       description: Consecutive requests of the input, which are numbered from 0.
                       properties:
                         end:
-                          description: One past the last.
+                          description: The number of the last request, plus one.
                           format: int64
                           minimum: 0.0
                           type: integer
                         first:
-                          description: The first.
+                          description: The number of the first request.
                           format: int64
                           minimum: 0.0
                           type: integer
@@ -679,43 +679,43 @@ spec:
                     maxItems: 48
                   failed:
                     default: 0
-                    description: How many of those are error lines.
+                    description: How many of the committed lines are errors.
                     format: int64
                     minimum: 0.0
                     type: integer
                   failuresInARow:
                     default: 0
-                    description: How often tasks have failed since one last succeeded.
+                    description: The number of tasks that have failed since one last succeeded.
                     format: int64
                     minimum: 0.0
                     type: integer
                   lastTask:
                     default: 0
-                    description: The highest number that a task has had.
+                    description: The highest task number used so far.
                     format: int64
                     minimum: 0.0
                     type: integer
                   notBefore:
-                    description: The job takes no further GPU before this.
+                    description: The job is backing off, and gets no more GPUs before this time.
                     format: date-time
                     type: string
                   pinned:
-                    description: What the first task found.
+                    description: The versions of the model and the input that the prepare step pinned.
                     properties:
                       adapterRevision:
-                        description: The same for the adapter.
+                        description: The commit or fingerprint of the adapter.
                         type: string
                       blendRevision:
-                        description: The same for the model that is blended in.
+                        description: The commit or fingerprint of the model that is blended in.
                         type: string
                       inputVersion:
-                        description: Stands for the input's content. Only a worker reads it.
+                        description: An opaque version of the input's content, which only workers interpret.
                         type: string
                       modelRevision:
                         description: The model's hub commit, or a fingerprint of its files.
                         type: string
                       requests:
-                        description: How many requests the input has.
+                        description: The number of requests in the input.
                         format: int64
                         minimum: 0.0
                         type: integer
@@ -726,24 +726,24 @@ spec:
                     type: object
                   retries:
                     default: 0
-                    description: The retries that preparing has cost or, after that, publishing.
+                    description: The number of retries used by the prepare step or, once that has succeeded, by the finalize step.
                     format: int64
                     minimum: 0.0
                     type: integer
                   setbacks:
-                    description: The earliest unfinished ranges that have cost retries.
+                    description: The number of retries that each unfinished range has used. Only the earliest ranges are listed.
                     items:
                       properties:
                         range:
-                          description: What a task that failed left undone.
+                          description: The requests that a failed task left unanswered.
                           properties:
                             end:
-                              description: One past the last.
+                              description: The number of the last request, plus one.
                               format: int64
                               minimum: 0.0
                               type: integer
                             first:
-                              description: The first.
+                              description: The number of the first request.
                               format: int64
                               minimum: 0.0
                               type: integer
@@ -752,7 +752,7 @@ spec:
                           - first
                           type: object
                         retries:
-                          description: How many retries it has cost.
+                          description: The number of retries that the range has used.
                           format: int64
                           minimum: 0.0
                           type: integer
@@ -763,10 +763,10 @@ spec:
                     type: array
                     maxItems: 12
                   stopped:
-                    description: Why the job will fail, once it has published what was done.
+                    description: Why the job is stopping. It fails with this reason after it publishes the answers that it has.
                     properties:
                       message:
-                        description: The cause and its fix, in words. It never quotes a prompt.
+                        description: A description of the cause and its fix. It never quotes a prompt.
                         type: string
                       reason:
                         description: The cause, as one CamelCase word. New releases add reasons.
@@ -777,7 +777,7 @@ spec:
                     type: object
                 type: object
               conditions:
-                description: Placed, Complete, Failed, Suspended, `OutOfMemory`, Degraded and `PriorityCapped`. The reason and message of Complete always say what the job is doing, or why it waits.
+                description: The conditions are Placed, Complete, Failed, Suspended, `OutOfMemory`, Degraded and `PriorityCapped`. The reason and message of Complete always say what the job is doing, or why it is waiting.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -809,45 +809,45 @@ spec:
                   - type
                   type: object
                 type: array
-                maxItems: 8
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+                maxItems: 8
               firstError:
-                description: 'Once the job has ended: the first request that failed, and why. It quotes no request.'
+                description: The first request that failed and its error, once the job has ended. It never quotes a request.
                 type: string
               isolation:
-                description: 'After a worker has crashed: the operator''s record of which requests may be the cause.'
+                description: After a worker has crashed, the operator's internal record of the requests that may have caused it.
                 properties:
                   rejectedInARow:
                     default: 0
-                    description: How many requests have been rejected since one was last answered.
+                    description: The number of requests that have been rejected since one was last answered.
                     format: int64
                     minimum: 0.0
                     type: integer
                   suspects:
-                    description: The earliest unanswered requests that a worker had when it crashed.
+                    description: The earliest unanswered requests that a worker was running when it crashed.
                     items:
                       properties:
                         crashes:
                           default: 0
-                          description: 'For one request: how often it has crashed a worker while it ran alone.'
+                          description: For a single request, the number of times that it has crashed a worker while running alone.
                           format: int64
                           minimum: 0.0
                           type: integer
                         deferred:
-                          description: True from when it hangs a worker alone until another request is answered. The others run first.
+                          description: True if the request hung a worker while running alone. It then waits until another request has been answered.
                           type: boolean
                         range:
                           description: The requests, which are run again in smaller groups.
                           properties:
                             end:
-                              description: One past the last.
+                              description: The number of the last request, plus one.
                               format: int64
                               minimum: 0.0
                               type: integer
                             first:
-                              description: The first.
+                              description: The number of the first request.
                               format: int64
                               minimum: 0.0
                               type: integer
@@ -856,7 +856,7 @@ spec:
                           - first
                           type: object
                         reason:
-                          description: How the worker last ended.
+                          description: The reason for the worker's last failure.
                           type: string
                       required:
                       - range
@@ -866,25 +866,25 @@ spec:
                     maxItems: 12
                 type: object
               model:
-                description: The variant of the model that the job runs, and what workers have found of it.
+                description: The variant of the model that the job runs, with its revision and its memory needs.
                 properties:
                   adapterRevision:
-                    description: The same for model.adapter.
+                    description: The commit or fingerprint of model.adapter.
                     type: string
                   blendRevision:
-                    description: The same for model.blend.
+                    description: The commit or fingerprint of model.blend.
                     type: string
                   contextLength:
-                    description: The most tokens that a prompt and its answer could have together.
+                    description: The maximum number of tokens that a prompt and its answer could have together.
                     format: int64
                     minimum: 0.0
                     type: integer
                   footprint:
-                    description: The terms of its need for memory. A model that was refused has them too.
+                    description: The memory that the model needs. It is reported even if the model did not fit.
                     properties:
                       cudaContextBytes:
                         default: 0
-                        description: 'The worker''s CUDA context and its kernels'' scratch space: the one term that differs from GPU to GPU.'
+                        description: The size of the worker's CUDA context and its kernels' scratch space. It is the only term that varies between GPUs.
                         format: int64
                         minimum: 0.0
                         type: integer
@@ -893,20 +893,20 @@ spec:
                           fileBytes: 0
                           embeddingBytes: 0
                           overheadBytes: 0
-                        description: The terms of the need for host memory.
+                        description: The host memory that the model needs.
                         properties:
                           embeddingBytes:
-                            description: The token embedding in f32, of which 60% count. For a GPU it counts as none.
+                            description: The size of the token embedding in f32, which counts at 60%. It is 0 on a GPU.
                             format: int64
                             minimum: 0.0
                             type: integer
                           fileBytes:
-                            description: The weight files, of which 110% count. Weights that stream to a GPU count as none.
+                            description: The size of the weight files, which counts at 110%. It is 0 for weights that stream to a GPU.
                             format: int64
                             minimum: 0.0
                             type: integer
                           overheadBytes:
-                            description: The program, the tokenizer and buffers, as far as the other two terms leave no room for them.
+                            description: The memory for the program, the tokenizer and buffers, beyond what the other two terms allow for.
                             format: int64
                             minimum: 0.0
                             type: integer
@@ -916,36 +916,36 @@ spec:
                         - overheadBytes
                         type: object
                       kvBytesPerToken:
-                        description: The KV cache for one token of context.
+                        description: The size of the KV cache for one token of context.
                         format: int64
                         minimum: 0.0
                         type: integer
                       maxContextLength:
-                        description: The model's own limit on a prompt and its answer, in tokens. It is 0 on a runtime.
+                        description: The model's own context length, in tokens. It is 0 on an external runtime.
                         format: int64
                         minimum: 0.0
                         type: integer
                       sizing:
-                        description: What the job says of the model's size.
+                        description: The job's settings for the model's size.
                         properties:
                           contextLength:
-                            description: 'The job''s model.contextLength: a device must hold all of it.'
+                            description: The job's model.contextLength. A device must be able to hold all of it.
                             format: int64
                             minimum: 0.0
                             type: integer
                           gpuMemoryBytes:
-                            description: The job's model.gpuMemory, which stands in for the computed need.
+                            description: The job's model.gpuMemory, which replaces the computed estimate.
                             format: int64
                             minimum: 0.0
                             type: integer
                         type: object
                       weightBytes:
-                        description: The weights. A resident model that is not running takes only these.
+                        description: The size of the weights. A resident model that is not running takes only this much.
                         format: int64
                         minimum: 0.0
                         type: integer
                       workspaceBytes:
-                        description: The buffers of a running model.
+                        description: The size of the buffers that the model uses while it runs.
                         format: int64
                         minimum: 0.0
                         type: integer
@@ -959,25 +959,25 @@ spec:
                     description: The hub commit that ran, or a fingerprint of the model's files.
                     type: string
                   ruledOut:
-                    description: The variants that ran out of memory for good, so that the job went on to another.
+                    description: The variants that the job gave up on because they ran out of memory.
                     items:
                       type: string
                     type: array
                   variant:
-                    description: The first choice, or one of the fallbacks. It does not change once the job has an answer.
+                    description: The model that the job runs, which is its first choice or a fallback. It does not change once the job has an answer.
                     properties:
                       quality:
-                        description: As the job lists it. The first choice has 1.
+                        description: The variant's quality, as the job lists it. The first choice has quality 1.
                         format: double
                         type: number
                       quantization:
-                        description: The format that its weights are loaded in. With none, they are run as they are stored.
+                        description: The format that the weights are loaded in. If it is absent, they run as they are stored.
                         type: string
                       uri:
-                        description: Where its files are.
+                        description: Where the variant's files are.
                         type: string
                       why:
-                        description: Why the job changed to it, if it did.
+                        description: Why the job switched to this variant, if it did.
                         type: string
                     required:
                     - quality
@@ -985,16 +985,16 @@ spec:
                     type: object
                 type: object
               output:
-                description: 'For input.uri: the file that was published.'
+                description: For a job with input.uri, the file that was published.
                 properties:
                   uri:
-                    description: The job's output.uri if it succeeded. If it failed, a file beside that with the answers so far and an error line for each other request.
+                    description: If the job succeeded, this is its output.uri. If it failed, this is a file in the same folder that has the answers so far, and an error line for every other request.
                     type: string
                 required:
                 - uri
                 type: object
               phase:
-                description: Pending until a running worker has the job, then Running, then Succeeded or Failed. A job that is tried again goes back to Pending, and one with spec.suspend is Suspended.
+                description: The job is Pending until a running worker has it, then Running, and finally Succeeded or Failed. It goes back to Pending while it waits for a retry, and is Suspended while spec.suspend is true.
                 enum:
                 - Pending
                 - Running
@@ -1003,28 +1003,28 @@ spec:
                 - Failed
                 type: string
               preemptions:
-                description: How often a job of a higher priority has taken one of its GPUs.
+                description: The number of times that a job of higher priority has taken one of this job's GPUs.
                 format: int64
                 minimum: 0.0
                 type: integer
               progress:
-                description: 'For input.uri: how far the job has come, and how fast it goes.'
+                description: For a job with input.uri, its progress and speed.
                 properties:
                   expectedFinish:
-                    description: When the last request should be answered, at that speed.
+                    description: When the last request is expected to be answered, at that speed.
                     format: date-time
                     type: string
                   percent:
-                    description: The share of the requests that have their output line, rounded down.
+                    description: The percentage of requests that have an output line, rounded down.
                     format: int64
                     minimum: 0.0
                     type: integer
                   requestsPerSecond:
-                    description: The sum of their measured speeds.
+                    description: The combined measured speed of those workers.
                     format: double
                     type: number
                   workers:
-                    description: How many workers have a range of the job.
+                    description: The number of workers that are assigned a range of the job.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -1040,17 +1040,17 @@ spec:
                 description: Counts of the job's requests.
                 properties:
                   completed:
-                    description: Those answered. It does not include the failed.
+                    description: The number of requests that were answered, not counting those that failed.
                     format: int64
                     minimum: 0.0
                     type: integer
                   failed:
-                    description: Those that ended in an error.
+                    description: The number of requests that ended in an error.
                     format: int64
                     minimum: 0.0
                     type: integer
                   total:
-                    description: All of them.
+                    description: The number of requests.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -1060,21 +1060,21 @@ spec:
                 - total
                 type: object
               results:
-                description: One for each prompt, in order, once the job has finished. Until then, those that were answered before it was preempted, or while a request was being isolated.
+                description: One result for each prompt, in order, once the job has finished. Before that, it holds the answers that were kept from attempts that were preempted or that isolated a request.
                 items:
                   description: The answer to one prompt, or its error.
                   properties:
                     embedding:
-                      description: 'For the Embedding workload, in place of text: the prompt''s vector.'
+                      description: The prompt's vector. The Embedding workload gives this instead of text.
                       items:
                         format: double
                         type: number
                       type: array
                     error:
-                      description: Why the prompt has no answer.
+                      description: The error, if the prompt has no answer.
                       properties:
                         message:
-                          description: The cause and its fix, in words. It never quotes a prompt.
+                          description: A description of the cause and its fix. It never quotes a prompt.
                           type: string
                         reason:
                           description: The cause, as one CamelCase word. New releases add reasons.
@@ -1090,7 +1090,7 @@ spec:
                       - length
                       type: string
                     index:
-                      description: The prompt's position in the input, from 0.
+                      description: The prompt's position in the input, counted from 0.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -1098,7 +1098,7 @@ spec:
                       description: The answer.
                       type: string
                     truncated:
-                      description: True if the text was cut, or the vector left out, to keep all the results within 512 KiB.
+                      description: True if the text was cut short, or the vector was left out, to keep all the results within 512 KiB.
                       type: boolean
                   required:
                   - index
@@ -1106,20 +1106,20 @@ spec:
                 type: array
                 maxItems: 500
               retries:
-                description: 'For input.prompts: how many retries the job has spent.'
+                description: For a job with input.prompts, the number of retries that it has used.
                 format: int64
                 minimum: 0.0
                 type: integer
               runtimeFault:
-                description: The last failure of the runtime's server.
+                description: The last failure of the external runtime's server.
                 properties:
                   log:
-                    description: The last 20 lines of a server that failed to start. Later lines could quote a request, so they are not kept.
+                    description: The last 20 log lines of a server that failed to start. The log of a server that has started is not kept, because it could quote a request.
                     items:
                       type: string
                     type: array
                   message:
-                    description: The cause and its fix, in words.
+                    description: A description of the cause and its fix.
                     type: string
                   reason:
                     description: The cause, as one CamelCase word.
@@ -1133,19 +1133,19 @@ spec:
                   promptTokens: 0
                   completionTokens: 0
                   gpuSeconds: 0.0
-                description: What the attempts that have ended consumed, those that failed or were preempted too.
+                description: The tokens and GPU time used by all the attempts that have ended, including those that failed or were preempted.
                 properties:
                   completionTokens:
-                    description: Tokens generated.
+                    description: The number of tokens generated.
                     format: int64
                     minimum: 0.0
                     type: integer
                   gpuSeconds:
-                    description: The time for which a GPU or a CPU slot was occupied, loading included.
+                    description: How long a GPU or a CPU slot was occupied, including the time to load the model.
                     format: double
                     type: number
                   promptTokens:
-                    description: Tokens read, with those of the chat template.
+                    description: The number of prompt tokens, including those that the chat template adds.
                     format: int64
                     minimum: 0.0
                     type: integer

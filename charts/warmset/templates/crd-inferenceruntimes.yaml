@@ -23,13 +23,13 @@ spec:
         description: An external runtime that speaks the OpenAI protocol. An admin creates it, and a job names it in spec.runtime. Its image runs in the job's namespace, with the job's credentials.
         properties:
           spec:
-            description: How to start a server, and what it can do. A change replaces its workers between their tasks.
+            description: How to start the runtime's server, and what it can do. After a change, each of its workers is replaced between tasks.
             properties:
               canOffload:
-                description: Whether it can keep part of a model in host memory, up to half of its pod's. Its jobs may then be given a GPU that is too small, as the last choice.
+                description: Whether the server can offload part of a model to host memory, using up to half of the pod's memory. If so, a job may be placed on a GPU that is too small, as a last resort.
                 type: boolean
               command:
-                description: The program and its arguments, with placeholders such as $(modelPath) and $(port). No shell reads them. An argument whose placeholder has no value is left out; if it is the placeholder alone, so is the option before it.
+                description: The program and its arguments, with placeholders such as $(modelPath) and $(port). They are not run through a shell. An argument is left out if its placeholder has no value. If the placeholder is the whole argument, the option before it is left out too.
                 items:
                   type: string
                   maxLength: 2048
@@ -42,7 +42,7 @@ spec:
                 - rule: size(self) > 0 && size(self[0]) > 0 && !self[0].contains('$(')
                   message: begin the command with the server's program, with no placeholder in it
               concurrency:
-                description: 'The most requests that it is sent at once, from 1 to 4096. Default: 1.'
+                description: 'The maximum number of requests sent to the server at once, from 1 to 4096. Default: 1.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -56,20 +56,20 @@ spec:
                   x-kubernetes-validations:
                   - rule: self.findAll(r'\$\(\w+\)').size() == self.findAll(r'\$\((modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|textEncoder|transformer|vae)\)').size()
                     message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(textEncoder), $(transformer), $(vae)
-                description: Variables for the server, with placeholders as in command. Every tenant can read them.
+                description: Environment variables for the server, which may use the same placeholders as command. Every tenant can read them.
                 type: object
                 maxProperties: 128
               footprint:
-                description: 'How a model''s need for GPU memory is found. Default: from its files.'
+                description: 'How to estimate the GPU memory that a model needs. Default: from the size of its files.'
                 properties:
                   from:
-                    description: Files, the default, works it out before anything is fetched. Measured takes what the server holds once it has run, and rules out no GPU until then.
+                    description: 'Files estimates it from the size of the files, before any download. Measured uses what the server held when it last ran the model, and rules out no GPU until then. Default: Files.'
                     enum:
                     - Files
                     - Measured
                     type: string
                   overheadMiB:
-                    description: 'For Files: what the server needs beside the weights, in MiB. Default: 1024.'
+                    description: 'For Files, the memory that the server needs in addition to the weights, in MiB. Default: 1024.'
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -77,7 +77,7 @@ spec:
                     - rule: self >= 0 && self <= 1048576
                       message: set footprint.overheadMiB between 0 and 1048576, or leave it out
                   weightsPercent:
-                    description: 'For Files: the share of the files'' size that the weights take. Default: 100.'
+                    description: 'For Files, the memory that the weights take, as a percentage of the files'' size. Default: 100.'
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -86,7 +86,7 @@ spec:
                       message: set footprint.weightsPercent between 1 and 1000, or leave it out
                 type: object
               hangSeconds:
-                description: 'It has hung once it has answered neither a request nor its readiness path for this long. Default: 120.'
+                description: 'The server counts as hung if it answers neither a request nor its readiness path for this long. Default: 120.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -101,21 +101,21 @@ spec:
                 - rule: self.matches(r'^\S+$')
                   message: write the image as for a pod, such as example.com/server:1.0
               imagePullPolicy:
-                description: '`IfNotPresent`, Always or Never. Default: as for any pod.'
+                description: 'The image''s pull policy: `IfNotPresent`, Always or Never. Default: the same as for any pod.'
                 type: string
                 enum:
                 - IfNotPresent
                 - Always
                 - Never
               memory:
-                description: 'The host memory of its pod, such as 32Gi. Default: that of the chart''s workers.'
+                description: 'The pod''s memory limit, such as 32Gi. Default: the chart''s limit for workers.'
                 type: string
                 maxLength: 64
                 x-kubernetes-validations:
                 - rule: self.matches('^[0-9]{1,9}([.][0-9]{1,3})?([KMGT]i|[kMGT])$') && self.matches('[1-9]')
                   message: write memory as a number above 0 and a unit, such as 2Gi
               oomPatterns:
-                description: 'Texts that mean that the server ran out of memory, when its log or its reply holds one as it fails. Case does not count. Default: "out of memory".'
+                description: 'If the server fails and its log or its reply contains one of these strings, the failure counts as out of memory. Matching ignores case. Default: "out of memory".'
                 items:
                   type: string
                   minLength: 1
@@ -123,14 +123,14 @@ spec:
                 type: array
                 maxItems: 32
               readinessPath:
-                description: 'Answers a GET with 200 once the model is loaded. Default: /health.'
+                description: 'The HTTP path that returns 200 once the model is loaded. Default: /health.'
                 type: string
                 maxLength: 2048
                 x-kubernetes-validations:
                 - rule: self.matches('^/[!-~]*$')
                   message: write readinessPath as a path with no space, such as /health
               requestSeconds:
-                description: 'The time limit of one request at Normal priority, not counting its wait in the server''s queue. Default: 600.'
+                description: 'The time limit for one request at Normal priority, not counting time in the server''s queue. Default: 600.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -142,11 +142,11 @@ spec:
                   type: string
                   minLength: 1
                   maxLength: 200
-                description: Roles of chat messages that the server does not know, each with the role to send in its place.
+                description: Maps each chat role that the server does not know to the role that is sent instead.
                 type: object
                 maxProperties: 32
               sharedMemory:
-                description: 'The size of /dev/shm, such as 2Gi. What is used of it counts as memory. Default: 64Mi.'
+                description: 'The size of /dev/shm, such as 2Gi. The part in use counts toward the pod''s memory. Default: 64Mi.'
                 type: string
                 maxLength: 64
                 x-kubernetes-validations:
@@ -156,7 +156,7 @@ spec:
                 description: Whether the server's output is copied to the pod's log. Some servers print prompts.
                 type: boolean
               startSeconds:
-                description: 'The longest that it may take to be ready, once the model is on disk. Default: 900.'
+                description: 'How long the server may take to become ready, once the model is on disk. Default: 900.'
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -164,7 +164,7 @@ spec:
                 - rule: self >= 1 && self <= 604800
                   message: set startSeconds between 1 and 604800, or leave it out
               unsupportedFields:
-                description: Fields of a request that the server would accept and ignore, such as seed. A request or a job that sets one is refused.
+                description: Request fields that the server would silently ignore, such as seed. A request or a job that sets one is refused.
                 items:
                   type: string
                   minLength: 1
@@ -172,7 +172,7 @@ spec:
                 type: array
                 maxItems: 32
               workloads:
-                description: The workloads that it serves.
+                description: The workloads that the server can run.
                 items:
                   enum:
                   - LlmInference

@@ -18,19 +18,19 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: 'One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job''s status. A task with no prompts and no batch has no job: it loads a model ahead of demand.'
+        description: 'One attempt at an InferenceJob, on one worker. The operator creates it, and deletes it once its outcome is in the job''s status. A task with no prompts and no batch is a prefetch: it has no job, and loads a model that jobs are expected to need.'
         properties:
           spec:
             description: The placement decision and the work. It never changes.
             properties:
               agedLevels:
-                description: The levels that its job gained by waiting. They count with the job's priority against whatever would preempt the task.
+                description: The priority levels that the job gained by waiting. They are added to its priority when another job tries to preempt this task.
                 format: int64
                 maximum: 255.0
                 minimum: 0.0
                 type: integer
               attempt:
-                description: Which attempt at its job this is, from 1. A prefetch has no job, and has 0.
+                description: The number of this attempt at the job, counted from 1. It is 0 for a prefetch, which has no job.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -48,10 +48,10 @@ spec:
                 description: The tasks that are stopped so that this one can have their GPU.
                 properties:
                   message:
-                    description: What their jobs are told.
+                    description: The message that their jobs show.
                     type: string
                   tasks:
-                    description: Their UIDs. They are on the same GPU, and may be of another namespace.
+                    description: The UIDs of the tasks. They are on the same GPU, and may belong to another namespace.
                     items:
                       type: string
                     type: array
@@ -60,17 +60,17 @@ spec:
                 - tasks
                 type: object
               profile:
-                description: The Secret, service account and claims that the worker's pod is given.
+                description: The external runtime, Secret, service account and PVCs that the worker's pod needs.
                 properties:
                   claims:
-                    description: The claims that it mounts, in order of name.
+                    description: The PVCs that the pod mounts, sorted by name.
                     items:
                       properties:
                         name:
-                          description: The claim's name.
+                          description: The PVC's name.
                           type: string
                         writable:
-                          description: Only the output's claim is.
+                          description: Whether the PVC is mounted for writing, which only a job's output needs.
                           type: boolean
                       required:
                       - name
@@ -78,29 +78,29 @@ spec:
                       type: object
                     type: array
                   runtime:
-                    description: The `InferenceRuntime` whose image it runs. With none, it has the built-in engine.
+                    description: 'The `InferenceRuntime` whose image the pod runs. Default: the built-in engine.'
                     type: string
                   secretName:
-                    description: The Secret that has its credentials.
+                    description: The Secret that holds the worker's credentials.
                     type: string
                   serviceAccountName:
-                    description: The service account that it runs as.
+                    description: The service account that the pod runs as.
                     type: string
                 type: object
               tolerations:
-                description: The job's tolerations, which the worker's pod is given.
+                description: The job's tolerations, which are added to the worker's pod.
                 items:
-                  description: Accepts the taints that it matches.
+                  description: A toleration for the node taints that it matches.
                   properties:
                     effect:
-                      description: The taint's effect. With none, every effect matches.
+                      description: The taint's effect. If it is empty, every effect matches.
                       type: string
                     key:
-                      description: The taint's key. With none, and the operator Exists, every key matches.
+                      description: The taint's key. If it is empty and the operator is Exists, every key matches.
                       type: string
                     operator:
                       default: Equal
-                      description: Equal, the default, compares the value. Exists accepts any.
+                      description: 'Equal compares the taint''s value, and Exists accepts any value. Default: Equal.'
                       enum:
                       - Equal
                       - Exists
@@ -117,13 +117,13 @@ spec:
                 description: What the worker is asked to do.
                 properties:
                   adapter:
-                    description: A `LoRA` adapter to run on top of it.
+                    description: A `LoRA` adapter to apply to the model.
                     type: string
                   batch:
-                    description: 'For a job with an input file, in place of prompts: its files, and this task''s step.'
+                    description: For a job with an input file, its files and this task's step. It takes the place of prompts.
                     properties:
                       ifExists:
-                        description: Fail or Replace.
+                        description: 'What to do if the output file already exists: Fail or Replace.'
                         enum:
                         - Fail
                         - Replace
@@ -132,13 +132,13 @@ spec:
                         description: The file of requests.
                         type: string
                       jobUid:
-                        description: The job's UID, which names its working folder beside the output.
+                        description: The job's UID, which names its working folder next to the output.
                         type: string
                       output:
                         description: The file of answers.
                         type: string
                       step:
-                        description: Exactly one of prepare, run and finalize.
+                        description: 'The step to perform: exactly one of prepare, run and finalize.'
                         oneOf:
                         - required:
                           - prepare
@@ -148,30 +148,30 @@ spec:
                           - finalize
                         properties:
                           finalize:
-                            description: Joins the chunks, publishes the output and removes them. It loads no model.
+                            description: Joins the chunks into the output, publishes it and removes the chunks. It loads no model.
                             properties:
                               maxFailedPercent:
-                                description: With more error lines than this, the output is published under its partial name.
+                                description: If more than this percentage of the lines are errors, the output is published under its partial name.
                                 format: int64
                                 minimum: 0.0
                                 type: integer
                               pinned:
-                                description: What the job's first task found.
+                                description: The versions that the prepare step pinned.
                                 properties:
                                   adapterRevision:
-                                    description: The same for the adapter.
+                                    description: The commit or fingerprint of the adapter.
                                     type: string
                                   blendRevision:
-                                    description: The same for the model that is blended in.
+                                    description: The commit or fingerprint of the model that is blended in.
                                     type: string
                                   inputVersion:
-                                    description: Stands for the input's content. Only a worker reads it.
+                                    description: An opaque version of the input's content, which only workers interpret.
                                     type: string
                                   modelRevision:
                                     description: The model's hub commit, or a fingerprint of its files.
                                     type: string
                                   requests:
-                                    description: How many requests the input has.
+                                    description: The number of requests in the input.
                                     format: int64
                                     minimum: 0.0
                                     type: integer
@@ -181,10 +181,10 @@ spec:
                                 - requests
                                 type: object
                               stopped:
-                                description: Why the job stopped short, if it did. The output is then published under its partial name, with an error line for each request that has no answer.
+                                description: Why the job stopped early, if it did. The output is then published under its partial name, with an error line for each unanswered request.
                                 properties:
                                   message:
-                                    description: The cause and its fix, in words. It never quotes a prompt.
+                                    description: A description of the cause and its fix. It never quotes a prompt.
                                     type: string
                                   reason:
                                     description: The cause, as one CamelCase word. New releases add reasons.
@@ -204,22 +204,22 @@ spec:
                             description: Answers a range of requests, and commits the answers in chunks.
                             properties:
                               pinned:
-                                description: What the job's first task found.
+                                description: The versions that the prepare step pinned.
                                 properties:
                                   adapterRevision:
-                                    description: The same for the adapter.
+                                    description: The commit or fingerprint of the adapter.
                                     type: string
                                   blendRevision:
-                                    description: The same for the model that is blended in.
+                                    description: The commit or fingerprint of the model that is blended in.
                                     type: string
                                   inputVersion:
-                                    description: Stands for the input's content. Only a worker reads it.
+                                    description: An opaque version of the input's content, which only workers interpret.
                                     type: string
                                   modelRevision:
                                     description: The model's hub commit, or a fingerprint of its files.
                                     type: string
                                   requests:
-                                    description: How many requests the input has.
+                                    description: The number of requests in the input.
                                     format: int64
                                     minimum: 0.0
                                     type: integer
@@ -232,12 +232,12 @@ spec:
                                 description: The requests to answer.
                                 properties:
                                   end:
-                                    description: One past the last.
+                                    description: The number of the last request, plus one.
                                     format: int64
                                     minimum: 0.0
                                     type: integer
                                   first:
-                                    description: The first.
+                                    description: The number of the first request.
                                     format: int64
                                     minimum: 0.0
                                     type: integer
@@ -258,10 +258,10 @@ spec:
                     - step
                     type: object
                   blend:
-                    description: Another model to average its weights with.
+                    description: Another model to average the weights with.
                     properties:
                       alpha:
-                        description: The other model's share, from 0 to 1.
+                        description: The other model's weight in the average, from 0 to 1.
                         format: double
                         type: number
                       uri:
@@ -272,16 +272,16 @@ spec:
                     - uri
                     type: object
                   evict:
-                    description: The keys of the models to evict if room is needed, least wanted first. After these the worker evicts the least recently used. Another revision of the task's own model that is named here is overwritten even if there is room for both.
+                    description: The keys of the models to evict if memory is needed, in order. After these, the worker evicts the least recently used. If another revision of the task's own model is listed, it is overwritten even if both would fit.
                     items:
                       description: 'A short, stable name for a model: at most 56 lower-case letters, digits, hyphens and dots, so that `gpu15-<key>` is a valid device ID.'
                       type: string
                     type: array
                   isolated:
-                    description: True if one of its requests may have crashed a worker. It then runs with no other task's requests beside it.
+                    description: True if one of the task's requests may have crashed a worker. The task then does not share the engine with other tasks.
                     type: boolean
                   jobCreatedSeconds:
-                    description: When the job was created, in seconds since 1970. A chat template that prints today's date prints this one.
+                    description: When the job was created, in seconds since 1970. A chat template that prints today's date uses this one.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -290,18 +290,18 @@ spec:
                     type: string
                   parameters:
                     default: {}
-                    description: How every prompt is answered.
+                    description: The sampling parameters for every prompt.
                     properties:
                       maxTokens:
-                        description: 'The most tokens in each answer. Default: 256 for input.prompts, and OpenAI''s for input.uri. A lower max_new_tokens in the model''s generation_config.json shortens the default.'
+                        description: 'The maximum number of tokens in each answer. Default: 256 for input.prompts, and OpenAI''s default for input.uri. If max_new_tokens in the model''s generation_config.json is lower, that is the default.'
                         format: int64
                         minimum: 0.0
                         type: integer
                       responseFormat:
-                        description: 'Makes each answer JSON, by ruling out every token that would break it. Default: free text.'
+                        description: 'Constrains each answer to be valid JSON. Default: free text.'
                         properties:
                           json_schema:
-                            description: For the type `json_schema`.
+                            description: The schema, if the type is `json_schema`.
                             properties:
                               description:
                                 description: What the schema is for. The model does not see it.
@@ -310,17 +310,17 @@ spec:
                                 description: A name for the schema. The model does not see it.
                                 type: string
                               schema:
-                                description: A JSON Schema. Kubernetes does not keep the order of a map, so an answer has an object's properties in the order of its `required` list, and then the others by name.
+                                description: A JSON Schema. Kubernetes does not preserve the order of a map, so an answer lists an object's properties in the order of its `required` list, and then the rest by name.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                               strict:
-                                description: The schema is enforced whether this is true or false.
+                                description: Accepted for compatibility. The schema is always enforced.
                                 type: boolean
                             required:
                             - schema
                             type: object
                           type:
-                            description: '`json_object` for any JSON object, `json_schema` for JSON that obeys a schema, or `text`.'
+                            description: '`json_object` for any JSON object, `json_schema` for JSON that follows a schema, or `text` for free text.'
                             enum:
                             - text
                             - json_object
@@ -330,40 +330,40 @@ spec:
                         - type
                         type: object
                       seed:
-                        description: 'Makes sampling repeatable. Default: a new seed for each prompt.'
+                        description: 'A seed that makes sampling repeatable. Default: a new seed for each prompt.'
                         format: int64
                         type: integer
                       stop:
-                        description: Up to 4 strings. An answer ends before the first that it would hold.
+                        description: Up to 4 stop strings. An answer ends just before the first one that appears in it.
                         items:
                           type: string
                         type: array
                       system:
-                        description: 'A system message, put before each prompt. Default: what the model''s chat template adds.'
+                        description: 'A system message to put before each prompt. Default: whatever the model''s chat template adds.'
                         type: string
                       temperature:
-                        description: 'From 0, which always takes the likeliest token, to 2. Default: the value in the model''s generation_config.json. If it has none, 1 for input.uri, and 0 for input.prompts unless topP or the model asks for sampling.'
+                        description: 'The sampling temperature, from 0 to 2. At 0 the likeliest token is always chosen. Default: the value in the model''s generation_config.json. If the model gives none, the default is 1 for input.uri, and 0 for input.prompts unless topP or the model asks for sampling.'
                         format: double
                         type: number
                       topP:
-                        description: 'Sample from the likeliest tokens whose probabilities add up to this: above 0, at most 1. Default: the value in the model''s generation_config.json, or else 1.'
+                        description: 'Samples only from the likeliest tokens whose probabilities add up to this value, which is above 0 and at most 1. Default: the value in the model''s generation_config.json, or else 1.'
                         format: double
                         type: number
                     type: object
                   prompts:
-                    description: Each is one user message in a conversation of its own. With none and no batch, the task only loads the model, ahead of the jobs that are expected to need it.
+                    description: The prompts, each of which is one user message in its own conversation. A task with no prompts and no batch is a prefetch, which only loads the model.
                     items:
                       type: string
                     type: array
                     maxItems: 500
                   quantization:
-                    description: 'The format to load its weights in. Default: as they are stored.'
+                    description: 'The format to load the weights in. Default: the format that they are stored in.'
                     type: string
                   rejection:
-                    description: 'For a range whose request keeps crashing workers: the error that it gets in place of an answer.'
+                    description: For a range whose request keeps crashing workers, the error to write instead of an answer.
                     properties:
                       message:
-                        description: The cause and its fix, in words. It never quotes a prompt.
+                        description: A description of the cause and its fix. It never quotes a prompt.
                         type: string
                       reason:
                         description: The cause, as one CamelCase word. New releases add reasons.
@@ -373,47 +373,47 @@ spec:
                     - reason
                     type: object
                   requestTimeoutSeconds:
-                    description: 'A request that the engine has worked on for this long ends in an error. Default: never.'
+                    description: 'A request fails once the engine has worked on it for this long. Default: no limit.'
                     format: int64
                     minimum: 0.0
                     type: integer
                   revisions:
-                    description: 'For prompts, once their job has answers: the revisions that gave those.'
+                    description: For a job with inline prompts that already has some answers, the revisions that produced them.
                     properties:
                       adapter:
-                        description: The adapter's.
+                        description: The revision of the adapter.
                         type: string
                       blend:
-                        description: That of the model which is blended in.
+                        description: The revision of the model that is blended in.
                         type: string
                       model:
-                        description: The model's.
+                        description: The revision of the model.
                         type: string
                     required:
                     - model
                     type: object
                   runtime:
-                    description: 'The external runtime to run it on. Default: the built-in one.'
+                    description: 'The external runtime to run the task on. Default: the built-in engine.'
                     properties:
                       components:
                         description: The job's placement.components.
                         properties:
                           textEncoder:
-                            description: Auto, the default, leaves it to the runtime. Or Cpu, or Gpu.
+                            description: 'Where the text encoder is kept: Cpu, Gpu or Auto. Default: Auto, which lets the runtime choose.'
                             enum:
                             - Auto
                             - Cpu
                             - Gpu
                             type: string
                           transformer:
-                            description: The same for the transformer or `UNet`.
+                            description: 'Where the transformer or `UNet` is kept: Cpu, Gpu or Auto. Default: Auto.'
                             enum:
                             - Auto
                             - Cpu
                             - Gpu
                             type: string
                           vae:
-                            description: The same for the VAE.
+                            description: 'Where the VAE is kept: Cpu, Gpu or Auto. Default: Auto.'
                             enum:
                             - Auto
                             - Cpu
@@ -424,51 +424,51 @@ spec:
                         description: The name of the `InferenceRuntime`.
                         type: string
                       offloads:
-                        description: Whether the GPU was chosen though it is too small for the model.
+                        description: True if the GPU is too small for the model, so that the server must offload part of it.
                         type: boolean
                       spec:
-                        description: Its spec, as it was when the task was made.
+                        description: The runtime's spec at the time that the task was created.
                         properties:
                           canOffload:
-                            description: Whether it can keep part of a model in host memory, up to half of its pod's. Its jobs may then be given a GPU that is too small, as the last choice.
+                            description: Whether the server can offload part of a model to host memory, using up to half of the pod's memory. If so, a job may be placed on a GPU that is too small, as a last resort.
                             type: boolean
                           command:
-                            description: The program and its arguments, with placeholders such as $(modelPath) and $(port). No shell reads them. An argument whose placeholder has no value is left out; if it is the placeholder alone, so is the option before it.
+                            description: The program and its arguments, with placeholders such as $(modelPath) and $(port). They are not run through a shell. An argument is left out if its placeholder has no value. If the placeholder is the whole argument, the option before it is left out too.
                             items:
                               type: string
                             type: array
                           concurrency:
-                            description: 'The most requests that it is sent at once, from 1 to 4096. Default: 1.'
+                            description: 'The maximum number of requests sent to the server at once, from 1 to 4096. Default: 1.'
                             format: int64
                             minimum: 0.0
                             type: integer
                           env:
                             additionalProperties:
                               type: string
-                            description: Variables for the server, with placeholders as in command. Every tenant can read them.
+                            description: Environment variables for the server, which may use the same placeholders as command. Every tenant can read them.
                             type: object
                           footprint:
-                            description: 'How a model''s need for GPU memory is found. Default: from its files.'
+                            description: 'How to estimate the GPU memory that a model needs. Default: from the size of its files.'
                             properties:
                               from:
-                                description: Files, the default, works it out before anything is fetched. Measured takes what the server holds once it has run, and rules out no GPU until then.
+                                description: 'Files estimates it from the size of the files, before any download. Measured uses what the server held when it last ran the model, and rules out no GPU until then. Default: Files.'
                                 enum:
                                 - Files
                                 - Measured
                                 type: string
                               overheadMiB:
-                                description: 'For Files: what the server needs beside the weights, in MiB. Default: 1024.'
+                                description: 'For Files, the memory that the server needs in addition to the weights, in MiB. Default: 1024.'
                                 format: int64
                                 minimum: 0.0
                                 type: integer
                               weightsPercent:
-                                description: 'For Files: the share of the files'' size that the weights take. Default: 100.'
+                                description: 'For Files, the memory that the weights take, as a percentage of the files'' size. Default: 100.'
                                 format: int64
                                 minimum: 0.0
                                 type: integer
                             type: object
                           hangSeconds:
-                            description: 'It has hung once it has answered neither a request nor its readiness path for this long. Default: 120.'
+                            description: 'The server counts as hung if it answers neither a request nor its readiness path for this long. Default: 120.'
                             format: int64
                             minimum: 0.0
                             type: integer
@@ -476,47 +476,47 @@ spec:
                             description: The server's image, which is used unchanged. It runs as user 65532, and can write only to /tmp and /dev/shm.
                             type: string
                           imagePullPolicy:
-                            description: '`IfNotPresent`, Always or Never. Default: as for any pod.'
+                            description: 'The image''s pull policy: `IfNotPresent`, Always or Never. Default: the same as for any pod.'
                             type: string
                           memory:
-                            description: 'The host memory of its pod, such as 32Gi. Default: that of the chart''s workers.'
+                            description: 'The pod''s memory limit, such as 32Gi. Default: the chart''s limit for workers.'
                             type: string
                           oomPatterns:
-                            description: 'Texts that mean that the server ran out of memory, when its log or its reply holds one as it fails. Case does not count. Default: "out of memory".'
+                            description: 'If the server fails and its log or its reply contains one of these strings, the failure counts as out of memory. Matching ignores case. Default: "out of memory".'
                             items:
                               type: string
                             type: array
                           readinessPath:
-                            description: 'Answers a GET with 200 once the model is loaded. Default: /health.'
+                            description: 'The HTTP path that returns 200 once the model is loaded. Default: /health.'
                             type: string
                           requestSeconds:
-                            description: 'The time limit of one request at Normal priority, not counting its wait in the server''s queue. Default: 600.'
+                            description: 'The time limit for one request at Normal priority, not counting time in the server''s queue. Default: 600.'
                             format: int64
                             minimum: 0.0
                             type: integer
                           roleAliases:
                             additionalProperties:
                               type: string
-                            description: Roles of chat messages that the server does not know, each with the role to send in its place.
+                            description: Maps each chat role that the server does not know to the role that is sent instead.
                             type: object
                           sharedMemory:
-                            description: 'The size of /dev/shm, such as 2Gi. What is used of it counts as memory. Default: 64Mi.'
+                            description: 'The size of /dev/shm, such as 2Gi. The part in use counts toward the pod''s memory. Default: 64Mi.'
                             type: string
                           showLog:
                             description: Whether the server's output is copied to the pod's log. Some servers print prompts.
                             type: boolean
                           startSeconds:
-                            description: 'The longest that it may take to be ready, once the model is on disk. Default: 900.'
+                            description: 'How long the server may take to become ready, once the model is on disk. Default: 900.'
                             format: int64
                             minimum: 0.0
                             type: integer
                           unsupportedFields:
-                            description: Fields of a request that the server would accept and ignore, such as seed. A request or a job that sets one is refused.
+                            description: Request fields that the server would silently ignore, such as seed. A request or a job that sets one is refused.
                             items:
                               type: string
                             type: array
                           workloads:
-                            description: The workloads that it serves.
+                            description: The workloads that the server can run.
                             items:
                               enum:
                               - LlmInference
@@ -535,21 +535,21 @@ spec:
                     - spec
                     type: object
                   sizing:
-                    description: What the job says of the model's size.
+                    description: The job's settings for the model's size.
                     properties:
                       contextLength:
-                        description: 'The job''s model.contextLength: a device must hold all of it.'
+                        description: The job's model.contextLength. A device must be able to hold all of it.
                         format: int64
                         minimum: 0.0
                         type: integer
                       gpuMemoryBytes:
-                        description: The job's model.gpuMemory, which stands in for the computed need.
+                        description: The job's model.gpuMemory, which replaces the computed estimate.
                         format: int64
                         minimum: 0.0
                         type: integer
                     type: object
                   workload:
-                    description: The job's. A task that only loads its model takes any kind.
+                    description: The job's workload. A prefetch accepts a model of any workload.
                     enum:
                     - LlmInference
                     - Embedding
@@ -575,32 +575,32 @@ spec:
             - rule: self == oldSelf
               message: 'a task cannot change: delete it, and its job is placed again'
           status:
-            description: All that is known of a task so far. Each report replaces the one before it.
+            description: The worker's latest report on the task. Each report replaces the previous one.
             properties:
               batch:
-                description: What the task has made of its step of a batch.
+                description: For a job with an input file, the outcome of the task's step.
                 properties:
                   concurrency:
                     default: 0
-                    description: 'From run: the most requests, of any range, that the engine has held at once meanwhile.'
+                    description: For the run step, the highest number of requests that the engine held at once, from any range.
                     format: int64
                     minimum: 0.0
                     type: integer
                   firstError:
-                    description: 'From finalize: the first error, with its line in the input. It quotes no request.'
+                    description: For the finalize step, the first error and its line number in the input. It never quotes a request.
                     type: string
                   missing:
-                    description: 'From a finalize that failed: ranges that hold every request whose line is lost or damaged.'
+                    description: If the finalize step failed, ranges that cover every request whose output line is lost or damaged.
                     items:
                       description: Consecutive requests of the input, which are numbered from 0.
                       properties:
                         end:
-                          description: One past the last.
+                          description: The number of the last request, plus one.
                           format: int64
                           minimum: 0.0
                           type: integer
                         first:
-                          description: The first.
+                          description: The number of the first request.
                           format: int64
                           minimum: 0.0
                           type: integer
@@ -610,25 +610,25 @@ spec:
                       type: object
                     type: array
                   partial:
-                    description: 'From finalize: whether the output was published under its partial name.'
+                    description: For the finalize step, whether the output was published under its partial name.
                     type: boolean
                   pinned:
-                    description: 'From prepare: what it pinned.'
+                    description: The versions that the prepare step pinned.
                     properties:
                       adapterRevision:
-                        description: The same for the adapter.
+                        description: The commit or fingerprint of the adapter.
                         type: string
                       blendRevision:
-                        description: The same for the model that is blended in.
+                        description: The commit or fingerprint of the model that is blended in.
                         type: string
                       inputVersion:
-                        description: Stands for the input's content. Only a worker reads it.
+                        description: An opaque version of the input's content, which only workers interpret.
                         type: string
                       modelRevision:
                         description: The model's hub commit, or a fingerprint of its files.
                         type: string
                       requests:
-                        description: How many requests the input has.
+                        description: The number of requests in the input.
                         format: int64
                         minimum: 0.0
                         type: integer
@@ -639,16 +639,16 @@ spec:
                     type: object
                   skipped:
                     default: 0
-                    description: 'From run: how many of the committed requests another attempt had committed.'
+                    description: For the run step, how many requests were skipped because another attempt had committed their answers.
                     format: int64
                     minimum: 0.0
                     type: integer
                 type: object
               failure:
-                description: Why the task as a whole stopped short. A prompt's own error is in its result.
+                description: Why the whole task failed. An error in a single prompt is in that prompt's result.
                 properties:
                   message:
-                    description: The cause and its fix, in words. It never quotes a prompt.
+                    description: A description of the cause and its fix. It never quotes a prompt.
                     type: string
                     maxLength: 1024
                   reason:
@@ -659,11 +659,11 @@ spec:
                 - reason
                 type: object
               footprint:
-                description: What the model needs on this device. A model that does not fit has one too.
+                description: The memory that the model needs on this device. It is reported even if the model does not fit.
                 properties:
                   cudaContextBytes:
                     default: 0
-                    description: 'The worker''s CUDA context and its kernels'' scratch space: the one term that differs from GPU to GPU.'
+                    description: The size of the worker's CUDA context and its kernels' scratch space. It is the only term that varies between GPUs.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -672,20 +672,20 @@ spec:
                       fileBytes: 0
                       embeddingBytes: 0
                       overheadBytes: 0
-                    description: The terms of the need for host memory.
+                    description: The host memory that the model needs.
                     properties:
                       embeddingBytes:
-                        description: The token embedding in f32, of which 60% count. For a GPU it counts as none.
+                        description: The size of the token embedding in f32, which counts at 60%. It is 0 on a GPU.
                         format: int64
                         minimum: 0.0
                         type: integer
                       fileBytes:
-                        description: The weight files, of which 110% count. Weights that stream to a GPU count as none.
+                        description: The size of the weight files, which counts at 110%. It is 0 for weights that stream to a GPU.
                         format: int64
                         minimum: 0.0
                         type: integer
                       overheadBytes:
-                        description: The program, the tokenizer and buffers, as far as the other two terms leave no room for them.
+                        description: The memory for the program, the tokenizer and buffers, beyond what the other two terms allow for.
                         format: int64
                         minimum: 0.0
                         type: integer
@@ -695,36 +695,36 @@ spec:
                     - overheadBytes
                     type: object
                   kvBytesPerToken:
-                    description: The KV cache for one token of context.
+                    description: The size of the KV cache for one token of context.
                     format: int64
                     minimum: 0.0
                     type: integer
                   maxContextLength:
-                    description: The model's own limit on a prompt and its answer, in tokens. It is 0 on a runtime.
+                    description: The model's own context length, in tokens. It is 0 on an external runtime.
                     format: int64
                     minimum: 0.0
                     type: integer
                   sizing:
-                    description: What the job says of the model's size.
+                    description: The job's settings for the model's size.
                     properties:
                       contextLength:
-                        description: 'The job''s model.contextLength: a device must hold all of it.'
+                        description: The job's model.contextLength. A device must be able to hold all of it.
                         format: int64
                         minimum: 0.0
                         type: integer
                       gpuMemoryBytes:
-                        description: The job's model.gpuMemory, which stands in for the computed need.
+                        description: The job's model.gpuMemory, which replaces the computed estimate.
                         format: int64
                         minimum: 0.0
                         type: integer
                     type: object
                   weightBytes:
-                    description: The weights. A resident model that is not running takes only these.
+                    description: The size of the weights. A resident model that is not running takes only this much.
                     format: int64
                     minimum: 0.0
                     type: integer
                   workspaceBytes:
-                    description: The buffers of a running model.
+                    description: The size of the buffers that the model uses while it runs.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -735,14 +735,14 @@ spec:
                 - workspaceBytes
                 type: object
               inPlace:
-                description: True if the model's weights were written over those of another revision.
+                description: True if the model's weights overwrote those of another revision in GPU memory.
                 type: boolean
               loadSeconds:
                 description: The time spent fetching and loading the model.
                 format: double
                 type: number
               loadedFrom:
-                description: The tier that the loaded model came from. A model that had to be downloaded has none.
+                description: The tier that the model was loaded from. It is absent if the model had to be downloaded.
                 enum:
                 - Gpu
                 - Host
@@ -752,13 +752,13 @@ spec:
                 description: The model, once it is loaded.
                 properties:
                   adapterRevision:
-                    description: The same for the adapter.
+                    description: The commit or fingerprint of the adapter.
                     type: string
                   blendRevision:
-                    description: The same for the model that is blended in.
+                    description: The commit or fingerprint of the model that is blended in.
                     type: string
                   contextLength:
-                    description: The most tokens in a prompt and its answer together, or 0 if it is not known.
+                    description: The maximum number of tokens in a prompt and its answer together, or 0 if it is unknown.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -777,17 +777,17 @@ spec:
                 description: Counts of the task's requests.
                 properties:
                   completed:
-                    description: Those answered. It does not include the failed.
+                    description: The number of requests that were answered, not counting those that failed.
                     format: int64
                     minimum: 0.0
                     type: integer
                   failed:
-                    description: Those that ended in an error.
+                    description: The number of requests that ended in an error.
                     format: int64
                     minimum: 0.0
                     type: integer
                   total:
-                    description: All of them.
+                    description: The number of requests.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -797,21 +797,21 @@ spec:
                 - total
                 type: object
               results:
-                description: One for each prompt, in order, once the task has finished without a failure.
+                description: One result for each prompt, in order, once the task has succeeded.
                 items:
                   description: The answer to one prompt, or its error.
                   properties:
                     embedding:
-                      description: 'For the Embedding workload, in place of text: the prompt''s vector.'
+                      description: The prompt's vector. The Embedding workload gives this instead of text.
                       items:
                         format: double
                         type: number
                       type: array
                     error:
-                      description: Why the prompt has no answer.
+                      description: The error, if the prompt has no answer.
                       properties:
                         message:
-                          description: The cause and its fix, in words. It never quotes a prompt.
+                          description: A description of the cause and its fix. It never quotes a prompt.
                           type: string
                         reason:
                           description: The cause, as one CamelCase word. New releases add reasons.
@@ -827,7 +827,7 @@ spec:
                       - length
                       type: string
                     index:
-                      description: The prompt's position in the input, from 0.
+                      description: The prompt's position in the input, counted from 0.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -835,7 +835,7 @@ spec:
                       description: The answer.
                       type: string
                     truncated:
-                      description: True if the text was cut, or the vector left out, to keep all the results within 512 KiB.
+                      description: True if the text was cut short, or the vector was left out, to keep all the results within 512 KiB.
                       type: boolean
                   required:
                   - index
@@ -843,15 +843,15 @@ spec:
                 type: array
                 maxItems: 500
               runtimeFault:
-                description: The last failure of the runtime's server during the task.
+                description: The last failure of the external runtime's server during the task.
                 properties:
                   log:
-                    description: The last 20 lines of a server that failed to start. Later lines could quote a request, so they are not kept.
+                    description: The last 20 log lines of a server that failed to start. The log of a server that has started is not kept, because it could quote a request.
                     items:
                       type: string
                     type: array
                   message:
-                    description: The cause and its fix, in words.
+                    description: A description of the cause and its fix.
                     type: string
                   reason:
                     description: The cause, as one CamelCase word.
@@ -861,12 +861,12 @@ spec:
                 - reason
                 type: object
               shrunkBatch:
-                description: 'Present if the GPU ran out of memory and the worker went on with a smaller batch: the most requests that it then ran at once.'
+                description: If the GPU ran out of memory and the worker continued with a smaller batch, the size of that batch.
                 format: int64
                 minimum: 0.0
                 type: integer
               stage:
-                description: 'How far the task has come: Loading, Generating or Finished.'
+                description: 'The task''s stage: Loading, Generating or Finished.'
                 enum:
                 - Loading
                 - Generating
@@ -879,7 +879,7 @@ spec:
                 - Cold
                 type: string
               usableBytes:
-                description: With a refusal for lack of GPU memory, the most that a model could have had of this GPU.
+                description: If the model did not fit, the GPU memory that was available to it.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -888,19 +888,19 @@ spec:
                   promptTokens: 0
                   completionTokens: 0
                   gpuSeconds: 0.0
-                description: What the task has consumed.
+                description: The tokens and GPU time that the task has used.
                 properties:
                   completionTokens:
-                    description: Tokens generated.
+                    description: The number of tokens generated.
                     format: int64
                     minimum: 0.0
                     type: integer
                   gpuSeconds:
-                    description: The time for which a GPU or a CPU slot was occupied, loading included.
+                    description: How long a GPU or a CPU slot was occupied, including the time to load the model.
                     format: double
                     type: number
                   promptTokens:
-                    description: Tokens read, with those of the chat template.
+                    description: The number of prompt tokens, including those that the chat template adds.
                     format: int64
                     minimum: 0.0
                     type: integer

@@ -5,8 +5,8 @@
 //!         └─▶ Run 900..964 ▶ Run 964..1200 ─▶ … ─┘
 //! ```
 //!
-//! Requests are numbered from 0 in input order; a blank line is none. Any step may be run again, and
-//! two ranges may overlap, since a worker that was given up for lost may still be writing.
+//! Requests are numbered from 0 in input order, skipping blank lines. Any step may be run again, and
+//! two ranges may overlap, because a worker that is presumed lost may still be writing.
 
 use std::fmt;
 
@@ -16,19 +16,19 @@ use serde::{Deserialize, Serialize};
 use crate::limits::MAX_COUNT;
 use crate::{Failure, Revisions, StorageUri, revisions, text};
 
-/// The files of a job, and the step that one task takes.
+/// The files of a job, and the step that this task performs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Batch {
-    /// The job's UID, which names its working folder beside the output.
+    /// The job's UID, which names its working folder next to the output.
     pub job_uid: String,
     /// The file of requests.
     pub input: StorageUri,
     /// The file of answers.
     pub output: StorageUri,
-    /// Fail or Replace.
+    /// What to do if the output file already exists: Fail or Replace.
     pub if_exists: IfExists,
-    /// Exactly one of prepare, run and finalize.
+    /// The step to perform: exactly one of prepare, run and finalize.
     pub step: Step,
 }
 
@@ -46,39 +46,40 @@ pub enum Step {
     Prepare {},
     /// Answers a range of requests, and commits the answers in chunks.
     Run {
-        /// What the job's first task found.
+        /// The versions that the prepare step pinned.
         pinned: Pinned,
         /// The requests to answer.
         range: Range,
     },
-    /// Joins the chunks, publishes the output and removes them. It loads no model.
+    /// Joins the chunks into the output, publishes it and removes the chunks. It loads no model.
     Finalize {
-        /// What the job's first task found.
+        /// The versions that the prepare step pinned.
         pinned: Pinned,
-        /// With more error lines than this, the output is published under its partial name.
+        /// If more than this percentage of the lines are errors, the output is published under its
+        /// partial name.
         max_failed_percent: u32,
-        /// Why the job stopped short, if it did. The output is then published under its partial
-        /// name, with an error line for each request that has no answer.
+        /// Why the job stopped early, if it did. The output is then published under its partial
+        /// name, with an error line for each unanswered request.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         stopped: Option<Failure>,
     },
 }
 
-/// The one version of the model and of the input that a job uses.
+/// The versions of the model and of the input that the whole job uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pinned {
     /// The model's hub commit, or a fingerprint of its files.
     pub model_revision: String,
-    /// The same for the model that is blended in.
+    /// The commit or fingerprint of the model that is blended in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blend_revision: Option<String>,
-    /// The same for the adapter.
+    /// The commit or fingerprint of the adapter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter_revision: Option<String>,
-    /// Stands for the input's content. Only a worker reads it.
+    /// An opaque version of the input's content, which only workers interpret.
     pub input_version: String,
-    /// How many requests the input has.
+    /// The number of requests in the input.
     pub requests: u64,
 }
 
@@ -87,13 +88,13 @@ pub struct Pinned {
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
 pub struct Range {
-    /// The first.
+    /// The number of the first request.
     pub first: u64,
-    /// One past the last.
+    /// The number of the last request, plus one.
     pub end: u64,
 }
 
-/// What a task has made of its step.
+/// The outcome of a task's step.
 ///
 /// For a range, the report's `requests` and its tokens cover exactly what is committed: the
 /// `completed + failed` requests from the range's first, whoever committed them. Its `gpuSeconds`
@@ -101,37 +102,41 @@ pub struct Range {
 /// After `Finalize`, `requests` are those of the published file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-#[schemars(description = "What a task has made of its step of a batch.")]
+#[schemars(description = "The outcome of a task's step.")]
 pub struct BatchReport {
-    /// From prepare: what it pinned.
+    /// The versions that the prepare step pinned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned: Option<Pinned>,
-    /// From run: how many of the committed requests another attempt had committed.
+    /// For the run step, how many requests were skipped because another attempt had committed their
+    /// answers.
     #[serde(default)]
     pub skipped: u64,
-    /// From run: the most requests, of any range, that the engine has held at once meanwhile.
+    /// For the run step, the highest number of requests that the engine held at once, from any
+    /// range.
     #[serde(default)]
     pub concurrency: u64,
-    /// From a finalize that failed: ranges that hold every request whose line is lost or damaged.
+    /// If the finalize step failed, ranges that cover every request whose output line is lost or
+    /// damaged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<Range>,
-    /// From finalize: whether the output was published under its partial name.
+    /// For the finalize step, whether the output was published under its partial name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub partial: bool,
-    /// From finalize: the first error, with its line in the input. It quotes no request.
+    /// For the finalize step, the first error and its line number in the input. It never quotes a
+    /// request.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_error: Option<String>,
 }
 
 impl Batch {
-    /// Holds the job's chunks until they are published.
+    /// The folder that holds the job's chunks until they are published.
     pub fn working_folder(&self) -> StorageUri {
         let uid = self.uid_chars().collect::<String>();
         self.output.sibling(&format!(".warmset-{uid}/"))
     }
 
-    /// Where a job that fails publishes: `out.partial-1a2b3c4d.jsonl` for `out.jsonl`. Nobody takes
-    /// it for a whole output, and it is in no other job's way.
+    /// Where a failed job publishes its answers: `out.partial-1a2b3c4d.jsonl` for `out.jsonl`. The
+    /// name cannot be mistaken for a complete output, or clash with another job's.
     pub fn partial_output(&self) -> StorageUri {
         let name = self.output.file_name();
         let dot = name.rfind('.').filter(|&dot| dot > 0);

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::ModelUri;
 
-/// Each weight becomes (1 - alpha) times the model's, plus alpha times the other's.
+/// A weighted average: (1 - alpha) times the model's weights, plus alpha times the other model's.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Blend {
     /// The other model.
     pub uri: ModelUri,
-    /// The other model's share, from 0 to 1.
+    /// The other model's weight in the average, from 0 to 1.
     pub alpha: Alpha,
 }
 

@@ -1,8 +1,8 @@
-//! How a worker shows answers while it writes them.
+//! The protocol by which a worker streams answers while it generates them.
 //!
-//! It listens on its pod's loopback, which only the API server's `pods/portforward` reaches. A reader
+//! The worker listens on its pod's loopback, which only the API server's `pods/portforward` reaches. A reader
 //! sends one [`Request`], and gets [`Piece`]s until the task ends. Each is a line of JSON, and an empty
-//! line says nothing. The feed is a preview: the answers that count are in the job's status.
+//! line is ignored. The feed is a preview: the answers that count are in the job's status.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,7 @@ pub const PORT: u16 = 7471;
 /// The most bytes of text in one [`Piece`].
 pub const MAX_PIECE_BYTES: usize = 16 << 10;
 
-/// The most bytes in a line. JSON may spend six on one of text.
+/// The most bytes in a line. JSON may need six bytes to escape one byte of text.
 pub const MAX_LINE_BYTES: usize = 7 * MAX_PIECE_BYTES;
 
 /// The most bytes of text in one task's feed. The rest is not shown.
@@ -26,7 +26,7 @@ pub struct Request {
 /// More of one answer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
-    /// The prompt's position in its task, which lacks those that an earlier attempt answered.
+    /// The prompt's position in its task. A task leaves out prompts that an earlier attempt answered.
     pub index: u64,
     pub text: String,
     /// Nothing more follows for this prompt.

@@ -5,27 +5,29 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// A device that cannot hold this many tokens, or the model's own limit, does not fit the model.
+/// A model fits a device only if the device can hold this many tokens, or the model's whole context
+/// if that is shorter.
 const LEAST_CONTEXT_LENGTH: u64 = 1024;
 
 /// A context that is cut to fit is a multiple of this many tokens.
 const CONTEXT_STEP: u64 = 256;
 
-/// A context that is cut to fit leaves one token in this many unused. The rest of the job needs the
-/// same context, and must not be refused when a GPU of the same kind has a little less free memory.
+/// A context that is cut to fit leaves one token in this many unused. The job's other workers need
+/// the same context, and a GPU of the same kind may have a little less free memory.
 const TOKENS_PER_SPARE_TOKEN: u64 = 16;
 
-/// For each this many bytes of KV cache, one more is left for the driver's rounding and its graphs.
+/// One spare byte is kept for every this many bytes of KV cache, for the driver's rounding and CUDA
+/// graphs.
 const KV_BYTES_PER_SPARE_BYTE: u64 = 8;
 
-/// What a job says of its model's size.
+/// A job's settings for the size of its model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sizing {
-    /// The job's model.contextLength: a device must hold all of it.
+    /// The job's model.contextLength. A device must be able to hold all of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub context_length: Option<u64>,
-    /// The job's model.gpuMemory, which stands in for the computed need.
+    /// The job's model.gpuMemory, which replaces the computed estimate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu_memory_bytes: Option<u64>,
 }
@@ -36,39 +38,41 @@ impl Sizing {
     }
 }
 
-/// The terms of a model's need for memory, computed from its files' headers.
+/// The memory that a model needs, computed from the headers of its files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Footprint {
-    /// The weights. A resident model that is not running takes only these.
+    /// The size of the weights. A resident model that is not running takes only this much.
     pub weight_bytes: u64,
-    /// The buffers of a running model.
+    /// The size of the buffers that the model uses while it runs.
     pub workspace_bytes: u64,
-    /// The KV cache for one token of context.
+    /// The size of the KV cache for one token of context.
     pub kv_bytes_per_token: u64,
-    /// The worker's CUDA context and its kernels' scratch space: the one term that differs
-    /// from GPU to GPU.
+    /// The size of the worker's CUDA context and its kernels' scratch space. It is the only term
+    /// that varies between GPUs.
     #[serde(default)]
     pub cuda_context_bytes: u64,
-    /// The model's own limit on a prompt and its answer, in tokens. It is 0 on a runtime.
+    /// The model's own context length, in tokens. It is 0 on an external runtime.
     pub max_context_length: u64,
-    /// The terms of the need for host memory.
+    /// The host memory that the model needs.
     #[serde(default)]
     pub host: HostFootprint,
-    /// What the job says of the model's size.
+    /// The job's settings for the model's size.
     #[serde(default, skip_serializing_if = "Sizing::is_default")]
     pub sizing: Sizing,
 }
 
-/// What a model needs of host memory. On a CPU slot its KV cache and workspace come on top.
+/// The host memory that a model needs. A CPU slot also needs the KV cache and the workspace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HostFootprint {
-    /// The weight files, of which 110% count. Weights that stream to a GPU count as none.
+    /// The size of the weight files, which counts at 110%. It is 0 for weights that stream to a
+    /// GPU.
     pub file_bytes: u64,
-    /// The token embedding in f32, of which 60% count. For a GPU it counts as none.
+    /// The size of the token embedding in f32, which counts at 60%. It is 0 on a GPU.
     pub embedding_bytes: u64,
-    /// The program, the tokenizer and buffers, as far as the other two terms leave no room for them.
+    /// The memory for the program, the tokenizer and buffers, beyond what the other two terms allow
+    /// for.
     pub overhead_bytes: u64,
 }
 
@@ -81,7 +85,7 @@ impl HostFootprint {
         percent(self.embedding_bytes, 60)
     }
 
-    /// What a model that is loaded, and not running, is taken to need.
+    /// The estimate for a model that is loaded but not running.
     pub fn loaded_bytes(&self) -> u64 {
         sum([
             self.file_term_bytes(),
@@ -90,7 +94,7 @@ impl HostFootprint {
         ])
     }
 
-    /// The most that a need may be, where the host has `memory_bytes`.
+    /// How much of a host's `memory_bytes` models may use.
     pub fn allowed_bytes(memory_bytes: u64) -> u64 {
         percent(memory_bytes, 90)
     }
@@ -114,7 +118,8 @@ impl Footprint {
         self.sizing.gpu_memory_bytes.unwrap_or(computed)
     }
 
-    /// [`Self::least_bytes`] without the term that depends on the GPU. It keys a model's OOMs.
+    /// [`Self::least_bytes`] without the term that depends on the GPU. Out-of-memory errors are
+    /// recorded under this value.
     pub fn portable_bytes(&self) -> u64 {
         let portable = Self {
             cuda_context_bytes: 0,
@@ -140,7 +145,7 @@ impl Footprint {
         asked.min(self.max_context_length)
     }
 
-    /// The context to run with on a device that has room for `kv_tokens`.
+    /// The context length to use on a device whose KV cache can hold `kv_tokens`.
     pub fn context_length_within(&self, kv_tokens: u64) -> u64 {
         if kv_tokens >= self.full_context_length() {
             return self.full_context_length();
@@ -214,7 +219,7 @@ impl Footprint {
     }
 }
 
-/// Bytes, printed as the nearest whole MiB. Anything short of one reads as one.
+/// A number of bytes, printed as the nearest whole MiB. A size between 0 and 1 MiB prints as 1 MiB.
 #[derive(Clone, Copy, Debug)]
 pub struct Size(pub u64);
 
@@ -264,9 +269,9 @@ mod tests {
 
     #[test]
     fn a_context_that_is_cut_still_fits_with_a_little_less_memory() {
-        for room in 1100..8192 {
-            let context_length = model().context_length_within(room);
-            assert!((room * 3 / 4..=room - room / 16).contains(&context_length));
+        for kv_tokens in 1100..8192 {
+            let context_length = model().context_length_within(kv_tokens);
+            assert!((kv_tokens * 3 / 4..=kv_tokens - kv_tokens / 16).contains(&context_length));
             assert_eq!(
                 model().rounded_context_length(context_length),
                 context_length

@@ -48,5 +48,5 @@ pub const MAX_QUEUED_TASKS: usize = 4;
 /// thousand of them stay within the API's 64-bit integers.
 pub const MAX_COUNT: u64 = 1 << 53;
 
-/// The longest time that a report may claim: ten years.
+/// The longest time that a report may state: ten years.
 pub const MAX_SECONDS: f64 = 315_360_000.0;

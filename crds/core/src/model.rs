@@ -7,15 +7,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_URI_BYTES;
-use crate::{Blend, Quantization, StorageUri, StorageUriError};
+use crate::text::serde_as_string;
+use crate::{StorageUri, StorageUriError};
 
-const SCHEME: &str = "hf://";
+pub(crate) const HUB_SCHEME: &str = "hf://";
 const DEFAULT_REVISION: &str = "main";
 const MAX_NAME_BYTES: usize = 96;
 const MAX_REVISION_BYTES: usize = 128;
 const GGUF_SUFFIX: &str = ".gguf";
 
-/// A model on the Hugging Face hub, `hf://org/name[@revision]`, or in a folder, `pvc://claim/path`
+/// A model on the Hugging Face hub, `hf://org/name[@revision]`, or in a folder, `pvc://name/path`
 /// or `s3://bucket/prefix`. A path that ends in `.gguf` names that one file, on the hub too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
@@ -88,8 +89,6 @@ impl HubModel {
 }
 
 impl ModelUri {
-    pub(crate) const HUB_SCHEME: &str = SCHEME;
-
     /// The last part of its path.
     pub fn name(&self) -> &str {
         match self {
@@ -107,7 +106,7 @@ impl ModelUri {
         }
     }
 
-    /// The claim that a worker must mount to load it.
+    /// The PVC that a worker must mount to load the model.
     pub fn pvc(&self) -> Option<&str> {
         match self {
             Self::Hub(_) => None,
@@ -125,9 +124,9 @@ impl ModelUri {
         self.key_of(&self.repository())
     }
 
-    fn identity(&self) -> String {
+    pub(crate) fn identity(&self) -> String {
         match self {
-            Self::Hub(model) => format!("{SCHEME}{}@{}", model.path(), model.revision()),
+            Self::Hub(model) => format!("{HUB_SCHEME}{}@{}", model.path(), model.revision()),
             Self::Stored(_) => self.repository(),
         }
     }
@@ -147,7 +146,7 @@ impl FromStr for ModelUri {
     type Err = ModelUriError;
 
     fn from_str(uri: &str) -> Result<Self, Self::Err> {
-        let Some(rest) = uri.strip_prefix(SCHEME) else {
+        let Some(rest) = uri.strip_prefix(HUB_SCHEME) else {
             return match uri.parse() {
                 Err(StorageUriError::Scheme) => Err(ModelUriError::Scheme),
                 _ if uri.len() > MAX_URI_BYTES => Err(ModelUriError::Length),
@@ -211,24 +210,12 @@ impl fmt::Display for ModelUri {
 
 impl fmt::Display for HubModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}{}", self.path())?;
+        write!(f, "{HUB_SCHEME}{}", self.path())?;
         self.revision.iter().try_for_each(|r| write!(f, "@{r}"))
     }
 }
 
-impl TryFrom<String> for ModelUri {
-    type Error = ModelUriError;
-
-    fn try_from(uri: String) -> Result<Self, Self::Error> {
-        uri.parse()
-    }
-}
-
-impl From<ModelUri> for String {
-    fn from(uri: ModelUri) -> Self {
-        uri.to_string()
-    }
-}
+serde_as_string!(ModelUri);
 
 /// A short, stable name for a model: at most 56 lower-case letters, digits, hyphens and dots, so
 /// that `gpu15-<key>` is a valid device ID.
@@ -250,25 +237,10 @@ impl ModelKey {
         self.0.split('.').next() == other.0.split('.').next()
     }
 
-    /// The key of what is made from these files.
-    pub(crate) fn made(
-        self,
-        quantization: Option<&Quantization>,
-        blend: Option<&Blend>,
-        runtime: Option<&str>,
-    ) -> Self {
-        let quantization = quantization.map(|name| name.as_str().to_ascii_uppercase());
-        let blend = blend.map(|Blend { uri, alpha }| format!("+{alpha}*{}", uri.identity()));
-        let runtime = runtime.map(|name| format!("@{name}"));
-        let recipe: String = [quantization, blend, runtime]
-            .into_iter()
-            .flatten()
-            .collect();
-        if recipe.is_empty() {
-            return self;
-        }
-        let hash = fnv1a(recipe.as_bytes());
-        Self(format!("{self}.{:06x}", hash & 0xff_ffff))
+    /// This key, followed by a short hash of `text`.
+    pub(crate) fn with_suffix(&self, text: &str) -> Self {
+        let hash = fnv1a(text.as_bytes()) & 0xff_ffff;
+        Self(format!("{self}.{hash:06x}"))
     }
 }
 

@@ -3,11 +3,11 @@
 
 use crate::Footprint;
 
-/// A server that is told its share of a GPU takes all of it, and its CUDA context on top.
+/// A server uses all the GPU memory that it is given, and its CUDA context comes on top of that.
 const GPU_BUDGET_PERCENT: u64 = 90;
 
 impl Footprint {
-    /// What a server is told to use of a GPU that has `free_bytes`.
+    /// The memory that a server is told to use on a GPU that has `free_bytes`.
     pub fn gpu_budget_bytes(free_bytes: u64) -> u64 {
         free_bytes / 100 * GPU_BUDGET_PERCENT
     }

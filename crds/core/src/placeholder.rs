@@ -31,23 +31,23 @@ placeholders! {
     Port => "port",
     /// `cuda`, or `cpu` on a CPU slot.
     Device => "device",
-    /// The runtime's own.
+    /// The runtime's `concurrency`.
     Concurrency => "concurrency",
-    /// The job's, if it gives one.
+    /// The job's `model.contextLength`, if it is set.
     ContextLength => "contextLength",
-    /// The job's, if it gives one.
+    /// The job's `model.quantization`, if it is set.
     Quantization => "quantization",
     /// The GPU memory that the server may take. A CPU slot has none.
     MemoryMib => "memoryMiB",
-    /// The same, as a share of the GPU's.
+    /// That memory as a fraction of the GPU's total.
     MemoryFraction => "memoryFraction",
-    /// By how much the model exceeds that, rounded up, if it does.
+    /// How much of the model must stay in host memory, rounded up, if it does not fit.
     OffloadGib => "offloadGiB",
-    /// `cpu` or `gpu`, unless the job leaves it to the server.
+    /// `cpu` or `gpu`, if the job places the text encoder.
     TextEncoder => "textEncoder",
-    /// Likewise.
+    /// `cpu` or `gpu`, if the job places the transformer.
     Transformer => "transformer",
-    /// Likewise.
+    /// `cpu` or `gpu`, if the job places the VAE.
     Vae => "vae",
 }
 
@@ -58,7 +58,7 @@ impl fmt::Display for Placeholder {
 }
 
 impl Placeholder {
-    /// The one that `text` starts with, and what follows it.
+    /// The placeholder that `text` starts with, and the rest of `text`.
     pub fn strip_from(text: &str) -> Option<(Self, &str)> {
         let (name, rest) = text.strip_prefix("$(")?.split_once(')')?;
         let found = Self::ALL.iter().find(|known| known.name() == name)?;

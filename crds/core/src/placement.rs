@@ -13,37 +13,39 @@ use crate::Placeholder;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Placement {
-    /// How a GPU is chosen. The default is the cluster's.
+    /// The policy that chooses a GPU. Default: the chart's placement.defaultPolicy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
-    /// Only these GPUs, by name, as in node-a.0.
+    /// Restricts the job to the GPUs with these names, such as node-a.0.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<String>,
-    /// Only nodes that have all of these labels.
+    /// Restricts the job to nodes that have all of these labels.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub node_selector: BTreeMap<String, String>,
-    /// The node taints that the job accepts, as in a pod.
+    /// The node taints that the job tolerates, written as for a pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
-    /// For the Custom policy: a CEL expression over gpu and job. The highest value wins.
+    /// For the Custom policy, a CEL expression over gpu and job. The GPU with the highest value is
+    /// chosen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expression: Option<String>,
-    /// For a runtime's diffusion pipeline: where each of its parts is kept.
+    /// For a diffusion pipeline on an external runtime, where each component is kept.
     #[serde(default, skip_serializing_if = "Components::is_default")]
     pub components: Components,
 }
 
-/// Those that are on a GPU share the job's one.
+/// Where each component of a diffusion pipeline is kept. Those on a GPU share the job's GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Components {
-    /// Auto, the default, leaves it to the runtime. Or Cpu, or Gpu.
+    /// Where the text encoder is kept: Cpu, Gpu or Auto. Default: Auto, which lets the runtime
+    /// choose.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text_encoder: Option<Side>,
-    /// The same for the transformer or `UNet`.
+    /// Where the transformer or `UNet` is kept: Cpu, Gpu or Auto. Default: Auto.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transformer: Option<Side>,
-    /// The same for the VAE.
+    /// Where the VAE is kept: Cpu, Gpu or Auto. Default: Auto.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vae: Option<Side>,
 }
@@ -60,7 +62,7 @@ impl Components {
         *self == Self::default()
     }
 
-    /// The placeholder and the value of each that is not left to the runtime.
+    /// The placeholder and its value for each component that the job places itself.
     pub fn chosen(self) -> impl Iterator<Item = (Placeholder, &'static str)> {
         let sides = [
             (Placeholder::TextEncoder, self.text_encoder),
@@ -121,19 +123,19 @@ impl FromStr for Policy {
     }
 }
 
-/// Accepts the taints that it matches.
+/// A toleration for the node taints that it matches.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Toleration {
-    /// The taint's key. With none, and the operator Exists, every key matches.
+    /// The taint's key. If it is empty and the operator is Exists, every key matches.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub key: String,
-    /// Equal, the default, compares the value. Exists accepts any.
+    /// Equal compares the taint's value, and Exists accepts any value. Default: Equal.
     #[serde(default)]
     pub operator: TolerationOperator,
     /// The taint's value.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub value: String,
-    /// The taint's effect. With none, every effect matches.
+    /// The taint's effect. If it is empty, every effect matches.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub effect: String,
 }

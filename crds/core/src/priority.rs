@@ -5,7 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Neighbouring levels only order the queue. It takes this many to stop work that has begun.
+/// A job preempts jobs that are at least this many levels below it. A smaller gap only orders the
+/// queue.
 const PREEMPTION_GAP: usize = 2;
 
 #[derive(
@@ -50,7 +51,7 @@ impl Priority {
         self.level() >= other.level() + PREEMPTION_GAP
     }
 
-    /// So many levels higher, or else the highest.
+    /// The priority that is `levels` higher, up to Critical.
     #[must_use]
     pub fn raised(self, levels: u8) -> Self {
         let raised = Self::ALL.get(self.level() + usize::from(levels));

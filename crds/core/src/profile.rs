@@ -1,4 +1,4 @@
-//! What of a tenant's own a worker's pod is given.
+//! The runtime, credentials and volumes of a worker's pod.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -7,30 +7,30 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Profile {
-    /// The `InferenceRuntime` whose image it runs. With none, it has the built-in engine.
+    /// The `InferenceRuntime` whose image the pod runs. Default: the built-in engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<String>,
-    /// The Secret that has its credentials.
+    /// The Secret that holds the worker's credentials.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_name: Option<String>,
-    /// The service account that it runs as.
+    /// The service account that the pod runs as.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_account_name: Option<String>,
-    /// The claims that it mounts, in order of name.
+    /// The PVCs that the pod mounts, sorted by name.
     #[serde(rename = "claims", default, skip_serializing_if = "Vec::is_empty")]
     pub pvcs: Vec<Mount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Mount {
-    /// The claim's name.
+    /// The PVC's name.
     pub name: String,
-    /// Only the output's claim is.
+    /// Whether the PVC is mounted for writing, which only a job's output needs.
     pub writable: bool,
 }
 
 impl Profile {
-    /// That of a job which names no runtime, no Secret, no service account and no claim.
+    /// The profile of a job that names no runtime, Secret, service account or PVC.
     pub const PLAIN: &Self = &Self {
         runtime: None,
         secret_name: None,
@@ -56,11 +56,11 @@ impl Profile {
             && needs.pvcs.iter().all(is_mounted)
     }
 
-    pub fn mount(&mut self, claim: &str, writable: bool) {
-        match (self.pvcs).binary_search_by(|mount| mount.name.as_str().cmp(claim)) {
+    pub fn mount(&mut self, pvc: &str, writable: bool) {
+        match (self.pvcs).binary_search_by(|mount| mount.name.as_str().cmp(pvc)) {
             Ok(at) => self.pvcs[at].writable |= writable,
             Err(at) => {
-                let name = claim.to_owned();
+                let name = pvc.to_owned();
                 self.pvcs.insert(at, Mount { name, writable });
             }
         }

@@ -12,11 +12,11 @@ use crate::text;
 pub enum Disposition {
     /// The job asks for something that cannot work. It fails at once.
     UserFault,
-    /// Nobody's spec is wrong, but another attempt would end the same way. The job fails at once.
+    /// The job's spec is valid, but another attempt would end the same way. The job fails at once.
     Final,
-    /// Another attempt may work. The job goes back to placement, and spends a retry.
+    /// Another attempt may work. The job is placed again, which uses one retry.
     Retried,
-    /// The job did nothing to bring it about. It goes back to placement, and spends no retry.
+    /// The job did not cause the failure. It is placed again without using a retry.
     Free,
 }
 
@@ -85,9 +85,9 @@ reasons! {
     ModelChanged => UserFault,
     /// There is a file at the output's path already.
     OutputExists => UserFault,
-    /// A bucket does not exist, the S3 settings make no sense, or a path leads out of its claim.
+    /// A bucket does not exist, the S3 settings are invalid, or a path leads out of its PVC.
     InvalidStorage => UserFault,
-    /// The claim or the bucket refused a read or a write.
+    /// The PVC or the bucket refused a read or a write.
     StorageAccessDenied => UserFault,
     /// More requests ended in an error than the job allows.
     TooManyFailedRequests => UserFault,
@@ -97,7 +97,7 @@ reasons! {
     DeadlineExceeded => Final,
     /// Chunks that had been committed are no longer in the job's working folder.
     ResultsMissing => Final,
-    /// The volume or the bucket has no room.
+    /// The volume or the bucket is full.
     StorageFull => Retried,
     /// The S3 server did not answer, or the volume failed.
     StorageUnavailable => Retried,
@@ -111,7 +111,7 @@ reasons! {
     CudaOutOfMemory => Retried,
     /// The device or its driver failed.
     DeviceError => Retried,
-    /// The worker's CUDA context is beyond use, so the worker is replaced.
+    /// The worker's CUDA context is unusable, so the worker is replaced.
     CudaContextLost => Retried,
     /// The worker panicked or aborted.
     WorkerCrashed => Retried,
@@ -123,9 +123,9 @@ reasons! {
     RuntimeCrashed => Retried,
     /// A runtime's server stopped answering, or was too busy for even one request.
     RuntimeHung => Retried,
-    /// A runtime's server answered with errors of its own, or with what is not the protocol.
+    /// A runtime's server returned internal errors, or broke the protocol.
     RuntimeMalfunction => Retried,
-    /// The GPU turned Degraded, over the failures of other attempts.
+    /// The GPU became Degraded because other attempts failed on it.
     GpuDegraded => Free,
     /// The GPU turned Unhealthy during the attempt.
     GpuUnhealthy => Retried,
@@ -168,7 +168,7 @@ impl fmt::Display for Reason {
 pub struct Failure {
     /// The cause, as one CamelCase word. New releases add reasons.
     pub reason: Reason,
-    /// The cause and its fix, in words. It never quotes a prompt.
+    /// A description of the cause and its fix. It never quotes a prompt.
     pub message: String,
 }
 
@@ -219,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_from_outside_becomes_a_word_and_a_short_printable_line() {
+    fn an_untrusted_failure_becomes_a_word_and_a_short_printable_line() {
         let failure = Failure {
             reason: Reason::Other("not a word".to_owned()),
             message: format!("a\n\x1b[2Jb{}", "é".repeat(MAX_MESSAGE_BYTES)),

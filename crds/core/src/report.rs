@@ -1,36 +1,39 @@
-//! What a worker says of a task.
+//! A worker's report on a task.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_COUNT, MAX_PROMPTS, MAX_RESULT_BYTES, MAX_RESULT_NUMBERS, MAX_SECONDS};
+use crate::limits::MAX_COUNT;
+use crate::usage::bounded_seconds;
 use crate::{
-    BatchReport, Failure, Footprint, Reason, Revisions, RuntimeFault, Tier, revisions, text,
+    BatchReport, Failure, Footprint, PromptResult, Reason, Requests, Revisions, RuntimeFault, Tier,
+    Usage, result, revisions,
 };
 
-/// All that is known of a task so far. Each report replaces the one before it.
+/// The worker's latest report on the task. Each report replaces the previous one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
-    /// How far the task has come: Loading, Generating or Finished.
+    /// The task's stage: Loading, Generating or Finished.
     pub stage: Stage,
     /// The model, once it is loaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<LoadedModel>,
-    /// What the model needs on this device. A model that does not fit has one too.
+    /// The memory that the model needs on this device. It is reported even if the model does not
+    /// fit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub footprint: Option<Footprint>,
-    /// With a refusal for lack of GPU memory, the most that a model could have had of this GPU.
+    /// If the model did not fit, the GPU memory that was available to it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usable_bytes: Option<u64>,
-    /// Present if the GPU ran out of memory and the worker went on with a smaller batch: the most
-    /// requests that it then ran at once.
+    /// If the GPU ran out of memory and the worker continued with a smaller batch, the size of that
+    /// batch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shrunk_batch: Option<u64>,
-    /// The tier that the loaded model came from. A model that had to be downloaded has none.
+    /// The tier that the model was loaded from. It is absent if the model had to be downloaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loaded_from: Option<Tier>,
-    /// True if the model's weights were written over those of another revision.
+    /// True if the model's weights overwrote those of another revision in GPU memory.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub in_place: bool,
     /// Warm if the model was already in the device's memory, otherwise Cold.
@@ -42,19 +45,19 @@ pub struct Report {
     /// Counts of the task's requests.
     #[serde(default)]
     pub requests: Requests,
-    /// What the task has consumed.
+    /// The tokens and GPU time that the task has used.
     #[serde(default)]
     pub usage: Usage,
-    /// One for each prompt, in order, once the task has finished without a failure.
+    /// One result for each prompt, in order, once the task has succeeded.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<PromptResult>,
-    /// What the task has made of its step of a batch.
+    /// For a job with an input file, the outcome of the task's step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<BatchReport>,
-    /// The last failure of the runtime's server during the task.
+    /// The last failure of the external runtime's server during the task.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime_fault: Option<Box<RuntimeFault>>,
-    /// Why the task as a whole stopped short. A prompt's own error is in its result.
+    /// Why the whole task failed. An error in a single prompt is in that prompt's result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
 }
@@ -79,13 +82,13 @@ pub enum Start {
 pub struct LoadedModel {
     /// The hub commit that the model's URI resolved to, or a fingerprint of its files.
     pub revision: String,
-    /// The same for the model that is blended in.
+    /// The commit or fingerprint of the model that is blended in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blend_revision: Option<String>,
-    /// The same for the adapter.
+    /// The commit or fingerprint of the adapter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter_revision: Option<String>,
-    /// The most tokens in a prompt and its answer together, or 0 if it is not known.
+    /// The maximum number of tokens in a prompt and its answer together, or 0 if it is unknown.
     pub context_length: u64,
 }
 
@@ -108,151 +111,8 @@ impl LoadedModel {
     }
 }
 
-/// Counts of requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Requests {
-    /// All of them.
-    pub total: u64,
-    /// Those answered. It does not include the failed.
-    pub completed: u64,
-    /// Those that ended in an error.
-    pub failed: u64,
-}
-
-impl Requests {
-    /// More failed requests than this share fail a job, unless its spec gives another.
-    pub const DEFAULT_MAX_FAILED_PERCENT: u32 = 10;
-
-    /// Those that have their output line.
-    pub fn done(self) -> u64 {
-        self.completed.saturating_add(self.failed)
-    }
-
-    pub fn has_too_many_failed(self, max_percent: u32) -> bool {
-        self.failed.saturating_mul(100) > self.total.saturating_mul(max_percent.into())
-    }
-}
-
-/// What was consumed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Usage {
-    /// Tokens read, with those of the chat template.
-    pub prompt_tokens: u64,
-    /// Tokens generated.
-    pub completion_tokens: u64,
-    /// The time for which a GPU or a CPU slot was occupied, loading included.
-    pub gpu_seconds: f64,
-}
-
-impl Usage {
-    /// The same within [`limits`](crate::limits).
-    #[must_use]
-    pub fn bounded(self) -> Self {
-        Self {
-            prompt_tokens: self.prompt_tokens.min(MAX_COUNT),
-            completion_tokens: self.completion_tokens.min(MAX_COUNT),
-            gpu_seconds: bounded_seconds(self.gpu_seconds),
-        }
-    }
-}
-
-fn bounded_seconds(seconds: f64) -> f64 {
-    if seconds.is_nan() {
-        0.0
-    } else {
-        seconds.clamp(0.0, MAX_SECONDS)
-    }
-}
-
-/// The answer to one prompt, or its error.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct PromptResult {
-    /// The prompt's position in the input, from 0.
-    pub index: u64,
-    /// The answer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub text: Option<String>,
-    /// For the Embedding workload, in place of text: the prompt's vector.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub embedding: Vec<f64>,
-    /// "stop" if the model or a stop string ended the answer, "length" if a token limit did.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub finish_reason: Option<FinishReason>,
-    /// True if the text was cut, or the vector left out, to keep all the results within 512 KiB.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub truncated: bool,
-    /// Why the prompt has no answer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub error: Option<Failure>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum FinishReason {
-    Stop,
-    Length,
-}
-
-impl PromptResult {
-    pub fn answered(index: u64, text: String, finish_reason: FinishReason) -> Self {
-        Self {
-            index,
-            text: Some(text),
-            embedding: Vec::new(),
-            finish_reason: Some(finish_reason),
-            truncated: false,
-            error: None,
-        }
-    }
-
-    pub fn embedded(index: u64, vector: &[f32]) -> Self {
-        // Widened bit for bit, 0.1 would be stored as 0.10000000149011612.
-        let widen = |number: &f32| number.to_string().parse().unwrap_or(f64::NAN);
-        Self {
-            index,
-            text: None,
-            embedding: vector.iter().map(widen).collect(),
-            finish_reason: None,
-            truncated: false,
-            error: None,
-        }
-    }
-
-    /// Refuses more embeddings than a job's status holds, so that none is computed in vain.
-    pub fn check_room(prompts: usize, dimensions: usize) -> Result<(), Failure> {
-        let most = MAX_RESULT_NUMBERS / dimensions.max(1);
-        if prompts <= most {
-            return Ok(());
-        }
-        let message = format!(
-            "a job's status holds at most {most} of this model's embeddings, which have \
-             {dimensions} numbers each, and there are {prompts} prompts: put them in a file, and \
-             name it in input.uri"
-        );
-        Err(Failure::new(Reason::InvalidRequest, message))
-    }
-
-    pub fn failed(index: u64, error: Failure) -> Self {
-        Self {
-            index,
-            text: None,
-            embedding: Vec::new(),
-            finish_reason: None,
-            truncated: false,
-            error: Some(error),
-        }
-    }
-
-    fn texts(&mut self) -> impl Iterator<Item = &mut String> {
-        let message = self.error.as_mut().map(|error| &mut error.message);
-        self.text.iter_mut().chain(message)
-    }
-}
-
 impl Report {
-    /// The last report of a task that stopped short.
+    /// The final report of a task that failed.
     pub fn failed(failure: Failure) -> Self {
         Self {
             stage: Stage::Finished,
@@ -270,7 +130,7 @@ impl Report {
         Some((self.usage.gpu_seconds - self.load_seconds?).max(0.0))
     }
 
-    /// [`Self::verdict_within`] the default share.
+    /// [`Self::verdict_within`] for the default percentage.
     pub fn verdict(&self) -> Result<(), Failure> {
         self.verdict_within(Requests::DEFAULT_MAX_FAILED_PERCENT)
     }
@@ -296,7 +156,7 @@ impl Report {
         })
     }
 
-    /// The same report within [`limits`](crate::limits). The longest answers are cut first.
+    /// The same report, brought within [`limits`](crate::limits) so that it can be stored.
     #[must_use]
     pub fn bounded(mut self) -> Self {
         self.batch = self.batch.map(BatchReport::bounded);
@@ -314,42 +174,9 @@ impl Report {
             revisions::bound(&mut model.blend_revision);
             revisions::bound(&mut model.adapter_revision);
         }
-        self.results.truncate(MAX_PROMPTS);
+        result::bound(&mut self.results);
         self.clamp_numbers();
-        for result in &mut self.results {
-            result.error = result.error.take().map(Failure::bounded);
-        }
-        let text_bytes = MAX_RESULT_BYTES.saturating_sub(self.bound_embeddings());
-        let texts = self.results.iter_mut().flat_map(PromptResult::texts);
-        let sizes = texts.map(|text| text::json_bytes(text)).collect();
-        let cap_bytes = text::fair_cap(sizes, text_bytes);
-        for result in &mut self.results {
-            let cuts = (result.texts()).map(|text| text::cut_to_json_bytes(text, cap_bytes));
-            result.truncated |= cuts.filter(|&cut| cut).count() > 0;
-        }
         self
-    }
-
-    /// Part of a vector is of no use, so each is kept whole or not at all. Gives the bytes that those
-    /// kept take.
-    fn bound_embeddings(&mut self) -> usize {
-        let mut kept_bytes = 0;
-        for result in &mut self.results {
-            let bytes: usize = result
-                .embedding
-                .iter()
-                .copied()
-                .map(text::number_bytes)
-                .sum();
-            let is_storable = result.embedding.iter().all(|number| number.is_finite());
-            if is_storable && kept_bytes + bytes <= MAX_RESULT_BYTES {
-                kept_bytes += bytes;
-            } else {
-                result.embedding = Vec::new();
-                result.truncated = true;
-            }
-        }
-        kept_bytes
     }
 
     fn clamp_numbers(&mut self) {
@@ -360,7 +187,6 @@ impl Report {
             &mut requests.failed,
         ];
         counts.extend(self.model.as_mut().map(|model| &mut model.context_length));
-        counts.extend(self.results.iter_mut().map(|result| &mut result.index));
         counts.extend(self.footprint.iter_mut().flat_map(Footprint::numbers));
         counts.extend(self.usable_bytes.iter_mut().chain(&mut self.shrunk_batch));
         for count in counts {
@@ -374,6 +200,8 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::FinishReason;
+    use crate::limits::{MAX_RESULT_BYTES, MAX_SECONDS};
 
     fn finished(results: Vec<PromptResult>) -> Report {
         let total = results.len() as u64;
@@ -452,7 +280,7 @@ mod tests {
     }
 
     #[test]
-    fn as_many_embeddings_as_there_is_said_to_be_room_for_are_stored_whole() {
+    fn the_allowed_number_of_embeddings_is_stored_whole() {
         let vector: Vec<f32> = (1..=384_u16).map(|n| f32::from(n).sin() / 14.0).collect();
         assert_eq!(PromptResult::check_room(85, vector.len()), Ok(()));
         let refusal = PromptResult::check_room(86, vector.len()).unwrap_err();

@@ -15,28 +15,31 @@ pub enum Tier {
     Disk,
 }
 
-/// A model that a device can start without a download. It is listed once, in its quickest tier.
+/// A model that a device can start without downloading it. It is listed once, in its fastest tier.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ResidentModel {
-    /// The model, as the job that loaded it named it.
+    /// The model's URI, as written in the job that loaded it.
     pub uri: ModelUri,
-    /// The format that its weights were loaded in. A copy on disk has none, and serves for any.
+    /// The format that the weights were loaded in. A copy on disk has none, and can be loaded in
+    /// any format.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quantization: Option<Quantization>,
-    /// The model that is blended into its weights. A copy on disk has none.
+    /// The model that is blended into the weights. A copy on disk has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blend: Option<Blend>,
-    /// The runtime whose server holds it, unless the built-in engine does.
+    /// The external runtime that holds the model. It is absent for the built-in engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<String>,
-    /// The hub commit that is held, or a fingerprint of the files.
+    /// The model's hub commit, or a fingerprint of its files.
     pub revision: String,
-    /// Gpu for the device's memory, Host for the worker's host memory, Disk for the node's cache.
+    /// Where the model is: Gpu for the device's memory, Host for the worker's host memory, or Disk
+    /// for the node's model cache.
     pub tier: Tier,
-    /// What the model takes of that tier while it is not running.
+    /// The space that the model takes in that tier while it is not running.
     pub bytes: u64,
-    /// For the Disk tier, the one namespace that can use this copy. The others are the holder's.
+    /// For the Disk tier, the only namespace that can use this copy. Models in the other tiers
+    /// belong to the holder's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
 }
@@ -44,7 +47,7 @@ pub struct ResidentModel {
 impl ResidentModel {
     pub fn key(&self) -> ModelKey {
         let (quantization, blend) = (self.quantization.as_ref(), self.blend.as_ref());
-        (self.uri.key()).made(quantization, blend, self.runtime.as_deref())
+        (self.uri.key()).for_variant(quantization, blend, self.runtime.as_deref())
     }
 
     pub fn variant(&self) -> Variant {

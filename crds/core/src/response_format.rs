@@ -4,13 +4,15 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-/// Spelt as in a request, so that one can be pasted into a job.
+/// The format of each answer. It is written as in an `OpenAI` request, so that one can be pasted
+/// into a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ResponseFormat {
-    /// `json_object` for any JSON object, `json_schema` for JSON that obeys a schema, or `text`.
+    /// `json_object` for any JSON object, `json_schema` for JSON that follows a schema, or `text`
+    /// for free text.
     #[serde(rename = "type")]
     pub kind: ResponseKind,
-    /// For the type `json_schema`.
+    /// The schema, if the type is `json_schema`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub json_schema: Option<ResponseSchema>,
 }
@@ -31,11 +33,11 @@ pub struct ResponseSchema {
     /// What the schema is for. The model does not see it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    /// A JSON Schema. Kubernetes does not keep the order of a map, so an answer has an object's
-    /// properties in the order of its `required` list, and then the others by name.
+    /// A JSON Schema. Kubernetes does not preserve the order of a map, so an answer lists an
+    /// object's properties in the order of its `required` list, and then the rest by name.
     #[schemars(schema_with = "any_object")]
     pub schema: Map<String, Value>,
-    /// The schema is enforced whether this is true or false.
+    /// Accepted for compatibility. The schema is always enforced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strict: Option<bool>,
 }

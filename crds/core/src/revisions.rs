@@ -6,15 +6,16 @@ use serde::{Deserialize, Serialize};
 use crate::limits::MAX_VERSION_BYTES;
 use crate::text;
 
-/// What each of a job's URIs stood for when it began: a hub commit, or a fingerprint of the files.
+/// What each of a job's URIs resolved to when the job began: a hub commit, or a fingerprint of the
+/// files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Revisions {
-    /// The model's.
+    /// The revision of the model.
     pub model: String,
-    /// That of the model which is blended in.
+    /// The revision of the model that is blended in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blend: Option<String>,
-    /// The adapter's.
+    /// The revision of the adapter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter: Option<String>,
 }

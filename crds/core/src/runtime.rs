@@ -4,71 +4,70 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::limits::{MAX_LOG_LINE_BYTES, MAX_LOG_LINES};
-use crate::{
-    Components, Failure, Parameters, Placeholder, Priority, Reason, ResponseFormat, Workload, text,
-};
+use crate::{Components, Failure, Placeholder, Priority, Reason, Workload, text};
 
 /// How to start a server, and what it can do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Runtime {
-    /// The server's image, which is used unchanged. It runs as user 65532, and can write only to /tmp
-    /// and /dev/shm.
+    /// The server's image, which is used unchanged. It runs as user 65532, and can write only to
+    /// /tmp and /dev/shm.
     pub image: String,
-    /// `IfNotPresent`, Always or Never. Default: as for any pod.
+    /// The image's pull policy: `IfNotPresent`, Always or Never. Default: the same as for any pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_pull_policy: Option<String>,
-    /// The program and its arguments, with placeholders such as $(modelPath) and $(port). No shell
-    /// reads them. An argument whose placeholder has no value is left out; if it is the placeholder
-    /// alone, so is the option before it.
+    /// The program and its arguments, with placeholders such as $(modelPath) and $(port). They are
+    /// not run through a shell. An argument is left out if its placeholder has no value. If the
+    /// placeholder is the whole argument, the option before it is left out too.
     pub command: Vec<String>,
-    /// Variables for the server, with placeholders as in command. Every tenant can read them.
+    /// Environment variables for the server, which may use the same placeholders as command. Every
+    /// tenant can read them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
-    /// The workloads that it serves.
+    /// The workloads that the server can run.
     pub workloads: Vec<Workload>,
-    /// Answers a GET with 200 once the model is loaded. Default: /health.
+    /// The HTTP path that returns 200 once the model is loaded. Default: /health.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub readiness_path: Option<String>,
-    /// The most requests that it is sent at once, from 1 to 4096. Default: 1.
+    /// The maximum number of requests sent to the server at once, from 1 to 4096. Default: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<u32>,
-    /// The host memory of its pod, such as 32Gi. Default: that of the chart's workers.
+    /// The pod's memory limit, such as 32Gi. Default: the chart's limit for workers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<String>,
-    /// The size of /dev/shm, such as 2Gi. What is used of it counts as memory. Default: 64Mi.
+    /// The size of /dev/shm, such as 2Gi. The part in use counts toward the pod's memory. Default:
+    /// 64Mi.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_memory: Option<String>,
-    /// How a model's need for GPU memory is found. Default: from its files.
+    /// How to estimate the GPU memory that a model needs. Default: from the size of its files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub footprint: Option<FootprintRule>,
-    /// Texts that mean that the server ran out of memory, when its log or its reply holds one as it
-    /// fails. Case does not count. Default: "out of memory".
+    /// If the server fails and its log or its reply contains one of these strings, the failure
+    /// counts as out of memory. Matching ignores case. Default: "out of memory".
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub oom_patterns: Vec<String>,
-    /// Fields of a request that the server would accept and ignore, such as seed. A request or a
-    /// job that sets one is refused.
+    /// Request fields that the server would silently ignore, such as seed. A request or a job that
+    /// sets one is refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unsupported_fields: Vec<String>,
-    /// Roles of chat messages that the server does not know, each with the role to send in its place.
+    /// Maps each chat role that the server does not know to the role that is sent instead.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub role_aliases: BTreeMap<String, String>,
-    /// Whether it can keep part of a model in host memory, up to half of its pod's. Its jobs may then
-    /// be given a GPU that is too small, as the last choice.
+    /// Whether the server can offload part of a model to host memory, using up to half of the pod's
+    /// memory. If so, a job may be placed on a GPU that is too small, as a last resort.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub can_offload: Option<bool>,
-    /// The longest that it may take to be ready, once the model is on disk. Default: 900.
+    /// How long the server may take to become ready, once the model is on disk. Default: 900.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_seconds: Option<u32>,
-    /// It has hung once it has answered neither a request nor its readiness path for this long.
-    /// Default: 120.
+    /// The server counts as hung if it answers neither a request nor its readiness path for this
+    /// long. Default: 120.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hang_seconds: Option<u32>,
-    /// The time limit of one request at Normal priority, not counting its wait in the server's
-    /// queue. Default: 600.
+    /// The time limit for one request at Normal priority, not counting time in the server's queue.
+    /// Default: 600.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request_seconds: Option<u32>,
     /// Whether the server's output is copied to the pod's log. Some servers print prompts.
@@ -76,18 +75,20 @@ pub struct Runtime {
     pub show_log: Option<bool>,
 }
 
-/// How a model's need for GPU memory is found.
+/// How to estimate the GPU memory that a model needs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FootprintRule {
-    /// Files, the default, works it out before anything is fetched. Measured takes what the server
-    /// holds once it has run, and rules out no GPU until then.
+    /// Files estimates it from the size of the files, before any download. Measured uses what the
+    /// server held when it last ran the model, and rules out no GPU until then. Default: Files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<FootprintSource>,
-    /// For Files: the share of the files' size that the weights take. Default: 100.
+    /// For Files, the memory that the weights take, as a percentage of the files' size. Default:
+    /// 100.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights_percent: Option<u32>,
-    /// For Files: what the server needs beside the weights, in MiB. Default: 1024.
+    /// For Files, the memory that the server needs in addition to the weights, in MiB. Default:
+    /// 1024.
     #[serde(
         default,
         rename = "overheadMiB",
@@ -140,27 +141,10 @@ impl Runtime {
         (scaled.div_ceil(normal.into()).try_into()).unwrap_or(u32::MAX)
     }
 
-    /// Whether its command or its variables have the placeholder.
+    /// Whether the runtime's command or environment uses the placeholder.
     pub fn takes(&self, placeholder: Placeholder) -> bool {
         let spelling = placeholder.to_string();
         (self.command.iter().chain(self.env.values())).any(|text| text.contains(&spelling))
-    }
-}
-
-impl Parameters {
-    /// Those that are set, as the fields of a request to a runtime's server.
-    pub fn request_fields(&self) -> impl Iterator<Item = (&'static str, Value)> {
-        let stop = Some(&self.stop).filter(|stop| !stop.is_empty());
-        let format = (self.response_format.as_ref()).map(ResponseFormat::to_request);
-        let fields = [
-            ("max_tokens", json!(self.max_tokens)),
-            ("temperature", json!(self.temperature)),
-            ("top_p", json!(self.top_p)),
-            ("seed", json!(self.seed)),
-            ("stop", json!(stop)),
-            ("response_format", json!(format)),
-        ];
-        fields.into_iter().filter(|(_, value)| !value.is_null())
     }
 }
 
@@ -174,31 +158,31 @@ impl FootprintRule {
     }
 }
 
-/// The runtime that a task runs on.
+/// The external runtime that a task runs on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Serving {
     /// The name of the `InferenceRuntime`.
     pub name: String,
-    /// Its spec, as it was when the task was made.
+    /// The runtime's spec at the time that the task was created.
     pub spec: Runtime,
     /// The job's placement.components.
     #[serde(default, skip_serializing_if = "Components::is_default")]
     pub components: Components,
-    /// Whether the GPU was chosen though it is too small for the model.
+    /// True if the GPU is too small for the model, so that the server must offload part of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub offloads: bool,
 }
 
-/// The last time that a runtime's server failed, whether or not the work went on.
+/// The last failure of an external runtime's server, whether or not the job recovered from it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RuntimeFault {
     /// The cause, as one CamelCase word.
     pub reason: Reason,
-    /// The cause and its fix, in words.
+    /// A description of the cause and its fix.
     pub message: String,
-    /// The last 20 lines of a server that failed to start. Later lines could quote a request, so
-    /// they are not kept.
+    /// The last 20 log lines of a server that failed to start. The log of a server that has started
+    /// is not kept, because it could quote a request.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub log: Vec<String>,
 }

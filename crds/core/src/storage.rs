@@ -7,14 +7,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_STORAGE_URI_BYTES;
+use crate::text::serde_as_string;
 
-/// A worker's pod has each claim of its job mounted in this folder, under the claim's name.
+/// A worker's pod mounts each PVC in this folder, under the PVC's name.
 pub const PVC_MOUNT_DIR: &str = "/mnt/claims";
 
-const MAX_CLAIM_BYTES: usize = 253;
+const MAX_PVC_NAME_BYTES: usize = 253;
 const MAX_BUCKET_BYTES: usize = 63;
 
-/// A file or a folder on a claim of the job's namespace, `pvc://claim/path`, or in an S3 bucket,
+/// A file or a folder on a PVC in the job's namespace, `pvc://name/path`, or in an S3 bucket,
 /// `s3://bucket/key`.
 ///
 /// The path is taken as written, with no percent-decoding. None of its parts is empty, `.` or `..`.
@@ -37,7 +38,7 @@ pub enum Scheme {
 /// Why a string is not a [`StorageUri`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StorageUriError {
-    #[error("a storage URI is pvc://claim/path or s3://bucket/key")]
+    #[error("a storage URI is pvc://name/path or s3://bucket/key")]
     Scheme,
     #[error(
         "after pvc:// write the name of a PersistentVolumeClaim: lower-case letters, digits, '-' \
@@ -69,12 +70,12 @@ impl StorageUri {
         self.scheme
     }
 
-    /// The name of the claim or the bucket.
+    /// The name of the PVC or the bucket.
     pub fn store(&self) -> &str {
         &self.store
     }
 
-    /// The claim that a pod must mount to reach it.
+    /// The PVC that a pod must mount to reach the file.
     pub fn pvc(&self) -> Option<&str> {
         (self.scheme == Scheme::Pvc).then_some(&self.store)
     }
@@ -84,7 +85,7 @@ impl StorageUri {
         self.path.trim_end_matches('/')
     }
 
-    /// Whether it is written as a folder: with a last `/`, or with no path.
+    /// Whether the URI names a folder: it ends in `/`, or has no path.
     pub fn is_folder(&self) -> bool {
         self.path.is_empty() || self.path.ends_with('/')
     }
@@ -118,8 +119,8 @@ impl FromStr for StorageUri {
             .ok_or(StorageUriError::Scheme)?;
         let (store, path) = rest.split_once('/').unwrap_or((rest, ""));
         match scheme {
-            Scheme::Pvc if !is_claim(store) => return Err(StorageUriError::PvcName),
-            Scheme::S3 if !is_bucket(store) => return Err(StorageUriError::Bucket),
+            Scheme::Pvc if !is_pvc_name(store) => return Err(StorageUriError::PvcName),
+            Scheme::S3 if !is_bucket_name(store) => return Err(StorageUriError::Bucket),
             Scheme::Pvc | Scheme::S3 => {}
         }
         let is_part = |part: &str| !matches!(part, "" | "." | "..");
@@ -134,13 +135,14 @@ impl FromStr for StorageUri {
     }
 }
 
-fn is_claim(name: &str) -> bool {
+fn is_pvc_name(name: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
-    name.len() <= MAX_CLAIM_BYTES && has_plain_ends(name) && name.chars().all(is_allowed)
+    name.len() <= MAX_PVC_NAME_BYTES && has_plain_ends(name) && name.chars().all(is_allowed)
 }
 
-/// Wider than Amazon's rule for new buckets, which old ones and other servers do not keep.
-fn is_bucket(name: &str) -> bool {
+/// This is looser than Amazon's rule for new buckets, which old buckets and other servers do not
+/// follow.
+fn is_bucket_name(name: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     name.len() <= MAX_BUCKET_BYTES && has_plain_ends(name) && name.chars().all(is_allowed)
 }
@@ -156,19 +158,7 @@ impl fmt::Display for StorageUri {
     }
 }
 
-impl TryFrom<String> for StorageUri {
-    type Error = StorageUriError;
-
-    fn try_from(uri: String) -> Result<Self, Self::Error> {
-        uri.parse()
-    }
-}
-
-impl From<StorageUri> for String {
-    fn from(uri: StorageUri) -> Self {
-        uri.to_string()
-    }
-}
+serde_as_string!(StorageUri);
 
 #[cfg(test)]
 mod tests {
@@ -176,14 +166,14 @@ mod tests {
 
     #[test]
     fn a_uri_has_its_parts_and_prints_as_it_was_written() {
-        for (text, claim, path, is_folder) in [
+        for (text, pvc, path, is_folder) in [
             ("pvc://data/in.jsonl", Some("data"), "in.jsonl", false),
             ("pvc://a.b/models/x/", Some("a.b"), "models/x", true),
             ("pvc://data/", Some("data"), "", true),
             ("s3://My_1/a b/%2e%2e/é?#", None, "a b/%2e%2e/é?#", false),
         ] {
             let uri: StorageUri = text.parse().unwrap();
-            assert_eq!((uri.pvc(), uri.path()), (claim, path));
+            assert_eq!((uri.pvc(), uri.path()), (pvc, path));
             assert_eq!(uri.is_folder(), is_folder, "{text}");
             assert_eq!(uri.to_string(), text);
         }

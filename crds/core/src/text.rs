@@ -1,6 +1,27 @@
-//! Cutting text to a size.
+//! Limits on the size of text, and types that are stored as text.
 
 use crate::limits::MAX_MESSAGE_BYTES;
+
+/// The conversions behind `#[serde(try_from = "String", into = "String")]`, for a type that
+/// implements `FromStr` and `Display`.
+macro_rules! serde_as_string {
+    ($type:ty) => {
+        impl TryFrom<String> for $type {
+            type Error = <Self as std::str::FromStr>::Err;
+
+            fn try_from(text: String) -> Result<Self, Self::Error> {
+                text.parse()
+            }
+        }
+
+        impl From<$type> for String {
+            fn from(value: $type) -> Self {
+                value.to_string()
+            }
+        }
+    };
+}
+pub(crate) use serde_as_string;
 
 /// `text` made fit for a status, an Event or a terminal: one short, printable line.
 pub fn message(text: &str) -> String {

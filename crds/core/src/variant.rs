@@ -7,10 +7,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_QUANTIZATION_BYTES;
+use crate::model::HUB_SCHEME;
+use crate::text::serde_as_string;
 use crate::{Blend, ModelKey, ModelUri};
 
-/// The name of a format for weights, such as `Q8_0`. The runtime decides what it means, and case
-/// does not tell two apart.
+/// The name of a format for weights, such as `Q8_0`. The runtime decides what it means. Case is
+/// ignored.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Quantization(String);
@@ -46,36 +48,25 @@ impl fmt::Display for Quantization {
     }
 }
 
-impl TryFrom<String> for Quantization {
-    type Error = QuantizationError;
-
-    fn try_from(name: String) -> Result<Self, Self::Error> {
-        name.parse()
-    }
-}
-
-impl From<Quantization> for String {
-    fn from(quantization: Quantization) -> Self {
-        quantization.0
-    }
-}
+serde_as_string!(Quantization);
 
 /// Two variants of one URI are two models in memory, and one download. An adapter is no part of a
 /// variant, since it runs on whichever copy is there.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub uri: ModelUri,
-    /// With none, the weights are run as they are stored.
+    /// If absent, the weights are run as they are stored.
     pub quantization: Option<Quantization>,
     pub blend: Option<Blend>,
-    /// Another engine takes other memory and other time, so its copy is another model.
+    /// Memory use and speed depend on the engine, so each runtime's copy counts as a different
+    /// model.
     pub runtime: Option<String>,
 }
 
 impl Variant {
     pub fn key(&self) -> ModelKey {
         let (quantization, blend) = (self.quantization.as_ref(), self.blend.as_ref());
-        (self.uri.key()).made(quantization, blend, self.runtime.as_deref())
+        (self.uri.key()).for_variant(quantization, blend, self.runtime.as_deref())
     }
 
     /// Variants of one lineage differ only in revision or blend, so one can overwrite another.
@@ -83,7 +74,7 @@ impl Variant {
     pub fn lineage(&self) -> ModelKey {
         match self.runtime {
             Some(_) => self.key(),
-            None => (self.uri.lineage()).made(self.quantization.as_ref(), None, None),
+            None => (self.uri.lineage()).for_variant(self.quantization.as_ref(), None, None),
         }
     }
 
@@ -91,7 +82,29 @@ impl Variant {
     /// of a job's variants from another.
     pub fn name(&self) -> String {
         let whole = self.to_string();
-        (whole.strip_prefix(ModelUri::HUB_SCHEME)).map_or_else(|| whole.clone(), str::to_owned)
+        whole.strip_prefix(HUB_SCHEME).unwrap_or(&whole).to_owned()
+    }
+}
+
+impl ModelKey {
+    /// The key of a variant of the model that has this key.
+    pub(crate) fn for_variant(
+        self,
+        quantization: Option<&Quantization>,
+        blend: Option<&Blend>,
+        runtime: Option<&str>,
+    ) -> Self {
+        let quantization = quantization.map(|name| name.as_str().to_ascii_uppercase());
+        let blend = blend.map(|Blend { uri, alpha }| format!("+{alpha}*{}", uri.identity()));
+        let runtime = runtime.map(|name| format!("@{name}"));
+        let recipe: String = [quantization, blend, runtime]
+            .into_iter()
+            .flatten()
+            .collect();
+        if recipe.is_empty() {
+            return self;
+        }
+        self.with_suffix(&recipe)
     }
 }
 

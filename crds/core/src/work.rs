@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Batch, Blend, Failure, ModelKey, ModelUri, Quantization, ResponseFormat, Revisions, Serving,
+    Batch, Blend, Failure, ModelKey, ModelUri, Parameters, Quantization, Revisions, Serving,
     Sizing, Step, Variant, Workload, text,
 };
 
@@ -14,55 +14,56 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Work {
-    /// The job's. A task that only loads its model takes any kind.
+    /// The job's workload. A prefetch accepts a model of any workload.
     #[serde(default, skip_serializing_if = "Workload::is_default")]
     pub workload: Workload,
-    /// The external runtime to run it on. Default: the built-in one.
+    /// The external runtime to run the task on. Default: the built-in engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<Box<Serving>>,
     /// The model to run.
     pub model: ModelUri,
-    /// The format to load its weights in. Default: as they are stored.
+    /// The format to load the weights in. Default: the format that they are stored in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quantization: Option<Quantization>,
-    /// Another model to average its weights with.
+    /// Another model to average the weights with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blend: Option<Blend>,
-    /// A `LoRA` adapter to run on top of it.
+    /// A `LoRA` adapter to apply to the model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter: Option<ModelUri>,
-    /// For prompts, once their job has answers: the revisions that gave those.
+    /// For a job with inline prompts that already has some answers, the revisions that produced
+    /// them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revisions: Option<Revisions>,
-    /// What the job says of the model's size.
+    /// The job's settings for the model's size.
     #[serde(default, skip_serializing_if = "Sizing::is_default")]
     pub sizing: Sizing,
-    /// Each is one user message in a conversation of its own. With none and no batch, the task
-    /// only loads the model, ahead of the jobs that are expected to need it.
+    /// The prompts, each of which is one user message in its own conversation. A task with no
+    /// prompts and no batch is a prefetch, which only loads the model.
     pub prompts: Vec<String>,
-    /// For a job with an input file, in place of prompts: its files, and this task's step.
+    /// For a job with an input file, its files and this task's step. It takes the place of prompts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<Box<Batch>>,
-    /// How every prompt is answered.
+    /// The sampling parameters for every prompt.
     #[serde(default)]
     pub parameters: Parameters,
     /// When the job was created, in seconds since 1970. A chat template that prints today's date
-    /// prints this one.
+    /// uses this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job_created_seconds: Option<u64>,
-    /// True if one of its requests may have crashed a worker. It then runs with no other task's
-    /// requests beside it.
+    /// True if one of the task's requests may have crashed a worker. The task then does not share
+    /// the engine with other tasks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub isolated: bool,
-    /// For a range whose request keeps crashing workers: the error that it gets in place of an answer.
+    /// For a range whose request keeps crashing workers, the error to write instead of an answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rejection: Option<Failure>,
-    /// A request that the engine has worked on for this long ends in an error. Default: never.
+    /// A request fails once the engine has worked on it for this long. Default: no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request_timeout_seconds: Option<u32>,
-    /// The keys of the models to evict if room is needed, least wanted first. After these the
-    /// worker evicts the least recently used. Another revision of the task's own model that is
-    /// named here is overwritten even if there is room for both.
+    /// The keys of the models to evict if memory is needed, in order. After these, the worker
+    /// evicts the least recently used. If another revision of the task's own model is listed, it is
+    /// overwritten even if both would fit.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub evict: Vec<ModelKey>,
 }
@@ -102,7 +103,7 @@ impl Work {
 
     pub fn model_key(&self) -> ModelKey {
         let (quantization, blend) = (self.quantization.as_ref(), self.blend.as_ref());
-        (self.model.key()).made(quantization, blend, self.runtime_name())
+        (self.model.key()).for_variant(quantization, blend, self.runtime_name())
     }
 
     fn runtime_name(&self) -> Option<&str> {
@@ -139,43 +140,4 @@ impl Work {
         let texts = self.prompts.iter().chain(system).chain(stop).chain(&format);
         texts.map(|text| text::json_bytes(text)).sum()
     }
-}
-
-/// How every prompt is answered. The names are those of OpenAI's chat API.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[expect(
-    clippy::doc_markdown,
-    reason = "`kubectl explain` prints these comments"
-)]
-pub struct Parameters {
-    /// A system message, put before each prompt. Default: what the model's chat template adds.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub system: Option<String>,
-    /// The most tokens in each answer. Default: 256 for input.prompts, and OpenAI's for input.uri.
-    /// A lower max_new_tokens in the model's generation_config.json shortens the default.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub max_tokens: Option<u32>,
-    /// From 0, which always takes the likeliest token, to 2. Default: the value in the model's
-    /// generation_config.json. If it has none, 1 for input.uri, and 0 for input.prompts unless
-    /// topP or the model asks for sampling.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub temperature: Option<f64>,
-    /// Sample from the likeliest tokens whose probabilities add up to this: above 0, at most 1.
-    /// Default: the value in the model's generation_config.json, or else 1.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub top_p: Option<f64>,
-    /// Makes sampling repeatable. Default: a new seed for each prompt.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seed: Option<i64>,
-    /// Up to 4 strings. An answer ends before the first that it would hold.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub stop: Vec<String>,
-    /// Makes each answer JSON, by ruling out every token that would break it. Default: free text.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub response_format: Option<ResponseFormat>,
-}
-
-impl Parameters {
-    pub const DEFAULT_MAX_TOKENS: u32 = 256;
 }

@@ -19,8 +19,8 @@ impl Workload {
         *self == Self::default()
     }
 
-    /// What a model is taken to need until a worker has measured it. It ranks GPUs, and never
-    /// rules one out.
+    /// The memory that a model is assumed to need until a worker has measured it. It is used to
+    /// rank GPUs, and never rules one out.
     pub fn assumed_bytes(self) -> u64 {
         match self {
             Self::LlmInference => 8 << 30,
@@ -30,18 +30,14 @@ impl Workload {
         }
     }
 
-    /// The least quality that is taken for the sake of time, and the default of `minQuality`.
+    /// The lowest quality at which a fallback is chosen for its speed. It is also the default of
+    /// `minQuality`.
     pub fn quality_floor(self) -> f64 {
         match self {
             Self::LlmInference | Self::Embedding => 0.4,
             Self::ImageGeneration => 0.3,
             Self::VideoGeneration => 0.25,
         }
-    }
-
-    /// Whether its answers are files.
-    pub fn makes_files(self) -> bool {
-        matches!(self, Self::ImageGeneration | Self::VideoGeneration)
     }
 }
 

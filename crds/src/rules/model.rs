@@ -3,8 +3,8 @@
 use warmset_core::limits::{MAX_QUANTIZATION_BYTES, MAX_URI_BYTES};
 use warmset_core::{AlphaError, QuantizationError};
 
-use super::batch::{self, IS_STORED};
-use crate::schema::Schema;
+use super::schema::Schema;
+use super::storage::{IS_STORED, storage_uri};
 
 const MAX_FALLBACKS: usize = 8;
 const HOW_TO_NAME_A_MODEL: &str = "write the model as hf://org/name or hf://org/name@revision, \
@@ -12,7 +12,7 @@ const HOW_TO_NAME_A_MODEL: &str = "write the model as hf://org/name or hf://org/
     or name a GGUF file as hf://org/name/file.gguf, \
     or its folder or GGUF file as pvc://claim/path or s3://bucket/prefix";
 
-pub fn model(schema: &mut Schema) {
+pub fn job(schema: &mut Schema) {
     let mut model = schema.at("spec.model");
     variant(&mut model);
     size(&mut model);
@@ -26,13 +26,13 @@ pub fn model(schema: &mut Schema) {
     );
 }
 
-/// Accepts what `ModelUri` parses. `how` tells how to write one.
+/// Accepts what `ModelUri` parses. `how` is the message for any other URI.
 fn uri(parent: &mut Schema, how: &str) {
     const NAME: &str = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}";
     const GGUF: &str = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf";
     const SEGMENT: &str = "[A-Za-z0-9_][A-Za-z0-9_.-]*";
     let mut uri = parent.at("uri");
-    batch::storage_uri(&mut uri);
+    storage_uri(&mut uri);
     (uri.set("maxLength", MAX_URI_BYTES))
         .rule(
             format!(
@@ -66,11 +66,10 @@ fn variant(variant: &mut Schema) {
 fn size(model: &mut Schema) {
     model.at("contextLength").rule(
         format!("self >= 2 && self <= {}", i32::MAX),
-        "set contextLength to the most tokens in a prompt and its answer together, \
+        "set contextLength to the maximum number of tokens in a prompt and its answer together, \
          or leave it out for as many as fit",
     );
-    (model.at("gpuMemory")).set("maxLength", 64).rule(
-        super::IS_BYTES,
+    model.at("gpuMemory").quantity(
         "write gpuMemory as a number above 0 and a unit, such as 20Gi or 512Mi, \
          or leave it out to have it computed",
     );
@@ -124,11 +123,11 @@ fn fallbacks(model: &mut Schema) {
         );
     model.at("minQuality").rule(
         "self >= 0.0 && self <= 1.0",
-        "set minQuality between 0 and 1, or leave it out for the workload's floor",
+        "set minQuality between 0 and 1, or leave it out for the workload's default",
     );
     let mut list = model.at("fallbacks");
-    list.set("maxItems", 2 * MAX_FALLBACKS).rule(
-        format!("size(self) <= {MAX_FALLBACKS}"),
+    list.set("maxItems", 2 * MAX_FALLBACKS).size_at_most(
+        MAX_FALLBACKS,
         format!("list at most {MAX_FALLBACKS} fallbacks"),
     );
     let mut fallback = list.items();

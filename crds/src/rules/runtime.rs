@@ -1,9 +1,8 @@
-//! The rules for a runtime, and for what a job asks of one.
+//! The rules for an `InferenceRuntime`, and for the fields of a job that depend on one.
 
 use warmset_core::Placeholder;
 
-use super::MAX_NAME_CHARS;
-use crate::schema::Schema;
+use super::schema::{MAX_NAME_CHARS, Schema};
 
 const MAX_ARGUMENTS: usize = 256;
 const MAX_VARIABLES: usize = 128;
@@ -33,12 +32,8 @@ pub fn runtime(schema: &mut Schema) {
             "write readinessPath as a path with no space, such as /health",
         );
     for field in ["memory", "sharedMemory"] {
-        (schema.at(&format!("spec.{field}")))
-            .set("maxLength", 64)
-            .rule(
-                super::IS_BYTES,
-                format!("write {field} as a number above 0 and a unit, such as 2Gi"),
-            );
+        let fix = format!("write {field} as a number above 0 and a unit, such as 2Gi");
+        schema.at(&format!("spec.{field}")).quantity(fix);
     }
     for field in ["oomPatterns", "unsupportedFields"] {
         (schema.at(&format!("spec.{field}")))
@@ -52,7 +47,7 @@ pub fn runtime(schema: &mut Schema) {
         .values()
         .set("minLength", 1)
         .set("maxLength", MAX_PATTERN_CHARS);
-    for (field, least, most) in [
+    for (field, min, max) in [
         ("concurrency", 1, MAX_CONCURRENCY),
         ("startSeconds", 1, WEEK_SECONDS),
         ("hangSeconds", 1, WEEK_SECONDS),
@@ -60,10 +55,7 @@ pub fn runtime(schema: &mut Schema) {
         ("footprint.weightsPercent", 1, 1000),
         ("footprint.overheadMiB", 0, 1 << 20),
     ] {
-        schema.at(&format!("spec.{field}")).rule(
-            format!("self >= {least} && self <= {most}"),
-            format!("set {field} between {least} and {most}, or leave it out"),
-        );
+        schema.between(field, min, max, ", or leave it out");
     }
 }
 
@@ -100,12 +92,9 @@ fn command(schema: &mut Schema) {
 }
 
 pub fn job(schema: &mut Schema) {
-    (schema.at("spec.runtime"))
-        .set("maxLength", MAX_NAME_CHARS)
-        .rule(
-            super::IS_OBJECT_NAME,
-            "set runtime to the name of an InferenceRuntime, or leave it out for the built-in engine",
-        );
+    schema.at("spec.runtime").object_name(
+        "set runtime to the name of an InferenceRuntime, or leave it out for the built-in engine",
+    );
     (schema.at("spec"))
         .rule(
             format!("has(self.runtime) || !{MAKES_FILES}"),
@@ -117,7 +106,7 @@ pub fn job(schema: &mut Schema) {
         )
         .rule(
             format!("!has(self.parameters) || !{MAKES_FILES}"),
-            "parameters steer the generation of text: remove them, and put size and seed in each line",
+            "parameters apply only to text generation: remove them, and put size and seed in each line of the input",
         )
         .rule(
             "!has(self.runtime) || !(has(self.model.adapter) || has(self.model.blend))",
@@ -125,10 +114,10 @@ pub fn job(schema: &mut Schema) {
         )
         .rule(
             "has(self.runtime) || !has(self.placement) || !has(self.placement.components)",
-            "only a runtime places components: set runtime, or remove placement.components",
+            "only an external runtime places components: set runtime, or remove placement.components",
         );
     for component in ["textEncoder", "transformer", "vae"] {
-        // An enum's own refusal could not give the reason.
+        // The API server's message for an enum could not explain this.
         (schema.at(&format!("spec.placement.components.{component}")))
             .unset("enum")
             .set("maxLength", 2 * MAX_NAME_CHARS)

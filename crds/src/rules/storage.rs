@@ -1,15 +1,12 @@
-//! The rules for a job's files, and for the fields that steer it while it runs.
+//! The rules for a job's files and credentials.
 
 use warmset_core::limits::MAX_STORAGE_URI_BYTES;
 
-use super::MAX_NAME_CHARS;
-use crate::BatchRecord;
-use crate::schema::Schema;
+use super::schema::Schema;
 
 pub const IS_STORED: &str = "(self.startsWith('pvc://') || self.startsWith('s3://'))";
-const MAX_PARALLELISM: u32 = 5000;
 
-pub fn files(schema: &mut Schema) {
+pub fn job(schema: &mut Schema) {
     schema.at("spec.input").rule(
         "!has(self.uri) || !has(self.prompts)",
         "give either input.prompts or input.uri, not both",
@@ -48,25 +45,13 @@ pub fn files(schema: &mut Schema) {
         ("secretName", "Secret"),
         ("serviceAccountName", "ServiceAccount"),
     ] {
-        (schema.at(&format!("spec.{field}")))
-            .set("maxLength", MAX_NAME_CHARS)
-            .rule(
-                super::IS_OBJECT_NAME,
-                format!(
-                    "set {field} to the name of a {kind} in the job's namespace, or leave it out"
-                ),
-            );
-    }
-    for (list, most) in [
-        ("done", BatchRecord::MAX_DONE),
-        ("setbacks", BatchRecord::MAX_RANGE_RETRIES),
-        ("counted", BatchRecord::MAX_COUNTED),
-    ] {
-        (schema.at(&format!("status.batch.{list}"))).set("maxItems", most);
+        schema.at(&format!("spec.{field}")).object_name(format!(
+            "set {field} to the name of a {kind} in the job's namespace, or leave it out"
+        ));
     }
 }
 
-/// Of the URIs with its schemes, accepts what `StorageUri` parses.
+/// For a `pvc://` or `s3://` URI, accepts exactly what `StorageUri` parses.
 pub fn storage_uri(uri: &mut Schema) {
     uri.rule(
         "!self.startsWith('pvc://') || \
@@ -82,32 +67,5 @@ pub fn storage_uri(uri: &mut Schema) {
     .rule(
         format!(r"!{IS_STORED} || !self.matches(r'://.*//|/[.][.]?(/|$)|\p{{Cc}}')"),
         "no part of the path may be empty, '.' or '..', or hold a control character",
-    );
-}
-
-pub fn controls(schema: &mut Schema) {
-    (schema.at("spec"))
-        .rule(
-            "has(self.input.uri) || !has(self.parallelism) || self.parallelism <= 1",
-            "input.prompts run on one worker: remove parallelism, or use input.uri",
-        )
-        .rule(
-            "!has(oldSelf.cancel) || !oldSelf.cancel || (has(self.cancel) && self.cancel)",
-            "cancel cannot be undone: create a new job. To hold a job for a while, use suspend",
-        );
-    schema.at("spec.parallelism").rule(
-        format!("self >= 1 && self <= {MAX_PARALLELISM}"),
-        format!("set parallelism between 1 and {MAX_PARALLELISM}. To hold the job, use suspend"),
-    );
-    schema.at("spec.maxFailedPercent").rule(
-        "self >= 0 && self <= 100",
-        "set maxFailedPercent between 0 and 100, or leave it out for 10",
-    );
-    schema.at("spec.activeDeadlineSeconds").rule(
-        format!("self >= 1 && self <= {}", i32::MAX),
-        format!(
-            "set activeDeadlineSeconds between 1 and {}, or leave it out for no deadline",
-            i32::MAX
-        ),
     );
 }

@@ -3,6 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
+use crate::rules::Schema;
 use crate::{Gpu, InferenceJob, InferenceRuntime, InferenceTask, columns, rules};
 
 /// Each `CustomResourceDefinition`, as JSON.
@@ -49,48 +50,5 @@ fn tidy(schema: &mut Value) {
     }
     if let Some(Value::Object(properties)) = keywords.get_mut("properties") {
         properties.values_mut().for_each(tidy);
-    }
-}
-
-/// The schema of one field.
-pub struct Schema<'a>(&'a mut Value);
-
-impl Schema<'_> {
-    /// The field at a dotted path. A path that names none is a mistake in this crate.
-    pub fn at(&mut self, path: &str) -> Schema<'_> {
-        let pointer = format!("/properties/{}", path.replace('.', "/properties/"));
-        let field = self.0.pointer_mut(&pointer);
-        Schema(field.unwrap_or_else(|| panic!("the schema has no field {path}")))
-    }
-
-    /// The schema of each item of this list.
-    pub fn items(&mut self) -> Schema<'_> {
-        Schema(&mut self.0["items"])
-    }
-
-    /// The schema of each value of this map.
-    pub fn values(&mut self) -> Schema<'_> {
-        Schema(&mut self.0["additionalProperties"])
-    }
-
-    pub fn unset(&mut self, keyword: &str) -> &mut Self {
-        if let Some(keywords) = self.0.as_object_mut() {
-            keywords.shift_remove(keyword);
-        }
-        self
-    }
-
-    pub fn set(&mut self, keyword: &str, value: impl Into<Value>) -> &mut Self {
-        self.0[keyword] = value.into();
-        self
-    }
-
-    pub fn rule(&mut self, rule: impl AsRef<str>, message: impl AsRef<str>) -> &mut Self {
-        let rule = json!({"rule": rule.as_ref(), "message": message.as_ref()});
-        match &mut self.0["x-kubernetes-validations"] {
-            Value::Array(rules) => rules.push(rule),
-            absent => *absent = json!([rule]),
-        }
-        self
     }
 }
