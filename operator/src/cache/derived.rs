@@ -1,4 +1,4 @@
-//! What is worked out of jobs, workers, GPUs and nodes when they change.
+//! Fields that are derived from a job, a worker, a GPU or a node once, when it changes.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -16,9 +16,9 @@ pub type CachedJob = Cached<InferenceJob, DerivedJob>;
 pub type CachedGpu = Cached<Gpu, DerivedGpu>;
 
 pub struct DerivedJob {
-    /// The variant that it has now. The profile is for that one too.
+    /// The variant of its model that the job runs now. `profile` is for this variant.
     pub model: Result<Listed, String>,
-    /// All that it may run, if that is more than one.
+    /// Every variant that the job may run. It is empty unless the job has fallbacks.
     pub variants: Vec<(Listed, Profile)>,
     /// The input and the output of a batch, or what is wrong with them.
     pub files: Result<Option<Box<[StorageUri; 2]>>, String>,
@@ -79,7 +79,7 @@ pub fn policy(job: &InferenceJob, default: Policy) -> Policy {
     (job.spec.placement.as_ref().and_then(|p| p.policy)).unwrap_or(default)
 }
 
-/// The most tokens that so many requests may be answered with. For a file's, it is a guess.
+/// The most tokens that this many requests may generate. For a file's requests, it is a guess.
 /// An embedding takes one pass through its model, and so counts as one token. An image or a video
 /// counts as an answer of the default length, until its model has been timed.
 pub fn size(requests: u64, workload: Workload, parameters: Option<&Parameters>) -> u64 {
@@ -90,7 +90,7 @@ pub fn size(requests: u64, workload: Workload, parameters: Option<&Parameters>) 
     requests.saturating_mul(max_tokens.unwrap_or(Parameters::DEFAULT_MAX_TOKENS).into())
 }
 
-/// Only a prefetch has none.
+/// The size of a task's work, which is zero only for a prefetch.
 pub fn size_of_work(work: &Work) -> u64 {
     let size = |requests| size(requests, work.workload, Some(&work.parameters));
     match work.batch.as_ref().map(|batch| &batch.step) {
@@ -109,7 +109,7 @@ impl Derived<Pod> for Profile {
 pub struct DerivedGpu {
     /// The key and the lineage of each of its status's resident models.
     pub model_keys: Vec<(ModelKey, ModelKey)>,
-    /// Since when it has been Degraded, or its worker broken.
+    /// When the GPU became Degraded, or its worker broke.
     pub troubled_since: Option<Timestamp>,
 }
 
@@ -129,7 +129,7 @@ impl Derived<Gpu> for DerivedGpu {
 }
 
 pub struct DerivedNode {
-    /// Since when kubelet has offered the devices that it does now.
+    /// When the node's allocatable resources last changed.
     pub offers_since: Timestamp,
 }
 

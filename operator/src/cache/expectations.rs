@@ -1,6 +1,6 @@
 //! The writes that the watches have not shown yet.
 //!
-//! An object has at most one. Until its watch shows a change, the cached object is known to be out
+//! An object has at most one such write. Until its watch shows a change, the cached object is known to be out
 //! of date and nothing more is written to it. A task that is being created is its GPU's reservation.
 
 use std::collections::HashMap;
@@ -20,7 +20,7 @@ const FAILURE_MEMORY: SignedDuration = SignedDuration::from_secs(60);
 
 struct Entry {
     write: Arc<Write>,
-    /// With the time from which the object may be written again. `None` while in flight.
+    /// The outcome, and when the object may be written again. `None` while the write is in flight.
     finished: Option<(Outcome, Timestamp)>,
     /// The watch was quicker than the reply.
     seen: bool,
@@ -103,7 +103,7 @@ impl Expectations {
         self.0.get(target)?.refusal()
     }
 
-    /// Each write that blocks its object, with its refusal if it met one.
+    /// Each write that blocks its object, with the API server's message if it was refused.
     pub fn blocking(&self, now: Timestamp) -> impl Iterator<Item = (&Write, Option<&str>)> {
         (self.0.values().filter(move |entry| entry.blocks(now)))
             .map(|entry| (&*entry.write, entry.refusal()))

@@ -12,7 +12,7 @@ use crate::meta::{Id, id};
 use crate::pod::template::GPU_ANNOTATION;
 use crate::quantity::Amounts;
 
-/// A pod that is not a worker. A cluster has very many, so only what it takes of its node is kept.
+/// A pod that is not a worker. A cluster has many, so only its requests and its PVCs are kept.
 #[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
 #[resource(inherit = "Pod")]
 #[serde(from = "Box<Pod>")]
@@ -67,7 +67,7 @@ impl From<Box<Pod>> for OtherPod {
     }
 }
 
-/// What other pods take of each node, and where they mount PVCs, kept up to date pod by pod.
+/// What other pods request on each node, and where they mount PVCs. It is updated pod by pod.
 #[derive(Default)]
 pub struct NodeCapacity {
     taken: HashMap<String, Amounts>,

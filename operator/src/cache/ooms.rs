@@ -27,7 +27,7 @@ struct Strike {
     at: Timestamp,
 }
 
-/// What the strikes mean for one job.
+/// What the recent out-of-memory errors mean for one job.
 #[derive(Default)]
 pub struct Standing<'a> {
     pub struck: Vec<&'a str>,
@@ -49,7 +49,7 @@ impl RecentOoms {
             (&oom.namespace, &oom.model, oom.footprint_bytes)
         }
         for gone in (old.iter()).filter(|old| new.iter().all(|new| key(new) != key(old))) {
-            // One that has only lapsed does not cut its cooldown short.
+            // A strike that has only expired does not cut its cooldown short.
             (self.record(gone).0).retain(|strike| strike.gpu != gpu || strike.end() <= now);
         }
         for oom in new.iter().filter(|oom| !old.contains(oom)) {
@@ -79,7 +79,7 @@ impl RecentOoms {
         });
     }
 
-    /// A footprint that is not known, of the job or of a strike, may be any.
+    /// An unknown footprint, of the job or of a strike, matches any other.
     pub fn of(
         &self,
         namespace: &str,
@@ -114,7 +114,7 @@ impl Strike {
 }
 
 impl Record {
-    /// The first that these strikes start. A strike during it does not make it longer.
+    /// The first cooldown that these strikes start. A strike during it does not make it longer.
     fn cooldown(&self, length: Duration) -> Option<Cooldown<'_>> {
         self.0.windows(2).find_map(|pair| {
             let (first, second) = (&pair[0], &pair[1]);

@@ -18,7 +18,7 @@ pub enum Delta<K> {
     List(Vec<Arc<K>>),
 }
 
-/// What is worked out once when an object changes, to spare each decision the work.
+/// Fields that are computed once when an object changes, and not in every cycle.
 pub trait Derived<K>: Sized {
     fn of(object: &K, old: Option<&Cached<K, Self>>, now: Timestamp) -> Self;
 }
@@ -34,7 +34,7 @@ pub struct Cached<K, F = ()> {
     pub last_changed: Timestamp,
 }
 
-/// An object before and after a change. One that is made anew under its name first goes, then comes.
+/// An object before and after a change. A recreated object is shown as a removal and an addition.
 pub struct Transition<'a, K, F> {
     pub id: Id<'a>,
     pub old: Option<&'a Cached<K, F>>,

@@ -1,4 +1,4 @@
-//! What is kept of each watched object. Thousands of each must fit the operator's memory.
+//! Strips watched objects down to what the operator reads, so that thousands fit in its memory.
 
 use k8s_openapi::api::core::v1::{
     ConfigMap, ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus, ResourceQuota,
@@ -13,14 +13,14 @@ use crate::pod::worker_pod;
 
 /// A kind that the operator watches.
 pub trait Watched: Resource<DynamicType = ()> + Sized {
-    /// The object without the bulk that no decision reads, or `None` if it is as good as gone.
-    fn essentials(self) -> Option<Self> {
+    /// The object without the fields that no cycle reads, or `None` to treat it as deleted.
+    fn transform(self) -> Option<Self> {
         Some(self)
     }
 }
 
 impl Watched for InferenceJob {
-    fn essentials(mut self) -> Option<Self> {
+    fn transform(mut self) -> Option<Self> {
         // `kubectl apply` keeps a second copy of the prompts here.
         self.metadata.annotations = None;
         if self.phase().is_finished() {
@@ -39,7 +39,7 @@ impl Watched for InferenceJob {
 }
 
 impl Watched for Pod {
-    fn essentials(mut self) -> Option<Self> {
+    fn transform(mut self) -> Option<Self> {
         worker_pod::is_ours(&self).then_some(())?;
         (self.metadata.labels, self.metadata.owner_references) = (None, None);
         self.metadata.annotations.as_mut()?.remove(CA_ANNOTATION);
@@ -48,7 +48,7 @@ impl Watched for Pod {
             tolerations: spec.tolerations,
             scheduling_gates: spec.scheduling_gates,
             volumes: Some(only(spec.volumes, |it| {
-                worker_pod::outside_source(it).is_some()
+                worker_pod::external_source(it).is_some()
             })),
             ..PodSpec::default()
         });
@@ -79,7 +79,7 @@ impl Watched for Pod {
 }
 
 impl Watched for Node {
-    fn essentials(mut self) -> Option<Self> {
+    fn transform(mut self) -> Option<Self> {
         self.metadata.annotations = None;
         self.status = self.status.map(|status| NodeStatus {
             allocatable: status.allocatable,
@@ -91,7 +91,7 @@ impl Watched for Node {
 }
 
 impl Watched for ResourceQuota {
-    fn essentials(mut self) -> Option<Self> {
+    fn transform(mut self) -> Option<Self> {
         (self.metadata.annotations, self.spec, self.status) = (None, None, None);
         Some(self)
     }

@@ -11,7 +11,7 @@ pub struct Listed {
     pub variant: Variant,
     pub key: ModelKey,
     pub lineage: ModelKey,
-    /// The job's, whichever variant it runs on.
+    /// The job's adapter, which is the same for every variant.
     pub adapter: Option<ModelUri>,
     pub quality: f64,
     pub sizing: Sizing,
@@ -61,7 +61,7 @@ fn pin_context(job: &InferenceJob, sizing: &mut Sizing) {
     }
 }
 
-/// The index of the one that the job's status names. Until it names one, the first.
+/// The index of the variant that the job's status names, or 0 until it names one.
 pub fn current(job: &InferenceJob, listed: &[Listed]) -> usize {
     let shown = job.model_status().and_then(|model| model.variant.as_ref());
     let position = shown.and_then(|shown| listed.iter().position(|one| one.is(shown)));
@@ -116,7 +116,7 @@ impl Listed {
         own.uri == shown.uri && own.quantization == shown.quantization
     }
 
-    /// What a worker needs for it, beside what it needs for the rest of the job.
+    /// The job's profile, with the PVCs that hold this variant's files added.
     pub fn profile(&self, rest: &Profile) -> Profile {
         let mut profile = rest.clone();
         let blended = self.variant.blend.as_ref().map(|blend| &blend.uri);

@@ -13,12 +13,12 @@ use warmset_placement::{NodeAffinity, Requirement};
 #[serde(from = "Box<PersistentVolumeClaim>")]
 pub struct Pvc {
     metadata: ObjectMeta,
-    /// With none yet, kube-scheduler binds one for the first pod that mounts the claim.
+    /// The bound volume. If there is none, kube-scheduler binds one for the first pod.
     pub volume: Option<String>,
     sharing: Sharing,
 }
 
-/// Who may mount a claim at one time.
+/// Who may mount a PVC at one time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
     OnePod,

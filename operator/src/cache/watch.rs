@@ -37,7 +37,7 @@ pub enum Change {
 /// A page of finished jobs with full results must fit the operator's memory.
 const JOBS_PER_PAGE: u32 = 50;
 
-/// Never ends: a watch that breaks is started again, after a back-off.
+/// The stream never ends. A watch that breaks is started again, after a back-off.
 pub fn changes(client: &Client, settings: &SettingsSource) -> BoxStream<'static, Change> {
     let all = watcher::Config::default;
     let neighbours = format!(
@@ -144,7 +144,7 @@ fn admit<K: Watched>(object: DeserializeGuard<K>) -> Option<Arc<K>> {
             K::kind(&())
         );
     }
-    let mut object = object.0.ok()?.essentials()?;
+    let mut object = object.0.ok()?.transform()?;
     object.meta_mut().managed_fields = None;
     Some(Arc::new(object))
 }

@@ -1,7 +1,7 @@
-//! The loop: take in what has happened, decide, and start the writes.
+//! The control loop: apply what the watches have shown, run a cycle, and send its writes.
 
 pub mod cycle;
-mod pace;
+mod rate_limit;
 pub mod state;
 
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
 use self::cycle::{commit, decide};
-use self::pace::Pace;
+use self::rate_limit::RateLimit;
 use self::state::OperatorState;
 use crate::cache::watch;
 use crate::executor;
@@ -26,7 +26,7 @@ use crate::settings::SettingsSource;
 
 /// Bounds the load on the API server. Further writes wait their turn, in order.
 const MAX_WRITES_IN_FLIGHT: usize = 64;
-/// A burst of changes is decided on together, but an endless one must not put deciding off.
+/// A burst of changes shares one cycle, but an endless burst must not delay that cycle.
 const MAX_CHANGES_AT_ONCE: usize = 1024;
 /// Alarms are set by the wall clock, which may be stepped.
 const MAX_SLEEP: Duration = Duration::from_mins(1);
@@ -42,7 +42,7 @@ pub async fn run(
     let mut writes = JoinSet::new();
     let turns = Arc::new(Semaphore::new(MAX_WRITES_IN_FLIGHT));
     let mut state = OperatorState::new(metrics);
-    let mut pace = Pace::new(Instant::now());
+    let mut rate_limit = RateLimit::new(Instant::now());
     let mut alarm = Instant::now();
     loop {
         tokio::select! {
@@ -64,8 +64,8 @@ pub async fn run(
         }
 
         let (started, now) = (Instant::now(), Timestamp::now());
-        if started < pace.next() {
-            alarm = pace.next();
+        if started < rate_limit.next() {
+            alarm = rate_limit.next();
             continue;
         }
         state.forget_old(now);
@@ -80,7 +80,7 @@ pub async fn run(
                 (write, outcome)
             });
         }
-        pace.spend(started, started.elapsed());
+        rate_limit.spend(started, started.elapsed());
         tracing::debug!("decided in {:?}", started.elapsed());
     }
 }

@@ -85,7 +85,7 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
             }
             Ok(())
         }
-        // On its version, since its TTL may have been raised.
+        // The delete is conditional on the job's version, since its TTL may have been raised.
         Write::DeleteJob(job) => delete(client, &**job, job.resource_version()).await,
         Write::CreateTask(task) => create(client, &**task).await,
         Write::DeleteTask(task) => delete(client, &**task, None).await,
@@ -119,7 +119,7 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
             reply.await.map(|IgnoredAny| ())
         }
         Write::UngatePod(pod) => {
-            // Others may have gates of their own on it.
+            // Other controllers may have their own gates on the pod.
             let removal = Patch::Strategic(json!({
                 "metadata": {"resourceVersion": pod.resource_version()},
                 "spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]},
@@ -204,7 +204,7 @@ async fn delete<K: Namespaced>(
 }
 
 /// An Event only repeats a status or the log, so one that is lost is not tried again. kube's `Recorder` would
-/// fold two failures of one reason into the first one's note.
+/// merge two failures with the same reason, and keep only the first one's note.
 pub async fn publish(client: Client, object: ObjectReference, event: Event) {
     let event = events::Event {
         metadata: ObjectMeta {

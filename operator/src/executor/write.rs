@@ -10,7 +10,7 @@ use warmset_crds::{Gpu, Holder, InferenceJob, InferenceJobStatus, InferenceTask}
 
 use crate::meta::{Id, id};
 
-/// An object that is not being created is the version that the write was decided from.
+/// A write to an existing object holds the version that it was decided from.
 #[derive(Debug)]
 pub enum Write {
     SetStatus {
@@ -32,7 +32,7 @@ pub enum Write {
         pod: Arc<Pod>,
         node: String,
     },
-    /// Lets kube-scheduler bind a pod that mounts claims.
+    /// Lets kube-scheduler bind a pod that mounts PVCs.
     UngatePod(Arc<Pod>),
     SetTolerations(Arc<Pod>, Vec<Toleration>),
     DeletePod(Arc<Pod>),
@@ -52,7 +52,7 @@ pub enum Outcome {
 
 impl Outcome {
     /// What went wrong, if anything did.
-    pub fn complaint(&self) -> Option<&str> {
+    pub fn error(&self) -> Option<&str> {
         match self {
             Self::Written | Self::Stale => None,
             Self::Refused(why) | Self::Unknown(why) => Some(why),

@@ -28,7 +28,7 @@ use crate::settings::Settings;
 
 /// How long departed workers and namespaces' turns are remembered.
 const MEMORY: SignedDuration = SignedDuration::from_hours(1);
-/// How long a worker's word on its GPU's memory goes before the device plugin's.
+/// How long a worker's measure of its GPU's memory overrides the device plugin's.
 const REFUSAL_MEMORY: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Default)]
@@ -72,7 +72,7 @@ struct Activity {
 #[derive(Clone, Copy, Default)]
 pub struct LastEnds {
     pub task: Timestamp,
-    /// A prefetch is no job, or guesses alone could keep a worker.
+    /// A prefetch does not count, or prefetching alone could keep a worker alive.
     pub job: Timestamp,
 }
 
@@ -208,8 +208,10 @@ impl History {
             Some(_) => {}
             None => {
                 self.activity.remove(id(&*old.object));
-                self.departed
-                    .insert(id(&*old.object), (worker_pod::last_word(&old.object), now));
+                self.departed.insert(
+                    id(&*old.object),
+                    (worker_pod::termination(&old.object), now),
+                );
             }
         }
     }
@@ -247,7 +249,7 @@ impl History {
     pub fn write_ended(&mut self, write: &Write, outcome: &Outcome, cache: &Cache, now: Timestamp) {
         match (write, outcome) {
             (Write::DryRun(pod, tolerations), _) => {
-                (self.startups).answered(pod, tolerations, outcome.complaint(), now);
+                (self.startups).answered(pod, tolerations, outcome.error(), now);
             }
             (Write::CreatePod(pod), Outcome::Refused(_)) if check_pod::is_check(pod) => {
                 self.startups.check_refused(pod, now);
@@ -278,7 +280,7 @@ impl History {
         time.copied().unwrap_or_default()
     }
 
-    /// The most that the GPU has for a model by its worker's word, and until when that counts.
+    /// The memory that the GPU's worker found usable for a model, and when that measure expires.
     pub fn usable_bytes(&self, gpu: &Gpu) -> Option<(u64, Timestamp)> {
         let refusal = self.refusals.get(id(gpu).1)?;
         (used_by_others_bytes(gpu) >= refusal.used_by_others_bytes)

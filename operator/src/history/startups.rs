@@ -1,4 +1,4 @@
-//! What is known of whether each namespace's workers can start, and when a start is given up.
+//! Tracks whether each namespace's workers can start, and decides when to give up on one.
 //!
 //! The API server's part is learnt from dry runs, and kubelet's from the workers that failed and
 //! from [check pods](check_pod). It is all a hint: a restart forgets what no check pod shows, which
@@ -35,10 +35,10 @@ const QUOTA_LAG: SignedDuration = SignedDuration::from_secs(1);
 #[derive(Default)]
 pub struct Startups(HashMap<String, HashMap<Profile, Record>>);
 
-/// How the workers of one namespace and profile have fared.
+/// The recent starts of the workers that have one namespace and one profile.
 #[derive(Default)]
 pub struct Record {
-    /// While there is one, no worker is started.
+    /// While there is a fault, no worker is started.
     pub fault: Option<Fault>,
     /// The starts that have failed in a row. Those that were under way together count as one.
     pub failures: usize,
@@ -62,7 +62,7 @@ pub struct Fault {
 /// What the API server last said of a worker's pod.
 pub struct Admission {
     pub refusal: Option<String>,
-    /// Since when it has said so, and when it last did.
+    /// When it first gave this answer, and when it last did.
     since: Timestamp,
     at: Timestamp,
     /// When a pod of the namespace went, if one has since then.
@@ -74,7 +74,7 @@ impl Admission {
         self.refusal.is_none() && now < self.at + ACCEPTANCE_LIFETIME
     }
 
-    /// When a refusal is put to the test again. The longer it has lasted, the less often that is.
+    /// When to repeat a refused dry run. The interval grows as the refusal lasts.
     pub fn recheck_at(&self) -> Timestamp {
         let interval = self.at.duration_since(self.since) / 4;
         let regular = self.at + interval.clamp(SHORTEST_RECHECK, LONGEST_RECHECK);

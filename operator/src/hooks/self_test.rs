@@ -12,7 +12,7 @@ use warmset_crds::{InferenceJob, InferenceJobStatus, Phase};
 use super::POLL;
 
 const PROMPT: &str = "What is the capital of France?";
-/// For the job of a test that is killed.
+/// Removes the job if the test is killed before it can.
 const TTL_SECONDS: u32 = 600;
 const NO_STATUS: &str =
     "the job has no status, so no operator is at work: read the log of deployment/warmset-operator";

@@ -1,6 +1,6 @@
 //! Removes what the operator and the plugins made, which Helm knows nothing of.
 //!
-//! Jobs stay, and so does each task whose outcome its job has yet to hear. An unfinished task goes:
+//! Jobs stay, and so does each task whose outcome is not in its job's status yet. An unfinished task goes:
 //! a later installation would take its missing worker for a failure, and spend a retry on it.
 
 use std::fmt::Debug;

@@ -1,10 +1,10 @@
 //! What the operator tells Prometheus.
 //!
 //! Every replica answers a scrape, and only the leader counts. So a sum over the replicas is right.
-//! [`usage`] and [`outcomes`] count what happens. [`present`] says how things stand.
+//! [`usage`] and [`outcomes`] count what happens. [`gauges`] shows the current state.
 
+mod gauges;
 mod outcomes;
-mod present;
 mod usage;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,21 +14,21 @@ use jiff::Timestamp;
 use prometheus_client::registry::Registry;
 use warmset_telemetry::{Monitored, Page};
 
+pub use self::gauges::Fleet;
+use self::gauges::Gauges;
 use self::outcomes::Outcomes;
-pub use self::present::Fleet;
-use self::present::Present;
 use self::usage::Accounts;
 
 /// Namespaces beyond this many are counted together, under a name that none can have.
 const MAX_NAMESPACES: usize = 4096;
 const OTHERS: &str = "_other";
 
-/// They last as long as the process, through all its terms as leader.
+/// The metrics last as long as the process, through all its terms as leader.
 pub struct Metrics {
     registry: Registry,
     accounts: Mutex<Accounts>,
     outcomes: Outcomes,
-    present: Mutex<Present>,
+    gauges: Mutex<Gauges>,
     is_ready: AtomicBool,
 }
 
@@ -38,7 +38,7 @@ impl Default for Metrics {
         Self {
             accounts: Accounts::new(registry.sub_registry_with_prefix("usage")).into(),
             outcomes: Outcomes::new(&mut registry),
-            present: Mutex::default(),
+            gauges: Mutex::default(),
             is_ready: AtomicBool::new(false),
             registry,
         }
@@ -53,7 +53,7 @@ impl Metrics {
     pub(crate) fn render(&self, now: Timestamp) -> String {
         self.accounts().advance(now);
         let mut page = Page::new("operator");
-        self.present().describe(&mut page, now);
+        self.gauges().describe(&mut page, now);
         page.finish(Some(&self.registry))
     }
 
@@ -61,8 +61,8 @@ impl Metrics {
         self.accounts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn present(&self) -> MutexGuard<'_, Present> {
-        self.present.lock().unwrap_or_else(PoisonError::into_inner)
+    fn gauges(&self) -> MutexGuard<'_, Gauges> {
+        self.gauges.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -80,10 +80,10 @@ impl Monitored for Metrics {
 #[derive(Default)]
 pub struct Meter(pub Arc<Metrics>);
 
-/// From here on another replica says how things stand, and counts the idle time.
+/// When the term ends, another replica reports the gauges and counts the idle time.
 impl Drop for Meter {
     fn drop(&mut self) {
         self.0.accounts().end_term();
-        *self.0.present() = Present::default();
+        *self.0.gauges() = Gauges::default();
     }
 }

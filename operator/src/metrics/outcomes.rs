@@ -13,12 +13,12 @@ use warmset_crds::condition::{COMPLETE, FAILED};
 use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
 
 use super::Meter;
-use super::present::pending_since;
+use super::gauges::pending_since;
 use crate::cache::derived::CachedJob;
 use crate::executor::write::{Outcome, Write};
 use crate::meta::created;
 
-/// In seconds: from a warm job's to a backlog's, and from a parked model's to a large download's.
+/// Bucket bounds in seconds. They span a warm job to a backlog, and a wake to a large download.
 const BUCKETS: [f64; 13] = [
     0.01, 0.05, 0.25, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0,
 ];

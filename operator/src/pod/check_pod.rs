@@ -15,7 +15,7 @@ use super::worker_pod::{self, State};
 use crate::meta::digest;
 
 const ANNOTATION: &str = "warmset.dev/check";
-/// It must fit on a node that is full of workers.
+/// A check pod must fit on a node that is full of workers.
 const RESOURCES: [(&str, &str); 2] = [("cpu", "100m"), ("memory", "128Mi")];
 
 /// A namespace has one check at a time for each profile.

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 use warmset_core::Runtime;
 
-/// Stands for the runtime as it was when the pod was made.
+/// Holds a digest of the runtime as it was when the pod was created.
 pub const ANNOTATION: &str = "warmset.dev/runtime";
 const INSTALLER: &str = "install-worker";
 const TLS_ROOTS: &str = "SSL_CERT_FILE";
@@ -80,7 +80,7 @@ pub fn adapt(pod: &mut Pod, runtime: &Runtime) {
     ]);
 }
 
-/// It has the worker's resources, which a quota may insist on, but not its GPU.
+/// The init container has the worker's resources, which a quota may require, but not its GPU.
 fn installer(worker: &Container) -> Container {
     let mut resources = worker.resources.clone().unwrap_or_default();
     (resources.limits.get_or_insert_default()).retain(|name, _| !name.starts_with("warmset.dev/"));

@@ -81,7 +81,7 @@ pub struct WorkerTemplate {
     /// Where workers fetch hf:// models from.
     #[arg(long)]
     hub_endpoint: Option<String>,
-    /// The group that a worker's claims are given to.
+    /// The group that owns the volumes which a worker writes to.
     #[arg(long = "worker-fs-group", default_value_t = USER_ID)]
     fs_group: i64,
     #[command(flatten)]
@@ -114,7 +114,7 @@ pub fn selector() -> String {
 }
 
 impl WorkerTemplate {
-    /// Stands for these settings and this release. A worker made under another takes no more jobs.
+    /// A digest of these settings and this release. A worker with another digest takes no more jobs.
     pub(crate) fn digest(&self) -> String {
         digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string())
     }
@@ -124,7 +124,7 @@ impl WorkerTemplate {
         Some(&self.resources.limits.as_ref()?.get("memory")?.0)
     }
 
-    /// What a worker takes of its node.
+    /// What a worker requests of its node.
     pub(crate) fn takes(&self) -> Amounts {
         Amounts::of_pod_with(&self.resources)
     }
@@ -278,9 +278,9 @@ fn add_secret(container: &mut Container, secret: &str) {
 }
 
 /// kube-scheduler owns the binding of volumes, so the pod is left to it.
-fn mount_pvcs(spec: &mut PodSpec, claims: &[Mount], node: &str, fs_group: i64) {
-    for (index, Mount { name, writable }) in claims.iter().enumerate() {
-        // A claim's name may be too long for a volume's.
+fn mount_pvcs(spec: &mut PodSpec, pvcs: &[Mount], node: &str, fs_group: i64) {
+    for (index, Mount { name, writable }) in pvcs.iter().enumerate() {
+        // A PVC's name may be too long for a volume's.
         let volume = format!("claim-{index}");
         for container in &mut spec.containers {
             (container.volume_mounts.get_or_insert_default()).push(VolumeMount {
@@ -309,7 +309,7 @@ fn mount_pvcs(spec: &mut PodSpec, claims: &[Mount], node: &str, fs_group: i64) {
     spec.scheduling_gates = Some(vec![PodSchedulingGate { name }]);
 }
 
-/// It has only the one node to choose.
+/// Has kube-scheduler bind the pod, and pins the pod to `node`.
 pub fn leave_to_kube_scheduler(spec: &mut PodSpec, node: &str) {
     let term = NodeSelectorTerm {
         match_expressions: None,

@@ -29,7 +29,7 @@ fn for_pod(toleration: &warmset_core::Toleration) -> Toleration {
     }
 }
 
-/// Whether `wide` accepts, for good, every taint that `narrow` does.
+/// Whether `wide` tolerates, with no time limit, every taint that `narrow` does.
 fn covers(wide: &Toleration, narrow: &Toleration) -> bool {
     let takes_any_value =
         |toleration: &Toleration| toleration.operator.as_deref() == Some("Exists");

@@ -1,4 +1,4 @@
-//! What a pod says of its worker.
+//! Reads a worker's state from its pod.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, Pod, PodStatus, Volume};
@@ -25,7 +25,7 @@ pub enum State<'a> {
     Unbound,
     /// The worker may already be at work, since kubelet reports late.
     Starting,
-    /// It cannot be started, as when its image, its Secret or its claim is missing.
+    /// It cannot be started, as when its image, its Secret or its PVC is missing.
     Stuck {
         reason: &'a str,
         message: &'a str,
@@ -39,7 +39,7 @@ pub fn state(pod: &Pod) -> State<'_> {
     let container = container_state(pod);
     let exited = container.is_some_and(|state| state.terminated.is_some());
     if exited || has_stopped(pod) || is_terminating(pod) {
-        return State::Ended(last_word(pod));
+        return State::Ended(termination(pod));
     }
     if !is_bound(pod) {
         let waiting = if is_released(pod) {
@@ -79,7 +79,7 @@ fn unschedulable(pod: &Pod) -> Option<State<'_>> {
 }
 
 /// Why a worker that has ended, or whose pod has gone, did so.
-pub fn last_word(pod: &Pod) -> Failure {
+pub fn termination(pod: &Pod) -> Failure {
     let failure = |reason, what: &str| {
         Failure::new(
             reason,
@@ -185,7 +185,7 @@ fn gates(pod: &Pod) -> impl Iterator<Item = &str> {
     gates.map(|gate| gate.name.as_str())
 }
 
-/// Whether it has been let go to kube-scheduler.
+/// Whether the operator has removed its gate, so that kube-scheduler may bind the pod.
 fn is_released(pod: &Pod) -> bool {
     !profile_of(pod).pvcs.is_empty() && !is_gated(pod)
 }
@@ -222,7 +222,7 @@ pub fn awaited(pod: &Pod) -> Option<(String, Timestamp)> {
         .flat_map(|s| s.conditions.iter().flatten());
     let is_mounted = conditions.any(|c| c.type_ == MOUNTED && c.status == "True");
     let volumes = (pod.spec.iter()).flat_map(|spec| spec.volumes.iter().flatten());
-    let sources: Vec<_> = volumes.filter_map(outside_source).collect();
+    let sources: Vec<_> = volumes.filter_map(external_source).collect();
     (!is_mounted && !sources.is_empty()).then(|| {
         let sources = sources.join(", ");
         let what = format!("its volumes ({sources}), and kubelet's Events say why");
@@ -231,7 +231,7 @@ pub fn awaited(pod: &Pod) -> Option<(String, Timestamp)> {
 }
 
 /// What the volume needs from outside the pod and its node, if anything. A webhook may have added it.
-pub fn outside_source(volume: &Volume) -> Option<String> {
+pub fn external_source(volume: &Volume) -> Option<String> {
     let mut projections = (volume.projected.iter()).flat_map(|it| it.sources.iter().flatten());
     let is_local = volume.empty_dir.is_some()
         || volume.downward_api.is_some()
@@ -254,7 +254,7 @@ fn has_failed(state: &ContainerState) -> bool {
     (state.terminated.as_ref()).is_some_and(|exit| exit.exit_code != 0)
 }
 
-/// The worker's, or that of an init container which keeps it from starting.
+/// The state of the worker's container, or of an init container that keeps it from starting.
 fn container_state(pod: &Pod) -> Option<&ContainerState> {
     let mut states = init_states(pod).map(|(_, state)| state);
     let in_the_way = states.find(|state| state.waiting.is_some() || has_failed(state));

@@ -1,10 +1,10 @@
-//! The time of one decision, and when the next falls due.
+//! The time of one cycle, and when the next is due.
 
 use std::cell::Cell;
 
 use jiff::Timestamp;
 
-/// Every wait is asked about here, so the operator can sleep until the first of them ends.
+/// Every deadline is checked through the clock, so the operator can sleep until the earliest.
 pub struct Clock {
     pub now: Timestamp,
     alarm: Cell<Timestamp>,
@@ -18,7 +18,7 @@ impl Clock {
         }
     }
 
-    /// If not, the operator decides again then.
+    /// Whether `time` has come. If it has not, another cycle runs when it does.
     pub fn has_reached(&self, time: Timestamp) -> bool {
         self.wake_at(time);
         time <= self.now

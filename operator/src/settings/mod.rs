@@ -26,13 +26,13 @@ pub struct SettingsSource {
 }
 
 pub struct Settings {
-    /// For the jobs that name none.
+    /// The placement policy of jobs that do not name one.
     pub default_policy: Policy,
     /// How long a worker stays after its last job.
     pub worker_idle: Duration,
-    /// How long one that mounts claims does, if that is shorter.
+    /// How long a worker keeps an exclusive PVC mounted after the last job that used it.
     pub pvc_idle: Duration,
-    /// The longest that a worker may take to start and to say a first word of its task.
+    /// The longest that a worker may take to start and to send its first report.
     pub worker_start: Duration,
     /// How long a model is not placed after it has run out of memory on two GPUs.
     pub oom_cooldown: Duration,
@@ -62,37 +62,37 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The job's own, or its namespace's highest if that is lower.
+    /// The job's priority, capped at its namespace's `maxPriority`.
     pub fn priority(&self, job: &InferenceJob) -> Priority {
         (job.spec.priority.unwrap_or_default()).min(self.teams.of(id(job).0).max_priority)
     }
 
-    /// Takes each good value, and returns a complaint about each bad one.
+    /// Takes each good value, and returns a warning about each bad one.
     pub fn update(&mut self, map: &ConfigMap) -> Vec<String> {
         let mut defaults = Self::default();
         let value = |key| Some(map.data.as_ref()?.get(key)?.trim());
-        let mut complaints = Vec::new();
+        let mut warnings = Vec::new();
         match value(DEFAULT_POLICY).map_or(Ok(defaults.default_policy), parse_policy) {
             Ok(policy) => self.default_policy = policy,
-            Err(fix) => complaints.push(format!(
+            Err(fix) => warnings.push(format!(
                 "{DEFAULT_POLICY} stays {}: {fix}",
                 self.default_policy
             )),
         }
         match teams::parse(value(TEAMS).unwrap_or("{}")) {
             Ok(teams) => self.teams = teams,
-            Err(fix) => complaints.push(format!("{TEAMS} stay as they were: {fix}")),
+            Err(fix) => warnings.push(format!("{TEAMS} stay as they were: {fix}")),
         }
         for ((key, least, time), (.., default)) in self.times().into_iter().zip(defaults.times()) {
             match value(key).map_or(Ok(*default), |text| parse_seconds(text, least)) {
                 Ok(new) => *time = new,
-                Err(fix) => complaints.push(format!("{key} stays {}: {fix}", time.as_secs())),
+                Err(fix) => warnings.push(format!("{key} stays {}: {fix}", time.as_secs())),
             }
         }
-        complaints
+        warnings
     }
 
-    /// Each time, after its key and the fewest seconds that make sense for it.
+    /// Each duration setting, with its key and its minimum in seconds.
     fn times(&mut self) -> [(&'static str, u32, &mut Duration); 7] {
         [
             ("workerIdleSeconds", 0, &mut self.worker_idle),

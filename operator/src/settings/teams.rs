@@ -20,7 +20,7 @@ struct WrittenLimits {
     max_gpus: Option<usize>,
 }
 
-/// What a namespace leaves out is the default's.
+/// A limit that a namespace leaves out comes from the default entry.
 pub fn parse(json: &str) -> Result<Teams, String> {
     let written: Written = serde_json::from_str(json).map_err(|error| error.to_string())?;
     let default = over(written.default, Limits::default());

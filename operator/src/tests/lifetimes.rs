@@ -6,6 +6,7 @@ use warmset_crds::Phase;
 
 use super::cluster::Cluster;
 use super::objects;
+use super::profiles::create_claim;
 use crate::meta::Id;
 
 const FIRST: Id = ("team", "first");
@@ -94,4 +95,24 @@ fn a_ttl_can_be_set_on_a_finished_job_and_raised_at_the_last_moment() {
     cluster.assert_job(FIRST, Phase::Succeeded, "Succeeded", "");
     cluster.run_for(10);
     assert_eq!(cluster.jobs.get(FIRST), None);
+}
+
+#[test]
+fn only_a_worker_with_an_exclusive_pvc_leaves_early() {
+    for (mode, stays) in [
+        ("ReadWriteMany", true),
+        ("ReadOnlyMany", true),
+        ("ReadWriteOnce", false),
+        ("ReadWriteOncePod", false),
+    ] {
+        let mut cluster = Cluster::new(&["a"]);
+        cluster.set("workerIdleSeconds", "100");
+        create_claim(&mut cluster, mode, &[]);
+        let fields = json!({"model": {"uri": "pvc://data/model"}});
+        cluster.submit_with(("team", "job"), &fields);
+        cluster.run_for(90);
+        assert_eq!(cluster.pods.all().len(), usize::from(stays), "{mode}");
+        cluster.run_for(20);
+        cluster.assert_empty();
+    }
 }

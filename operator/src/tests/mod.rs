@@ -5,6 +5,7 @@ mod chart;
 mod cluster;
 mod consistency;
 mod failures;
+mod gpu_sets;
 mod halts;
 mod health;
 mod installation;

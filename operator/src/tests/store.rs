@@ -111,7 +111,7 @@ impl<K: Watched + Clone + PartialEq> Store<K> {
     /// The watch breaks: what it had not shown is lost, and it lists again.
     pub fn relist(&self, watch: &mut usize) -> Delta<K> {
         *watch = self.version();
-        let objects = self.iter().cloned().filter_map(K::essentials);
+        let objects = self.iter().cloned().filter_map(K::transform);
         Delta::List(objects.map(Arc::new).collect())
     }
 

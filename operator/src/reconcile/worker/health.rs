@@ -45,7 +45,7 @@ pub fn is_broken(gpu: &Gpu, worker: Id) -> bool {
     broken.is_some_and(|broken| worker == (&broken.namespace, &broken.pod))
 }
 
-/// Whether a pod with no task could take one.
+/// Whether an idle worker could take a task.
 pub fn is_worth_keeping(view: View, pod: &Pod) -> bool {
     let start_deadline = || created(pod) + view.settings.worker_start;
     let is_alive = match worker_pod::state(pod) {
@@ -102,7 +102,7 @@ fn unready_since(view: View, gpu: &Gpu) -> Option<Timestamp> {
     }
 }
 
-/// When every node is silent the fault is likelier the control plane's, and work has nowhere to go.
+/// If no node is ready, the control plane is the likelier fault, and work has nowhere to go.
 fn is_node_lost(view: View, gpu: &Gpu) -> bool {
     let has_waited = |since| (view.clock).has_reached(since + view.settings.lost_node);
     view.has_ready_node && unready_since(view, gpu).is_some_and(has_waited)
@@ -142,7 +142,7 @@ pub fn silence(view: View, gpu: &Gpu) -> Result<Option<String>, Failure> {
     )))
 }
 
-/// A time that an admin has set, as in "1m 30s".
+/// Formats a duration for a message, as in "1m 30s".
 pub fn words(time: std::time::Duration) -> String {
     format!(
         "{:#}",

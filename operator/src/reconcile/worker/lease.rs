@@ -113,8 +113,13 @@ fn start(
     let Some(pod) = pod else {
         let gpus: Vec<_> = held.iter().map(Arc::as_ref).collect();
         let runtime = task.spec.work.runtime.as_ref().map(|runtime| &runtime.spec);
-        let (node, profile) = (&task.spec.node, &task.spec.profile);
-        let pod = (view.template).worker(node, &gpus, &task.holder(), profile, runtime, wanted);
+        // The task that the worker was planned for may have gone, and this one may need fewer PVCs.
+        let mut profile = task.spec.profile.clone();
+        for mount in queue.iter().flat_map(|it| &it.task.spec.profile.pvcs) {
+            profile.mount(&mount.name, mount.writable);
+        }
+        let (node, holder) = (&task.spec.node, &task.holder());
+        let pod = (view.template).worker(node, &gpus, holder, &profile, runtime, wanted);
         writes.push(Write::CreatePod(pod.into()));
         return;
     };

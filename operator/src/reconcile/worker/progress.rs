@@ -25,7 +25,7 @@ const NO_LIMIT_PERCENT: u32 = 100;
 
 #[derive(Debug)]
 pub enum Progress {
-    /// Its worker is on the way. This and the next two say in words what is awaited.
+    /// Its worker is on the way. This and the next two say what the task is waiting for.
     Starting(String),
     /// Its worker cannot start until someone fixes something.
     Stuck(String),
@@ -85,7 +85,7 @@ fn judge_alone(view: View, cached: &Cached<InferenceTask>) -> Progress {
     }
 }
 
-/// Corrects a judgement for the task's place among its GPU's.
+/// Adjusts a task's progress for its place in its worker's queue.
 pub fn in_line(
     view: View,
     reservations: &Reservations,
@@ -97,7 +97,7 @@ pub fn in_line(
     match progress {
         Progress::Assigned(_) if !reservations.is_first(task) => Progress::Queued,
         Progress::Assigned(why) if has_missed_its_turn(view, cached) => too_late(view, &why),
-        // What befell the task ahead must not cost this job a retry.
+        // A failure of the task ahead must not cost this job a retry.
         Progress::Ended(Err(failure))
             if failure.reason.disposition() == Disposition::Retried
                 && task.status.is_none()

@@ -1,8 +1,8 @@
-//! Keeps deciding to a share of the time.
+//! Limits the share of the time that cycles take.
 //!
-//! A decision looks at every object. Made after each change, its cost would grow with the square of
-//! the cluster's size. So deciding spends a credit, and when that is used up the changes collect
-//! and are decided on together. A small or quiet cluster never uses it up, and never waits.
+//! A cycle reads every object. If one ran after each change, the cost would grow with the square of
+//! the cluster's size. So each cycle spends credit, and when the credit is used up, changes collect
+//! and share a cycle. A small or quiet cluster never uses it up, and never waits.
 
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ const PARTS: u32 = 8;
 /// The time over which unspent credit is saved up.
 const SAVING: Duration = Duration::from_secs(2);
 
-pub struct Pace {
+pub struct RateLimit {
     /// When the decisions so far will have been paid for.
     paid_at: Instant,
     next: Instant,
 }
 
-impl Pace {
+impl RateLimit {
     pub fn new(now: Instant) -> Self {
         Self {
             paid_at: now,
@@ -45,10 +45,10 @@ mod tests {
     #[test]
     fn a_burst_does_not_wait_and_a_flood_takes_its_share() {
         let (start, cost) = (Instant::now(), Duration::from_millis(25));
-        let (mut pace, mut now) = (Pace::new(start), start);
+        let (mut rate_limit, mut now) = (RateLimit::new(start), start);
         for decisions in 1..=1000 {
-            pace.spend(now, cost);
-            now = pace.next().max(now + cost);
+            rate_limit.spend(now, cost);
+            now = rate_limit.next().max(now + cost);
             if decisions == 10 {
                 assert_eq!(now - start, cost * decisions);
             }

@@ -1,4 +1,4 @@
-//! The jobs and the GPUs as they are now. It keeps no series, so none outlives what it counts.
+//! Gauges of the jobs and the GPUs. They are computed for each scrape, so no series goes stale.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -32,17 +32,17 @@ pub struct Fleet {
 }
 
 #[derive(Default)]
-pub(super) struct Present {
+pub(super) struct Gauges {
     /// Whether this replica leads, and has read all that there is.
     is_leading: bool,
-    /// The unfinished, by UID. They are the world's own copies, and are counted only for a scrape.
+    /// The unfinished jobs, by UID. They are shared with the cache, and are counted only for a scrape.
     jobs: HashMap<String, Arc<InferenceJob>>,
     fleet: Option<Fleet>,
 }
 
 impl Meter {
     pub fn job_changed(&self, old: Option<&InferenceJob>, new: Option<&Arc<InferenceJob>>) {
-        let jobs = &mut self.0.present().jobs;
+        let jobs = &mut self.0.gauges().jobs;
         if let Some(old) = old {
             jobs.remove(uid(old));
         }
@@ -51,15 +51,15 @@ impl Meter {
         }
     }
 
-    /// After a decision that was cut short, the last count of the fleet stands.
+    /// After a cycle that was cut short, the previous count of the fleet is kept.
     pub fn decided(&self, fleet: Option<Fleet>) {
-        let mut present = self.0.present();
-        present.is_leading = true;
-        present.fleet = fleet.or(present.fleet.take());
+        let mut gauges = self.0.gauges();
+        gauges.is_leading = true;
+        gauges.fleet = fleet.or(gauges.fleet.take());
     }
 }
 
-impl Present {
+impl Gauges {
     pub fn describe(&self, page: &mut Page, now: Timestamp) {
         let help = "1 on the replica that places jobs";
         page.gauge("operator_leading", help, self.is_leading.into());
@@ -120,7 +120,7 @@ impl Present {
     }
 }
 
-/// When it was created or resumed, or its last attempt ended.
+/// When the job was created or resumed, or its last attempt ended.
 pub fn pending_since(job: &InferenceJob) -> Timestamp {
     let resumed = (job.condition(SUSPENDED)).map(|shown| &shown.last_transition_time);
     let ends = job.attempts().iter().flat_map(|attempt| &attempt.ended_at);
