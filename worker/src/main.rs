@@ -7,16 +7,13 @@
 
 mod admission;
 mod batch;
-mod cancel;
 mod install;
+mod intake;
 mod models;
-mod openai;
 mod panic;
 mod runtime;
 mod serve;
 mod standalone;
-mod storage;
-mod tls;
 
 use std::io;
 use std::path::PathBuf;

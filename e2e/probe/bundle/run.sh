@@ -106,7 +106,7 @@ for paths in "" cublaslt cublaslt,tensor-products,tensor-attention,graphs; do
   check "Large activations${paths:+, without $paths}" without "$paths" ./warmset-probe overflow --gpu 0
   check "Adapters and new weights${paths:+, without $paths}" without "$paths" ./warmset-probe weights
 done
-check "Penalties, biases, cuts and masks" ./warmset-probe steer --gpu 0 "$scratch/tiny"
+check "Penalties, biases, cuts and masks" ./warmset-probe logits-processors --gpu 0 "$scratch/tiny"
 check "Steady steps" ./warmset-probe steady --gpu 0 "$scratch/tiny"
 check "warmset-worker batch" the_worker_runs_a_batch
 

@@ -7,6 +7,7 @@ mod cases;
 mod copies;
 mod families;
 mod footprint;
+mod logits_processors;
 mod memory;
 mod oom;
 mod overflow;
@@ -15,7 +16,6 @@ mod perplexity;
 mod quantized;
 mod speed;
 mod steady;
-mod steer;
 mod weights;
 
 use std::num::{NonZeroU32, NonZeroUsize};
@@ -85,7 +85,7 @@ enum Command {
     /// Checks that steps allocate nothing on the host, with a batch that shrinks
     Steady { model: PathBuf },
     /// Checks penalties, biases, top-k, min-p and JSON masks on the device against the host's
-    Steer { model: PathBuf },
+    LogitsProcessors { model: PathBuf },
     /// Times prefill and decode, and prints JSON
     Speed(speed::Options),
     /// Prints each GPU's UUID as CUDA gives it
@@ -165,7 +165,7 @@ fn main() -> Result<()> {
             paths::check(&device)?;
         }
         Command::Steady { model } => steady::run(&open()?, &model)?,
-        Command::Steer { model } => steer::run(&open()?, &model)?,
+        Command::LogitsProcessors { model } => logits_processors::run(&open()?, &model)?,
         Command::Memory { model } => memory::run(&open_gpu()?, &model)?,
         Command::Footprint {
             model,

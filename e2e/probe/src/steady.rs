@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use warmset_engine::{Device, Engine, Request, Steering};
+use warmset_engine::{Device, Engine, LogitsProcessors, Request};
 
 use crate::{answer, cases};
 
@@ -42,10 +42,10 @@ pub fn run(device: &Device, model: &Path) -> Result<()> {
     let request = |(seed, extra)| Request {
         temperature: 1.0,
         seed: Some(u64::from(seed)),
-        steering: Steering {
+        logits_processors: LogitsProcessors {
             presence_penalty: 1.0,
             top_k: 40,
-            ..Steering::default()
+            ..LogitsProcessors::default()
         },
         ..cases::fixed_length(cases::prompt(seed, 1), STEADY_STEPS + 2 + extra)
     };
@@ -66,6 +66,8 @@ pub fn run(device: &Device, model: &Path) -> Result<()> {
         allocations == 0,
         "{STEADY_STEPS} steps made {allocations} allocations"
     );
-    println!("  ok  {STEADY_STEPS} steps of {SEQUENCES} steered answers allocated nothing");
+    println!(
+        "  ok  {STEADY_STEPS} steps of {SEQUENCES} answers with logits processors allocated nothing"
+    );
     Ok(())
 }

@@ -86,7 +86,11 @@ fn agreeing_kernels(
 ) -> BTreeSet<String> {
     let folder = tiny_model();
     let agree = |model| vec!["agree", "--gpu=0", model];
-    let steer = vec!["steer", "--gpu=0", folder.path().to_str().unwrap()];
+    let processors = vec![
+        "logits-processors",
+        "--gpu=0",
+        folder.path().to_str().unwrap(),
+    ];
     let families = |names| {
         ["families", "--gpu=0"]
             .into_iter()
@@ -106,7 +110,7 @@ fn agreeing_kernels(
             QUANTIZED.into(),
             vec![ONE_MULTIPROCESSOR, BEFORE_AMPERE, CUBLAS],
         ),
-        (steer, vec![CUBLAS]),
+        (processors, vec![CUBLAS]),
     ];
     let run = |(arguments, mut settings): (Vec<_>, Vec<_>)| {
         settings.push((cuda::REVERSED, reversed));

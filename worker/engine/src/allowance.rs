@@ -1,6 +1,5 @@
 //! The size of a running model's batch, which shrinks when its device runs out of memory.
 
-use crate::Room;
 use crate::schedule::{PAGE_TOKENS, StepLimits};
 
 /// Buffers for fewer tokens than this are too small to be worth freeing.
@@ -45,6 +44,15 @@ impl Allowance {
         };
         (halved != self).then_some(halved)
     }
+}
+
+/// How much of its device a running model may take.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Room {
+    /// The most tokens in a prompt and its answer.
+    pub context_length: u64,
+    /// The size of the KV cache, which all running requests share.
+    pub kv_tokens: u64,
 }
 
 #[cfg(test)]

@@ -9,11 +9,10 @@ use warmset_grammar::{Constraint, Grammar, Stuck};
 
 use crate::finished::{Draft, Drafts, End};
 use crate::intake::Generation;
+use crate::logits_processors::{Counts, LogitEdits, Masks};
 use crate::sampling::{self, Draw};
 use crate::schedule::Sequence;
-use crate::steering::{Counts, Masks, Steers};
-use crate::stops::{Stops, TokenBytes};
-use crate::text::{Codec, Transcript};
+use crate::text::{Codec, Stops, TokenBytes, Transcript};
 use crate::{Candidate, Finished, Prompt, Request, TokenLogprobs};
 
 /// Large and odd, so that no choice repeats an answer of a request with a nearby seed.
@@ -40,7 +39,7 @@ pub(crate) struct Answer {
     time_left: Duration,
     /// The first token whose log-probability is still wanted, or the prompt's end.
     unscored: usize,
-    /// Only for a request that steers.
+    /// Only for a request with logits processors.
     counts: Option<Counts>,
     /// Only for a request with a format.
     constraint: Option<Constraint>,
@@ -83,7 +82,7 @@ impl Answer {
                 max_tokens,
                 time_left: time_limit,
                 unscored: score_from.map_or(prompt.len(), |from| from.clamp(1, prompt.len())),
-                counts: shared.request.steering.start(&prompt, expected_tokens),
+                counts: Counts::new(&shared.request.logits_processors, &prompt, expected_tokens),
                 constraint: (grammar.as_ref())
                     .map(|it| Constraint::new(it, shared.request.choices)),
                 draft: Draft {
@@ -107,11 +106,11 @@ impl Answer {
     }
 
     pub(crate) fn wants_logits(&self) -> bool {
-        self.is_scoring() || self.shared.request.top_logprobs.is_some() || self.steers_on_host()
+        self.is_scoring() || self.shared.request.top_logprobs.is_some() || self.processes_on_host()
     }
 
     /// Log-probabilities are the model's own, so the device must leave these logits as they are.
-    fn steers_on_host(&self) -> bool {
+    fn processes_on_host(&self) -> bool {
         let request = &self.shared.request;
         (self.counts.is_some() || self.constraint.is_some())
             && (request.top_logprobs.is_some() || request.score_from.is_some())
@@ -127,7 +126,7 @@ impl Answer {
 
     /// Adds the tokens that its format allows at `output`, for the device to draw among.
     pub(crate) fn mask(&mut self, output: usize, masks: &mut Masks) {
-        if !self.steers_on_host() {
+        if !self.processes_on_host() {
             self.list_allowed(output, masks);
         }
     }
@@ -169,7 +168,7 @@ impl Answer {
         }
     }
 
-    /// Adds the drawn token, or draws another if it steers on the host.
+    /// Adds the drawn token, or draws another if its logits are processed on the host.
     fn extend(
         &mut self,
         drawn: u32,
@@ -177,11 +176,11 @@ impl Answer {
         codec: &Codec,
         token_bytes: &mut TokenBytes,
     ) {
-        let steered = (logits.as_deref()).and_then(|logits| self.steered_draw(logits));
+        let processed = (logits.as_deref()).and_then(|logits| self.draw_on_host(logits));
         if self.is_finished() {
             return;
         }
-        let token = steered.unwrap_or(drawn);
+        let token = processed.unwrap_or(drawn);
         let format_end = self.follow_format(token, codec);
         let (request, draft) = (&self.shared.request, &mut self.draft);
         if let (Some(logits), Some(alternatives)) = (logits, request.top_logprobs) {
@@ -216,17 +215,17 @@ impl Answer {
         }
     }
 
-    fn steered_draw(&mut self, logits: &[f32]) -> Option<u32> {
-        if !self.steers_on_host() {
+    fn draw_on_host(&mut self, logits: &[f32]) -> Option<u32> {
+        if !self.processes_on_host() {
             return None;
         }
-        let (mut steers, mut logits) = (Steers::default(), logits.to_vec());
-        self.list_allowed(0, &mut steers.masks);
+        let (mut logit_edits, mut logits) = (LogitEdits::default(), logits.to_vec());
+        self.list_allowed(0, &mut logit_edits.masks);
         if let Some(counts) = &self.counts {
             let request = &self.shared.request;
-            (request.steering).list(0, counts, request.temperature, &mut steers);
+            logit_edits.push(0, &request.logits_processors, counts, request.temperature);
         }
-        steers.apply(0, &mut logits);
+        logit_edits.apply(0, &mut logits);
         Some(self.next_draw().token(&logits)).filter(|&token| token != sampling::NO_TOKEN)
     }
 
@@ -304,10 +303,15 @@ impl Sequence for Answer {
         Draw::new(temperature, top_p, self.seed, self.draft.answer_tokens())
     }
 
-    fn steer(&self, output: usize, steers: &mut Steers) {
-        if let (Some(counts), false) = (&self.counts, self.steers_on_host()) {
+    fn list_logit_edits(&self, output: usize, logit_edits: &mut LogitEdits) {
+        if let (Some(counts), false) = (&self.counts, self.processes_on_host()) {
             let request = &self.shared.request;
-            (request.steering).list(output, counts, request.temperature, steers);
+            logit_edits.push(
+                output,
+                &request.logits_processors,
+                counts,
+                request.temperature,
+            );
         }
     }
 }

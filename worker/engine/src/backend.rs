@@ -206,8 +206,8 @@ pub(crate) trait Backend: Send + 'static {
         out: &mut Self::Operand,
     ) -> OpResult;
 
-    /// Does to each output's logits what [`crate::steering::Steers::apply`] does.
-    fn steer(&mut self, batch: &Batch, logits: &mut Self::Floats) -> OpResult;
+    /// Does to each output's logits what [`crate::logits_processors::LogitEdits::apply`] does.
+    fn process_logits(&mut self, batch: &Batch, logits: &mut Self::Floats) -> OpResult;
     /// Draws a token for each output of the batch, as [`crate::sampling`] defines.
     /// `drawn` has a place for each.
     fn sample(&mut self, batch: &Batch, logits: &Self::Floats, drawn: &mut [u32]) -> OpResult;

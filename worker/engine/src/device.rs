@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use crate::cpu::{Cpu, InstructionSet};
-use crate::cuda::{Cuda, FastPath, Gpu, PathOff};
+use crate::cuda::{Cuda, DeviceMemory, FastPath, Gpu, PathOff};
 use crate::model::Costs;
 use crate::{AdapterFootprint, AdapterOutline, DeviceError, Footprint, Outline};
 
@@ -17,14 +17,6 @@ pub struct Device(pub(crate) Kind);
 pub(crate) enum Kind {
     Cpu(InstructionSet, NonZeroUsize),
     Cuda(Arc<Gpu>),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct DeviceMemory {
-    pub free_bytes: u64,
-    pub total_bytes: u64,
-    /// An estimate of what this process's CUDA context has taken.
-    pub context_bytes: u64,
 }
 
 impl Device {
@@ -97,9 +89,4 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
-}
-
-/// As many threads as this process's affinity mask and its cgroup's CPU limit allow.
-pub fn default_threads() -> NonZeroUsize {
-    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
 }

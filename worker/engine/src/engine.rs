@@ -18,8 +18,7 @@ use crate::intake::Work;
 use crate::model::weights::Checkpoint;
 use crate::model::{Loaded, Model, Source};
 use crate::schedule::{Batch, CacheHome, PAGE_TOKENS, Scheduler};
-use crate::stops::TokenBytes;
-use crate::text::Codec;
+use crate::text::{Codec, TokenBytes};
 use crate::{
     Device, DeviceError, Finished, Intake, LoadError, Outline, Prepared, Reply, RequestError, Room,
 };

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use warmset_inference::{Completion, Embeddings, FinishReason, Reply, RequestError, TokenLogprobs};
+
 use crate::text::{Codec, Transcript, character_offsets};
-use crate::{Completion, Embeddings, FinishReason, RequestError, TokenLogprobs};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum End {
@@ -49,29 +50,6 @@ enum Content {
 
 /// Its counts are cheap. [`Self::into_reply`] is not, and may be called on any thread.
 pub struct Finished(Content);
-
-/// What a request has come to. It is of the request's own kind.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Reply {
-    Completion(Completion),
-    Embeddings(Embeddings),
-}
-
-impl Reply {
-    pub fn into_completion(self) -> Option<Completion> {
-        match self {
-            Self::Completion(completion) => Some(completion),
-            Self::Embeddings(_) => None,
-        }
-    }
-
-    pub fn into_embeddings(self) -> Option<Embeddings> {
-        match self {
-            Self::Completion(_) => None,
-            Self::Embeddings(embeddings) => Some(embeddings),
-        }
-    }
-}
 
 impl Finished {
     pub(crate) fn drafted(drafts: Drafts) -> Self {

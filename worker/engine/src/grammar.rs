@@ -1,23 +1,11 @@
-//! The formats of answers, and a model's grammars for them.
+//! A model's grammars for the formats of answers.
 
 use std::sync::{Arc, OnceLock};
 
-use serde_json::Value;
 use warmset_grammar::{Compiler, Grammar, MAX_SCHEMA_BYTES, MAX_SCHEMA_VALUES, Refusal, Schema};
 
-use crate::RequestError;
 use crate::text::Codec;
-
-/// The form that an answer must have.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub enum Format {
-    #[default]
-    Text,
-    /// Any JSON object.
-    JsonObject,
-    /// JSON that this schema accepts, with properties in the schema's order.
-    JsonSchema(Value),
-}
+use crate::{Format, RequestError};
 
 /// One tokenizer's grammars. It costs nothing until a request has a format.
 #[derive(Default)]
@@ -34,11 +22,11 @@ impl Grammars {
             Format::JsonObject => serde_json::json!({"type": "object"}),
             Format::JsonSchema(schema) => schema,
         };
-        Ok(Some(self.of(codec)?.check(&schema)?))
+        self.of(codec)?.check(&schema).map(Some).map_err(rejection)
     }
 
     pub(crate) fn get(&self, schema: &Schema, codec: &Codec) -> Result<Arc<Grammar>, RequestError> {
-        Ok(self.of(codec)?.get(schema)?)
+        self.of(codec)?.get(schema).map_err(rejection)
     }
 
     /// Whether the grammars in use leave memory for another.
@@ -61,21 +49,19 @@ impl Grammars {
     }
 }
 
-impl From<Refusal> for RequestError {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Unenforceable(cause) => Self::Unenforceable(cause),
-            Refusal::TooLarge => invalid(format!(
-                "may have a schema of at most {MAX_SCHEMA_BYTES} bytes and {MAX_SCHEMA_VALUES} \
-                 JSON values; leave out what the answer does not need"
-            )),
-        }
-    }
-}
-
 fn invalid(message: String) -> RequestError {
     RequestError::Invalid {
         param: "response_format",
         message,
+    }
+}
+
+fn rejection(refusal: Refusal) -> RequestError {
+    match refusal {
+        Refusal::Unenforceable(cause) => RequestError::Unenforceable(cause),
+        Refusal::TooLarge => invalid(format!(
+            "may have a schema of at most {MAX_SCHEMA_BYTES} bytes and {MAX_SCHEMA_VALUES} \
+                 JSON values; leave out what the answer does not need"
+        )),
     }
 }

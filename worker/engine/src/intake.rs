@@ -75,7 +75,7 @@ impl Intake {
         request.check(self.codec.vocab())?;
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
         let prompt = self.tokenize(&mut request)?;
-        let taken = prompt.len() + request.steering.logit_bias.len();
+        let taken = prompt.len() + request.logits_processors.logit_bias.len();
         let affordable = (MAX_TOKENS_IN_CHOICES / request.choices).saturating_sub(taken);
         let room = self.context_length.saturating_sub(prompt.len());
         let max_tokens = max_tokens.min(room).min(affordable).max(1);
@@ -152,7 +152,7 @@ impl Generation {
         if request.choices == 1 {
             return Ok(());
         }
-        let tokens = prompt.len() + self.max_tokens + request.steering.logit_bias.len();
+        let tokens = prompt.len() + self.max_tokens + request.logits_processors.logit_bias.len();
         let reason = format!(
             "the prompts, token limits and biases of all choices may total \
              {MAX_TOKENS_IN_CHOICES} tokens; split the request"

@@ -29,42 +29,36 @@ mod answer;
 mod backend;
 mod cpu;
 mod cuda;
-mod defaults;
 mod device;
 mod embedding;
 mod engine;
-mod error;
 mod finished;
 mod format;
 mod gguf;
 mod grammar;
 mod intake;
+mod logits_processors;
 mod model;
-mod request;
 mod sampling;
 mod schedule;
-mod steering;
-mod stops;
 mod text;
+mod threads;
 
-pub use cuda::{FastPath, PathOff};
-pub use defaults::Sampling;
-pub use device::{Device, DeviceMemory, default_threads};
-pub use embedding::{EmbeddingRequest, Embeddings, Truncate};
+pub use allowance::Room;
+pub use cuda::{DeviceMemory, FastPath, PathOff};
+pub use device::Device;
 pub use engine::Engine;
-pub use error::{DeviceError, LoadError, RequestError};
-pub use finished::{Finished, Reply};
+pub use finished::Finished;
 pub use gguf::GgufHeader;
-pub use grammar::Format;
 pub use intake::{Intake, Prepared};
-pub use model::files::{
-    ADAPTER_SUPPORT_FILES, CONFIG_FILE, MODULES_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES,
-    TOKENIZER_FILE, WEIGHT_INDEX_FILE,
-};
 pub use model::{
-    ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE, AdapterFootprint, AdapterOutline, Blend, Footprint,
-    Header, Outline, Quantization, Room, Source, Update, check_config, weight_files,
+    AdapterFootprint, AdapterOutline, Blend, Footprint, Header, Outline, Quantization, Source,
+    Update, check_config, recommended_sampling,
 };
-pub use request::{Candidate, Completion, FinishReason, Message, Prompt, Request, TokenLogprobs};
-pub use steering::Steering;
-pub use text::Echo;
+pub use threads::default_threads;
+// The engine's methods take and return these.
+pub use warmset_inference::{
+    Candidate, Completion, DeviceError, Echo, EmbeddingRequest, Embeddings, FinishReason, Format,
+    LoadError, LogitsProcessors, Message, Prompt, Reply, Request, RequestError, Sampling,
+    TokenLogprobs, Truncate,
+};

@@ -1,13 +1,10 @@
 //! An adapter on its way to an engine.
 
 use warmset_engine::{AdapterFootprint, Device, Engine, Outline};
+use warmset_hub::{CacheLock, Commit, Files, ModelError, OnProgress, Version};
+use warmset_storage::CancelToken;
 
-use super::cache::Claim;
-use super::digest::Commit;
-use super::error::ModelError;
-use super::fetch::OnProgress;
-use super::version::{Files, Version};
-use crate::cancel::CancelToken;
+use super::outline;
 
 /// One whose config and header fit its model.
 pub struct Adapter<'a> {
@@ -27,7 +24,7 @@ impl<'a> Adapter<'a> {
     ) -> Result<Self, ModelError> {
         let mut files = version.open(cancel, on_progress)?;
         Ok(Self {
-            footprint: device.adapter_footprint(model, &files.adapter_outline(model)?),
+            footprint: device.adapter_footprint(model, &outline::of_adapter(&mut files, model)?),
             files,
             cancel,
         })
@@ -52,7 +49,7 @@ impl<'a> Adapter<'a> {
         })
     }
 
-    pub fn into_claim(self) -> Option<Claim> {
-        self.files.into_claim()
+    pub fn into_cache_lock(self) -> Option<CacheLock> {
+        self.files.into_cache_lock()
     }
 }

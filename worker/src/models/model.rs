@@ -4,13 +4,10 @@ use std::cell::Cell;
 
 use warmset_core::{Alpha, Revisions};
 use warmset_engine::{Blend, Device, Engine, LoadError, Outline, Quantization, Source, Update};
+use warmset_hub::{CacheLock, Commit, Files, ModelError, OnProgress, Version};
+use warmset_storage::CancelToken;
 
-use super::cache::Claim;
-use super::digest::Commit;
-use super::error::ModelError;
-use super::fetch::OnProgress;
-use super::version::{Files, Version};
-use crate::cancel::CancelToken;
+use super::outline;
 
 pub struct Versions {
     pub model: Version,
@@ -89,9 +86,9 @@ pub struct FailedUpdate {
 impl Model<'_> {
     /// Reads the config and the weights' headers, and none of the weights.
     pub fn outline(&mut self) -> Result<Outline, ModelError> {
-        let stored = self.files.outline()?;
+        let stored = outline::of_model(&mut self.files)?;
         if let Some((other, _)) = &mut self.blend {
-            (stored.check_blend(&other.outline()?))
+            (stored.check_blend(&outline::of_model(other)?))
                 .map_err(|error| other.version.blame(error.into()))?;
         }
         Ok(stored.quantized(self.quantization)?)
@@ -130,9 +127,13 @@ impl Model<'_> {
         })
     }
 
-    pub fn into_claims(self) -> Vec<Claim> {
-        let other = self.blend.and_then(|(other, _)| other.into_claim());
-        self.files.into_claim().into_iter().chain(other).collect()
+    pub fn into_cache_locks(self) -> Vec<CacheLock> {
+        let other = self.blend.and_then(|(other, _)| other.into_cache_lock());
+        self.files
+            .into_cache_lock()
+            .into_iter()
+            .chain(other)
+            .collect()
     }
 
     #[expect(

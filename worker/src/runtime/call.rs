@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
+use warmset_batch::Attachment;
 use warmset_core::{Parameters, Runtime, Workload};
 use warmset_engine::Sampling;
+use warmset_openai::{Rejection, sampling_of_job};
 
 use super::launch::SERVED_NAME;
-use crate::batch::Attachment;
-use crate::openai::{Rejection, sampling_of_job};
 
 /// Is given each piece of an answer's text as it comes.
 pub type OnText = Arc<dyn Fn(&str) + Send + Sync>;

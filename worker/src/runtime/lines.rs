@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use warmset_batch::Tally;
 use warmset_core::Parameters;
+use warmset_openai::{Recipient, Rejection};
 
 use super::call::{Answer, Api, Call, Draft, Ended, Refusal};
 use super::service::Service;
-use crate::batch::{Answerer, Outcome, Tally, Terms, Translator, Unwritten};
-use crate::openai::{Recipient, Rejection};
+use crate::batch::{Answerer, Outcome, Terms, Translator, Unwritten};
 
 impl Answerer for Service {
     type Request = Call;

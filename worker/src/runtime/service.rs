@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 use warmset_core::{Reason, RuntimeFault};
+use warmset_storage::{CancelToken, Cancelled};
 
 use super::Launch;
 use super::call::{Answer, Call, Ended, Refusal};
@@ -23,7 +24,6 @@ use super::server::Server;
 use super::start::ready_server;
 use super::tasks::{Aborting, POLL, TASKS, wait_for};
 use super::window::Window;
-use crate::cancel::{CancelToken, Cancelled};
 
 const TRIES: u8 = 2;
 /// A server that fails so often with no answer in between is given up.

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use warmset_core::{Failure, Reason, RuntimeFault};
+use warmset_storage::CancelToken;
 
 use super::fault::{Symptom, diagnose};
 use super::server::Server;
 use super::tasks::{Aborting, POLL, TASKS};
 use super::{Launch, Stopped};
-use crate::cancel::CancelToken;
 
 pub fn ready_server(launch: &Launch, cancel: &CancelToken) -> Result<Server, Stopped> {
     let mut server = Server::spawn(launch).map_err(|error| {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use tokio::runtime::{self, Runtime};
 use tokio::task::JoinHandle;
-
-use crate::cancel::{CancelToken, Cancelled};
+use warmset_storage::{CancelToken, Cancelled};
 
 pub const POLL: Duration = Duration::from_millis(20);
 

@@ -3,9 +3,9 @@
 use std::thread;
 
 use warmset_core::Batch;
+use warmset_storage::{Storage, StorageError};
 
 use super::ledger::Ledger;
-use crate::storage::{Storage, StorageError};
 
 /// It has a thread of its own, so that slow storage holds up no other job.
 pub fn start(batch: Box<Batch>, ledger: &'static Ledger) {

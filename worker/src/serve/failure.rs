@@ -1,12 +1,10 @@
 //! Errors as the reasons that a job's status shows.
 
+use warmset_batch::BatchError;
 use warmset_core::{Failure, ModelUri, Reason};
 use warmset_engine::{DeviceError, LoadError, RequestError};
-
-use crate::batch::BatchError;
-use crate::cancel::Cancelled;
-use crate::models::ModelError;
-use crate::storage::Fault;
+use warmset_hub::ModelError;
+use warmset_storage::{Cancelled, Fault};
 
 /// Why a task stopped short.
 pub enum Interruption {

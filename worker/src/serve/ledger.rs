@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use warmset_core::limits::MAX_QUEUED_TASKS;
 use warmset_core::{Failure, Reason, Report, ResidentModel, Stage, Work};
+use warmset_storage::CancelToken;
 use warmset_wire::{PULSE_INTERVAL, TaskId, ToPlugin};
-
-use crate::cancel::CancelToken;
 
 /// A task as the plugin assigned it.
 pub struct Task {

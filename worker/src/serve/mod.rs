@@ -33,6 +33,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level;
 use warmset_core::{Failure, Reason, Report};
 use warmset_engine::{Device, DeviceError};
+use warmset_hub::ModelStore;
+use warmset_storage::Storage;
 use warmset_wire::Environment;
 
 use self::feed::Feed;
@@ -42,8 +44,6 @@ use self::outside::Outside;
 use self::residency::Residency;
 use self::runner::Runner;
 use self::stuck::StuckWork;
-use crate::models::ModelStore;
-use crate::storage::Storage;
 
 /// How long a worker that must exit waits to tell the plugin why.
 const LAST_WORD_PATIENCE: Duration = Duration::from_secs(5);

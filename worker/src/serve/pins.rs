@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use warmset_core::{ModelUri, Work};
+use warmset_hub::{Commit, ModelError};
 
 use super::failure::Interruption;
-use crate::models::{Commit, Commits, ModelError};
+use crate::models::Commits;
 
 /// How long a branch or tag is taken to point where it last did. Jobs in quick succession skip the
 /// hub's round trip and spare its rate limit, and a job that starts this long after a push sees it.

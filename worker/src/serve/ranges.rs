@@ -6,16 +6,17 @@
 use std::thread;
 use std::time::Duration;
 
+use warmset_batch::BatchError;
 use warmset_core::{Batch, Failure, Pinned, Range, Report, Stage, Start, Step, Tier, Work};
+use warmset_openai::ModelName;
 
 use super::attempt::Attempt;
 use super::failure::Interruption;
 use super::host::Host;
 use super::ledger::Ledger;
 use super::runner::Runner;
-use crate::batch::{Answerer, BatchError, Progress, Run, Terms};
+use crate::batch::{Answerer, Progress, Run, Terms};
 use crate::models::fingerprint;
-use crate::openai::ModelName;
 
 /// How long a range that is stopped may take to save its last answers.
 pub const LAST_COMMIT_PATIENCE: Duration = Duration::from_secs(4);

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use warmset_core::{Alpha, Tier, Variant};
 use warmset_engine::{AdapterFootprint, Engine};
+use warmset_hub::{CacheLock, Commit};
 
 use crate::admission::{Demand, Held};
-use crate::models::{Claim, Commit, Commits};
+use crate::models::Commits;
 
 pub struct Resident {
     pub engine: Engine,
@@ -18,7 +19,7 @@ pub struct Resident {
     pub named_at: Instant,
     /// As its latest task sized it, without an adapter.
     pub demand: Demand,
-    pub claims: Vec<Claim>,
+    pub claims: Vec<CacheLock>,
     pub adapter: Option<ResidentAdapter>,
 }
 
@@ -26,7 +27,7 @@ pub struct ResidentAdapter {
     pub repository: String,
     pub commit: Commit,
     pub footprint: AdapterFootprint,
-    pub claim: Option<Claim>,
+    pub claim: Option<CacheLock>,
 }
 
 impl Resident {
@@ -75,6 +76,9 @@ impl Resident {
     /// Makes its files the most recently used in the cache.
     pub fn renew_claims(&self) {
         let of_adapter = self.adapter.iter().flat_map(|adapter| &adapter.claim);
-        self.claims.iter().chain(of_adapter).for_each(Claim::renew);
+        self.claims
+            .iter()
+            .chain(of_adapter)
+            .for_each(CacheLock::renew);
     }
 }

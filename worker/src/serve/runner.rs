@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use warmset_batch::{BatchError, Ending, Job};
 use warmset_core::{Batch, Failure, Pinned, Step};
+use warmset_storage::Storage;
 use warmset_wire::Device;
 
 use super::attempt::Attempt;
@@ -13,8 +15,7 @@ use super::feed::Feed;
 use super::host::Host;
 use super::ledger::{Ledger, Task};
 use super::stuck::StuckWork;
-use crate::batch::{Answerer, BatchError, Ending, Job, Source};
-use crate::storage::Storage;
+use crate::batch::Answerer;
 
 const REST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -107,7 +108,8 @@ impl<H: Host> Runner<H> {
         attempt.publish();
         let job = self.job(&attempt.task, batch)?;
         job.check_input()?;
-        let sources = Source::of_work(&attempt.task.work, &self.storage, &job.cancel);
+        let sources =
+            crate::batch::sources::of_work(&attempt.task.work, &self.storage, &job.cancel);
         job.check_output(batch.if_exists, &sources)?;
         let model = self.host.measure(&attempt.task, &mut attempt.report)?;
         let revisions = attempt.report.model.insert(model).revisions();

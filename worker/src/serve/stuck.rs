@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use signal_hook::low_level;
 use warmset_core::{Failure, Reason};
+use warmset_storage::CancelToken;
 
 use super::LAST_WORD_PATIENCE;
 use super::ledger::{Ledger, Task};
-use crate::cancel::CancelToken;
 
 /// Longer than two ranges take to save their last answers.
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -7,15 +7,16 @@ use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use warmset_core::{Revisions, Variant};
 use warmset_engine::{Device, DeviceError, Engine, Outline};
+use warmset_hub::{ModelStore, OnProgress, Part, Version};
+use warmset_openai::ModelName;
+use warmset_storage::{CancelToken, Storage};
+
+use self::options::{DeviceChoice, ModelSource};
+use crate::admission::{Demand, Held, Supply, Verdict};
+use crate::models::{Adapter, Model, Versions, fingerprint};
 
 pub use self::inspect::{InspectOptions, inspect};
 pub use self::options::ModelOptions;
-use self::options::{DeviceChoice, ModelSource};
-use crate::admission::{Demand, Held, Supply, Verdict};
-use crate::cancel::CancelToken;
-use crate::models::{Adapter, Model, ModelStore, OnProgress, Part, Version, Versions, fingerprint};
-use crate::openai::ModelName;
-use crate::storage::Storage;
 
 /// A model at one revision, of which nothing has been fetched.
 pub struct PinnedModel<'a> {

@@ -6,14 +6,12 @@ use std::str::FromStr;
 use std::{env, fmt};
 
 use anyhow::{Context, Result};
+use warmset_batch::Source;
 use warmset_core::{Alpha, ModelUri, Sizing, is_gguf};
 use warmset_engine::Quantization;
+use warmset_hub::Part;
+use warmset_storage::{CancelToken, Location, Storage};
 use warmset_wire::cache::MODELS_FOLDER;
-
-use crate::batch::Source;
-use crate::cancel::CancelToken;
-use crate::models::Part;
-use crate::storage::{Location, Storage};
 
 /// More than any machine has cores, and few enough that starting them cannot fail.
 const MAX_THREADS: usize = 1024;
@@ -75,12 +73,18 @@ impl ModelOptions {
     pub fn sources(&self, storage: &Storage) -> Vec<Source> {
         let never = CancelToken::default();
         let source = |(part, source): (Part, Option<&ModelSource>)| match source? {
-            ModelSource::Path(path) => Some(Source::new(part, Location::local(path, &never))),
+            ModelSource::Path(path) => Some(crate::batch::sources::at(
+                part,
+                Location::local(path, &never),
+            )),
             ModelSource::Uri(ModelUri::Hub(_)) => {
                 let models = self.cache_dir().ok()?.join(MODELS_FOLDER);
-                Some(Source::new(part, Location::local(&models, &never)))
+                Some(crate::batch::sources::at(
+                    part,
+                    Location::local(&models, &never),
+                ))
             }
-            ModelSource::Uri(uri) => Source::of_uri(part, uri, storage, &never),
+            ModelSource::Uri(uri) => crate::batch::sources::of_uri(part, uri, storage, &never),
         };
         let parts = [
             (Part::Model, Some(&self.model)),

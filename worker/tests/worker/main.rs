@@ -14,6 +14,7 @@ mod formats;
 mod gate;
 mod gpu;
 mod hub;
+mod layers;
 mod locks;
 mod openai;
 mod outputs;

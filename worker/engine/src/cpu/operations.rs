@@ -232,11 +232,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn steer(&mut self, batch: &Batch, logits: &mut Rows) -> OpResult {
+    fn process_logits(&mut self, batch: &Batch, logits: &mut Rows) -> OpResult {
         let (width, stride) = (logits.width, logits.stride);
         let rows = &mut logits.values[..batch.outputs.len() * stride];
         self.pool.for_each_chunk(rows, stride, |output, row| {
-            batch.steers.apply(output, &mut row[..width]);
+            batch.logit_edits.apply(output, &mut row[..width]);
         });
         Ok(())
     }

@@ -147,9 +147,10 @@ pub(super) struct Sample {
     pub padding: u32,
 }
 
+/// The struct `Steer` of `kernels/steer.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Steer {
+pub(super) struct EditLogits {
     pub logits: Address,
     pub items: Address,
     pub count: u32,

@@ -286,8 +286,9 @@ impl Backend for Cuda {
         self.attend_by(Sight::WholeSpan, qkv, cache, out)
     }
 
-    fn steer(&mut self, batch: &Batch, logits: &mut RowBuffer) -> OpResult {
-        self.sampler.steer(&self.stream, &batch.steers, logits)
+    fn process_logits(&mut self, batch: &Batch, logits: &mut RowBuffer) -> OpResult {
+        self.sampler
+            .process_logits(&self.stream, &batch.logit_edits, logits)
     }
 
     fn sample(&mut self, _: &Batch, logits: &RowBuffer, drawn: &mut [u32]) -> OpResult {

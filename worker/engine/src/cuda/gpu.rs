@@ -11,8 +11,8 @@ use super::cublas::Cublas;
 use super::error::During;
 use super::formats::Formats;
 use super::paths::{FastPath, PathOff, Paths};
+use crate::DeviceError;
 use crate::format::Format;
-use crate::{DeviceError, DeviceMemory};
 
 /// Made from `kernels/` by `cargo xtask kernels`. The driver compiles them for the GPU at hand.
 const PLAIN_PTX: &str = concat!(include_str!("../../kernels/ptx/plain.ptx"), "\0");
@@ -251,4 +251,12 @@ impl Drop for Gpu {
         // SAFETY: matches the retain in `open`.
         let _ = unsafe { driver::release_context(self.device) };
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DeviceMemory {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+    /// An estimate of what this process's CUDA context has taken.
+    pub context_bytes: u64,
 }

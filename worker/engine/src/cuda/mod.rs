@@ -30,6 +30,7 @@ mod weights;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use gpu::DeviceMemory;
 pub(crate) use gpu::{Gpu, uuids};
 pub use paths::{FastPath, PathOff};
 

@@ -1,4 +1,4 @@
-//! Steers logits and draws tokens on the device, so that only the tokens cross the bus.
+//! Processes logits and draws tokens on the device, so that only the tokens cross the bus.
 
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use super::rows::RowBuffer;
 use super::stream::{Stream, threads_for};
 use crate::DeviceError;
 use crate::backend::OpResult;
+use crate::logits_processors::{LogitEdits, Masks};
 use crate::model::config::Config;
 use crate::schedule::StepLimits;
-use crate::steering::{Masks, Steers};
 
 /// Changes and cuts go to the device in rounds of at most this.
 const ROUND_BYTES: usize = 256 << 10;
@@ -23,7 +23,7 @@ pub(super) struct Sampler {
     change: Kernel,
     cut: Kernel,
     sample: Kernel,
-    /// Holds a step's masks, a round of its other steers, or its tokens.
+    /// Holds a step's masks, a round of its other edits, or its tokens.
     memory: Memory,
 }
 
@@ -43,14 +43,19 @@ impl Sampler {
         })
     }
 
-    pub(super) fn steer(&self, stream: &Stream, steers: &Steers, logits: &RowBuffer) -> OpResult {
-        self.mask(stream, &steers.masks, logits)?;
-        for changes in [&steers.biases, &steers.penalties] {
+    pub(super) fn process_logits(
+        &self,
+        stream: &Stream,
+        logit_edits: &LogitEdits,
+        logits: &RowBuffer,
+    ) -> OpResult {
+        self.mask(stream, &logit_edits.masks, logits)?;
+        for changes in [&logit_edits.biases, &logit_edits.penalties] {
             self.in_rounds(stream, changes, logits, |count, args| {
                 stream.launch(self.change, [count.div_ceil(256), 1, 1], 256, args)
             })?;
         }
-        self.in_rounds(stream, &steers.cuts, logits, |count, args| {
+        self.in_rounds(stream, &logit_edits.cuts, logits, |count, args| {
             let threads = threads_for(logits.width, 8, 1024);
             stream.launch(self.cut, [count, 1, 1], threads, args)
         })
@@ -79,11 +84,11 @@ impl Sampler {
         stream: &Stream,
         items: &[T],
         logits: &RowBuffer,
-        launch: impl Fn(usize, args::Steer) -> OpResult,
+        launch: impl Fn(usize, args::EditLogits) -> OpResult,
     ) -> OpResult {
         for round in items.chunks(ROUND_BYTES / size_of::<T>()) {
             stream.upload(round, &self.memory, 0)?;
-            let args = args::Steer {
+            let args = args::EditLogits {
                 logits: logits.memory.address,
                 items: self.memory.address,
                 count: round.len() as u32,

@@ -6,42 +6,14 @@ mod tokenizer;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-pub(crate) use queue::Queue;
+use warmset_inference::{EmbeddingRequest, Prompt, RequestError, Truncate};
 
 use crate::model::config::{Config, EncoderConfig};
 use crate::text::Codec;
-use crate::{Prompt, RequestError};
+
+pub(crate) use queue::Queue;
 
 const MAX_INPUTS: usize = 2048;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct EmbeddingRequest {
-    /// Texts, or tokens that are taken as they are. A chat is refused.
-    pub inputs: Vec<Prompt>,
-    /// Keep only this many of each vector's first numbers. A model that normalises then does so.
-    /// Without it, the model's `truncate_dim` cuts a vector that has been normalised already.
-    pub dimensions: Option<usize>,
-    pub truncate: Truncate,
-}
-
-/// What becomes of a long input. Truncation keeps its start.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Truncate {
-    /// One that is longer than the model takes is an error.
-    No,
-    ToFit,
-    /// To this many tokens, or to fit if that is fewer.
-    To(usize),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Embeddings {
-    pub id: u64,
-    /// Of all the inputs, once truncated.
-    pub prompt_tokens: usize,
-    /// One for each input, in order.
-    pub vectors: Vec<Vec<f32>>,
-}
 
 /// What an encoder does before and after its layers.
 #[derive(Debug, Clone)]
@@ -60,17 +32,6 @@ pub(crate) struct Texts {
     pub normalized: Option<usize>,
     /// How many are then kept.
     pub dimensions: usize,
-}
-
-impl EmbeddingRequest {
-    /// A request for whole vectors of whole inputs.
-    pub fn of(inputs: Vec<Prompt>) -> Self {
-        Self {
-            inputs,
-            dimensions: None,
-            truncate: Truncate::No,
-        }
-    }
 }
 
 impl Embedder {

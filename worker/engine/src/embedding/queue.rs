@@ -6,9 +6,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Embeddings, Texts};
-use crate::Finished;
+use super::Texts;
 use crate::schedule::{Batch, StepLimits};
+use crate::{Embeddings, Finished};
 
 /// With this many steps' worth of texts waiting, a step has short ones to fill its last rows with.
 const STEPS_AHEAD: usize = 2;

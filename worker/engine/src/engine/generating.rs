@@ -71,7 +71,7 @@ impl Engine {
         for (answer, outputs) in self.scheduler.planned() {
             end += outputs;
             if outputs > 0 {
-                answer.mask(end - 1, &mut self.batch.steers.masks);
+                answer.mask(end - 1, &mut self.batch.logit_edits.masks);
             }
         }
     }

@@ -1,9 +1,10 @@
 //! A model's shape and options, as a header gives them.
 
+use warmset_inference::excerpt;
+
 use super::GgufHeader;
 use super::tokenizer::TOKENS;
 use crate::LoadError;
-use crate::error::excerpt;
 use crate::model::config::{
     Activation, Config, DecoderConfig, Family, Heads, LayerConfig, Role, Rope, within,
 };

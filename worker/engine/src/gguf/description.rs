@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use warmset_inference::files;
+
 use super::{GgufHeader, tokenizer, types};
 use crate::LoadError;
 use crate::format::{Format, Shape};
 use crate::model::config::{Config, Family};
-use crate::model::files;
 use crate::model::layout::{Layout, Place};
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Range;
 
-use super::metadata::{ARRAY, Kind, Value};
+use warmset_inference::files;
+
+use super::value::{ARRAY, Kind, Value};
 use crate::LoadError;
-use crate::model::files;
 
 /// The largest tokenizers in use make headers of 16 MB.
 const MAX_HEADER_BYTES: u64 = 64 << 20;

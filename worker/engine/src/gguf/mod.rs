@@ -15,6 +15,7 @@ mod splitting;
 mod tests;
 mod tokenizer;
 mod types;
+mod value;
 
 pub(crate) use self::description::Description;
 pub use self::header::GgufHeader;

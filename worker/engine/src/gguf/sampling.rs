@@ -3,16 +3,16 @@
 use super::GgufHeader;
 use crate::{LoadError, Sampling};
 
-impl Sampling {
-    pub(crate) fn of_gguf(header: &GgufHeader) -> Result<Self, LoadError> {
-        Ok(Self {
-            temperature: header.get("general.sampling.temp")?,
-            top_p: header.get("general.sampling.top_p")?,
+impl GgufHeader {
+    pub(crate) fn sampling(&self) -> Result<Sampling, LoadError> {
+        Ok(Sampling {
+            temperature: self.get("general.sampling.temp")?,
+            top_p: self.get("general.sampling.top_p")?,
             // It may be negative.
-            top_k: (header.get::<f32>("general.sampling.top_k")?).map(|count| count as i64),
-            min_p: header.get("general.sampling.min_p")?,
-            repetition_penalty: header.get("general.sampling.penalty_repeat")?,
-            ..Self::default()
+            top_k: (self.get::<f32>("general.sampling.top_k")?).map(|count| count as i64),
+            min_p: self.get("general.sampling.min_p")?,
+            repetition_penalty: self.get("general.sampling.penalty_repeat")?,
+            ..Sampling::default()
         })
     }
 }

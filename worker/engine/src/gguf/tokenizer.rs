@@ -6,18 +6,16 @@ use tokenizers::decoders::byte_fallback::ByteFallback;
 use tokenizers::decoders::fuse::Fuse;
 use tokenizers::decoders::strip::Strip;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{Prepend, Replace};
+use tokenizers::normalizers::{self, Prepend, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::processors::template::TemplateProcessing;
-use tokenizers::{
-    AddedToken, SplitDelimiterBehavior, Tokenizer, decoders, normalizers, pre_tokenizers,
-};
+use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer, decoders, pre_tokenizers};
+use warmset_inference::excerpt;
 
 use super::GgufHeader;
 use super::metadata::Item;
 use super::splitting::Splitting;
-use crate::error::excerpt;
 use crate::model::config::Config;
 use crate::{LoadError, Sampling};
 
@@ -153,7 +151,7 @@ impl Embedded {
             end_tokens: stated_ends.chain(usual_ends).collect(),
             named_tokens,
             chat_template: (header.get::<&str>("tokenizer.chat_template")?).map(str::to_owned),
-            sampling: Sampling::of_gguf(header)?,
+            sampling: header.sampling()?,
             tokenizer,
         })
     }

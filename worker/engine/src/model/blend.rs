@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Outline;
-use super::shards::HEAD;
+use super::weights::HEAD;
 use crate::LoadError;
 
 /// Tables that only some releases of transformers save. They are computed, not trained.

@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::config::Config;
 use super::layout::{Layout, Place, Stack};
 use super::shards::{self, Header};
-use super::{Quantization, Source, buffers};
+use super::{Costs, Quantization, buffers};
 use crate::LoadError;
+use crate::allowance::Room;
 use crate::format::{Format, Shape};
 use crate::gguf::{Description, GgufHeader};
-use crate::schedule::{PAGE_TOKENS, StepLimits};
+use crate::schedule::PAGE_TOKENS;
 
 /// The KV cache stops at this many tokens, unless one sequence can be longer.
 const KV_TOKENS_WANTED: u64 = 256 * 1024;
@@ -55,11 +56,6 @@ impl Outline {
         header.describe().map(Self::from)
     }
 
-    /// For a model on this machine. No matrix is read.
-    pub fn read<'a>(source: impl Into<Source<'a>>) -> Result<Self, LoadError> {
-        Ok(source.into().open_headers(&|| {})?.0)
-    }
-
     pub(super) fn of_shards(
         config: Config,
         headers: &[Header],
@@ -80,7 +76,7 @@ impl Outline {
     }
 
     /// Completes [`Self::of_safetensors`] for an encoder, whose longest text is set in other files.
-    /// `read` gives one of [`crate::SUPPORT_FILES`], if the model has it.
+    /// `read` gives one of [`warmset_inference::files::SUPPORT_FILES`], if the model has it.
     pub fn with_modules<E: From<LoadError>>(
         mut self,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, E>,
@@ -159,35 +155,6 @@ impl Outline {
     }
 }
 
-/// How a back end spends memory.
-#[expect(clippy::type_complexity, reason = "each closure is named by its field")]
-pub(crate) struct Costs {
-    pub limits: StepLimits,
-    /// What a matrix of these parts takes.
-    pub matrix_bytes: Box<dyn Fn(&[Shape]) -> usize>,
-    /// What a gated matrix takes, whose gate and up each have this shape.
-    pub gated_matrix_bytes: Box<dyn Fn(Shape) -> usize>,
-    /// What an adapter's matrix of these rows and columns takes.
-    pub adapter_matrix_bytes: Box<dyn Fn(usize, usize) -> usize>,
-    /// What floats of these rows and this width take.
-    pub floats_bytes: fn(usize, usize) -> usize,
-    /// What an operand takes, likewise.
-    pub operand_bytes: Box<dyn Fn(usize, usize) -> usize>,
-    /// What any other allocation of some bytes takes.
-    pub taken: fn(usize) -> usize,
-    /// One page of one layer's KV cache.
-    pub page_bytes: usize,
-    /// What the KV cache stops at, unless one sequence needs more.
-    pub usual_kv_bytes: u64,
-    pub max_kv_tokens: usize,
-    /// What it keeps on the device to describe a step.
-    pub step_bytes: usize,
-    pub scratch_bytes: usize,
-    pub builds_on_host: bool,
-    /// Host memory that it needs besides.
-    pub host_bytes: usize,
-}
-
 /// What a model needs on a device.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Footprint {
@@ -226,13 +193,4 @@ impl Footprint {
             kv_tokens: (useful.min(most_kv_tokens) / page * page).max(context_length),
         }
     }
-}
-
-/// How much of its device a running model may take.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Room {
-    /// The most tokens in a prompt and its answer.
-    pub context_length: u64,
-    /// The size of the KV cache, which all running requests share.
-    pub kv_tokens: u64,
 }

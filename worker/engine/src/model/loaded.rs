@@ -174,8 +174,8 @@ impl<B: Backend> Model for Loaded<B> {
 
     fn draw(&mut self, batch: &Batch, drawn: &mut [u32]) -> OpResult {
         let logits = &mut self.workspace.as_mut().ok_or_else(at_rest)?.buffers.outputs;
-        if !batch.steers.is_empty() {
-            self.backend.steer(batch, logits)?;
+        if !batch.logit_edits.is_empty() {
+            self.backend.process_logits(batch, logits)?;
         }
         self.backend.sample(batch, logits, drawn)
     }

@@ -4,9 +4,9 @@ pub(crate) mod adapter;
 mod blend;
 mod buffers;
 pub(crate) mod config;
+mod costs;
 mod decoder;
 mod encoder;
-pub(crate) mod files;
 mod footprint;
 pub(crate) mod layout;
 mod loaded;
@@ -17,15 +17,14 @@ mod store;
 mod update;
 pub(crate) mod weights;
 
-pub use adapter::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE, AdapterFootprint, AdapterOutline};
+pub use adapter::{AdapterFootprint, AdapterOutline};
 pub use blend::Blend;
-pub(crate) use footprint::Costs;
-pub use footprint::{Footprint, Outline, Room};
+pub(crate) use costs::Costs;
+pub use footprint::{Footprint, Outline};
 pub(crate) use loaded::Loaded;
 pub use quantization::Quantization;
-pub use shards::{Header, weight_files};
-pub use source::Source;
-pub(crate) use source::TextFiles;
+pub use shards::Header;
+pub use source::{Source, recommended_sampling};
 pub use update::Update;
 
 use self::weights::Checkpoint;
@@ -59,10 +58,10 @@ pub(crate) trait Model: Send {
     fn wake(&mut self, allowance: Allowance) -> Result<usize, DeviceError>;
     /// Starts a decoder's step. A GPU may still be at it when this returns.
     fn forward(&mut self, batch: &Batch) -> Result<(), DeviceError>;
-    /// Steers the logits of that step, and draws a token for each of its outputs.
+    /// Processes the logits of that step, and draws a token for each of its outputs.
     fn draw(&mut self, batch: &Batch, drawn: &mut [u32]) -> Result<(), DeviceError>;
     /// Runs an encoder's step. `out` gets a row for each span: pooled, but not yet normalised.
     fn embed(&mut self, batch: &Batch, out: &mut [f32]) -> Result<(), DeviceError>;
-    /// The logits behind one output of the last step, as its steers left them.
+    /// The logits behind one output of the last step, as its logits processors left them.
     fn logits(&self, output: usize) -> Result<Vec<f32>, DeviceError>;
 }

@@ -1,46 +1,22 @@
 //! Finds tensors in safetensors files.
 
-use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::Path;
 
 use safetensors::tensor::{Dtype, Metadata};
-use serde::Deserialize;
+use warmset_inference::files::{self, SINGLE_WEIGHT_FILE, WEIGHT_INDEX_FILE};
 
-use super::Outline;
 use super::config::Config;
-use super::files::{self, SINGLE_WEIGHT_FILE, WEIGHT_INDEX_FILE};
 use super::layout::{Layout, Place};
+use super::weights::HEAD;
 use super::weights::WeightFile;
 use crate::LoadError;
 use crate::format::{Format, Shape};
-
-pub(super) const HEAD: &str = "lm_head.weight";
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Room for about 500 tensors.
 const USUAL_HEADER_BYTES: u64 = 64 << 10;
-
-/// The weight files that a `model.safetensors.index.json` lists.
-pub fn weight_files(index_json: &[u8]) -> Result<Vec<String>, LoadError> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: HashMap<String, String>,
-    }
-    let index: Index = files::parse_json(WEIGHT_INDEX_FILE, index_json)?;
-    let names: BTreeSet<String> = index.weight_map.into_values().collect();
-    let is_plain = |name: &String| {
-        Path::new(name)
-            .file_name()
-            .is_some_and(|file| file == &**name)
-    };
-    if let Some(name) = names.iter().find(|name| !is_plain(name)) {
-        let problem = format!("it lists {name:?}, which is not a file beside it");
-        return Err(LoadError::corrupt(WEIGHT_INDEX_FILE, problem));
-    }
-    Ok(names.into_iter().collect())
-}
 
 /// What the start of a safetensors file says of the rest.
 pub struct Header {
@@ -124,13 +100,14 @@ pub(super) fn layout(config: &Config, headers: &[Header]) -> Result<Layout, Load
 
 /// The embedding of a tied model, and the head that was saved too, if one was.
 pub(super) fn tied_pair(
-    outline: &Outline,
+    config: &Config,
+    layout: &Layout,
     headers: &[Header],
 ) -> Result<Option<[Place; 2]>, LoadError> {
-    let Outline { config, layout, .. } = outline;
+    let has = |name: &str| headers.iter().any(|of| of.tensors.info(name).is_some());
     let is_tied = config.decoder().is_some_and(|own| own.tied_embeddings);
     let mut names = config.family.spellings(HEAD).into_iter();
-    let Some(name) = names.find(|name| is_tied && outline.tensors.contains_key(name)) else {
+    let Some(name) = names.find(|name| is_tied && has(name)) else {
         return Ok(None);
     };
     let head = find(headers, &name, &[config.vocab, config.hidden])?;
@@ -173,7 +150,7 @@ pub(super) fn open(folder: &Path) -> Result<(Vec<WeightFile>, Vec<Header>), Load
         files::read_optional_text(folder, WEIGHT_INDEX_FILE)?
     };
     let names = match index {
-        Some(index) => weight_files(index.as_bytes())?,
+        Some(index) => files::weight_files(index.as_bytes())?,
         None => vec![SINGLE_WEIGHT_FILE.to_owned()],
     };
     let open = |name: &String| {

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use warmset_inference::files::{self, CONFIG_FILE, TOKENIZER_FILE};
+
 use super::config::Config;
-use super::files::{self, CONFIG_FILE, TOKENIZER_FILE};
 use super::weights::{Checkpoint, WeightFile};
 use super::{Blend, Outline, Quantization, shards};
 use crate::gguf::GgufHeader;
-use crate::text::Codec;
+use crate::text::TextFiles;
 use crate::{LoadError, Sampling};
 
 /// A model on this machine, and how to load it. A path alone is the model as it is stored.
@@ -27,54 +28,6 @@ impl<'a, P: AsRef<Path> + ?Sized> From<&'a P> for Source<'a> {
             quantization: None,
             blend: None,
         }
-    }
-}
-
-/// Where a model's tokenizer and chat template are.
-pub(crate) enum TextFiles<'a> {
-    Folder(&'a Path),
-    Gguf(GgufHeader),
-}
-
-impl TextFiles<'_> {
-    /// Reads the tokenizer while `work` reads the weights: for a small model it takes as long.
-    pub(crate) fn codec_beside<T>(
-        &self,
-        config: &Config,
-        work: impl FnOnce() -> Result<T, LoadError>,
-    ) -> Result<(T, Codec), LoadError> {
-        let (outcome, codec) = std::thread::scope(|scope| {
-            let codec = scope.spawn(|| Codec::load(self, config));
-            (work(), codec.join())
-        });
-        // The tokenizers library panics on some malformed files.
-        let unreadable = |_| {
-            Err(LoadError::corrupt(
-                self.tokenizer_file(),
-                "it cannot be parsed",
-            ))
-        };
-        let codec = codec.unwrap_or_else(unreadable)?;
-        Ok((outcome?, codec))
-    }
-
-    pub(crate) fn tokenizer_file(&self) -> &str {
-        match self {
-            Self::Folder(_) => TOKENIZER_FILE,
-            Self::Gguf(header) => header.name(),
-        }
-    }
-}
-
-impl Sampling {
-    /// What the model in a folder or a GGUF file recommends, which may be nothing.
-    pub fn of_model(path: &Path) -> Result<Self, LoadError> {
-        if !path.is_file() {
-            return Self::of_folder(path);
-        }
-        let file = WeightFile::open(path)?;
-        let header = GgufHeader::read(&file.name, file.bytes, |range| file.read(range))?;
-        Self::of_gguf(&header)
     }
 }
 
@@ -122,7 +75,7 @@ fn open_folder<'a>(
         files::read_optional_text(folder, name).map(|text| text.map(String::into_bytes))
     })?;
     let mut checkpoint = Checkpoint::new(files, on_read);
-    checkpoint.tied_pair = shards::tied_pair(&outline, &headers)?;
+    checkpoint.tied_pair = shards::tied_pair(&outline.config, &outline.layout, &headers)?;
     Ok((outline, checkpoint, TextFiles::Folder(folder)))
 }
 
@@ -141,4 +94,20 @@ fn open_gguf<'a>(path: &Path, on_read: &'a (dyn Fn() + Sync)) -> Result<Opened<'
         }
     }
     Ok((description.into(), checkpoint, TextFiles::Gguf(header)))
+}
+
+/// The sampling settings that the model in a folder or a GGUF file recommends, which may be none.
+pub fn recommended_sampling(path: &Path) -> Result<Sampling, LoadError> {
+    if !path.is_file() {
+        return Sampling::of_folder(path);
+    }
+    let file = WeightFile::open(path)?;
+    GgufHeader::read(&file.name, file.bytes, |range| file.read(range))?.sampling()
+}
+
+impl Outline {
+    /// For a model on this machine. No matrix is read.
+    pub fn read<'a>(source: impl Into<Source<'a>>) -> Result<Self, LoadError> {
+        Ok(source.into().open_headers(&|| {})?.0)
+    }
 }

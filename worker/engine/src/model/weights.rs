@@ -10,12 +10,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use half::{bf16, f16};
+use warmset_inference::files::CONFIG_FILE;
 
-use super::files::CONFIG_FILE;
 use super::layout::{Layout, Place};
-use super::shards::HEAD;
 use crate::LoadError;
 use crate::format::{Format, Shape};
+
+pub(super) const HEAD: &str = "lm_head.weight";
 
 /// Weights are converted about this many bytes at a time, while they are still in the cache.
 const PIECE_BYTES: usize = 64 << 10;

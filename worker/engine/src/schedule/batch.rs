@@ -1,7 +1,7 @@
 //! One step's work, as plain numbers.
 
+use crate::logits_processors::LogitEdits;
 use crate::sampling::Draw;
-use crate::steering::Steers;
 
 /// Tokens in a page of the KV cache. The attention kernels are written for this size.
 pub(crate) const PAGE_TOKENS: usize = 32;
@@ -57,7 +57,7 @@ pub(crate) struct Batch {
     pub outputs: Vec<u32>,
     /// One for each of `outputs`.
     pub draws: Vec<Draw>,
-    pub steers: Steers,
+    pub logit_edits: LogitEdits,
 }
 
 impl Batch {
@@ -72,7 +72,7 @@ impl Batch {
         self.page_copies.clear();
         self.outputs.clear();
         self.draws.clear();
-        self.steers.clear();
+        self.logit_edits.clear();
     }
 
     pub(crate) fn push_span(

@@ -22,8 +22,8 @@ pub(crate) use batch::{Batch, PAGE_TOKENS, Span, StepLimits};
 pub(crate) use pages::CacheHome;
 use pages::{Pages, common_length};
 
+use crate::logits_processors::LogitEdits;
 use crate::sampling::Draw;
-use crate::steering::Steers;
 
 /// What the scheduler needs to know of a request.
 pub(crate) trait Sequence {
@@ -35,7 +35,7 @@ pub(crate) trait Sequence {
     fn first_output(&self) -> usize;
     fn next_draw(&self) -> Draw;
     /// Adds what the device must do to the logits of `output` before that draw.
-    fn steer(&self, _output: usize, _steers: &mut Steers) {}
+    fn list_logit_edits(&self, _output: usize, _edits: &mut LogitEdits) {}
 }
 
 struct Waiting<S> {
@@ -261,7 +261,8 @@ impl<S: Sequence> Running<S> {
         batch.push_span(span, self.cached_tokens, &self.pages, self.is_long);
         self.outputs = end.saturating_sub(first_output);
         for row in batch.tokens.len() - self.outputs..batch.tokens.len() {
-            self.sequence.steer(batch.outputs.len(), &mut batch.steers);
+            self.sequence
+                .list_logit_edits(batch.outputs.len(), &mut batch.logit_edits);
             batch.push_output(row, self.sequence.next_draw());
         }
         self.cached_tokens = end;

@@ -1,17 +1,7 @@
 //! A prompt, put back into words to stand before its answer, and where its tokens are in a text.
 
 use super::{Codec, windows};
-
-/// A request's prompt, as [`crate::Request::echo`] asks for it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Echo {
-    /// As it was given, if it was given as text.
-    pub text: String,
-    /// The bytes of the token that follows nothing, and so has no log-probability.
-    pub first_token: Box<[u8]>,
-    /// For each token, how many characters of the text come before it.
-    pub offsets: Vec<usize>,
-}
+use crate::Echo;
 
 impl Codec {
     /// `tokens` are not empty, and are those of `text` if there is one.

@@ -4,6 +4,7 @@ mod chat;
 mod echo;
 mod passage;
 mod settings;
+mod stops;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -15,20 +16,20 @@ use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use aho_corasick::AhoCorasick;
-pub(crate) use chat::Chat;
-pub use echo::Echo;
-pub(crate) use echo::character_offsets;
 use tokenizers::Tokenizer;
-pub(crate) use transcript::Transcript;
+use warmset_inference::files::{self, TOKENIZER_FILE};
 
 use self::settings::Settings;
 use self::template::ChatTemplate;
 use self::vocabulary::Spelling;
-use crate::gguf::Embedded;
-use crate::model::TextFiles;
+use crate::gguf::{Embedded, GgufHeader};
 use crate::model::config::Config;
-use crate::model::files::{self, TOKENIZER_FILE};
 use crate::{LoadError, RequestError, Sampling};
+
+pub(crate) use chat::Chat;
+pub(crate) use echo::character_offsets;
+pub(crate) use stops::{Stops, TokenBytes};
+pub(crate) use transcript::Transcript;
 
 #[derive(Clone)]
 pub(crate) struct Codec {
@@ -257,5 +258,41 @@ fn invalid_prompt(message: impl Into<String>) -> RequestError {
     RequestError::Invalid {
         param: "prompt",
         message: message.into(),
+    }
+}
+
+/// Where a model's tokenizer and chat template are.
+pub(crate) enum TextFiles<'a> {
+    Folder(&'a Path),
+    Gguf(GgufHeader),
+}
+
+impl TextFiles<'_> {
+    /// Reads the tokenizer while `work` reads the weights: for a small model it takes as long.
+    pub(crate) fn codec_beside<T>(
+        &self,
+        config: &Config,
+        work: impl FnOnce() -> Result<T, LoadError>,
+    ) -> Result<(T, Codec), LoadError> {
+        let (outcome, codec) = std::thread::scope(|scope| {
+            let codec = scope.spawn(|| Codec::load(self, config));
+            (work(), codec.join())
+        });
+        // The tokenizers library panics on some malformed files.
+        let unreadable = |_| {
+            Err(LoadError::corrupt(
+                self.tokenizer_file(),
+                "it cannot be parsed",
+            ))
+        };
+        let codec = codec.unwrap_or_else(unreadable)?;
+        Ok((outcome?, codec))
+    }
+
+    pub(crate) fn tokenizer_file(&self) -> &str {
+        match self {
+            Self::Folder(_) => TOKENIZER_FILE,
+            Self::Gguf(header) => header.name(),
+        }
     }
 }

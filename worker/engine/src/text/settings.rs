@@ -6,12 +6,12 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
+use warmset_inference::files::{
+    self, GENERATION_CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE,
+};
 
 use crate::LoadError;
 use crate::model::config::TokenIds;
-use crate::model::files::{
-    self, GENERATION_CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE,
-};
 
 /// The classes that obey `add_bos_token` and `add_eos_token` in transformers 4, which is the version
 /// that saves those keys. In the others they are left over, and `tokenizer.json` decides.

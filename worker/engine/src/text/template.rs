@@ -8,9 +8,9 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::Value as Json;
+use warmset_inference::excerpt;
 
 use super::Chat;
-use crate::error::excerpt;
 use crate::{Message, RequestError};
 
 const NAME: &str = "chat template";

@@ -5,9 +5,9 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use warmset_test_models::SeededLlama;
 
+use super::stops::Stops;
 use super::*;
 use crate::Message;
-use crate::stops::Stops;
 
 const START: u32 = 256;
 const END: u32 = 257;

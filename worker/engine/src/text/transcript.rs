@@ -1,7 +1,7 @@
 //! An answer's text, decoded a few tokens at a time.
 
 use super::Codec;
-use crate::stops::Stops;
+use super::stops::Stops;
 
 /// Enough of a prompt to hold one whole character, however it was split into tokens.
 const CONTEXT_TOKENS: usize = 4;

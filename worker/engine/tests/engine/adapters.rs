@@ -4,9 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::json;
-use warmset_engine::{
-    ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE, AdapterOutline, Outline, Quantization, Source,
-};
+use warmset_engine::{AdapterOutline, Outline, Quantization, Source};
+use warmset_inference::files::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE};
 use warmset_test_models::{Dtype, Family, SeededAdapter, SeededLlama, Shape, tuned};
 
 use crate::folder_of;

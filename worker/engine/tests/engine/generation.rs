@@ -2,7 +2,8 @@ use std::collections::HashSet;
 use std::fs;
 
 use warmset_engine::{
-    Device, Engine, FinishReason, Outline, Prompt, Request, RequestError, Steering, default_threads,
+    Device, Engine, FinishReason, LogitsProcessors, Outline, Prompt, Request, RequestError,
+    default_threads,
 };
 use warmset_test_models::SeededLlama;
 
@@ -84,20 +85,20 @@ fn choices_differ_and_come_as_one_completion_that_starts_with_the_lone_answer() 
 #[test]
 fn a_bias_picks_a_token_until_its_penalty_outweighs_it() {
     let mut engine = tiny();
-    let steered = |token, frequency_penalty| Request {
-        steering: Steering {
+    let processed = |token, frequency_penalty| Request {
+        logits_processors: LogitsProcessors {
             logit_bias: [(token, 100.0)].into(),
             frequency_penalty,
-            ..Steering::default()
+            ..LogitsProcessors::default()
         },
         ignore_eos: true,
         ..request("Once", 80)
     };
-    assert_eq!(answer(&mut engine, steered(65, 0.0)).tokens, [65; 80]);
-    let tired = answer(&mut engine, steered(65, 2.0)).tokens;
+    assert_eq!(answer(&mut engine, processed(65, 0.0)).tokens, [65; 80]);
+    let tired = answer(&mut engine, processed(65, 2.0)).tokens;
     assert!(tired[..30] == [65; 30] && tired != [65; 80], "{tired:?}");
 
-    let refusal = engine.submit(0, steered(100_000, 0.0)).unwrap_err();
+    let refusal = engine.submit(0, processed(100_000, 0.0)).unwrap_err();
     assert!(refusal.to_string().contains("token 100000"), "{refusal}");
 }
 

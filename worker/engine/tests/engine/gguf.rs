@@ -67,7 +67,10 @@ fn a_files_sampling_settings_are_read() {
         top_k: Some(20),
         ..Sampling::default()
     };
-    assert_eq!(Sampling::of_model(file.path()).unwrap(), expected);
+    assert_eq!(
+        warmset_engine::recommended_sampling(file.path()).unwrap(),
+        expected
+    );
     assert_eq!(
         load(file.path(), None).unwrap().intake().sampling(),
         expected

@@ -2,7 +2,8 @@ use std::fs;
 
 use safetensors::SafeTensors;
 use tempfile::TempDir;
-use warmset_engine::{DeviceError, LoadError, weight_files};
+use warmset_engine::{DeviceError, LoadError};
+use warmset_inference::files::weight_files;
 use warmset_test_models::{SeededLlama, Shape};
 
 use crate::{answer, folder_of, load, request};

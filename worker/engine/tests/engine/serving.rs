@@ -97,8 +97,8 @@ fn a_stop_string_ends_the_answer_at_the_token_that_completes_it() {
         let mut request = request("Once", 60);
         // The bytes of "a", "b", "\n" and "é", in any order.
         let bytes = [97, 98, 10, 0xc3, 0xa9];
-        request.steering.logit_bias = bytes.map(|token| (token, 100.0)).into();
-        request.steering.frequency_penalty = 2.0;
+        request.logits_processors.logit_bias = bytes.map(|token| (token, 100.0)).into();
+        request.logits_processors.frequency_penalty = 2.0;
         (request.temperature, request.seed) = (2.0, Some(seed));
         request.stop = stop.iter().map(|&stop| stop.into()).collect();
         request

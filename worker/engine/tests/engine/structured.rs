@@ -58,7 +58,7 @@ fn tiny() -> Engine {
 }
 
 #[test]
-fn every_sampled_answer_obeys_its_schema_however_it_is_steered() {
+fn every_sampled_answer_obeys_its_schema_whatever_its_logits_processors() {
     let mut engine = tiny();
     for seed in 0..4 {
         let mut request = sampled(parcel(), seed);
@@ -66,12 +66,15 @@ fn every_sampled_answer_obeys_its_schema_however_it_is_steered() {
         match seed {
             0 => request.ignore_eos = true,
             1 => request.top_p = 0.8,
-            2 => request.steering.top_k = 3,
+            2 => request.logits_processors.top_k = 3,
             // The end token, and a letter that the schema has almost no place for.
-            _ => request.steering.logit_bias = [(257, 100.0), (b'z'.into(), 100.0)].into(),
+            _ => request.logits_processors.logit_bias = [(257, 100.0), (b'z'.into(), 100.0)].into(),
         }
         // It would indent every part as far as it may.
-        request.steering.logit_bias.insert(b'\n'.into(), -100.0);
+        request
+            .logits_processors
+            .logit_bias
+            .insert(b'\n'.into(), -100.0);
         let answers = answer(&mut engine, request);
         answers.choices().for_each(assert_is_parcel);
         assert!(answers.further.iter().any(|one| one.text != answers.text));
@@ -119,7 +122,7 @@ fn an_answer_ends_with_its_json_or_says_that_it_is_cut_short() {
     let mut end = |schema: Value, max_tokens| {
         let mut request = sampled(schema, 1);
         request.max_tokens = Some(max_tokens);
-        request.steering.logit_bias = [(257, 100.0), (b'}'.into(), 100.0)].into();
+        request.logits_processors.logit_bias = [(257, 100.0), (b'}'.into(), 100.0)].into();
         let answer = answer(&mut engine, request);
         (answer.text, answer.tokens.len(), answer.finish_reason)
     };
@@ -143,7 +146,7 @@ fn a_pydantic_union_always_has_its_tag() {
     });
     let mut request = sampled(schema, 1);
     request.choices = 10;
-    request.steering.logit_bias = [(b'}'.into(), 100.0)].into();
+    request.logits_processors.logit_bias = [(b'}'.into(), 100.0)].into();
     let answers = answer(&mut tiny(), request);
     for choice in answers.choices() {
         let pet: Value = serde_json::from_str(&choice.text).unwrap();
@@ -154,7 +157,7 @@ fn a_pydantic_union_always_has_its_tag() {
 #[test]
 fn a_model_that_prefers_white_space_still_comes_to_an_end() {
     let mut request = sampled(json!({"const": [1]}), 1);
-    request.steering.logit_bias = [(b'\n'.into(), 100.0), (b' '.into(), 50.0)].into();
+    request.logits_processors.logit_bias = [(b'\n'.into(), 100.0), (b' '.into(), 50.0)].into();
     let gap = format!("\n{:32}", "");
     assert_eq!(answer(&mut tiny(), request).text, format!("[{gap}1{gap}]"));
 }

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde_json::json;
 use tempfile::TempDir;
-use warmset_engine::{Blend, Outline, Quantization, SINGLE_WEIGHT_FILE, Source, Update};
+use warmset_engine::{Blend, Outline, Quantization, Source, Update};
+use warmset_inference::files::SINGLE_WEIGHT_FILE;
 use warmset_test_models::{Dtype, Family, SeededAdapter, SeededLlama, Shape, gguf, tuned};
 
 use crate::folder_of;

@@ -2,8 +2,9 @@
 
 use std::mem;
 
-use super::shape::{Object, Shape};
-use super::{Branches, Graph, NodeId};
+use super::alternative::Branches;
+use super::graph::Graph;
+use super::shape::{NodeId, Object, Shape};
 use crate::{Result, refusal};
 
 /// How far into two values to look for what tells them apart.

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::shape::{Array, KeyPattern, Object, Shape, Size};
+use super::alternative::Size;
+use super::budget;
+use super::graph::Graph;
+use super::shape::{ANYTHING, Array, KeyPattern, NodeId, Object, Shape};
 use super::string::without_stop_group;
-use super::{ANYTHING, Graph, NodeId, budget};
 use crate::keys::FreeKeys;
 use crate::{Result, refusal};
 

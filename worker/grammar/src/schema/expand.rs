@@ -4,16 +4,10 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::{Address, Branches, Graph, Part, budget};
+use super::alternative::{Address, Alternative, Part};
+use super::budget;
+use super::graph::Graph;
 use crate::{Result, refusal};
-
-/// One way to obey a node: by obeying the plain keywords of all these subschemas.
-#[derive(Clone, Default)]
-pub(super) struct Alternative<'a> {
-    /// In the order in which their properties are written.
-    pub parts: Vec<Part<'a>>,
-    pub branches: Branches,
-}
 
 #[derive(Clone, Copy)]
 enum Step<'a> {

@@ -5,7 +5,7 @@
 
 use serde_json::{Number, Value, json};
 
-use super::expand::Alternative;
+use super::alternative::Alternative;
 use crate::{Refusal, Result, refusal};
 
 /// Whole numbers and multiples are worked out exactly, in units of this decimal place.

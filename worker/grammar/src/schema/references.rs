@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::Address;
+use super::alternative::Address;
 use crate::{Result, excerpt, refusal};
 
 /// A resource is the whole schema, or a subschema with an `$id`.

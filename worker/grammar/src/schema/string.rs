@@ -10,8 +10,8 @@ use llguidance::panic_utils::catch_unwind;
 use llguidance::{GrammarBuilder, JsonCompileOptions, regex_to_lark};
 use serde_json::{Value, json};
 
+use super::alternative::Alternative;
 use super::budget::{self, Budget};
-use super::expand::Alternative;
 use super::shape::Shape;
 use crate::{Refusal, Result, excerpt, refusal};
 

@@ -7,13 +7,9 @@ use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use warmset_batch::{Digest, Job, Lines, digest_of, stored_digest};
 use warmset_core::{IfExists, StorageUri};
-
-use crate::batch::Job;
-use crate::batch::indexing::{Digest, digest_of, stored_digest};
-use crate::batch::input::Lines;
-use crate::cancel::CancelToken;
-use crate::storage::{Location, Storage};
+use warmset_storage::{CancelToken, Location, Storage};
 
 /// A file as the command line names it.
 #[derive(Clone)]
@@ -114,7 +110,7 @@ fn working_folder_name(output_name: &str) -> String {
     if output_name.len() <= MAX_NAME_BYTES {
         format!(".warmset-{output_name}")
     } else {
-        format!(".warmset-{}", crate::batch::short_digest(output_name))
+        format!(".warmset-{}", warmset_batch::short_digest(output_name))
     }
 }
 

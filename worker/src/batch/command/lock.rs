@@ -4,22 +4,19 @@
 //! Other machines and containers see a lease in the working folder, which its holder renews. They
 //! watch it for a change, so no two clocks have to agree.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::process;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
+use std::{fs, process};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
+use warmset_batch::{Job, short_digest};
 use warmset_core::IfExists;
-
-use crate::batch::{Job, short_digest};
-use crate::cancel::CancelToken;
-use crate::storage::{Fault, Location, StorageError};
+use warmset_storage::{CancelToken, Fault, Location, StorageError};
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 /// A lease that does not change for this long has lost its holder.

@@ -9,16 +9,18 @@ mod resume;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use warmset_batch::BatchError;
 use warmset_core::{IfExists, Parameters, Range, Requests, Workload};
 use warmset_engine::Engine;
+use warmset_openai::ModelName;
+use warmset_storage::Storage;
 
 use self::files::Files;
 use self::lock::Lock;
-pub use self::options::Options;
 use self::progress::RequestBar;
-use super::{BatchError, Run, Terms};
-use crate::openai::ModelName;
-use crate::storage::Storage;
+use super::{Run, Terms};
+
+pub use self::options::Options;
 
 /// How long a run that has failed waits for its last answers to be saved.
 const LAST_COMMIT_PATIENCE: Duration = Duration::from_secs(10);

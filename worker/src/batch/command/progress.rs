@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use warmset_batch::{Published, Tally};
+use warmset_storage::Location;
 
-use crate::batch::{Progress, Published, Tally};
-use crate::storage::Location;
+use crate::batch::Progress;
 
 /// A bar for the requests.
 pub struct RequestBar {

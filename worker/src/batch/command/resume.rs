@@ -4,10 +4,9 @@ use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use warmset_batch::{Job, input_version};
 use warmset_core::{Pinned, Revisions};
 use warmset_engine::Engine;
-
-use crate::batch::{Job, input_version};
 
 /// Describes what changes the answers besides the model's files. A run with other settings starts
 /// again.

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use warmset_batch::{Attachment, Tally};
 use warmset_engine::{Engine, Finished, Prepared};
+use warmset_openai::{Envelope, ModelName, Recipient, Rejection, Shape};
 
 use super::Terms;
-use crate::batch::{Attachment, Tally};
-use crate::openai::{Envelope, ModelName, Recipient, Rejection, Shape};
 
 /// Makes a request of a line, on any thread.
 pub type Translator<R> = Box<dyn Fn(Envelope) -> Result<R, Rejection> + Send + Sync>;
@@ -71,7 +71,7 @@ impl Answerer for Engine {
     fn translator(&self, terms: &Terms) -> Translator<Self::Request> {
         let intake = self.intake().with_date(terms.date);
         let defaults = terms.parameters.clone();
-        Box::new(move |envelope| envelope.into_call(&defaults)?.prepare(&intake))
+        Box::new(move |envelope| crate::intake::prepare(envelope.into_call(&defaults)?, &intake))
     }
 
     fn has_cores_to_spare(&self) -> bool {
@@ -119,7 +119,8 @@ impl Answerer for Engine {
         Outcome::Answered(Unwritten {
             tally: Tally::answer(read as u64, written as u64),
             // Until it is written it holds its prompt too.
-            expected_bytes: recipient.expected_bytes(&ended) + read * size_of::<u32>(),
+            expected_bytes: crate::intake::expected_bytes(recipient, &ended)
+                + read * size_of::<u32>(),
             files: Vec::new(),
             write: Box::new(move |recipient, model, _| {
                 recipient.answer(shape, model, &ended.into_reply())

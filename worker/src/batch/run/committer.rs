@@ -7,11 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use warmset_batch::{BatchError, Folder, Job, Tally, block_of};
 use warmset_core::{Pinned, Range};
-
-use crate::batch::folder::Folder;
-use crate::batch::{BatchError, Job, Tally, chunk};
-use crate::cancel::CancelToken;
+use warmset_storage::CancelToken;
 
 /// The longest that a finished line waits to be stored, and the bytes that are stored sooner.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(2);
@@ -229,7 +227,7 @@ impl Scribe {
     fn store(&mut self) -> Result<(), BatchError> {
         let mut entries = mem::take(&mut self.unstored);
         entries.sort_unstable_by_key(|&(position, ..)| position);
-        for block in entries.chunk_by_mut(|a, b| chunk::block_of(a.0) == chunk::block_of(b.0)) {
+        for block in entries.chunk_by_mut(|a, b| block_of(a.0) == block_of(b.0)) {
             let lines = block
                 .iter_mut()
                 .map(|(position, _, line)| (*position, mem::take(line)));
@@ -259,9 +257,10 @@ fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
 
 #[cfg(test)]
 mod tests {
+    use warmset_batch::Committed;
+
     use super::*;
-    use crate::batch::committed::Committed;
-    use crate::batch::fuzz::{error_lines, prepared};
+    use crate::batch::fixtures::{error_lines, prepared};
 
     #[test]
     fn a_line_is_saved_in_time_though_the_one_before_it_never_ends() {

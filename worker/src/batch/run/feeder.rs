@@ -6,14 +6,12 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 use std::{mem, vec};
 
+use warmset_batch::{BatchError, Committed, Indexed, Job, Requests, Tally};
 use warmset_core::{Pinned, Range};
+use warmset_storage::CancelToken;
 
 use super::MAX_TURN_TIME;
 use super::reader::{Reader, Ticket};
-use crate::batch::committed::Committed;
-use crate::batch::index::{Indexed, Requests};
-use crate::batch::{BatchError, Job, Tally};
-use crate::cancel::CancelToken;
 
 /// A parcel is sent when it has this many items or bytes, or has taken a turn's time.
 const PARCEL_ITEMS: usize = 64;
@@ -112,9 +110,10 @@ fn read<R>(
 
 #[cfg(test)]
 mod tests {
+    use warmset_openai::Rejection;
+
     use super::*;
-    use crate::batch::fuzz::prepared;
-    use crate::openai::Rejection;
+    use crate::batch::fixtures::prepared;
 
     #[test]
     fn a_slow_line_is_passed_on_at_once_and_no_more_are_read_once_the_range_is_dropped() {

@@ -24,15 +24,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use warmset_batch::{BatchError, Job, Tally};
 use warmset_core::{Failure, Parameters, Pinned, Range, Workload};
+use warmset_openai::{ModelName, Recipient, Rejection};
 
-pub use self::answerer::{Answerer, Outcome, Translator, Unwritten};
 use self::committer::Committer;
-pub use self::committer::Progress;
 use self::feeder::{Feeder, Item};
 use self::reader::{Reader, Ticket};
-use super::{BatchError, Job, Tally};
-use crate::openai::{ModelName, Recipient, Rejection};
+
+pub use self::answerer::{Answerer, Outcome, Translator, Unwritten};
+pub use self::committer::Progress;
 
 /// Lines that are skipped or refused never fill the engine, so a turn of feeding also ends here.
 const MAX_ITEMS_IN_A_TURN: usize = 4096;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use warmset_batch::Indexed;
 use warmset_core::Failure;
+use warmset_openai::{Envelope, Recipient, Rejection};
 
 use super::Translator;
-use crate::batch::index::Indexed;
-use crate::openai::{Envelope, Recipient, Rejection};
 
 pub struct Reader<R> {
     pub job_id: Arc<str>,

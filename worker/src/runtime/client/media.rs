@@ -7,10 +7,11 @@ use base64::prelude::BASE64_STANDARD;
 use reqwest::Response;
 use serde_json::Value;
 use tokio::time::sleep;
+use warmset_batch::Attachment;
 
-use super::{Client, MAX_MEDIA_BYTES, MAX_REPLY_BYTES, RangeRetries};
-use super::{accepted, list_in, object, read};
-use crate::batch::Attachment;
+use super::{
+    Client, MAX_MEDIA_BYTES, MAX_REPLY_BYTES, RangeRetries, accepted, list_in, object, read,
+};
 use crate::runtime::call::{Answer, Api};
 use crate::runtime::tasks::TASKS;
 

@@ -82,7 +82,7 @@ impl From<reqwest::Error> for RangeRetries {
 
 impl Client {
     pub fn new(port: u16, launch: &Launch) -> reqwest::Result<Self> {
-        crate::tls::install_provider();
+        warmset_storage::tls::install_provider();
         let builder = || {
             reqwest::Client::builder()
                 // The image may have no TLS roots, and none are needed.

@@ -10,6 +10,7 @@ use warmset_core::{
     Revisions, Serving, Start, Tier, Variant, Work,
 };
 use warmset_engine::Sampling;
+use warmset_hub::{CacheLock, Commit, ModelError, ModelStore, Part, Version};
 use warmset_wire::Device;
 
 use super::attempt::Attempt;
@@ -18,7 +19,6 @@ use super::feed::Feed;
 use super::host::Host;
 use super::ledger::{Ledger, Task};
 use super::pins::{Pin, REVISION_LIFETIME};
-use crate::models::{Claim, Commit, ModelError, ModelStore, Part, Version};
 use crate::runtime::{Ended, Launch, Meter, Service, Stopped, max_offload_bytes};
 
 pub struct Outside {
@@ -41,7 +41,7 @@ struct Held {
     free_before_bytes: u64,
     /// The most that it has been seen to hold.
     bytes: u64,
-    claim: Option<Claim>,
+    claim: Option<CacheLock>,
 }
 
 impl Host for Outside {
@@ -59,7 +59,7 @@ impl Host for Outside {
         let outcome = self.find(task, report);
         self.rest();
         if let (Ok(()), Some(held)) = (&outcome, &self.held) {
-            held.claim.iter().for_each(Claim::renew);
+            held.claim.iter().for_each(CacheLock::renew);
             report.model = Some(loaded(&task.work, &held.commit));
             report.footprint = held.footprint.or_else(|| held.measured(&task.work));
         }
@@ -217,7 +217,7 @@ impl Outside {
         let (budget, free_before_bytes) = admit(self)?;
 
         // The server may well run a model whose files the built-in engine cannot read.
-        let sampling = Sampling::of_model(&model_path).unwrap_or_else(|error| {
+        let sampling = warmset_engine::recommended_sampling(&model_path).unwrap_or_else(|error| {
             tracing::warn!("the model's own sampling settings are not used: {error}");
             Sampling::default()
         });
@@ -245,7 +245,7 @@ impl Outside {
             footprint,
             free_before_bytes,
             bytes: 0,
-            claim: files.into_claim(),
+            claim: files.into_cache_lock(),
         });
         Ok(())
     }

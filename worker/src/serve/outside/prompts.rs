@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use warmset_core::{Failure, FinishReason, PromptResult, Reason, Workload};
+use warmset_openai::too_slow;
 
 use super::Outside;
-use crate::openai::too_slow;
 use crate::runtime::{Answer, Draft, Ended, Refusal};
 use crate::serve::attempt::Attempt;
 use crate::serve::failure::Interruption;

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use warmset_core::{ModelUri, Report, Start, Tier};
 use warmset_engine::{DeviceError, Engine, LoadError};
+use warmset_hub::{Commit, ModelError};
 
 use super::{Residency, admit, failed, quantization};
 use crate::admission::Held;
-use crate::models::{Adapter, Commit, FailedUpdate, Model, ModelError, Versions};
+use crate::models::{Adapter, FailedUpdate, Model, Versions};
 use crate::serve::failure::Interruption;
 use crate::serve::ledger::{OnDevice, Task};
 use crate::serve::resident::Resident;
@@ -69,7 +70,7 @@ impl<'a> Residency<'a> {
             resolved_at: None,
             named_at: Instant::now(),
             demand,
-            claims: model.into_claims(),
+            claims: model.into_cache_locks(),
             adapter: None,
         };
         let outcome = match room {

@@ -16,6 +16,7 @@ use warmset_core::{
     Failure, LoadedModel, ModelUri, PromptResult, Reason, Report, Variant, Work, Workload,
 };
 use warmset_engine::{Device, Engine, Finished, Outline, Quantization, Room};
+use warmset_hub::{Commit, ModelError, ModelStore, Part, Version};
 
 use super::attempt::Attempt;
 use super::failure::Interruption;
@@ -26,7 +27,7 @@ use super::pins::{Pin, REVISION_LIFETIME};
 use super::resident::Resident;
 use super::shelf::Shelf;
 use crate::admission::{Demand, Held, Verdict};
-use crate::models::{Commit, Commits, ModelError, ModelStore, Part, Version, Versions};
+use crate::models::{Commits, Versions};
 
 pub struct Residency<'a> {
     device: Device,

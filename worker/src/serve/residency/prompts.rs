@@ -6,9 +6,9 @@ use warmset_core::{Failure, FinishReason, Parameters, PromptResult, Reason, Repo
 use warmset_engine::{
     EmbeddingRequest, Engine, Finished, Format, Message, Prompt, Reply, Request, RequestError,
 };
+use warmset_openai::{format_of_job, sampling_of_job, too_slow};
 
 use super::Residency;
-use crate::openai::{format_of_job, sampling_of_job, too_slow};
 use crate::serve::attempt::Attempt;
 use crate::serve::failure::{self, Interruption};
 use crate::serve::feed::Feed;

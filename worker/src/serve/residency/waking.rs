@@ -2,9 +2,10 @@
 
 use warmset_core::{ModelUri, Report, Start, Tier};
 use warmset_engine::{Outline, Room};
+use warmset_hub::{Commit, Version};
 
 use super::{Residency, admit, check_workload, failed};
-use crate::models::{Adapter, Commit, Version};
+use crate::models::Adapter;
 use crate::serve::failure::Interruption;
 use crate::serve::ledger::Task;
 use crate::serve::resident::{Resident, ResidentAdapter};
@@ -139,7 +140,7 @@ impl Residency<'_> {
                 repository: uri.repository(),
                 commit: adapter.commit().clone(),
                 footprint: adapter.footprint,
-                claim: adapter.into_claim(),
+                claim: adapter.into_cache_lock(),
             });
         }
         let _on_device = self.ledger.on_device();

@@ -3,13 +3,12 @@
 use regex::bytes::{RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use warmset_inference::excerpt;
+use warmset_inference::files::{self, ADAPTER_CONFIG_FILE};
 
 use super::targets::Targets;
-use super::{ADAPTER_CONFIG_FILE, needs_merging};
 use crate::LoadError;
-use crate::error::excerpt;
 use crate::model::config::within;
-use crate::model::files;
 
 const MAX_RANK: usize = 256;
 /// Tools that choose a rank for each module write a pattern for each: 882 for the deepest Llama.
@@ -197,6 +196,14 @@ impl ByModule {
         let first = self.patterns.matches(module.as_bytes()).iter().next();
         first.map_or(self.usual, |pattern| self.values[pattern])
     }
+}
+
+/// What only a merged copy of the model can do.
+pub(super) fn needs_merging(what: impl std::fmt::Display) -> LoadError {
+    LoadError::Unsupported(format!(
+        "{what}, which an adapter cannot do here; merge it into its base with PEFT's \
+         merge_and_unload, and run that as the model"
+    ))
 }
 
 #[cfg(test)]

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use super::outline::{Delta, damaged};
-use super::{AdapterOutline, Site};
+use super::AdapterOutline;
+use super::outline::{Delta, Site, damaged};
 use crate::backend::{Backend, OpResult};
 use crate::model::config::Activation;
 use crate::model::weights::Checkpoint;

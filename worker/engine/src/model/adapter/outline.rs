@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::config::AdapterConfig;
-use super::{ADAPTER_WEIGHT_FILE, Site, needs_merging};
+use warmset_inference::files::{self, ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE};
+
+use super::config::{AdapterConfig, needs_merging};
 use crate::LoadError;
 use crate::model::layout::{Place, Projection};
+use crate::model::weights::{Checkpoint, WeightFile};
 use crate::model::{Costs, Header, Outline};
 
 /// What PEFT puts before a module's name.
@@ -62,7 +64,7 @@ pub struct AdapterFootprint {
 impl AdapterOutline {
     /// For an adapter on this machine. No matrix is read.
     pub fn read(model: &Outline, folder: &Path) -> Result<Self, LoadError> {
-        Ok(super::open(model, folder, &|| {})?.0)
+        Ok(open(model, folder, &|| {})?.0)
     }
 
     /// For an adapter whose files are elsewhere.
@@ -215,4 +217,36 @@ fn for_another_model(difference: impl std::fmt::Display) -> LoadError {
     LoadError::Unsupported(format!(
         "{difference}; run it on the model that it was trained on"
     ))
+}
+
+/// One of a decoder layer's matrices. It may hold several projections of the same input.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Site {
+    Qkv,
+    AttentionOut,
+    GateUp,
+    Down,
+}
+
+impl Site {
+    pub(super) const ALL: [Self; 4] = [Self::Qkv, Self::AttentionOut, Self::GateUp, Self::Down];
+}
+
+/// Opens an adapter's folder, and reads no matrix.
+pub(crate) fn open<'a>(
+    model: &Outline,
+    folder: &Path,
+    on_read: &'a (dyn Fn() + Sync),
+) -> Result<(AdapterOutline, Checkpoint<'a>), LoadError> {
+    let opened = files::read_text(folder, ADAPTER_CONFIG_FILE)
+        .and_then(|config| Ok((config, WeightFile::open(&folder.join(ADAPTER_WEIGHT_FILE))?)));
+    let (config, file) = opened.map_err(|error| match error {
+        LoadError::Missing { file } => LoadError::Unsupported(format!(
+            "there is no {file}; name the folder that PEFT's save_pretrained wrote"
+        )),
+        other => other,
+    })?;
+    let header = Header::read(&file.name, file.bytes, |range| file.read(range))?;
+    let outline = AdapterOutline::of_safetensors(model, config.as_bytes(), &header)?;
+    Ok((outline, Checkpoint::new(vec![file], on_read)))
 }

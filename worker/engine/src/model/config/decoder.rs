@@ -1,11 +1,13 @@
 //! A decoder's `config.json`.
 
+use warmset_inference::excerpt;
+use warmset_inference::files::CONFIG_FILE;
+
+use super::family::Family;
 use super::fields::Fields;
 use super::rope::Rotation;
-use super::{Activation, Config, DecoderConfig, Family, Heads, LayerConfig, Role, TokenIds};
+use super::shape::{Activation, Config, DecoderConfig, Heads, LayerConfig, Role, TokenIds};
 use crate::LoadError;
-use crate::error::excerpt;
-use crate::model::files::CONFIG_FILE;
 
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";

@@ -1,13 +1,14 @@
 //! An encoder's `config.json`.
 
-use super::fields::Fields;
-use super::{
-    Activation, Config, EncoderConfig, Family, Heads, LayerConfig, Pooling, Role, TokenizerOptions,
-    within,
+use warmset_inference::excerpt;
+use warmset_inference::files::CONFIG_FILE;
+
+use super::family::Family;
+use super::fields::{Fields, within};
+use super::shape::{
+    Activation, Config, EncoderConfig, Heads, LayerConfig, Pooling, Role, TokenizerOptions,
 };
 use crate::LoadError;
-use crate::error::excerpt;
-use crate::model::files::CONFIG_FILE;
 
 /// A step holds a whole text. The longest in use have 8,192 tokens.
 const MAX_POSITION_ROWS: usize = 1 << 15;

@@ -1,10 +1,10 @@
 //! The architectures that the engine runs, and what sets each apart.
 
 use serde_json::{Value, json};
+use warmset_inference::excerpt;
 
 use super::fields::Fields;
 use crate::LoadError;
-use crate::error::excerpt;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Family {

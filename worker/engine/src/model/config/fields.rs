@@ -2,11 +2,10 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use warmset_inference::excerpt;
+use warmset_inference::files::parse_json;
 
-use super::within;
 use crate::LoadError;
-use crate::error::excerpt;
-use crate::model::files::parse_json;
 
 #[derive(Debug, Clone)]
 pub(super) struct Fields {
@@ -119,4 +118,18 @@ impl Fields {
     fn lacks(&self, name: &str) -> LoadError {
         self.corrupt(format!("it has no {name}"))
     }
+}
+
+pub(crate) fn within(
+    file: &str,
+    field: &str,
+    value: usize,
+    limit: usize,
+) -> Result<usize, LoadError> {
+    if (1..=limit).contains(&value) {
+        return Ok(value);
+    }
+    Err(LoadError::Unsupported(format!(
+        "{file} sets {field} to {value}, but it must be from 1 to {limit}"
+    )))
 }

@@ -5,15 +5,15 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-
-use super::fields::Fields;
-use super::{Config, EncoderConfig, Pooling, Role, TokenizerOptions};
-use crate::LoadError;
-use crate::error::excerpt;
-use crate::model::files::{
+use warmset_inference::excerpt;
+use warmset_inference::files::{
     EMBEDDER_CONFIG_FILE, MODULES_FILE, NORMALIZE_FILE, POOLING_FILE, SENTENCE_CONFIG_FILES,
     TOKENIZER_CONFIG_FILE, parse_json,
 };
+
+use super::fields::Fields;
+use super::shape::{Config, EncoderConfig, Pooling, Role, TokenizerOptions};
+use crate::LoadError;
 
 /// Older versions have a flag for each way to pool, and join the results of all that are on.
 const POOLING_FLAGS: [(&str, &str); 6] = [

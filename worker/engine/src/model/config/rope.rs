@@ -2,10 +2,13 @@
 
 use std::f32::consts::TAU;
 
+use warmset_inference::excerpt;
+
+use super::family::Family;
 use super::fields::Fields;
-use super::{Config, Family};
 use crate::LoadError;
-use crate::error::excerpt;
+
+pub(super) const MAX_POSITIONS: usize = 1 << 24;
 
 const TRAINED_LENGTH: &str = "original_max_position_embeddings";
 
@@ -114,15 +117,14 @@ impl<'a> Settings<'a> {
 
     fn rotation(&self, head_dim: usize) -> Result<Rotation, LoadError> {
         let plain = Rope::new(self.theta, self.rotated_dims(head_dim)?);
-        let mut max_positions =
-            (self.model).size("max_position_embeddings", Config::MAX_POSITIONS)?;
+        let mut max_positions = (self.model).size("max_position_embeddings", MAX_POSITIONS)?;
         let mut short_context = None;
         let kind: Option<String> = self.rope.get("rope_type")?.or(self.rope.get("type")?);
         let rope = match (kind.as_deref(), self.family) {
             (None | Some("default"), _) => plain,
             // Phi-3's first checkpoints had other names for it.
             (Some("longrope" | "su" | "yarn"), Family::Phi3) => {
-                let trained = self.model.size(TRAINED_LENGTH, Config::MAX_POSITIONS)?;
+                let trained = self.model.size(TRAINED_LENGTH, MAX_POSITIONS)?;
                 short_context = Some(trained);
                 self.longrope(&plain, trained, max_positions)?
             }
@@ -136,7 +138,7 @@ impl<'a> Settings<'a> {
                 let trained = self.trained_length_fields()?.size_or(
                     TRAINED_LENGTH,
                     max_positions,
-                    Config::MAX_POSITIONS,
+                    MAX_POSITIONS,
                 )?;
                 // Qwen's users add YaRN to a config, and leave its length as it was.
                 max_positions = stretched(trained, factor).max(max_positions);
@@ -232,5 +234,5 @@ impl<'a> Settings<'a> {
 
 #[expect(clippy::cast_sign_loss, reason = "the factor is above zero")]
 fn stretched(length: usize, factor: f32) -> usize {
-    ((length as f32 * factor) as usize).min(Config::MAX_POSITIONS)
+    ((length as f32 * factor) as usize).min(MAX_POSITIONS)
 }

@@ -1,11 +1,11 @@
 use serde_json::{Value, json};
-use warmset_test_models::Family as Seeded;
-
-use super::*;
-use crate::model::files::{
+use warmset_inference::files::{
     EMBEDDER_CONFIG_FILE, MODULES_FILE, NORMALIZE_FILE, POOLING_FILE, SENTENCE_CONFIG_FILES,
     TOKENIZER_CONFIG_FILE,
 };
+use warmset_test_models::Family as Seeded;
+
+use super::*;
 
 /// With a byte order mark, as some editors save it.
 fn parse(config: &Value) -> Result<Config, LoadError> {

@@ -1,6 +1,7 @@
 //! Looks tensors up by name, and numbers the matrices and vectors that they make.
 
-use super::{Layout, MatrixId, Network, Place, Stack, VectorId, VectorLayout};
+use super::place::Place;
+use super::tensors::{MatrixId, Stack, VectorId, VectorLayout};
 use crate::LoadError;
 
 /// Looks up a tensor that must have these sizes, the outermost first.
@@ -31,8 +32,8 @@ impl Name {
 
 pub(super) struct Builder<'a> {
     find: Find<'a>,
-    matrices: Vec<Stack>,
-    vectors: Vec<VectorLayout>,
+    pub matrices: Vec<Stack>,
+    pub vectors: Vec<VectorLayout>,
 }
 
 impl<'a> Builder<'a> {
@@ -82,14 +83,6 @@ impl<'a> Builder<'a> {
     pub(super) fn add_vector(&mut self, vector: VectorLayout) -> VectorId {
         self.vectors.push(vector);
         VectorId(self.vectors.len() - 1)
-    }
-
-    pub(super) fn finish(self, network: Network) -> Layout {
-        Layout {
-            matrices: self.matrices,
-            vectors: self.vectors,
-            network,
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A decoder's tensors. Each family is Llama with a few more of them, or with some joined.
 
 use super::builder::{Builder, Name};
-use super::{MatrixId, Stack, VectorId, VectorLayout};
+use super::tensors::{MatrixId, Stack, VectorId, VectorLayout};
 use crate::LoadError;
 use crate::model::config::{Config, DecoderConfig, Family};
 

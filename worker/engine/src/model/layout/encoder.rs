@@ -1,7 +1,7 @@
 //! The tensors of BERT and its like. They come only from safetensors files.
 
 use super::builder::{Builder, Name};
-use super::{MatrixId, VectorId, VectorLayout};
+use super::tensors::{MatrixId, VectorId, VectorLayout};
 use crate::LoadError;
 use crate::model::config::{Config, EncoderConfig};
 

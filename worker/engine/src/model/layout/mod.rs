@@ -7,6 +7,7 @@ mod builder;
 pub(crate) mod decoder;
 pub(crate) mod encoder;
 mod place;
+mod tensors;
 
 use std::collections::BTreeSet;
 
@@ -15,42 +16,10 @@ use self::decoder::Decoder;
 pub(crate) use self::decoder::Projection;
 use self::encoder::Encoder;
 pub(crate) use self::place::Place;
+pub(crate) use self::tensors::{MatrixId, Stack, VectorId, VectorLayout};
 use super::config::{Config, Role};
 use crate::LoadError;
 use crate::format::Format;
-
-/// A number in [`Layout::matrices`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct MatrixId(pub usize);
-
-/// A number in [`Layout::vectors`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct VectorId(pub usize);
-
-/// Tensors of one width that a back end holds as one matrix.
-#[derive(Debug, Clone)]
-pub(crate) struct Stack {
-    pub parts: Vec<Place>,
-    /// Its two parts are a gate and an up projection.
-    pub is_gated: bool,
-}
-
-/// Tensors that a back end holds end to end in `f32`, each value as `(value + offset) × factor`.
-#[derive(Debug, Clone)]
-pub(crate) struct VectorLayout {
-    pub parts: Vec<Place>,
-    pub offset: f32,
-    pub factor: f32,
-    /// A row that is added to each of theirs.
-    pub added_row: Option<Place>,
-}
-
-impl VectorLayout {
-    pub(crate) fn values(&self) -> usize {
-        let sizes = self.parts.iter().map(|part| part.shape);
-        sizes.map(|shape| shape.rows * shape.columns).sum()
-    }
-}
 
 #[derive(Debug, Clone)]
 pub(crate) enum Network {
@@ -73,7 +42,11 @@ impl Layout {
             Role::Decoder(own) => Network::Decoder(Decoder::find(config, own, &mut builder)?),
             Role::Encoder(own) => Network::Encoder(Encoder::find(config, own, &mut builder)?),
         };
-        Ok(builder.finish(network))
+        Ok(Self {
+            matrices: builder.matrices,
+            vectors: builder.vectors,
+            network,
+        })
     }
 
     /// What gives a decoder's logits. An encoder has only its table of tokens.

@@ -1,0 +1,45 @@
+//! The images and videos that output lines name.
+//!
+//! ```text
+//! out.jsonl
+//! out-1a2b3c4d/000001-0.png      the first file of the first request
+//! ```
+//!
+//! A file is stored before its line. Its name depends on nothing that a user or a server wrote, and is
+//! the same in every attempt, so a repeat leaves no second copy.
+
+use warmset_core::IfExists;
+use warmset_storage::StorageError;
+
+use super::Job;
+use super::folder::unless_done;
+
+pub struct Attachment {
+    pub extension: &'static str,
+    pub bytes: Vec<u8>,
+}
+
+impl Job {
+    /// Stores the files of one request, and returns their URIs.
+    pub fn attach(&self, position: u64, files: &[Attachment]) -> Result<Vec<String>, StorageError> {
+        let store = |(index, Attachment { extension, bytes }): (usize, &Attachment)| {
+            let name = format!(
+                "{}/{:06}-{index}.{extension}",
+                self.files_folder(),
+                position + 1
+            );
+            let file = self.output.parent().join(&name);
+            unless_done(file.put(&self.working_folder, IfExists::Fail, bytes))?;
+            Ok(file.to_string())
+        };
+        files.iter().enumerate().map(store).collect()
+    }
+
+    /// It has part of the job's id, so no other job writes there.
+    fn files_folder(&self) -> String {
+        let name = self.output.file_name();
+        let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+        let id = self.id.chars().filter(char::is_ascii_alphanumeric).take(8);
+        format!("{stem}-{}", id.collect::<String>())
+    }
+}

@@ -1,0 +1,143 @@
+//! What a batch keeps in its working folder, in version 1 of the format.
+//!
+//! ```text
+//! v1-<digest of the weights' revisions and quantization, and the input's version>/
+//!     index             where each request is
+//!     checksums         a digest of the requests, and a checksum of each record of the index
+//!     date              when the command first ran, for chat templates
+//!     input.jsonl       the requests in plain UTF-8, only if the input is not
+//!     chunks/000012/    the answers to requests 120,000 to 129,999
+//! ```
+//!
+//! A file is replaced only if it is damaged or out of date. `checksums` and `date` may be missing. The
+//! index is written last and removed first, so the folder is in use exactly while it has one.
+
+use std::sync::Arc;
+
+use warmset_core::IfExists;
+use warmset_storage::{Fault, Location, StorageError, Writer};
+
+use super::chunk::{self, Name};
+use super::{BatchError, Job, short_digest};
+
+#[derive(Clone)]
+pub struct Folder {
+    root: Location,
+    pub job_id: Arc<str>,
+}
+
+impl Folder {
+    /// Two attempts that pinned different versions never meet each other's files.
+    pub fn new(job: &Job, model_revision: &str, input_version: &str) -> Self {
+        let digest = short_digest(format!("{model_revision} {input_version}"));
+        Self {
+            root: job.working_folder.join(&format!("v1-{digest}")),
+            job_id: Arc::clone(&job.id),
+        }
+    }
+
+    pub fn index(&self) -> Location {
+        self.root.join("index")
+    }
+
+    pub fn checksums(&self) -> Location {
+        self.root.join("checksums")
+    }
+
+    pub fn date(&self) -> Location {
+        self.root.join("date")
+    }
+
+    pub fn plain_input(&self) -> Location {
+        self.root.join("input.jsonl")
+    }
+
+    pub fn block(&self, block: u64) -> Location {
+        self.root.join(&format!("chunks/{block:06}"))
+    }
+
+    /// Begins one of the folder's own files. If it is missing now and another attempt makes it
+    /// meanwhile, that one's stays, since it may have readers.
+    pub fn create(&self, file: &Location) -> Result<Writer, StorageError> {
+        let if_exists = match file.try_stat()? {
+            Some(_) => IfExists::Replace,
+            None => IfExists::Fail,
+        };
+        file.write(&self.root, if_exists)
+    }
+
+    pub fn remove(&self) -> Result<(), StorageError> {
+        self.index().remove()?;
+        self.root.remove_folder()
+    }
+
+    pub fn remove_answers(&self) -> Result<(), StorageError> {
+        self.root.join("chunks").remove_folder()?;
+        self.date().remove()
+    }
+
+    /// Stores `lines`, which are in order and all in one block.
+    pub fn commit(&self, lines: &[(u64, String)]) -> Result<(), BatchError> {
+        let (name, bytes) = chunk::encode(lines);
+        let chunk = self.chunk(&name);
+        unless_done(chunk.put(&self.root, IfExists::Fail, &bytes))?;
+        // Whoever removes the folder takes the index before looking for chunks. So either they see
+        // this one, or its writer sees that the index is gone.
+        if self.index().try_stat()?.is_none() {
+            chunk.remove()?;
+            chunk.parent().remove_if_empty();
+            chunk.parent().parent().remove_if_empty();
+            self.remove_if_empty();
+            return Err(self.lost());
+        }
+        Ok(())
+    }
+
+    /// Leaves no empty folders beside the output.
+    pub fn remove_if_empty(&self) {
+        self.root.remove_if_empty();
+        self.root.parent().remove_if_empty();
+    }
+
+    pub fn lost(&self) -> BatchError {
+        BatchError::FolderLost(self.root.to_string())
+    }
+
+    fn chunk(&self, name: &Name) -> Location {
+        self.block(chunk::block_of(name.first))
+            .join(&name.to_string())
+    }
+}
+
+/// A name in the folder stands for its content, so a file that exists is as good as one's own.
+pub fn unless_done(created: Result<(), StorageError>) -> Result<(), StorageError> {
+    match created {
+        Err(error) if error.fault == Fault::Exists => Ok(()),
+        created => created,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{error_lines, prepared};
+
+    #[test]
+    fn each_quantization_has_a_folder_of_its_own_however_it_is_spelled() {
+        let (_root, mut job, pinned) = prepared(b"{}");
+        let [stored, eight, lower, four] = ["", "Q8_0", "q8_0", "Q4_0"].map(|name| {
+            job.quantization = name.parse().ok();
+            job.folder(&pinned).index().to_string()
+        });
+        assert!(stored != eight && eight == lower && eight != four);
+    }
+
+    #[test]
+    fn a_chunk_that_comes_after_the_end_leaves_nothing_behind() {
+        let (root, job, pinned) = prepared(b"{}");
+        job.clean_up(&pinned).unwrap();
+        let late = job.folder(&pinned).commit(&error_lines([0]));
+        assert!(matches!(late, Err(BatchError::FolderLost(_))));
+        assert!(!root.path().join("work").exists());
+    }
+}

@@ -1,0 +1,147 @@
+//! What output lines add up to.
+
+use std::ops::AddAssign;
+
+use serde::Deserialize;
+use warmset_core::{Report, Requests};
+use warmset_openai::without_quotes;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub completed: u64,
+    pub failed: u64,
+    pub prompt_tokens: u64,
+    pub completion_tokens: u64,
+}
+
+impl Tally {
+    pub const FAILURE: Self = Self {
+        completed: 0,
+        failed: 1,
+        prompt_tokens: 0,
+        completion_tokens: 0,
+    };
+
+    pub fn answer(prompt_tokens: u64, completion_tokens: u64) -> Self {
+        Self {
+            completed: 1,
+            failed: 0,
+            prompt_tokens,
+            completion_tokens,
+        }
+    }
+
+    pub fn requests(self, total: u64) -> Requests {
+        Requests {
+            total,
+            completed: self.completed,
+            failed: self.failed,
+        }
+    }
+
+    pub fn write_to(self, report: &mut Report) {
+        report.requests = self.requests(report.requests.total);
+        report.usage.prompt_tokens = self.prompt_tokens;
+        report.usage.completion_tokens = self.completion_tokens;
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.completed += other.completed;
+        self.failed += other.failed;
+        // These may have been read from a file.
+        self.prompt_tokens = self.prompt_tokens.saturating_add(other.prompt_tokens);
+        self.completion_tokens = (self.completion_tokens).saturating_add(other.completion_tokens);
+    }
+}
+
+/// An output line that has been read back.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// With no newline.
+    pub line: String,
+    pub tally: Tally,
+    /// Its message, with nothing quoted from the request.
+    pub error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    response: Option<Response>,
+    error: Option<Message>,
+}
+
+#[derive(Deserialize)]
+struct Response {
+    body: Body,
+}
+
+#[derive(Deserialize)]
+struct Body {
+    usage: Option<Usage>,
+    error: Option<Message>,
+}
+
+#[derive(Default, Deserialize)]
+struct Usage {
+    /// An image has none.
+    #[serde(default)]
+    prompt_tokens: u64,
+    /// Embeddings have none.
+    #[serde(default)]
+    completion_tokens: u64,
+}
+
+#[derive(Deserialize)]
+struct Message {
+    message: String,
+    param: Option<String>,
+}
+
+impl Outcome {
+    /// `None` if it is neither an answer nor an error.
+    pub fn parse(line: String) -> Option<Self> {
+        let Line { response, error } = serde_json::from_str(&line).ok()?;
+        let (usage, refusal) = response.map_or((None, None), |Response { body }| {
+            (Some(body.usage.unwrap_or_default()), body.error)
+        });
+        let error = error
+            .or(refusal)
+            .map(|error| without_quotes(&error.message, error.param.as_deref()));
+        let tally = match (usage, &error) {
+            (_, Some(_)) => Tally::FAILURE,
+            (Some(usage), None) => Tally::answer(usage.prompt_tokens, usage.completion_tokens),
+            (None, None) => return None,
+        };
+        Some(Self { line, tally, error })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use warmset_inference::RequestError;
+    use warmset_openai::{Recipient, Rejection};
+
+    use super::*;
+
+    #[test]
+    fn only_the_output_line_quotes_a_request() {
+        let recipient = Recipient {
+            batch: "job".into(),
+            position: 0,
+            line_number: Some(3),
+            custom_id: None,
+        };
+        for rejection in [
+            RequestError::Template("no role for 'a secret'".into()).into(),
+            RequestError::Unenforceable("'a secret' is unsatisfiable".into()).into(),
+            Rejection::param("unsupported_parameter", "a secret".into(), "is unknown"),
+        ] {
+            let outcome = Outcome::parse(recipient.reject(&rejection)).unwrap();
+            let error = outcome.error.unwrap();
+            assert!(outcome.line.contains("secret") && !error.contains("secret"));
+            assert!(error.starts_with("line 3: "), "{error}");
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The error lines of a job that has stopped short.
+
+use warmset_core::{Pinned, Reason};
+use warmset_openai::Rejection;
+
+use super::input::{Line, Lines};
+use super::outcome::Outcome;
+use super::{BatchError, Job, Tally};
+
+/// It reads the input and not the index, since a lost working folder is one reason to stop.
+pub struct Unanswered<'a> {
+    job: &'a Job,
+    rejection: Rejection,
+    /// `None` once the input cannot be had. The lines then have no `custom_id`.
+    lines: Option<Lines>,
+    next_position: u64,
+}
+
+impl<'a> Unanswered<'a> {
+    pub fn new(job: &'a Job, pinned: &Pinned, why: &Reason) -> Result<Self, BatchError> {
+        let code = match why {
+            Reason::Cancelled => "batch_cancelled",
+            Reason::DeadlineExceeded => "batch_expired",
+            _ => "batch_failed",
+        };
+        let message = format!("the job stopped ({why}) before this request had its answer");
+        let lines = job.pinned_input(pinned).and_then(|input| job.lines(&input));
+        Ok(Self {
+            job,
+            rejection: Rejection::line(code, message),
+            lines: unless_lasting(lines.map(Some))?,
+            next_position: 0,
+        })
+    }
+
+    /// Ask for requests in their order.
+    pub fn outcome(&mut self, position: u64) -> Result<Outcome, BatchError> {
+        let line = self.line(position)?;
+        let (number, custom_id) = line.map(|line| (line.number, line.custom_id())).unzip();
+        let recipient = self.job.recipient(position, number, custom_id.flatten());
+        Ok(Outcome {
+            line: recipient.reject(&self.rejection),
+            tally: Tally::FAILURE,
+            error: Some(recipient.explain(&self.rejection)),
+        })
+    }
+
+    fn line(&mut self, position: u64) -> Result<Option<Line>, BatchError> {
+        while let Some(lines) = &mut self.lines {
+            let read = lines.read().map_err(|error| self.job.input_error(error));
+            self.next_position += 1;
+            match unless_lasting(read)? {
+                Some((_, line)) if self.next_position > position => return Ok(Some(line)),
+                Some(_) => {}
+                None => self.lines = None,
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// An error that another attempt would meet too becomes `None`.
+fn unless_lasting<T>(read: Result<Option<T>, BatchError>) -> Result<Option<T>, BatchError> {
+    match read {
+        Err(error) if !matches!(error.reason(), None | Some(Reason::StorageUnavailable)) => {
+            Ok(None)
+        }
+        read => read,
+    }
+}

@@ -1,0 +1,291 @@
+//! One repository's part of the disk cache.
+//!
+//! ```text
+//! <cache>/v1/<org>/<name>/      or <name>+<file>/, for a GGUF file
+//!     lock                      held by the one process that is changing this folder
+//!     blobs/<checksum>          a whole, verified file, shared by the commits that hold it
+//!     partial/<checksum>        a download that can be resumed
+//!     snapshots/<commit>/<file> a link to a blob; the engine loads this folder
+//!     listings/<commit>         the names, sizes and checksums of the commit's files
+//!     listings/<commit>.nested  the files in subfolders that the listing looked for, if any
+//!     whole-listings/<commit>   the same with every subfolder, for a runtime
+//!     refs/<revision>           the last commit of a branch or tag that was fetched whole
+//!     adapter-refs/<revision>   the same for an adapter, which the plugin does not list as a model
+//!     uri                       for a model from a bucket, which has a repository for each version
+//! ```
+//!
+//! Everything appears by a rename, so readers take no lock. Whatever cannot be read or does not
+//! match counts as absent, and is fetched again. The device plugin removes repositories that are
+//! not claimed, by the rules in [`warmset_wire::cache`].
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use tempfile::NamedTempFile;
+use warmset_core::{HubModel, ModelUri};
+use warmset_storage::CancelToken;
+use warmset_wire::cache::{
+    BUCKETS_ORG, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, reference_name, repository_name,
+};
+
+use super::digest::Commit;
+use super::error::ModelError;
+use super::listing::{self, Listing, RemoteFile};
+use super::version::Part;
+
+const ADAPTER_REFERENCES_FOLDER: &str = "adapter-refs";
+const LISTINGS_FOLDER: &str = "listings";
+const NESTED_EXTENSION: &str = "nested";
+const WHOLE_LISTINGS_FOLDER: &str = "whole-listings";
+const LOCK_POLL: Duration = Duration::from_millis(100);
+/// A verified blob gets this modification time, 2000-01-01. Any later write changes it, so a
+/// `stat` shows whether the blob has been touched, with no need to read its gigabytes.
+const SEAL: Duration = Duration::from_hours(262_968);
+
+pub struct RepositoryCache {
+    /// The folder of the whole cache.
+    pub root: PathBuf,
+    folder: PathBuf,
+    /// The file in `refs` for the name that the model was asked for by.
+    reference_name: String,
+    references_folder: &'static str,
+    listings_folder: &'static str,
+    /// For a model whose folder does not spell its name.
+    uri: Option<String>,
+}
+
+/// Keeps a repository in the cache until it is dropped.
+pub struct CacheLock(File);
+
+impl CacheLock {
+    /// Makes the repository the most recently used.
+    pub fn renew(&self) {
+        // A cache that is read-only or another user's can still be loaded from.
+        let _ = self.0.set_modified(SystemTime::now());
+    }
+}
+
+impl RepositoryCache {
+    pub fn of_hub(root: &Path, model: &HubModel) -> Self {
+        Self {
+            root: root.to_owned(),
+            folder: (root.join(MODELS_FOLDER).join(model.org())).join(repository_name(model)),
+            reference_name: reference_name(model.revision()),
+            references_folder: REFERENCES_FOLDER,
+            listings_folder: LISTINGS_FOLDER,
+            uri: None,
+        }
+    }
+
+    /// A folder may be overwritten again and again, and this way its old versions age out.
+    pub fn of_bucket(root: &Path, uri: &ModelUri, fingerprint: &Commit) -> Self {
+        let name = format!("{}-{fingerprint}", uri.key());
+        Self {
+            root: root.to_owned(),
+            folder: root.join(MODELS_FOLDER).join(BUCKETS_ORG).join(name),
+            reference_name: fingerprint.to_string(),
+            references_folder: REFERENCES_FOLDER,
+            listings_folder: LISTINGS_FOLDER,
+            uri: Some(uri.to_string()),
+        }
+    }
+
+    pub fn used_as(mut self, part: Part) -> Self {
+        match part {
+            Part::Adapter => self.references_folder = ADAPTER_REFERENCES_FOLDER,
+            Part::Whole => self.listings_folder = WHOLE_LISTINGS_FOLDER,
+            Part::Model | Part::Blend => {}
+        }
+        self
+    }
+
+    pub fn error(&self, cause: io::Error) -> ModelError {
+        let folder = self.folder.clone();
+        match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                ModelError::DiskFull { folder, cause }
+            }
+            _ => ModelError::Cache { folder, cause },
+        }
+    }
+
+    pub fn claim(&self) -> io::Result<CacheLock> {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        loop {
+            fs::create_dir_all(&self.folder)?;
+            let folder = match File::open(&self.folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            folder.lock_shared()?;
+            let in_place = fs::metadata(&self.folder).ok().map(identity);
+            if in_place == Some(identity(folder.metadata()?)) {
+                let claim = CacheLock(folder);
+                claim.renew();
+                return Ok(claim);
+            }
+        }
+    }
+
+    /// Waits for other processes to finish their changes. Dropping the file lets them in again.
+    pub fn lock(&self, cancel: &CancelToken) -> Result<File, ModelError> {
+        let lock = open_to_append(&self.folder.join("lock")).map_err(|error| self.error(error))?;
+        let mut has_waited = false;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::Error(error)) => return Err(self.error(error)),
+                Err(TryLockError::WouldBlock) if has_waited => cancel.sleep(LOCK_POLL)?,
+                Err(TryLockError::WouldBlock) => {
+                    tracing::info!("waiting for another process that is fetching this model");
+                    has_waited = true;
+                }
+            }
+        }
+    }
+
+    pub fn reference(&self) -> Option<Commit> {
+        Commit::parse(&fs::read_to_string(self.reference_path()).ok()?)
+    }
+
+    pub fn set_reference(&self, commit: &Commit) -> io::Result<()> {
+        if self.reference().as_ref() == Some(commit) {
+            return Ok(());
+        }
+        if let Some(uri) = &self.uri {
+            replace(&self.folder.join(URI_FILE), uri.as_bytes())?;
+        }
+        replace(&self.reference_path(), commit.as_str().as_bytes())
+    }
+
+    pub fn listing(&self, commit: &Commit) -> Option<Listing> {
+        serde_json::from_slice(&fs::read(self.listing_path(commit)).ok()?).ok()
+    }
+
+    pub fn set_listing(&self, commit: &Commit, listing: &Listing) -> io::Result<()> {
+        let path = self.listing_path(commit);
+        replace(&path, &serde_json::to_vec(listing)?)?;
+        match nested_names(listing) {
+            names if names.is_empty() => Ok(()),
+            names => replace(&path.with_extension(NESTED_EXTENSION), names.as_bytes()),
+        }
+    }
+
+    /// Whether the cached `listing` was made by looking in every subfolder that the engine reads.
+    pub fn has_listed_subfolders(&self, commit: &Commit, listing: &Listing) -> bool {
+        let path = self.listing_path(commit).with_extension(NESTED_EXTENSION);
+        fs::read_to_string(path).unwrap_or_default() == nested_names(listing)
+    }
+
+    pub fn snapshot(&self, commit: &Commit) -> PathBuf {
+        self.folder.join("snapshots").join(commit.as_str())
+    }
+
+    /// Whether the commit's folder has the file, untouched since it was verified.
+    pub fn has(&self, commit: &Commit, file: &RemoteFile) -> bool {
+        is_sealed(&self.snapshot(commit).join(&file.name), file)
+    }
+
+    pub fn has_blob(&self, file: &RemoteFile) -> bool {
+        is_sealed(&self.blob_path(file), file)
+    }
+
+    /// How much of the file is not yet on the disk.
+    pub fn missing_bytes(&self, file: &RemoteFile) -> u64 {
+        let held =
+            fs::metadata(self.blob_path(file)).or_else(|_| fs::metadata(self.partial_path(file)));
+        (file.size_bytes).saturating_sub(held.map_or(0, |found| found.len()))
+    }
+
+    pub fn read_blob(&self, file: &RemoteFile, bytes: Range<u64>) -> Option<Vec<u8>> {
+        let blob = File::open(self.blob_path(file)).ok()?;
+        let mut part = vec![0; usize::try_from(bytes.end - bytes.start).ok()?];
+        blob.read_exact_at(&mut part, bytes.start).ok()?;
+        self.has_blob(file).then_some(part)
+    }
+
+    /// Opens what there is of the file, to be verified and completed. A blob in doubt is taken
+    /// back as a start, so one that was only copied or cut short is not fetched all over again.
+    pub fn open_partial(&self, file: &RemoteFile) -> io::Result<File> {
+        let (blob, partial) = (self.blob_path(file), self.partial_path(file));
+        create_parent(&partial)?;
+        if blob.exists() {
+            fs::rename(blob, &partial)?;
+        }
+        open_to_append(&partial)
+    }
+
+    /// Turns a partial file that has been verified into a blob.
+    pub fn seal(&self, file: &RemoteFile, partial: &File) -> io::Result<()> {
+        partial.set_modified(SystemTime::UNIX_EPOCH + SEAL)?;
+        partial.sync_all()?;
+        let blob = self.blob_path(file);
+        create_parent(&blob)?;
+        fs::rename(self.partial_path(file), blob)
+    }
+
+    pub fn link(&self, commit: &Commit, file: &RemoteFile) -> io::Result<()> {
+        let link = self.snapshot(commit).join(&file.name);
+        let way_up = "../".repeat(2 + file.name.matches('/').count());
+        let target = format!("{way_up}blobs/{}", file.checksum);
+        let staged = tempfile::Builder::new()
+            .make_in(create_parent(&link)?, |path| symlink(&target, path))?;
+        Ok(staged.persist(&link)?)
+    }
+
+    fn reference_path(&self) -> PathBuf {
+        (self.folder.join(self.references_folder)).join(&self.reference_name)
+    }
+
+    fn listing_path(&self, commit: &Commit) -> PathBuf {
+        self.folder.join(self.listings_folder).join(commit.as_str())
+    }
+
+    fn blob_path(&self, file: &RemoteFile) -> PathBuf {
+        self.folder.join("blobs").join(file.checksum.to_string())
+    }
+
+    fn partial_path(&self, file: &RemoteFile) -> PathBuf {
+        self.folder.join("partial").join(file.checksum.to_string())
+    }
+}
+
+fn nested_names(listing: &Listing) -> String {
+    let names: Vec<_> = listing::nested_files(listing.names()).collect();
+    names.join("\n")
+}
+
+fn is_sealed(path: &Path, file: &RemoteFile) -> bool {
+    fs::metadata(path).is_ok_and(|found| {
+        found.len() == file.size_bytes
+            && found.modified().ok() == Some(SystemTime::UNIX_EPOCH + SEAL)
+    })
+}
+
+fn create_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(parent).map(|()| parent)
+}
+
+fn open_to_append(path: &Path) -> io::Result<File> {
+    create_parent(path)?;
+    File::options()
+        .read(true)
+        .append(true)
+        .create(true)
+        .open(path)
+}
+
+fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    // Unlike a plain temporary file, this one is as readable as the rest of the cache.
+    let mut staged: NamedTempFile =
+        tempfile::Builder::new().make_in(create_parent(path)?, |path| File::create_new(path))?;
+    staged.write_all(contents)?;
+    staged.as_file().sync_all()?;
+    staged.persist(path)?;
+    Ok(())
+}

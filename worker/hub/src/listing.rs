@@ -1,0 +1,154 @@
+//! The files at the top of a repository, and those below it that are needed, at one commit.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use warmset_core::is_gguf;
+use warmset_inference::files::{
+    ADAPTER_CONFIG_FILE, MODULES_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE,
+};
+
+use super::digest::Checksum;
+use super::error::ModelError;
+
+/// Stored in the cache as JSON.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Listing(BTreeMap<String, Listed>);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Listed {
+    size_bytes: u64,
+    /// Checked only on use: the hub masks checksums in a gated repository, and the refusal of its
+    /// first file explains more than a malformed listing would.
+    checksum: String,
+}
+
+/// An element of the hub's tree API.
+#[derive(Deserialize)]
+pub struct TreeEntry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+    oid: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+/// A file whose name is safe as a path within a folder.
+pub struct RemoteFile {
+    pub name: String,
+    pub size_bytes: u64,
+    pub checksum: Checksum,
+}
+
+impl Listing {
+    pub fn extend(&mut self, page: Vec<TreeEntry>) {
+        for entry in page.into_iter().filter(|entry| entry.kind == "file") {
+            let checksum = entry.lfs.map_or(entry.oid, |large| large.oid);
+            self.0.insert(
+                entry.path,
+                Listed {
+                    size_bytes: entry.size,
+                    checksum,
+                },
+            );
+        }
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.keys().map(String::as_str)
+    }
+
+    pub fn file(&self, name: &str) -> Result<RemoteFile, ModelError> {
+        let is_plain =
+            |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains('\0');
+        let listed = self.0.get(name).filter(|_| name.split('/').all(is_plain));
+        let listed = listed.ok_or_else(|| ModelError::MissingShard(name.to_owned()))?;
+        Ok(RemoteFile {
+            name: name.to_owned(),
+            size_bytes: listed.size_bytes,
+            checksum: Checksum::parse(&listed.checksum)
+                .ok_or_else(|| ModelError::NoChecksum(name.to_owned()))?,
+        })
+    }
+}
+
+/// The files in subfolders that the engine may read, of a model that has these files at its top.
+pub fn nested_files<'a>(
+    mut names: impl Iterator<Item = &'a str>,
+) -> impl Iterator<Item = &'static str> {
+    let has_modules = names.any(|name| name == MODULES_FILE);
+    (SUPPORT_FILES.iter().copied()).filter(move |name| has_modules && name.contains('/'))
+}
+
+pub fn gguf_names<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
+    (names.filter(|name| is_gguf(name)).map(str::to_owned)).collect()
+}
+
+/// A folder of GGUF files is many models, and often has a `config.json` that says next to nothing.
+pub fn refuse_only_gguf<'a>(
+    names: impl Iterator<Item = &'a str> + Clone,
+) -> Result<(), ModelError> {
+    let gguf = gguf_names(names.clone());
+    if gguf.is_empty() || names.into_iter().any(|name| name.ends_with(".safetensors")) {
+        return Ok(());
+    }
+    Err(ModelError::OnlyGguf(gguf))
+}
+
+pub fn refuse_only_adapter<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), ModelError> {
+    let names: Vec<_> = names.collect();
+    let has = |wanted| names.contains(&wanted);
+    if has(ADAPTER_CONFIG_FILE) && !has(SINGLE_WEIGHT_FILE) && !has(WEIGHT_INDEX_FILE) {
+        return Err(ModelError::OnlyAdapter);
+    }
+    Ok(())
+}
+
+impl FromIterator<RemoteFile> for Listing {
+    fn from_iter<I: IntoIterator<Item = RemoteFile>>(files: I) -> Self {
+        let entry = |file: RemoteFile| {
+            let listed = Listed {
+                size_bytes: file.size_bytes,
+                checksum: file.checksum.to_string(),
+            };
+            (file.name, listed)
+        };
+        Self(files.into_iter().map(entry).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_listed_name_that_would_leave_the_cache_is_no_file() {
+        for (name, is_file) in [
+            ("a.bin", true),
+            ("../a.bin", false),
+            ("/a.bin", false),
+            ("a/b.bin", true),
+            ("a/../../b.bin", false),
+            ("..", false),
+        ] {
+            let page = json!([{"type": "file", "path": name, "size": 1, "oid": "0".repeat(40)}]);
+            let mut listing = Listing::default();
+            listing.extend(serde_json::from_value(page).unwrap());
+            assert_eq!(listing.file(name).is_ok(), is_file, "{name}");
+        }
+    }
+}

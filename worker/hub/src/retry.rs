@@ -1,0 +1,107 @@
+//! When to try the hub again.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::header::{HeaderMap, RETRY_AFTER};
+use warmset_storage::CancelToken;
+
+use super::error::ModelError;
+
+const MAX_ATTEMPTS: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+/// The hub counts requests in windows of five minutes, so it has no cause to ask for more.
+const MAX_PAUSE: Duration = Duration::from_secs(310);
+
+/// Counts the failures of one operation, and pauses between them.
+pub struct Backoff<'a> {
+    cancel: &'a CancelToken,
+    failures: u32,
+}
+
+impl<'a> Backoff<'a> {
+    pub fn new(cancel: &'a CancelToken) -> Self {
+        Self {
+            cancel,
+            failures: 0,
+        }
+    }
+
+    pub fn run<T>(mut self, attempt: impl Fn() -> Result<T, ModelError>) -> Result<T, ModelError> {
+        loop {
+            match attempt() {
+                Ok(value) => return Ok(value),
+                Err(error) => self.pause_after(error)?,
+            }
+        }
+    }
+
+    /// Forgets earlier failures, because the operation has got further since.
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+
+    /// Returns when it is time for another attempt, or gives `error` back if there is to be none.
+    pub fn pause_after(&mut self, error: ModelError) -> Result<(), ModelError> {
+        let ModelError::HubUnavailable { cause, retry_after } = &error else {
+            return Err(error);
+        };
+        let pause = retry_after
+            .unwrap_or_default()
+            .max(FIRST_PAUSE * 2_u32.pow(self.failures));
+        self.failures += 1;
+        if self.failures == MAX_ATTEMPTS || pause > MAX_PAUSE {
+            return Err(error);
+        }
+        tracing::warn!("{cause}; trying again in {pause:.1?}");
+        Ok(self.cancel.sleep(pause)?)
+    }
+}
+
+/// The wait that a refusal asks for: in `Retry-After`, or as in `RateLimit: "api";r=0;t=55`.
+pub fn requested_wait(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let seconds = |text: &str| text.parse().ok().map(Duration::from_secs);
+    let until = |date: &str| {
+        httpdate::parse_http_date(date)
+            .ok()?
+            .duration_since(now)
+            .ok()
+    };
+    let retry_after =
+        text(RETRY_AFTER.as_str()).and_then(|text| seconds(text).or_else(|| until(text)));
+    retry_after.or_else(|| {
+        // The header is on every reply; its time matters only once nothing remains.
+        let policies = text("ratelimit")?.split(',');
+        let parameters = policies.map(|policy| policy.split(';').map(str::trim));
+        let mut spent = parameters.filter(|policy| policy.clone().any(|part| part == "r=0"));
+        spent
+            .next()?
+            .find_map(|part| seconds(part.strip_prefix("t=")?))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_is_read_from_each_header_that_can_carry_it() {
+        for (name, value, seconds) in [
+            ("retry-after", "7", Some(7)),
+            ("retry-after", "Thu, 01 Jan 1970 00:01:00 GMT", Some(60)),
+            ("retry-after", "soon", None),
+            ("ratelimit", "\"api\";r=0;t=55", Some(55)),
+            ("ratelimit", "\"api\";r=12;t=55", None),
+            (
+                "ratelimit",
+                "\"api\";r=3;t=9, \"resolvers\"; r=0; t=4",
+                Some(4),
+            ),
+        ] {
+            let mut headers = HeaderMap::new();
+            headers.insert(name, value.parse().unwrap());
+            let wait = requested_wait(&headers, SystemTime::UNIX_EPOCH);
+            assert_eq!(wait, seconds.map(Duration::from_secs), "{name}: {value}");
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! A model or an adapter in the user's own files: on a claim, in a bucket or on this machine.
+
+use std::fs::File;
+use std::io::{self, BufRead, Read, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use warmset_inference::LoadError;
+use warmset_inference::files::{
+    ADAPTER_CONFIG_FILE, ADAPTER_SUPPORT_FILES, ADAPTER_WEIGHT_FILE, CONFIG_FILE,
+    SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE,
+};
+use warmset_storage::{Access, Entry, Fault, Location, Reader};
+
+use super::digest::{Checksum, Commit};
+use super::error::ModelError;
+use super::fetch::{Fetch, MAX_DESCRIPTION_BYTES};
+use super::listing::{self, Listing, RemoteFile};
+use super::version::Part;
+use super::whole;
+
+/// A folder's model files, or one GGUF file, as they were when they were listed.
+pub struct Stored {
+    location: Location,
+    part: Part,
+    is_gguf: bool,
+    files: Vec<Entry>,
+}
+
+pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE];
+
+/// Besides the weights, version 1 of a model's fingerprint covers these files.
+const FILES_V1: [&str; 10] = [
+    "1_Pooling/config.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+];
+
+fn known_names() -> impl Iterator<Item = &'static str> {
+    (SUPPORT_FILES.iter().copied()).chain([CONFIG_FILE, WEIGHT_INDEX_FILE, SINGLE_WEIGHT_FILE])
+}
+
+impl Stored {
+    /// `gguf_name` is given if the location is one file.
+    pub fn find(
+        part: Part,
+        location: Location,
+        gguf_name: Option<&str>,
+    ) -> Result<Self, ModelError> {
+        let files = match (part, gguf_name) {
+            (Part::Adapter, Some(_)) => return Err(ModelError::NoAdapterFile(ADAPTER_CONFIG_FILE)),
+            (Part::Adapter, None) => adapter_files(&location)?,
+            (Part::Whole, None) => whole_files(&location)?,
+            (_, None) => model_files(&location)?,
+            (_, Some(name)) => {
+                let (name, stat) = (name.to_owned(), location.stat()?);
+                vec![Entry { name, stat }]
+            }
+        };
+        Ok(Self {
+            location,
+            part,
+            is_gguf: gguf_name.is_some(),
+            files,
+        })
+    }
+
+    pub fn gguf_name(&self) -> Option<&str> {
+        self.is_gguf.then(|| self.files[0].name.as_str())
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        (self.files.iter()).fold(0, |sum, file| file.stat.size_bytes.saturating_add(sum))
+    }
+
+    fn locate(&self, name: &str) -> Location {
+        if self.is_gguf {
+            self.location.clone()
+        } else {
+            self.location.join(name)
+        }
+    }
+
+    pub fn fingerprint(&self) -> Commit {
+        fingerprint(self.files.iter())
+    }
+
+    /// The fingerprint that a batch has pinned if it began when fewer files were read. It lets such
+    /// a batch go on.
+    pub fn fingerprint_v1(&self) -> Commit {
+        let is_covered = |Entry { name, .. }: &&Entry| match self.part {
+            Part::Adapter => ADAPTER_FILES.contains(&name.as_str()),
+            Part::Model | Part::Blend if !self.is_gguf => {
+                name.ends_with(".safetensors") || FILES_V1.contains(&name.as_str())
+            }
+            _ => true,
+        };
+        fingerprint(self.files.iter().filter(is_covered))
+    }
+
+    /// Lets `read` at the files, and sees that what it read was the version that was listed.
+    pub fn read_in_place<T>(
+        &self,
+        read: impl FnOnce(&Path) -> Result<T, ModelError>,
+    ) -> Result<T, ModelError> {
+        let outcome = self.checked_path().and_then(|path| match read(&path) {
+            Err(ModelError::Load(LoadError::Io { file, error })) => {
+                let file = self.locate(&file);
+                Err(file.io_error(Access::Read, error).into())
+            }
+            outcome => outcome,
+        });
+        match Self::find(self.part, self.location.clone(), self.gguf_name()) {
+            Ok(now) if now.files == self.files => outcome,
+            Ok(_)
+            | Err(
+                ModelError::NoFiles
+                | ModelError::NoWeights
+                | ModelError::OnlyGguf(_)
+                | ModelError::NoAdapterFile(_),
+            ) => Err(ModelError::Changed),
+            Err(ModelError::Storage(error)) if error.fault == Fault::NotFound => {
+                Err(ModelError::Changed)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The engine follows links, so each file that it may open is first seen to lie in its claim.
+    fn checked_path(&self) -> Result<PathBuf, ModelError> {
+        if self.part == Part::Adapter {
+            for name in ADAPTER_FILES.iter().chain(ADAPTER_SUPPORT_FILES) {
+                self.locate(name).local_path()?;
+            }
+        } else if !self.is_gguf && self.part != Part::Whole {
+            self.check_folder()?;
+        }
+        self.location.local_path()?.ok_or(ModelError::NoFiles)
+    }
+
+    fn check_folder(&self) -> Result<(), ModelError> {
+        for name in known_names() {
+            self.locate(name).local_path()?;
+        }
+        if self.entry(SINGLE_WEIGHT_FILE).is_err() && self.entry(WEIGHT_INDEX_FILE).is_ok() {
+            let index = self.read(WEIGHT_INDEX_FILE, 0..MAX_DESCRIPTION_BYTES)?;
+            for shard in warmset_inference::files::weight_files(&index)? {
+                self.locate(&shard).local_path()?;
+                self.entry(&shard)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A bucket gives no checksum that holds for every upload, so a file's version names its blob.
+    pub fn listing(&self) -> Listing {
+        let describe = |file: &Entry| RemoteFile {
+            name: file.name.clone(),
+            size_bytes: file.stat.size_bytes,
+            checksum: Checksum::Sha256(stamp(file)),
+        };
+        self.files.iter().map(describe).collect()
+    }
+
+    /// Refuses a file of an earlier version, unless it is the same in this one.
+    pub fn check_has(&self, file: &RemoteFile) -> Result<(), ModelError> {
+        match self.entry(&file.name) {
+            Ok(entry) if file.checksum == Checksum::Sha256(stamp(entry)) => Ok(()),
+            _ => Err(ModelError::Changed),
+        }
+    }
+
+    pub fn read(&self, name: &str, bytes: Range<u64>) -> Result<Vec<u8>, ModelError> {
+        let mut read = Vec::new();
+        (self.reader(name, bytes)?.read_to_end(&mut read))
+            .map_err(|error| self.read_error(name, error))?;
+        Ok(read)
+    }
+
+    /// Copies the whole file, since a part left by an earlier try cannot be verified.
+    pub fn copy(
+        &self,
+        fetch: &Fetch,
+        file: &RemoteFile,
+        mut partial: &File,
+    ) -> Result<(), ModelError> {
+        let RemoteFile {
+            name, size_bytes, ..
+        } = file;
+        let on_disk = |error| fetch.cache.error(error);
+        partial.set_len(0).map_err(on_disk)?;
+        fetch.make_room(name, *size_bytes)?;
+        let mut reader = self.reader(name, 0..*size_bytes)?;
+        let mut held_bytes = 0;
+        loop {
+            (fetch.on_progress)(name, held_bytes, *size_bytes);
+            let block = reader.fill_buf();
+            let block = block.map_err(|error| self.read_error(name, error))?;
+            let count = block.len();
+            if count == 0 {
+                return Ok(());
+            }
+            fetch.keep_room(file, held_bytes, count)?;
+            partial.write_all(block).map_err(on_disk)?;
+            reader.consume(count);
+            held_bytes += count as u64;
+        }
+    }
+
+    fn reader(&self, name: &str, bytes: Range<u64>) -> Result<Reader, ModelError> {
+        let stat = &self.entry(name)?.stat;
+        Ok(self.locate(name).read_range(stat, bytes))
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry, ModelError> {
+        (self.files.iter().find(|file| file.name == name))
+            .ok_or_else(|| ModelError::MissingShard(name.to_owned()))
+    }
+
+    fn read_error(&self, name: &str, error: io::Error) -> ModelError {
+        match self.locate(name).io_error(Access::Read, error) {
+            error if error.fault == Fault::Changed => ModelError::Changed,
+            error => error.into(),
+        }
+    }
+}
+
+/// Other files are left out, so that a job's output or a training log beside the model does not make
+/// it a new one.
+fn model_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
+    let mut files = folder.list()?;
+    let names = files.iter().map(|file| file.name.as_str());
+    listing::refuse_only_gguf(names.clone())?;
+    listing::refuse_only_adapter(names.clone())?;
+    for name in listing::nested_files(names).collect::<Vec<_>>() {
+        let (stat, name) = (folder.join(name).try_stat()?, name.to_owned());
+        files.extend(stat.map(|stat| Entry { name, stat }));
+    }
+    files.retain(|Entry { name, .. }| {
+        name.ends_with(".safetensors") || known_names().any(|known| known == name)
+    });
+    if files.is_empty() {
+        return Err(ModelError::NoFiles);
+    }
+    Ok(files)
+}
+
+fn whole_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
+    let mut files = folder.list()?;
+    let names = files.iter().map(|file| file.name.as_str());
+    if whole::has_parts(names.clone()) {
+        files = folder.list_deeply()?;
+    } else {
+        listing::refuse_only_gguf(names)?;
+    }
+    let selected = whole::select(files.iter().map(|file| file.name.as_str()));
+    let is_selected = |file: &&Entry| selected.binary_search(&file.name.as_str()).is_ok();
+    let files: Vec<_> = files.iter().filter(is_selected).cloned().collect();
+    if files.is_empty() {
+        return Err(ModelError::NoWeights);
+    }
+    Ok(files)
+}
+
+fn adapter_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
+    let files = folder.list()?;
+    let find = |name| {
+        let found = files.iter().find(|file| file.name == name);
+        found.cloned().ok_or(ModelError::NoAdapterFile(name))
+    };
+    let mut found: Vec<_> = (ADAPTER_FILES.into_iter().map(find)).collect::<Result<_, _>>()?;
+    found.extend(ADAPTER_SUPPORT_FILES.iter().copied().flat_map(find));
+    Ok(found)
+}
+
+fn fingerprint<'a>(files: impl Iterator<Item = &'a Entry>) -> Commit {
+    let mut hasher = Sha256::new();
+    files.for_each(|file| hasher.update(stamp(file)));
+    Commit::from_digest(&hasher.finalize().into())
+}
+
+fn stamp(Entry { name, stat }: &Entry) -> [u8; 32] {
+    Sha256::digest(format!("{name}\0{}\0{}", stat.size_bytes, stat.version)).into()
+}

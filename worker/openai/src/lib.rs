@@ -1,0 +1,32 @@
+//! OpenAI's batch format: input lines to engine requests, and their replies to output lines.
+
+#![expect(clippy::doc_markdown, reason = "OpenAI is a name")]
+
+mod body;
+mod call;
+mod embeddings;
+mod envelope;
+mod fields;
+mod foreign;
+mod format;
+mod json;
+mod logprobs;
+mod messages;
+mod rejection;
+mod reply;
+mod sampling;
+mod unsupported;
+
+pub use body::sampling_of_job;
+pub use call::{Call, Generation};
+pub use envelope::Envelope;
+pub use format::of_job as format_of_job;
+pub use rejection::{Rejection, too_slow, without_quotes};
+pub use reply::{ModelName, Recipient, Shape};
+
+/// The APIs that generate text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Chat,
+    Completions,
+}
