@@ -41,7 +41,7 @@ pub struct BatchProgress {
 
 /// The work done by the tasks that have ended. A task that is still running records its own
 /// progress.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BatchRecord {
     /// The versions of the model and the input that the prepare step pinned.

@@ -306,8 +306,18 @@ impl InferenceJob {
         self.status.as_ref().map_or(Phase::Pending, |s| s.phase)
     }
 
+    /// For inline prompts: the results that the job has so far, in order.
+    pub fn results(&self) -> &[PromptResult] {
+        self.status.as_ref().map_or(&[], |s| &s.results)
+    }
+
     pub fn attempts(&self) -> &[Attempt] {
         self.status.as_ref().map_or(&[], |s| &s.attempts)
+    }
+
+    /// What the job is doing, or why it waits or has failed, in one word.
+    pub fn reason(&self) -> Option<&str> {
+        Some(&self.condition(crate::condition::COMPLETE)?.reason)
     }
 
     /// The condition of a type from [`condition`](crate::condition).

@@ -43,7 +43,7 @@ pub fn decide(state: &OperatorState, template: &WorkerTemplate, now: Timestamp) 
     if view.cache.is_listed() {
         // 1. Bring each job up to date with its tasks. Those that go on reserve their GPUs.
         let mut reservations = Reservations::new(view.cache);
-        let waiting = job::follow(view, &mut reservations, &mut writes);
+        let waiting = job::reconcile(view, &mut reservations, &mut writes);
         // 2. Start the workers that those tasks name, and release the leases of any that have gone.
         lease::reconcile(view, &reservations, &mut writes);
         // 3. Plan the jobs that need a task, and apply the plan.

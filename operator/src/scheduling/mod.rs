@@ -26,7 +26,7 @@ use crate::cache::variants::Listed;
 use crate::executor::write::Write;
 use crate::meta::{id, since_epoch, uid};
 use crate::metrics::Fleet;
-use crate::reconcile::job::batch::end_unpublished;
+use crate::reconcile::job::file::end_unpublished;
 use crate::reconcile::job::{demand, halt, priority, resume, retry, status};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;

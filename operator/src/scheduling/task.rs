@@ -9,7 +9,7 @@ use warmset_placement::Prefetch;
 use crate::cache::derived::CachedJob;
 use crate::cache::variants::Listed;
 use crate::meta::{controlled_by, created, digest, id, uid};
-use crate::reconcile::job::{isolation, resume, retry};
+use crate::reconcile::job::{isolation, resume};
 
 /// Leaves room for a digest and a number within a name's 253 characters.
 const MAX_PREFIX_CHARS: usize = 200;
@@ -36,7 +36,12 @@ pub fn for_job(
 ) -> Result<InferenceTask, String> {
     let job = &*cached.object;
     let (attempt, step) = step.unzip();
-    let attempt = attempt.unwrap_or_else(|| retry::current_attempt(job));
+    let next_attempt = || {
+        job.attempts()
+            .last()
+            .map_or(1, |last| last.number.saturating_add(1))
+    };
+    let attempt = attempt.unwrap_or_else(next_attempt);
     let range = match step {
         Some(Step::Run { range, .. }) => Some(range),
         Some(_) => None,

@@ -8,10 +8,11 @@ use warmset_core::{Failure, Reason, Report, Usage, message};
 use warmset_crds::condition::{COMPLETE, DEGRADED, FAILED, OUT_OF_MEMORY, PLACED};
 use warmset_crds::{InferenceJob, InferenceJobStatus, Phase};
 
-use super::priority::PREEMPTING;
 use crate::cache::variants;
 use crate::executor::write::{Event, Write};
 
+pub const PREEMPTING: &str = "Preempting";
+pub const SUCCEEDED: &str = "Succeeded";
 const BATCH_SHRUNK: &str = "BatchShrunk";
 
 pub struct Draft<'a> {
@@ -37,7 +38,7 @@ impl<'a> Draft<'a> {
 
     /// `None` if the status is already so.
     pub fn finish(mut self) -> Option<Write> {
-        if self.status.phase.is_finished() {
+        if self.is_finished() {
             self.status.isolation = None;
             let mut results = self.status.results.iter();
             if let Some((index, error)) = results.find_map(|r| Some((r.index, r.error.as_ref()?))) {
@@ -57,7 +58,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Takes in what any report says of the model and its memory.
-    pub fn note_report(&mut self, report: &Report, gpus: &str) {
+    pub fn note_report(&mut self, report: &Report, gpus: &[String]) {
         if let Some(loaded) = &report.model {
             let model = self.status.model.get_or_insert_default();
             model.set_revisions(loaded.revisions());
@@ -78,6 +79,7 @@ impl<'a> Draft<'a> {
             self.status.runtime_fault = Some(fault.clone());
         }
         if let Some(requests) = report.shrunk_batch {
+            let gpus = gpus.join(", ");
             let message = format!(
                 "{gpus} ran out of memory, and its worker went on with {requests} requests at once"
             );
@@ -128,16 +130,31 @@ impl<'a> Draft<'a> {
         self.set_condition(type_, true, reason, message);
     }
 
-    pub fn fail(&mut self, reason: &str, message: &str) {
-        self.set_state(Phase::Failed, reason, message);
-        self.set_condition(FAILED, true, reason, message);
-        self.announce(true, reason, message);
+    pub fn is_finished(&self) -> bool {
+        self.status.phase.is_finished()
     }
 
+    /// Why the job will fail, if it only has to publish its results first.
+    pub fn stopped(&self) -> Option<&Failure> {
+        self.status.batch.as_ref()?.stopped.as_ref()
+    }
+
+    pub fn succeed(&mut self, message: &str) {
+        self.note_success();
+        self.set_state(Phase::Succeeded, SUCCEEDED, message);
+        self.announce(false, SUCCEEDED, message);
+    }
+
+    pub fn fail(&mut self, Failure { reason, message }: &Failure) {
+        self.set_state(Phase::Failed, reason.as_str(), message);
+        self.set_condition(FAILED, true, reason.as_str(), message);
+        self.announce(true, reason.as_str(), message);
+    }
+
+    /// Shows that the job is pending and has no GPU.
     pub fn unplace(&mut self, reason: &str, message: &str) {
         self.set_condition(PLACED, false, reason, message);
-        let record = self.status.batch.as_ref();
-        let message = match record.and_then(|record| record.stopped.as_ref()) {
+        let message = match self.stopped() {
             Some(Failure { reason, .. }) => {
                 format!("stopped ({reason}), and waiting to publish what was done: {message}")
             }
@@ -180,10 +197,9 @@ impl<'a> Draft<'a> {
 
     /// Warns of the state just set, unless the job was in it already.
     pub fn warn_once(&mut self) {
-        let before = self.job.condition(COMPLETE).map(|c| &c.reason);
         let mut conditions = self.status.conditions.iter();
-        let entered = conditions.find(|c| c.type_ == COMPLETE && Some(&c.reason) != before);
-        if let Some(entered) = entered.cloned() {
+        let shown = conditions.find(|c| c.type_ == COMPLETE).cloned();
+        if let Some(entered) = shown.filter(|c| self.job.reason() != Some(&c.reason)) {
             self.announce(true, &entered.reason, &entered.message);
         }
     }

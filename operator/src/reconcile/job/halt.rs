@@ -1,4 +1,4 @@
-//! What a job's own spec does to hold it or to end it: suspend, cancel and the deadline.
+//! Stage 4: how a job's own spec holds it or ends it, by suspension, cancellation or a deadline.
 
 use std::time::Duration;
 
@@ -31,12 +31,17 @@ impl Halt {
         }
     }
 
-    /// How an attempt that it cuts short has ended.
-    pub fn reason(&self) -> &str {
+    /// How the job fails, unless it is only suspended.
+    pub fn failure(&self) -> Option<&Failure> {
         match self {
-            Self::Suspend => SUSPENDED,
-            Self::Stop(failure) => failure.reason.as_str(),
+            Self::Suspend => None,
+            Self::Stop(failure) => Some(failure),
         }
+    }
+
+    /// The reason that is recorded for an attempt which is cut short.
+    pub fn reason(&self) -> &str {
+        self.failure().map_or(SUSPENDED, |it| it.reason.as_str())
     }
 }
 
@@ -50,28 +55,33 @@ fn missed_deadline(view: View, job: &InferenceJob) -> Option<Failure> {
     if job.phase() == Phase::Suspended {
         return None;
     }
-    // The time is stored without its fraction of a second, and no job may end early.
-    let allowed = SignedDuration::from_secs(i64::from(seconds) + 1);
-    let end = active_since(job).checked_add(allowed).ok()?;
-    view.clock.has_reached(end).then(|| {
+    has_elapsed(view, active_since(job), seconds).then(|| {
         let limit = health::words(Duration::from_secs(seconds.into()));
         let message = format!("the job was not done within activeDeadlineSeconds, {limit}");
         Failure::new(Reason::DeadlineExceeded, message)
     })
 }
 
-/// Brings the phase and the `Suspended` condition into line.
-pub fn show_suspension(draft: &mut Draft, is_suspended: bool) {
-    let was_suspended = draft.raised(SUSPENDED).is_some();
-    if is_suspended {
-        let message = "set spec.suspend to false to go on";
-        draft.set_condition(SUSPENDED, true, SUSPENDED, message);
-        draft.set_condition(PLACED, false, SUSPENDED, message);
-        draft.set_state(Phase::Suspended, SUSPENDED, message);
-        if !was_suspended {
-            draft.announce(false, SUSPENDED, message);
-        }
-    } else if was_suspended {
+/// Whether `seconds` have passed since a time that was stored without its fraction of a second. It errs
+/// on the late side, so that no job ends or is deleted early.
+pub fn has_elapsed(view: View, since: Timestamp, seconds: u32) -> bool {
+    let end = since.checked_add(SignedDuration::from_secs(i64::from(seconds) + 1));
+    end.is_ok_and(|end| view.clock.has_reached(end))
+}
+
+pub fn show_suspended(draft: &mut Draft) {
+    let message = "set spec.suspend to false to go on";
+    if draft.raised(SUSPENDED).is_none() {
+        draft.announce(false, SUSPENDED, message);
+    }
+    draft.set_condition(SUSPENDED, true, SUSPENDED, message);
+    draft.set_condition(PLACED, false, SUSPENDED, message);
+    draft.set_state(Phase::Suspended, SUSPENDED, message);
+}
+
+/// Does nothing unless the status says that the job is suspended.
+pub fn show_resumed(draft: &mut Draft) {
+    if draft.raised(SUSPENDED).is_some() {
         let message = "the job is no longer suspended";
         draft.set_condition(SUSPENDED, false, RESUMED, message);
         draft.unplace(RESUMED, message);

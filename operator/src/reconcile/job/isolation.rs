@@ -12,9 +12,6 @@ use warmset_crds::{InferenceJob, InferenceJobStatus, InferenceTask, Isolation, S
 
 use super::quality;
 
-/// The reason that a job shows between two groups of its prompts.
-pub const ISOLATING: &str = "IsolatingRequest";
-
 /// A crash costs a pod's start and a model's load, and a group that passes costs only a task.
 const GROUPS: u64 = 8;
 /// A single crash may have another cause.
@@ -61,7 +58,7 @@ pub fn may_blame_request(
     // A job that has no answer yet tries its smaller variants first, which a rejection would rule out.
     let has_fallback = report.requests.done() == 0
         && status.is_none_or(|status| status.requests.done() == 0)
-        && quality::can_give_way(job, reason);
+        && quality::can_fall_back(job, reason);
     // A runtime's worker reports this only once a single request is too much. If others have fitted,
     // the model does.
     let is_too_large =
@@ -111,11 +108,11 @@ pub fn note_answer(status: &mut InferenceJobStatus) {
 }
 
 /// Forgets the suspects whose requests all have an answer or an error.
-pub fn forget_done(status: &mut InferenceJobStatus, is_done: impl Fn(Range) -> bool) {
-    if let Some(isolation) = &mut status.isolation {
+pub fn forget_done(isolation: &mut Option<Isolation>, is_done: impl Fn(Range) -> bool) {
+    if let Some(isolation) = isolation {
         isolation.suspects.retain(|it| !is_done(it.range));
     }
-    status.isolation.take_if(|it| *it == Isolation::default());
+    isolation.take_if(|it| *it == Isolation::default());
 }
 
 /// The position at which a task that starts at request `first` must end, at the latest.

@@ -1,201 +1,174 @@
-//! Matches jobs with their tasks.
+//! The state machine of a job. Every job goes through the same stages in each cycle:
+//!
+//! 1. [`gather`] finds the job's tasks, and reserves their GPUs.
+//! 2. [`classify`] decides which of them have ended, and how.
+//! 3. [`count`] adds those to the status, and applies the failure policy: isolate a request
+//!    ([`isolation`]), retry after a back-off ([`retry`]), fall back ([`quality`]), or give up.
+//! 4. [`halt`] applies suspension, cancellation and the deadline.
+//! 5. [`show`] says what the live tasks are doing.
+//! 6. The job's [`Demand`] tells the scheduler what it needs next. If it has to wait, [`status`] says why.
+//!
+//! Stages 3 to 5 edit one [`Draft`] of the status, and run only when [`pace`] finds a write due. A task
+//! is deleted in a later cycle, once the stored status has counted it.
+//!
+//! Jobs differ only in where their results go, which is a [`ResultStore`]: the status itself for
+//! [`inline`] prompts, and chunks in storage for a [`file`](mod@file).
 
-pub mod batch;
+mod classify;
+mod count;
 pub mod demand;
 pub mod draft;
-pub mod ending;
+pub mod file;
+mod gather;
 pub mod halt;
+mod inline;
 pub mod isolation;
+mod pace;
 pub mod priority;
 pub mod quality;
 pub mod resume;
 pub mod retry;
+mod show;
+mod state;
 pub mod status;
+mod store;
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use warmset_crds::{InferenceJob, Phase, condition};
 
-use jiff::SignedDuration;
-use warmset_core::{Failure, Reason};
-use warmset_crds::{InferenceJob, InferenceTask, Phase, condition};
-
-use self::batch::Batch;
 use self::demand::{Demand, Next};
-use self::halt::Halt;
+use self::draft::Draft;
+use self::gather::Tasks;
+use self::state::{JobState, is_publishing};
+use self::store::ResultStore;
 use super::reservations::Reservations;
 use super::view::View;
-use super::worker::progress::{self, Progress};
 use super::write_queue::WriteQueue;
-use crate::cache::store::Cached;
 use crate::executor::write::Write;
-use crate::meta::{controller_uid, id, uid};
 
-/// Folds each job's tasks into it, deletes the tasks and the jobs that are no longer needed, and
-/// returns the jobs that need a task.
-pub fn follow<'a>(
+/// Takes one step for every job. Returns the demands of those that need a task, the oldest first.
+pub fn reconcile<'a>(
     view: View<'a>,
     reservations: &mut Reservations<'a>,
     writes: &mut WriteQueue,
 ) -> Vec<Demand<'a>> {
-    let (cache, now) = (view.cache, view.clock.now);
-    let (mut tasks, mut spent) = (BTreeMap::new(), Vec::new());
-    for cached in cache.tasks.iter() {
-        let task = &*cached.object;
-        if !task.is_prefetch() {
-            let owner = controller_uid(task).unwrap_or(uid(task));
-            tasks.insert((owner, task.spec.attempt), cached);
-        } else if progress::is_loading(view, cached) {
-            reservations.add(task, cached.first_seen);
-        } else {
-            spent.push(cached);
+    let mut tasks = Tasks::index(view, reservations);
+    let (mut with_tasks, mut demands) = (Vec::new(), Vec::new());
+    for cached in view.cache.jobs.iter() {
+        let object = &cached.object;
+        if object.phase().is_finished() {
+            if has_expired(view, object) {
+                writes.chore(|| Some(Write::DeleteJob(object.clone())));
+            }
+            continue;
         }
-    }
-    let creations = creations(view, reservations);
-
-    let (mut placed, mut batches, mut waiting) = (Vec::new(), Vec::new(), Vec::new());
-    for cached in cache.jobs.iter() {
-        let (job, owner) = (&cached.object, uid(&*cached.object));
-        let creations = creations.get(owner).map_or(&[][..], Vec::as_slice);
-        if !job.phase().is_finished()
-            && let Some(write) = priority::outdated_cap(view, job)
-        {
+        if let Some(write) = priority::outdated_cap(view, object) {
             writes.chore(|| Some(write));
         }
-        if job.phase().is_finished() {
-            if has_expired(view, job) {
-                writes.chore(|| Some(Write::DeleteJob(job.clone())));
-            }
-        } else if job.is_batch() {
-            let own = tasks.extract_if((owner, 0)..=(owner, u32::MAX), |_, _| true);
-            let own = own.map(|(_, task)| task);
-            batches.push(Batch::gather(
-                view,
-                cached,
-                own,
-                creations,
-                reservations,
-                &mut spent,
-            ));
-        } else if let Some(task) = tasks.remove(&(owner, retry::current_attempt(job))) {
-            if quality::is_outdated(cached, &task.object) {
-                spent.push(task);
-                continue;
-            }
-            let progress = progress::judge(view, task, reservations);
-            if !matches!(progress, Progress::Ended(_)) {
-                reservations.add(&task.object, task.first_seen);
-            }
-            placed.push((job, task, progress));
-        } else if let Some((task, None)) = creations.first() {
-            reservations.add(task, now);
-        } else if let halt = Halt::of(view, job)
-            && (halt.is_some() || job.phase() == Phase::Suspended)
-        {
-            if !(matches!(halt, Some(Halt::Suspend)) && job.phase() == Phase::Suspended) {
-                writes.extend(status::halt(job, None, halt.as_ref(), now));
-            }
-        } else if retry::has_open_attempt(job) {
-            // An attempt is recorded only once its task has been seen, so this is no lag.
-            let message = "the job's task was deleted, as by `helm uninstall`";
-            let failure = Failure::new(Reason::WorkerEvicted, message);
-            writes.extend(status::abandon(job, failure, now));
-        } else if let Some((_, Some(refusal))) = creations.first() {
-            writes.chore(|| status::task_refused(job, refusal, now));
+        let store = store_of(object);
+        let job = tasks.gather(cached, store, reservations);
+        // A long queue is mostly jobs with no task, which need not wait for the others' reservations.
+        if job.live.is_empty() {
+            demands.extend(step(&job, store, reservations, writes));
         } else {
-            waiting.push(Demand {
-                job: cached,
-                last_task: retry::current_attempt(job) - 1,
-                is_untouched: resume::kept(job).is_empty(),
-                next: Next::Prompts,
-            });
+            with_tasks.push((job, store));
         }
     }
-    for (job, task, progress) in placed {
-        fold(view, reservations, job, task, progress, writes);
+    for (mut job, store) in with_tasks {
+        classify::tasks(&mut job, store, reservations);
+        demands.extend(step(&job, store, reservations, writes));
     }
-    waiting.extend((batches.into_iter()).filter_map(|batch| batch.advance(reservations, writes)));
-
-    // What is left is folded already, or its job is gone.
-    for task in tasks.into_values().chain(spent) {
-        discard(task, reservations, writes);
-    }
+    tasks.delete_rest(reservations, writes);
     // A creation time is in whole seconds. Within one, the order of arrival decides.
-    waiting.sort_by_key(|demand| demand.job.first_seen);
-    waiting
+    demands.sort_by_key(|demand| demand.job.first_seen);
+    demands
 }
 
-/// The tasks that are being created, by their jobs' UIDs, each with its refusal if it met one.
-fn creations<'a>(
-    view: View<'a>,
-    reservations: &mut Reservations<'a>,
-) -> HashMap<&'a str, Vec<(&'a InferenceTask, Option<&'a str>)>> {
-    let mut creations: HashMap<_, Vec<_>> = HashMap::new();
-    for (write, refusal) in view.expectations.blocking(view.clock.now) {
-        if let Write::CreateTask(task) = write
-            && view.cache.tasks.get(id(&**task)).is_none()
-        {
-            if !task.is_prefetch() {
-                let owner = controller_uid(&**task).unwrap_or_default();
-                creations.entry(owner).or_default().push((&**task, refusal));
-            } else if refusal.is_none() {
-                reservations.add(task, view.clock.now);
-            }
-        }
+fn store_of(job: &InferenceJob) -> &'static dyn ResultStore {
+    if job.is_batch() {
+        &file::File
+    } else {
+        &inline::Inline
     }
-    creations
 }
 
-/// Brings a job with inline prompts up to date with its task.
-fn fold(
-    view: View,
+/// Writes the job's status if that is due, and returns what the job needs next.
+fn step<'a>(
+    job: &JobState<'a>,
+    store: &dyn ResultStore,
     reservations: &Reservations,
-    job: &Arc<InferenceJob>,
-    task: &Cached<InferenceTask>,
-    progress: Progress,
     writes: &mut WriteQueue,
-) {
-    let was_queued = || {
-        let shown = job.condition(condition::COMPLETE);
-        shown.is_some_and(|shown| shown.reason == status::QUEUED)
-    };
-    let progress = progress::in_line(view, reservations, was_queued, task, progress);
-    let halt = Halt::of(view, job);
-    if matches!(progress, Progress::Ended(_)) && job.phase() != Phase::Suspended {
-        writes.extend(status::fold(view, job, &task.object, progress));
-    } else if halt.is_some() || job.phase() == Phase::Suspended {
-        let task = Some(&*task.object).filter(|_| halt.is_some());
-        writes.extend(status::halt(job, task, halt.as_ref(), view.clock.now));
-    } else if (view.clock).has_reached(task.first_seen + status::QUIET_START) {
-        writes.chore(|| status::fold(view, job, &task.object, progress));
-    }
-}
-
-/// The plugin cancels a task that still runs.
-fn discard<'a>(
-    cached: &'a Cached<InferenceTask>,
-    reservations: &mut Reservations<'a>,
-    writes: &mut WriteQueue,
-) {
-    let task = &cached.object;
-    if task.metadata.deletion_timestamp.is_none() {
-        writes.push(Write::DeleteTask(task.clone()));
-        if !task.is_finished() {
-            reservations.cancel(task);
+) -> Option<Demand<'a>> {
+    let (clock, is_blocked) = (job.view.clock, pace::is_blocked_on_write(job));
+    let has_run_dry = job.live.is_empty() && !job.ended.is_empty();
+    if (is_blocked || has_run_dry)
+        && let Some(write) = update_status(job, store)
+    {
+        writes.push(write);
+        // Further ranges do not wait for the write. If they did, the job would lose its GPUs.
+        if is_blocked || job.is_answered() || job.record().stopped.is_some() {
+            return awaiting_status(job, reservations).map(|next| demand(job, next));
         }
+    } else if let Some(due) = pace::progress_due(job) {
+        if clock.has_reached(due) {
+            writes.chore(|| update_status(job, store));
+        }
+    } else if let Some(refusal) = job.refusal.filter(|_| !job.is_suspended()) {
+        writes.chore(|| status::task_refused(&job.cached.object, refusal, clock.now));
+    }
+    if job.is_suspended() || job.refusal.is_some() {
+        return None;
+    }
+    store.next(job).map(|next| demand(job, next))
+}
+
+/// Stages 3 to 5. `None` if they change nothing.
+fn update_status(job: &JobState, store: &dyn ResultStore) -> Option<Write> {
+    let mut draft = Draft::new(&job.cached.object, job.view.clock.now);
+    if !job.is_suspended() {
+        halt::show_resumed(&mut draft);
+    }
+    count::ended_tasks(job, store, &mut draft);
+    if let Some(failure) = job.stop().filter(|_| !draft.is_finished()) {
+        store.stop(&mut draft, failure.clone());
+    }
+    if !draft.is_finished() {
+        if job.is_suspended() {
+            halt::show_suspended(&mut draft);
+        }
+        show::live_tasks(job, &mut draft);
+    }
+    store.finish(job, &mut draft);
+    draft.finish()
+}
+
+/// A job that is between two steps asks to keep the idle GPUs on which it finished the first.
+fn awaiting_status<'a>(job: &JobState<'a>, reservations: &Reservations) -> Option<Next<'a>> {
+    let task = job.succeeded_tasks().find(|task| {
+        let is_idle = (job.view.cache.gpus_of(task)).all(|gpu| reservations.on(gpu).is_empty());
+        task.step().is_some() && !is_publishing(task) && is_idle
+    });
+    task.map(Next::AwaitingStatus)
+}
+
+fn demand<'a>(job: &JobState<'a>, next: Next<'a>) -> Demand<'a> {
+    let has_results = job.done.requests() > 0 || !resume::kept(&job.cached.object).is_empty();
+    let has_tasks = !job.is_idle() || !job.ended.is_empty();
+    Demand {
+        job: job.cached,
+        last_task: job.last_task,
+        is_untouched: !has_results && !has_tasks && job.record().stopped.is_none(),
+        next,
     }
 }
 
+/// Whether a finished job has outlived its `ttlSecondsAfterFinished`.
 fn has_expired(view: View, job: &InferenceJob) -> bool {
     let end = job.condition(match job.phase() {
         Phase::Succeeded => condition::COMPLETE,
         _ => condition::FAILED,
     });
-    let expiry = end
-        .zip(job.spec.ttl_seconds_after_finished)
-        .and_then(|(end, ttl)| {
-            // The time is stored without its fraction of a second, and no job may go early.
-            let kept = SignedDuration::from_secs(i64::from(ttl) + 1);
-            end.last_transition_time.0.checked_add(kept).ok()
-        });
-    expiry.is_some_and(|expiry| view.clock.has_reached(expiry))
+    let (Some(end), Some(ttl)) = (end, job.spec.ttl_seconds_after_finished) else {
+        return false;
+    };
+    halt::has_elapsed(view, end.last_transition_time.0, ttl)
 }

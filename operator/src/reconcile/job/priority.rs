@@ -16,8 +16,6 @@ use crate::pod::worker_pod;
 use crate::reconcile::reservations::Reservation;
 use crate::reconcile::view::View;
 
-pub const PREEMPTING: &str = "Preempting";
-
 /// A guess at what jobs will want gives way to High and Critical ones.
 const PREFETCH: Priority = Priority::Low;
 pub const MAX_FALSE_STARTS: usize = 3;
@@ -48,9 +46,9 @@ pub fn is_unstarted(view: View, task: &InferenceTask) -> bool {
 /// How `job` stops a GPU's tasks. Another namespace does not learn its name.
 pub fn preemption(view: View, job: &InferenceJob, queue: &[Reservation]) -> Preemption {
     let (priority, (namespace, name)) = (view.priority(job), id(job));
-    let gpu = queue
-        .first()
-        .map_or("", |reservation| reservation.task.gpu());
+    let first = queue.first().into_iter();
+    let gpus: Vec<_> = first.flat_map(|it| view.cache.gpus_of(it.task)).collect();
+    let gpu = gpus.join(", ");
     let message = if queue
         .iter()
         .all(|reservation| id(reservation.task).0 == namespace)
@@ -105,23 +103,6 @@ pub fn thwarted_since(view: View, job: &InferenceJob) -> Option<Timestamp> {
     job.status.as_ref()?.preemptions?;
     let last_progress = view.history.worker_stats.last_progress(uid(job));
     last_progress.max(Some(halt::active_since(job)))
-}
-
-/// Call it when the task first appears among its job's attempts.
-pub fn announce_preempting(draft: &mut Draft, task: &InferenceTask) {
-    if task.spec.preempts.is_some() {
-        let note = format!("took {}: {}", task.gpu(), task.spec.why);
-        draft.announce(false, PREEMPTING, &note);
-    }
-}
-
-/// Call it only in the write that ends the attempt. Returns what the job is told.
-pub fn note_preempted(draft: &mut Draft, message: &str) -> String {
-    let count = draft.status.preemptions.unwrap_or(0);
-    draft.status.preemptions = Some(count.saturating_add(1));
-    let message = format!("{message}; what was finished is kept, and no retry is spent");
-    draft.announce(true, Reason::Preempted.as_str(), &message);
-    message
 }
 
 /// The status of a job that says nothing, or the wrong thing, of its namespace's highest priority.

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use warmset_core::{Reason, Step};
+use warmset_core::{Failure, Reason, Step};
 use warmset_crds::{InferenceJob, InferenceTask, ModelStatus};
 
 use super::draft::Draft;
@@ -27,15 +27,15 @@ pub fn switch(job: &Arc<InferenceJob>, to: &Listed, why: String, now: Timestamp)
 
 /// Whether a job that is about to fail for `reason` can go on to another variant. A batch must have
 /// no line.
-pub fn can_give_way(job: &InferenceJob, reason: &Reason) -> bool {
+pub fn can_fall_back(job: &InferenceJob, reason: &Reason) -> bool {
     matches!(reason, Reason::CudaOutOfMemory | Reason::HostOutOfMemory)
-        && !has_answers(job)
+        && job.results().is_empty()
         && successor(job).is_some()
 }
 
 /// Only this change renews the retries, since it is for good. A job can come back from any other, and
 /// would be tried for ever.
-pub fn give_way(draft: &mut Draft, reason: &Reason, message: &str) {
+pub fn fall_back(draft: &mut Draft, Failure { reason, message }: &Failure) {
     if let Some([from, to]) = successor(draft.job) {
         let from = from.variant.to_string();
         draft.unplace(reason.as_str(), message);
@@ -67,10 +67,6 @@ pub fn is_outdated(cached: &CachedJob, task: &InferenceTask) -> bool {
     let own = cached.object.batch_record().pinned.as_ref();
     task.spec.work.variant() != model.variant
         || matches!(task.step(), Some(Step::Run { pinned, .. }) if Some(pinned) != own)
-}
-
-fn has_answers(job: &InferenceJob) -> bool {
-    (job.status.as_ref()).is_some_and(|status| !status.results.is_empty())
 }
 
 pub fn is_ruled_out(model: Option<&ModelStatus>, one: &Listed) -> bool {

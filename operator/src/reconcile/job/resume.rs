@@ -4,10 +4,8 @@
 //! The results and the suspects change only in the write that ends an attempt, so they always say
 //! which prompts the current task has.
 
-use std::collections::BTreeMap;
-
-use warmset_core::{PromptResult, Range, Reason, Report, Requests, Revisions};
-use warmset_crds::{InferenceJob, InferenceTask};
+use warmset_core::{PromptResult, Range, Revisions};
+use warmset_crds::InferenceJob;
 
 use super::isolation;
 
@@ -47,39 +45,4 @@ pub fn kept(job: &InferenceJob) -> &[PromptResult] {
 /// What gave the answers that the job has kept, and so must give the rest.
 pub fn revisions(job: &InferenceJob) -> Option<Revisions> {
     (job.model_status()?.revisions()).filter(|_| !kept(job).is_empty())
-}
-
-/// The task's report, as if the task had had all of the job's prompts.
-pub fn whole_report(job: &InferenceJob, task: &InferenceTask) -> Report {
-    // A worker runs a tenant's model, so its report is not trusted to be small, or in order.
-    let mut report = task.status.clone().unwrap_or_default().bounded();
-    let indices: Vec<_> = runnable(job).map(|(index, _)| index).collect();
-    let fresh = report.results.drain(..).filter_map(|result| {
-        let index = *indices.get(usize::try_from(result.index).ok()?)?;
-        Some(PromptResult { index, ..result })
-    });
-    let all = kept(job).iter().cloned().chain(fresh);
-    let ordered: BTreeMap<_, _> = all.map(|result| (result.index, result)).collect();
-    report.results = ordered.into_values().collect();
-
-    let before = count(kept(job), 0);
-    report.requests.total += before.done();
-    report.requests.completed += before.completed;
-    report.requests.failed += before.failed;
-    report.bounded()
-}
-
-/// Whether the task could not get the revisions that the kept answers came from.
-pub fn is_of_other_revision(job: &InferenceJob, report: &Report) -> bool {
-    let is_gone = (report.failure.as_ref()).is_some_and(|it| it.reason == Reason::ModelChanged);
-    is_gone && revisions(job).is_some()
-}
-
-pub fn count(results: &[PromptResult], total: u64) -> Requests {
-    let failed = results.iter().filter(|r| r.error.is_some()).count() as u64;
-    Requests {
-        total,
-        completed: results.len() as u64 - failed,
-        failed,
-    }
 }

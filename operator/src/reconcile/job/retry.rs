@@ -1,36 +1,25 @@
-//! Whether, and how soon, work is tried again.
+//! How soon failed work is tried again, and what its job is told.
 
 use jiff::{SignedDuration, Timestamp};
-use warmset_core::{Disposition, Reason};
+use warmset_core::Reason;
 use warmset_crds::{InferenceJob, InferenceJobStatus};
 
+use super::draft::Draft;
 use super::isolation;
+use super::state::JobState;
 
 const MAX_BACK_OFF: SignedDuration = SignedDuration::from_mins(1);
 /// A refusal that the planner could not foresee may recur for good, and each may replace a worker.
 const MAX_BACK_OFF_AFTER_REFUSAL: SignedDuration = SignedDuration::from_mins(10);
 
-pub fn has_open_attempt(job: &InferenceJob) -> bool {
-    (job.attempts().last()).is_some_and(|attempt| attempt.ended_at.is_none())
+/// Spends a retry, and returns whether there was one left.
+pub fn spend(spent: &mut u32, limit: u32) -> bool {
+    let has_one = *spent < limit;
+    *spent += u32::from(has_one);
+    has_one
 }
 
-/// The number of the attempt under way, or else of the next.
-pub fn current_attempt(job: &InferenceJob) -> u32 {
-    let last = job.attempts().last().map_or(0, |attempt| attempt.number);
-    last.saturating_add(u32::from(!has_open_attempt(job)))
-}
-
-/// How many retries are spent once work that had spent `spent` of `limit` is tried again after
-/// failing for `reason`. `None` if it is not tried again.
-pub fn spend(spent: u32, limit: u32, reason: &Reason) -> Option<u32> {
-    match reason.disposition() {
-        Disposition::UserFault | Disposition::Final => None,
-        Disposition::Retried => (spent < limit).then(|| spent + 1),
-        Disposition::Free => Some(spent),
-    }
-}
-
-/// The wait after so many failures in a row, the last for `reason`.
+/// The wait after this many failures in a row, the last of them for `reason`.
 pub fn back_off(failures: u32, reason: &str) -> SignedDuration {
     let longest = if reason == Reason::InsufficientGpuMemory.as_str() {
         MAX_BACK_OFF_AFTER_REFUSAL
@@ -40,29 +29,40 @@ pub fn back_off(failures: u32, reason: &str) -> SignedDuration {
     SignedDuration::from_secs(1 << failures.min(16)).min(longest)
 }
 
-/// How many of a job's attempts, up to that of this number, were not preempted. The crashes that
-/// isolate a prompt are expected, so they do not add up.
-pub fn failures(status: &InferenceJobStatus, number: u32) -> u32 {
-    let reason = status.attempts.last().and_then(|last| last.reason.clone());
+/// The failures of a job that runs one task at a time: all its attempts that were not preempted. The
+/// crashes that isolate a request are expected, so they do not add up.
+pub fn failed_attempts(status: &InferenceJobStatus) -> u32 {
+    let last = status.attempts.last();
+    let reason = last.and_then(|last| last.reason.clone());
     if status.isolation.is_some() && reason.is_some_and(|it| isolation::is_crash(&it.into())) {
         return 1;
     }
-    number.saturating_sub(status.preemptions.unwrap_or(0))
+    let attempts = last.map_or(0, |last| last.number);
+    attempts.saturating_sub(status.preemptions.unwrap_or(0))
 }
 
-/// Worked out from the status, so that a restart forgets no back-off.
+/// When the job may take another GPU. It comes from the status, so a restart forgets no back-off.
 pub fn not_before(job: &InferenceJob) -> Timestamp {
-    if job.is_batch() {
-        let time = job.batch_record().not_before.as_ref();
-        return time.map_or(Timestamp::UNIX_EPOCH, |time| time.0);
-    }
-    let failed = job.attempts().last().filter(|last| last.has_failed());
-    let due = failed.and_then(|last| {
-        let wait = back_off(
-            failures(job.status.as_ref()?, last.number),
-            last.reason.as_ref()?,
-        );
+    let time = || {
+        let status = job.status.as_ref()?;
+        if let Some(record) = &status.batch {
+            return Some(record.not_before.as_ref()?.0);
+        }
+        let last = status.attempts.last().filter(|last| last.has_failed())?;
+        let wait = back_off(failed_attempts(status), last.reason.as_ref()?);
         last.ended_at.as_ref()?.0.checked_add(wait).ok()
-    });
-    due.unwrap_or(Timestamp::UNIX_EPOCH)
+    };
+    time().unwrap_or(Timestamp::UNIX_EPOCH)
+}
+
+pub fn explain(attempt: u32, wait: SignedDuration, cause: &str) -> String {
+    format!("attempt {attempt} failed; retrying in {wait:#}: {cause}")
+}
+
+/// Warns of a failure that the job survives. With no other task running, the job is pending again.
+pub fn announce(job: &JobState, draft: &mut Draft, reason: &Reason, message: &str) {
+    if job.live.is_empty() {
+        draft.unplace(reason.as_str(), message);
+    }
+    draft.announce(true, reason.as_str(), message);
 }

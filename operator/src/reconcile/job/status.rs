@@ -1,37 +1,27 @@
-//! A job's next status, and the Events that go with it.
+//! Tells a job that has no task why it waits.
 //!
-//! Each function gives `None` if the status is already so. Usage is added only in the write that
-//! ends its attempt, and an attempt that has ended is never folded again, so nothing counts twice.
+//! Each function returns `None` if the status already says so, or if a write is not due yet.
 
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-use warmset_core::{Failure, Reason, Report, Stage, Step, Workload};
-use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY, PLACED};
-use warmset_crds::{Attempt, InferenceJob, InferenceTask, Phase};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use warmset_core::{Failure, Reason};
+use warmset_crds::InferenceJob;
+use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY};
 use warmset_placement::{Obstacle, Wait};
 
-use super::draft::{Draft, round_to_milliseconds};
-use super::ending::{end_attempt, end_task, start_again};
-use super::halt::{self, Halt};
-use super::{priority, resume, retry};
+use super::draft::Draft;
+use super::pace::QUIET_START;
 use crate::cache::derived::CachedJob;
 use crate::cache::ooms::Cooldown;
 use crate::executor::write::Write;
-use crate::meta::created;
 use crate::reconcile::clock::Clock;
 use crate::reconcile::view::View;
 use crate::reconcile::worker::health;
-use crate::reconcile::worker::progress::Progress;
 
 pub const INVALID_REQUEST: &str = "InvalidRequest";
-pub const QUEUED: &str = "Queued";
-pub const GENERATING: &str = "Generating";
 pub const WORKER_REFUSED: &str = "WorkerRefused";
-pub const SUCCEEDED: &str = "Succeeded";
-/// A new job or task is left alone for this long, so that a quick job's only status is its last.
-pub const QUIET_START: SignedDuration = SignedDuration::from_millis(200);
 /// A waiting job's message is refreshed no oftener than this, or a flapping node would rewrite the
 /// whole queue again and again.
 const RECOUNT_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
@@ -172,183 +162,6 @@ pub fn reject(
 ) -> Option<Write> {
     let mut draft = Draft::new(job, now);
     draft.unplace(reason, message);
-    draft.fail(reason, message);
+    draft.fail(&Failure::new(reason.to_owned().into(), message));
     draft.finish()
-}
-
-/// Holds, ends or resumes a job with inline prompts. Its task, if it has one, is cut short.
-pub fn halt(
-    job: &Arc<InferenceJob>,
-    task: Option<&InferenceTask>,
-    halt: Option<&Halt>,
-    now: Timestamp,
-) -> Option<Write> {
-    let mut draft = Draft::new(job, now);
-    if let Some(task) = task {
-        let report = resume::whole_report(job, task);
-        record_attempt(&mut draft, task, &report);
-        draft.add_usage(report.usage);
-    }
-    let status = &mut draft.status;
-    if let Some(open) = status.attempts.last_mut().filter(|a| a.ended_at.is_none()) {
-        open.ended_at = Some(Time(now));
-        open.reason = halt.map(|halt| halt.reason().to_owned());
-    }
-    status.requests = resume::count(&status.results, status.requests.total);
-    halt::show_suspension(&mut draft, matches!(halt, Some(Halt::Suspend)));
-    if let Some(Halt::Stop(Failure { reason, message })) = halt {
-        draft.unplace(reason.as_str(), message);
-        draft.fail(reason.as_str(), message);
-    }
-    draft.finish()
-}
-
-/// The attempt under way has lost its task.
-pub fn abandon(job: &Arc<InferenceJob>, failure: Failure, now: Timestamp) -> Option<Write> {
-    let mut draft = Draft::new(job, now);
-    let report = Report {
-        results: resume::kept(job).to_vec(),
-        ..Report::default()
-    };
-    end_attempt(&mut draft, job.retry_limit(), report, Err(failure));
-    draft.finish()
-}
-
-/// Brings the job up to date with the task of its current attempt.
-pub fn fold(
-    view: View,
-    job: &Arc<InferenceJob>,
-    task: &InferenceTask,
-    progress: Progress,
-) -> Option<Write> {
-    let mut report = resume::whole_report(job, task);
-    let mut draft = Draft::new(job, view.clock.now);
-    record_attempt(&mut draft, task, &report);
-    if !retry::has_open_attempt(job) {
-        priority::announce_preempting(&mut draft, task);
-        show_placed(&mut draft, task);
-    }
-    draft.note_report(&report, &task.spec.gpus.join(", "));
-    if resume::is_of_other_revision(job, &report) {
-        start_again(&mut draft, &report);
-    } else if let Progress::Ended(mut verdict) = progress {
-        let is_answered = report.results.len() == job.spec.input.prompts.len();
-        if is_answered
-            && verdict
-                .as_ref()
-                .is_err_and(|f| f.reason == Reason::Preempted)
-        {
-            (verdict, report.failure) = (Ok(()), None);
-        }
-        if verdict.is_err()
-            && let Some(fault) = health::first_fault(view, view.cache.gpus_of(task))
-        {
-            draft.note_failure(&fault);
-        }
-        let verdict = verdict.map_err(Failure::bounded);
-        end_task(&mut draft, task, report, verdict);
-    } else if let Some(state) = State::of(task, &progress) {
-        state.show(&mut draft);
-    }
-    draft.finish()
-}
-
-pub fn show_placed(draft: &mut Draft, task: &InferenceTask) {
-    let placed = format!("placed on {}: {}", task.spec.gpus.join(", "), task.spec.why);
-    draft.set_condition(PLACED, true, PLACED, &placed);
-    draft.announce(false, PLACED, &placed);
-}
-
-/// What a job with a task is doing.
-pub struct State {
-    phase: Phase,
-    pub reason: &'static str,
-    message: String,
-    is_trouble: bool,
-}
-
-impl State {
-    pub fn new(phase: Phase, reason: &'static str, message: String) -> Self {
-        Self {
-            phase,
-            reason,
-            message,
-            is_trouble: false,
-        }
-    }
-
-    /// `None` if the task has ended.
-    pub fn of(task: &InferenceTask, progress: &Progress) -> Option<Self> {
-        let gpus = task.spec.gpus.join(", ");
-        let is_loading = (task.status.as_ref()).is_none_or(|report| report.stage == Stage::Loading);
-        let (phase, reason, message) = match progress {
-            Progress::Starting(why) => (Phase::Pending, "StartingWorker", why.clone()),
-            Progress::Stuck(why) => (Phase::Pending, "WorkerStuck", why.clone()),
-            Progress::Assigned(why) => (Phase::Running, "Assigned", why.clone()),
-            Progress::Queued => {
-                let message = format!("waiting for the tasks ahead of it on {gpus}");
-                (Phase::Pending, QUEUED, message)
-            }
-            Progress::OutOfContact(why) => (Phase::Running, "OutOfContact", why.clone()),
-            Progress::Working if is_loading => {
-                let message = format!("fetching and loading the model on {gpus}");
-                (Phase::Running, "LoadingModel", message)
-            }
-            Progress::Working if task.spec.work.workload == Workload::Embedding => {
-                (Phase::Running, GENERATING, format!("embedding on {gpus}"))
-            }
-            Progress::Working => (Phase::Running, GENERATING, format!("generating on {gpus}")),
-            Progress::Ended(_) => return None,
-        };
-        Some(Self {
-            is_trouble: matches!(progress, Progress::Stuck(_) | Progress::OutOfContact(_)),
-            ..Self::new(phase, reason, message)
-        })
-    }
-
-    pub fn show(&self, draft: &mut Draft) {
-        draft.set_state(self.phase, self.reason, &self.message);
-        if self.is_trouble {
-            draft.warn_once();
-        }
-    }
-}
-
-/// The task as an attempt that has not ended.
-pub fn attempt(task: &InferenceTask, report: &Report) -> Attempt {
-    Attempt {
-        number: task.spec.attempt,
-        step: task.step().map(|step| match step {
-            Step::Prepare {} => "Prepare".to_owned(),
-            Step::Run { range, .. } => format!("Run {range}"),
-            Step::Finalize { .. } => "Finalize".to_owned(),
-        }),
-        gpus: task.spec.gpus.clone(),
-        worker: task.spec.worker.clone(),
-        why: task.spec.why.clone(),
-        preempting: task.spec.preempts.is_some(),
-        start: report.start,
-        in_place: report.in_place,
-        load_seconds: report.load_seconds.map(round_to_milliseconds),
-        placed_at: Time(created(task)),
-        ended_at: None,
-        reason: None,
-        message: None,
-    }
-}
-
-fn record_attempt(draft: &mut Draft, task: &InferenceTask, report: &Report) {
-    let status = &mut draft.status;
-    status.attempts.retain(|attempt| attempt.ended_at.is_some());
-    status.attempts.push(attempt(task, report));
-    let unlisted = status.attempts.len().saturating_sub(Attempt::MAX_LISTED);
-    status.attempts.drain(..unlisted);
-    status.requests.completed = report.requests.completed;
-    status.requests.failed = report.requests.failed;
-}
-
-pub fn succeed(draft: &mut Draft, message: &str) {
-    draft.note_success();
-    draft.set_state(Phase::Succeeded, SUCCEEDED, message);
-    draft.announce(false, SUCCEEDED, message);
 }

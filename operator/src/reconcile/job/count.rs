@@ -1,0 +1,112 @@
+//! Stage 3: counts the tasks that have ended into the status, and applies the failure policy.
+//!
+//! The write that adds a task's results and usage also marks the task as counted, so nothing counts
+//! twice.
+
+use warmset_core::{Disposition, Failure, PromptResult, Reason};
+
+use super::draft::Draft;
+use super::state::{End, Ended, JobState};
+use super::store::ResultStore;
+use super::{isolation, quality, retry, show};
+use crate::reconcile::worker::health;
+
+pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
+    store.note_deleted_tasks(job, draft);
+    let mut fallback_cause = None;
+    for ended in &job.ended {
+        let Some(added) = store.add_results(job, draft, ended) else {
+            continue;
+        };
+        draft.add_usage(added.usage);
+        if added.has_answers {
+            isolation::note_answer(&mut draft.status);
+        }
+        draft.note_report(&ended.report, &job.gpus(ended.task));
+        show::attempt(job, draft, ended.task, &ended.report, Some(&ended.end));
+        match (store.advance(job, draft, ended), &ended.end) {
+            (false, End::Failed(failure)) => {
+                fallback_cause = failed(job, store, draft, ended, failure).or(fallback_cause);
+            }
+            (false, End::Preempted(failure)) => preempted(job, draft, failure),
+            _ => {}
+        }
+        if draft.is_finished() {
+            return;
+        }
+    }
+    // This comes last, because every task above belongs to the old variant.
+    if let Some(failure) = fallback_cause.filter(|_| draft.stopped().is_none()) {
+        quality::fall_back(draft, failure);
+    }
+}
+
+/// The failure policy. Returns the failure if the job is to fall back to another variant.
+fn failed<'f>(
+    job: &JobState,
+    store: &dyn ResultStore,
+    draft: &mut Draft,
+    ended: &Ended,
+    failure: &'f Failure,
+) -> Option<&'f Failure> {
+    let (object, task, Failure { reason, message }) = (draft.job, ended.task, failure);
+    if let Some(fault) = health::first_fault(job.view, job.view.cache.gpus_of(task)) {
+        draft.note_failure(&fault);
+    }
+    draft.note_failure(failure);
+
+    // 1. If a request may have crashed the worker, isolate it. That costs no retry.
+    if isolation::may_blame_request(object, task, &ended.report, reason)
+        && let Some(suspects) = store.unanswered(object, ended)
+    {
+        let given = task.range().unwrap_or(suspects);
+        let was_alone = task.spec.work.isolated && given.len() == 1;
+        let error = isolation::note_crash(&mut draft.status, suspects, was_alone, reason);
+        store.postpone(draft, retry::back_off(1, reason.as_str()));
+        retry::announce(job, draft, reason, &isolation::explain(message));
+        if let Some(error) = error {
+            store.reject(draft, PromptResult::failed(suspects.first, error), failure);
+        }
+        return None;
+    }
+
+    // 2. Retry after a back-off.
+    let (number, limit) = (task.spec.attempt, object.retry_limit());
+    let is_retried = match store.disposition(job, draft, ended, failure) {
+        Disposition::Free => true,
+        Disposition::Retried => retry::spend(store.retries(draft, task), limit),
+        Disposition::UserFault | Disposition::Final => false,
+    };
+    if is_retried {
+        let wait = retry::back_off(store.count_failure(job, draft, task), reason.as_str());
+        store.postpone(draft, wait);
+        retry::announce(job, draft, reason, &retry::explain(number, wait, message));
+        return None;
+    }
+
+    // 3. Fall back to another variant, if the job has no result yet and is not about to end.
+    let is_ending = job.stop().or(draft.stopped()).is_some();
+    if job.done.requests() == 0 && !is_ending && quality::can_fall_back(object, reason) {
+        return Some(failure);
+    }
+
+    // 4. Give up.
+    let message = match reason.disposition() {
+        Disposition::Retried => {
+            &format!("gave up at attempt {number}, since retryLimit is {limit}: {message}")
+        }
+        _ => message,
+    };
+    store.give_up(job, draft, task, Failure::new(reason.clone(), message));
+    None
+}
+
+fn preempted(job: &JobState, draft: &mut Draft, Failure { message, .. }: &Failure) {
+    let count = draft.status.preemptions.get_or_insert(0);
+    *count = count.saturating_add(1);
+    let message = format!("{message}; what was finished is kept, and no retry is spent");
+    if job.live.is_empty() && draft.stopped().is_none() {
+        draft.unplace(Reason::Preempted.as_str(), &message);
+    }
+    draft.announce(true, Reason::Preempted.as_str(), &message);
+}
