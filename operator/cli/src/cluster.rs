@@ -1,32 +1,34 @@
 //! kubectl's flags for choosing a cluster, and requests to it.
 
+use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fmt};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap_complete::ArgValueCandidates;
 use jiff::SignedDuration;
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::Status;
 use kube::runtime::watcher;
 use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
 use warmset_crds::InferenceJob;
 
-use crate::{complete, names};
+use crate::names;
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Flags {
     /// The namespace [default: the context's]
     #[arg(short, long, global = true, value_parser = names::object)]
-    #[arg(add = ArgValueCandidates::new(complete::namespaces))]
     pub namespace: Option<String>,
     /// The kubeconfig file [default: $KUBECONFIG, or ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context to use
-    #[arg(long, global = true, add = ArgValueCandidates::new(complete::contexts))]
+    #[arg(long, global = true)]
     context: Option<String>,
     /// The kubeconfig's cluster to use
     #[arg(long, global = true)]
@@ -34,13 +36,13 @@ pub struct Flags {
     /// The kubeconfig's user to use
     #[arg(long, global = true)]
     user: Option<String>,
-    /// A user to act as
+    /// The user to impersonate
     #[arg(long = "as", global = true, value_name = "USER")]
     as_user: Option<String>,
-    /// A group to act as, with --as. It can be repeated
+    /// A group to impersonate, with --as. Can be repeated
     #[arg(long, global = true, value_name = "GROUP")]
     as_group: Vec<String>,
-    /// How long to wait for each request, such as 5s. It does not end a wait for a job [default: 0, for ever]
+    /// How long to wait for each request, such as 5s. It does not limit the wait for a job [default: 0, no limit]
     #[arg(long, global = true, value_name = "TIME", value_parser = duration)]
     pub request_timeout: Option<Duration>,
 }
@@ -86,7 +88,7 @@ impl Flags {
             }
             read => read?,
         };
-        // The client would go on with no credentials.
+        // For an unknown user, the client would silently continue with no credentials.
         if let Some(user) = &self.user {
             let is_known = kubeconfig.auth_infos.iter().any(|it| it.name == *user);
             ensure!(is_known, "the kubeconfig has no user named {user:?}");
@@ -111,25 +113,43 @@ pub struct Cluster {
     timeout: Option<Duration>,
 }
 
+/// A kind of Kubernetes object.
+pub trait Kind: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Kind for K {}
+
 impl Cluster {
-    /// For the objects of the chosen namespace.
-    pub fn here<K>(&self) -> Api<K>
-    where
-        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
-    {
+    /// The API for the objects in the chosen namespace.
+    pub fn namespaced<K: Kind<Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    pub fn everywhere<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+    pub fn cluster_wide<K: Kind>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }
 
+    /// The API for a command that has the flag `--all-namespaces`.
+    pub fn scoped<K: Kind<Scope = NamespaceResourceScope>>(&self, all_namespaces: bool) -> Api<K> {
+        if all_namespaces {
+            self.cluster_wide()
+        } else {
+            self.namespaced()
+        }
+    }
+
+    pub async fn list<K: Kind>(&self, api: Api<K>, which: &ListParams) -> Result<Vec<K>> {
+        Ok(self.call(api.list(which)).await?.items)
+    }
+
+    pub async fn list_all<K: Kind>(&self) -> Result<Vec<K>> {
+        self.list(self.cluster_wide(), &ListParams::default()).await
+    }
+
     /// Makes one request, within --request-timeout.
-    pub async fn ask<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    pub async fn call<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
         let (server, limit) = (&self.server, self.timeout.unwrap_or(Duration::MAX));
         match tokio::time::timeout(limit, request).await {
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(kube::Error::Api(status))) => Err(Refusal(status).into()),
+            Ok(Err(kube::Error::Api(status))) => Err(ApiError(status).into()),
             Ok(Err(kube::Error::SerdeError(error))) => Err(anyhow!(
                 "cannot read the answer of {server} ({error}): use the plugin of the installation's version"
             )),
@@ -144,7 +164,7 @@ impl Cluster {
     }
 
     pub async fn job(&self, name: &str) -> Result<InferenceJob> {
-        let job = self.ask(self.here().get(name)).await;
+        let job = self.call(self.namespaced().get(name)).await;
         job.with_context(|| format!("cannot read the job {name} in {}", self.namespace))
     }
 
@@ -158,20 +178,37 @@ impl Cluster {
     }
 }
 
-/// The API server's no.
-#[derive(Debug)]
-pub struct Refusal(Box<Status>);
+/// Turns a Forbidden error into `None`, for information that a command can do without.
+pub fn if_allowed<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if ApiError::is_forbidden(&error) => Ok(None),
+        result => result.map(Some),
+    }
+}
 
-impl Refusal {
+pub fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+pub fn is_cordoned(node: &Node) -> bool {
+    node.spec.iter().any(|it| it.unschedulable == Some(true))
+}
+
+/// An error that the API server returned.
+#[derive(Debug)]
+pub struct ApiError(Box<Status>);
+
+impl ApiError {
     pub fn of(error: &anyhow::Error) -> Option<&Status> {
-        error.downcast_ref::<Self>().map(|refusal| &*refusal.0)
+        error.downcast_ref::<Self>().map(|error| &*error.0)
     }
 
     pub fn is_forbidden(error: &anyhow::Error) -> bool {
         Self::of(error).is_some_and(Status::is_forbidden)
     }
 
-    /// The part of a watch's trouble that trying again will not fix.
+    /// The error behind a failed watch, if retrying cannot fix it.
     pub fn of_watch(error: watcher::Error) -> Option<Self> {
         use watcher::Error::{InitialListFailed, WatchStartFailed};
         match error {
@@ -186,7 +223,7 @@ impl Refusal {
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let status = &self.0;
         let names_an_object = (status.details.as_ref()).is_some_and(|it| !it.name.is_empty());
@@ -200,7 +237,7 @@ impl fmt::Display for Refusal {
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for ApiError {}
 
 #[cfg(test)]
 mod tests {
@@ -211,7 +248,12 @@ mod tests {
     use tokio::net::TcpListener;
 
     use super::*;
-    use crate::Cli;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        flags: Flags,
+    }
 
     /// With a kubeconfig whose cluster `b` is `server`. The others cannot be used.
     async fn connect(server: &TcpListener, flags: &str) -> Result<Cluster> {
@@ -227,8 +269,8 @@ mod tests {
         });
         let file = NamedTempFile::new()?;
         std::fs::write(&file, kubeconfig.to_string())?;
-        let line = format!("x doctor --kubeconfig {} {flags}", file.path().display());
-        Cli::try_parse_from(line.split(' '))?.flags.connect().await
+        let line = format!("x --kubeconfig {} {flags}", file.path().display());
+        Line::try_parse_from(line.split(' '))?.flags.connect().await
     }
 
     #[tokio::test]

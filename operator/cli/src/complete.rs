@@ -1,50 +1,65 @@
-//! Completion, for a shell and for kubectl. Names come from the cluster that the line so far chooses.
+//! Completion, for a shell and for kubectl. Names are listed from the cluster and the namespace that
+//! the unfinished command line selects.
 
 use std::ffi::OsString;
 use std::time::Duration;
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use clap::builder::PossibleValuesParser;
-use clap::{CommandFactory, FromArgMatches};
+use clap::{Arg, Command, CommandFactory, FromArgMatches};
 use clap_complete::env::Shells;
-use clap_complete::{CompleteEnv, CompletionCandidate};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate};
+use k8s_openapi::api::core::v1::{Namespace, Node};
+use kube::api::ListParams;
 use kube::{Api, CustomResourceExt, ResourceExt};
 use serde_json::json;
 use warmset_core::{Policy, Priority};
-use warmset_crds::InferenceJob;
+use warmset_crds::{Gpu, InferenceJob, InferenceRuntime};
 
-use crate::cluster::Flags;
-use crate::{Cli, terminal};
+use crate::args::Cli;
+use crate::cluster::{Cluster, Flags, Kind};
+use crate::exit::Exit;
+use crate::terminal;
 
 const PROGRAM: &str = "kubectl-warmset";
 /// A shell's script sets this when it calls back.
 const VARIABLE: &str = "KUBECTL_WARMSET_COMPLETE";
 /// `kubectl_complete-warmset` puts this before the words to complete.
 const FOR_KUBECTL: &str = "__complete";
-/// Someone is waiting at a prompt.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(clap::Args)]
-pub struct Options {
-    #[arg(value_parser = PossibleValuesParser::new(Shells::builtins().names()))]
-    shell: String,
+pub fn print_script(shell: &str) -> Result<Exit> {
+    let shells = Shells::builtins();
+    let shell = shells.completer(shell).context("no such shell")?;
+    shell.write_registration(VARIABLE, PROGRAM, PROGRAM, PROGRAM, &mut io::stdout())?;
+    Ok(Exit::Done)
 }
 
-impl Options {
-    pub fn run(&self) -> Result<()> {
-        let shells = Shells::builtins();
-        let shell = shells.completer(&self.shell).context("no such shell")?;
-        Ok(shell.write_registration(VARIABLE, PROGRAM, PROGRAM, PROGRAM, &mut io::stdout())?)
-    }
+/// The command line, with candidates for each argument according to the name of its value.
+fn command() -> Command {
+    let add_candidates = |arg: Arg| {
+        let name = arg.get_value_names().and_then(<[_]>::first);
+        let list: fn() -> Vec<CompletionCandidate> = match name.map_or("", |it| it.as_str()) {
+            "JOB" => || objects(Cluster::namespaced::<InferenceJob>),
+            "GPU" => || objects(Cluster::cluster_wide::<Gpu>),
+            "RUNTIME" => || objects(Cluster::cluster_wide::<InferenceRuntime>),
+            "NAMESPACE" => || objects(Cluster::cluster_wide::<Namespace>),
+            "NODE" => || objects(Cluster::cluster_wide::<Node>),
+            "CONTEXT" => contexts,
+            "WORKLOAD" => workloads,
+            "PRIORITY" => || candidates(Priority::ALL),
+            "POLICY" => || candidates(Policy::ALL),
+            _ => return arg,
+        };
+        arg.add(ArgValueCandidates::new(list))
+    };
+    let command = Cli::command().mut_args(add_candidates);
+    command.mut_subcommands(|it| it.mut_args(add_candidates))
 }
 
-/// Says whether the program was run to complete a line, which it then has done.
-pub fn answer() -> bool {
-    CompleteEnv::with_factory(Cli::command)
-        .var(VARIABLE)
-        .complete();
+/// Completes a command line if the program was started for that, and returns whether it was.
+pub fn run_if_asked() -> bool {
+    CompleteEnv::with_factory(command).var(VARIABLE).complete();
     let is_asked = env::args_os().nth(1).is_some_and(|it| it == FOR_KUBECTL);
     if is_asked {
         terminal::print(&for_kubectl(env::args_os().skip(1).collect())).ok();
@@ -59,8 +74,7 @@ fn for_kubectl(words: Vec<OsString>) -> String {
     let last = words.len() - 1;
     let is_flag = words[last].to_string_lossy().starts_with('-');
     let folder = env::current_dir().ok();
-    let found =
-        clap_complete::engine::complete(&mut Cli::command(), words, last, folder.as_deref());
+    let found = clap_complete::engine::complete(&mut command(), words, last, folder.as_deref());
     let (mut lines, mut directive) = (String::new(), NO_FILES);
     for candidate in found.unwrap_or_default() {
         let value = terminal::line(&candidate.get_value().to_string_lossy());
@@ -100,19 +114,16 @@ fn flags_among(words: &[OsString]) -> Flags {
     flags.unwrap_or_default()
 }
 
-fn listed(group: &str, version: &str, kind: &str, is_namespaced: bool) -> Vec<CompletionCandidate> {
-    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+#[tokio::main(flavor = "current_thread")]
+async fn objects<K: Kind>(api: fn(&Cluster) -> Api<K>) -> Vec<CompletionCandidate> {
     let list = async {
-        let cluster = flags_so_far().connect().await.ok()?;
-        let api: Api<DynamicObject> = if is_namespaced {
-            Api::namespaced_with(cluster.client, &cluster.namespace, &resource)
-        } else {
-            Api::all_with(cluster.client, &resource)
-        };
+        let api = api(&flags_so_far().connect().await.ok()?);
         api.list_metadata(&ListParams::default()).await.ok()
     };
-    let in_time = async { tokio::time::timeout(PATIENCE, list).await.ok()? };
-    let objects = crate::runtime().ok().and_then(|it| it.block_on(in_time));
+    let objects = tokio::time::timeout(LIST_TIMEOUT, list)
+        .await
+        .ok()
+        .flatten();
     candidates(objects.into_iter().flatten().map(|it| it.name_any()))
 }
 
@@ -121,40 +132,12 @@ fn candidates(names: impl IntoIterator<Item = impl ToString>) -> Vec<CompletionC
     names.map(CompletionCandidate::new).collect()
 }
 
-pub fn jobs() -> Vec<CompletionCandidate> {
-    listed("warmset.dev", "v1alpha1", "InferenceJob", true)
-}
-
-pub fn gpus() -> Vec<CompletionCandidate> {
-    listed("warmset.dev", "v1alpha1", "Gpu", false)
-}
-
-pub fn runtimes() -> Vec<CompletionCandidate> {
-    listed("warmset.dev", "v1alpha1", "InferenceRuntime", false)
-}
-
-pub fn namespaces() -> Vec<CompletionCandidate> {
-    listed("", "v1", "Namespace", false)
-}
-
-pub fn nodes() -> Vec<CompletionCandidate> {
-    listed("", "v1", "Node", false)
-}
-
-pub fn contexts() -> Vec<CompletionCandidate> {
+fn contexts() -> Vec<CompletionCandidate> {
     let kubeconfig = flags_so_far().read_kubeconfig().unwrap_or_default();
     candidates(kubeconfig.contexts.into_iter().map(|context| context.name))
 }
 
-pub fn priorities() -> Vec<CompletionCandidate> {
-    candidates(Priority::ALL)
-}
-
-pub fn policies() -> Vec<CompletionCandidate> {
-    candidates(Policy::ALL)
-}
-
-pub fn workloads() -> Vec<CompletionCandidate> {
+fn workloads() -> Vec<CompletionCandidate> {
     let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/workload/enum";
     let definition = json!(InferenceJob::crd());
     let names = definition.pointer(path).and_then(|it| it.as_array());
@@ -177,6 +160,30 @@ mod tests {
         assert!(offered("results --fol").starts_with("--follow\t"));
         assert_eq!(offered("run --workload Em"), "Embedding\n:4\n");
         assert_eq!(offered("run --priority=Cr"), "Critical\n:4\n");
+    }
+
+    #[test]
+    fn each_argument_that_names_an_object_has_candidates() {
+        let command = command();
+        let has_candidates = |command: &Command, id: &str| {
+            let arg = command.get_arguments().find(|arg| arg.get_id() == id);
+            arg.unwrap().get::<ArgValueCandidates>().is_some()
+        };
+        assert!(has_candidates(&command, "namespace") && has_candidates(&command, "context"));
+        for (verb, id) in [
+            ("why", "job"),
+            ("results", "job"),
+            ("cancel", "names"),
+            ("cordon", "names"),
+            ("cordon", "node"),
+            ("top", "node"),
+            ("run", "gpu"),
+            ("run", "runtime"),
+            ("run", "policy"),
+        ] {
+            let verb = command.find_subcommand(verb).unwrap();
+            assert!(has_candidates(verb, id), "{id}");
+        }
     }
 
     #[test]

@@ -1,29 +1,25 @@
-//! The verbs that set one field: cancel, suspend and resume for jobs; cordon, uncordon and clear for GPUs.
-
-use std::fmt::Debug;
+//! The commands that set one field: cancel, suspend and resume for jobs; cordon, uncordon and clear for GPUs.
 
 use anyhow::{Context, Result, ensure};
-use clap_complete::ArgValueCandidates;
 use jiff::{SignedDuration, Timestamp};
 use kube::api::{ListParams, Patch, PatchParams};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, ResourceExt};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use warmset_crds::{Gpu, InferenceJob, on_node};
 
-use crate::cluster::Cluster;
-use crate::terminal::{self, Format};
-use crate::{Exit, complete, names};
+use crate::cluster::{Cluster, Kind};
+use crate::exit::Exit;
+use crate::names;
+use crate::terminal::{self, Format, prefixed};
 
-/// A fault has its node's time, and this machine's clock may be behind that.
-const CLOCK_ALLOWANCE: SignedDuration = SignedDuration::from_mins(1);
+/// Faults are timed by their node's clock, which may be ahead of this machine's.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub struct Jobs {
     #[arg(group = "which", value_name = "JOB", value_parser = names::job)]
-    #[arg(add = ArgValueCandidates::new(complete::jobs))]
     names: Vec<String>,
     /// The unfinished jobs with these labels, as in team=search
     #[arg(short = 'l', long, group = "which", value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -39,56 +35,56 @@ pub struct Jobs {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Gpus {
-    #[arg(value_name = "GPU", value_parser = names::gpu, add = ArgValueCandidates::new(complete::gpus))]
+    #[arg(value_name = "GPU", value_parser = names::gpu)]
     names: Vec<String>,
     /// Every GPU of this node
-    #[arg(long, value_parser = names::object, add = ArgValueCandidates::new(complete::nodes))]
+    #[arg(long, value_parser = names::object)]
     node: Option<String>,
 }
 
-/// What a verb makes of one object. Each ends with words that follow the object's name.
+/// What a command does to one object. The text is printed after the object's name.
 #[derive(Debug, PartialEq)]
 pub enum Change {
     Set(Value, &'static str),
-    Needless(&'static str),
-    Impossible(&'static str),
+    Unchanged(&'static str),
+    Refused(&'static str),
 }
 
 pub fn cancel(job: &InferenceJob) -> Change {
     if job.spec.cancel == Some(true) {
-        Change::Needless("already cancelled")
+        Change::Unchanged("already cancelled")
     } else if job.phase().is_finished() {
-        Change::Needless("has already finished")
+        Change::Unchanged("has already finished")
     } else {
         Change::Set(json!({"cancel": true}), "cancelled")
     }
 }
 
 pub fn suspend(job: &InferenceJob) -> Change {
-    ended(job).unwrap_or_else(|| match job.spec.suspend {
-        Some(true) => Change::Needless("already suspended"),
+    refuse_if_ended(job).unwrap_or_else(|| match job.spec.suspend {
+        Some(true) => Change::Unchanged("already suspended"),
         _ => Change::Set(json!({"suspend": true}), "suspended"),
     })
 }
 
 pub fn resume(job: &InferenceJob) -> Change {
-    ended(job).unwrap_or_else(|| match job.spec.suspend {
+    refuse_if_ended(job).unwrap_or_else(|| match job.spec.suspend {
         Some(true) => Change::Set(json!({"suspend": false}), "resumed"),
-        _ => Change::Needless("is not suspended"),
+        _ => Change::Unchanged("is not suspended"),
     })
 }
 
-fn ended(job: &InferenceJob) -> Option<Change> {
+fn refuse_if_ended(job: &InferenceJob) -> Option<Change> {
     if job.spec.cancel == Some(true) {
-        Some(Change::Impossible("was cancelled, which cannot be undone"))
+        Some(Change::Refused("was cancelled, which cannot be undone"))
     } else {
-        (job.phase().is_finished()).then_some(Change::Impossible("has already finished"))
+        (job.phase().is_finished()).then_some(Change::Refused("has already finished"))
     }
 }
 
 pub fn cordon(gpu: &Gpu) -> Change {
     if gpu.spec.unschedulable {
-        Change::Needless("already cordoned")
+        Change::Unchanged("already cordoned")
     } else {
         Change::Set(json!({"unschedulable": true}), "cordoned")
     }
@@ -98,17 +94,17 @@ pub fn uncordon(gpu: &Gpu) -> Change {
     if gpu.spec.unschedulable {
         Change::Set(json!({"unschedulable": null}), "uncordoned")
     } else {
-        Change::Needless("already uncordoned")
+        Change::Unchanged("already uncordoned")
     }
 }
 
 pub fn clear(gpu: &Gpu, now: Timestamp) -> Change {
     if gpu.status.as_ref().and_then(|it| it.reason.as_deref()) == Some("DeviceMissing") {
-        return Change::Impossible(
-            "is missing, which no clearing fixes: fix its driver, or delete it if the card has gone",
+        return Change::Refused(
+            "is missing, so it cannot be cleared: fix the driver, or delete the Gpu if the card was removed",
         );
     }
-    let mut limit = now + CLOCK_ALLOWANCE;
+    let mut limit = now + CLOCK_SKEW;
     // The device plugin acts once on each value.
     let last = gpu.spec.clear_faults_before.as_ref();
     if last.is_some_and(|last| last.0.as_second() == limit.as_second()) {
@@ -132,14 +128,10 @@ impl Jobs {
             jobs.push(cluster.job(name).await?);
         }
         if self.names.is_empty() {
-            let api: Api<InferenceJob> = if self.all_namespaces {
-                cluster.everywhere()
-            } else {
-                cluster.here()
-            };
+            let api = cluster.scoped(self.all_namespaces);
             let labels = ListParams::default().labels(self.selector.as_deref().unwrap_or_default());
-            jobs = cluster.ask(api.list(&labels)).await?.items;
-            jobs.retain(|job| ended(job).is_none());
+            jobs = cluster.list(api, &labels).await?;
+            jobs.retain(|job| refuse_if_ended(job).is_none());
             if jobs.is_empty() {
                 terminal::note("no unfinished job was found");
             }
@@ -158,14 +150,14 @@ impl Gpus {
         format: Format,
         verb: fn(&Gpu) -> Change,
     ) -> Result<Exit> {
-        let (api, mut gpus) = (cluster.everywhere::<Gpu>(), Vec::new());
+        let (api, mut gpus) = (cluster.cluster_wide::<Gpu>(), Vec::new());
         for name in &self.names {
-            let gpu = cluster.ask(api.get(name)).await;
+            let gpu = cluster.call(api.get(name)).await;
             gpus.push(gpu.with_context(|| format!("cannot read the GPU {name}, as NODE.SLOT"))?);
         }
         if let Some(node) = &self.node {
             let of_node = ListParams::default().fields(&on_node(node));
-            gpus = cluster.ask(api.list(&of_node)).await?.items;
+            gpus = cluster.list(api.clone(), &of_node).await?;
             ensure!(
                 !gpus.is_empty(),
                 "no GPU is on a node named {node}: see `kubectl get gpus`"
@@ -175,34 +167,31 @@ impl Gpus {
     }
 }
 
-/// One object's refusal does not hold back the others.
-async fn apply<K>(
+/// An error on one object does not stop the others from being changed.
+async fn apply<K: Kind + Serialize>(
     cluster: &Cluster,
     format: Format,
     objects: Vec<K>,
     api: impl Fn(&K) -> Api<K>,
     verb: fn(&K) -> Change,
-) -> Result<Exit>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
-{
+) -> Result<Exit> {
     let (mut items, mut text, mut exit) = (Vec::new(), String::new(), Exit::Done);
     for object in objects {
         let name = object.name_any();
         let elsewhere = object.namespace().filter(|it| *it != cluster.namespace);
-        let elsewhere = elsewhere.map(|it| format!(" in {it}")).unwrap_or_default();
+        let elsewhere = prefixed(" in ", elsewhere);
         let title = format!("{}/{name}{elsewhere}", K::kind(&()).to_lowercase());
         let outcome = match verb(&object) {
             Change::Set(spec, done) => {
-                // With the UID, a successor of the same name is left alone.
+                // The UID protects a newer object with the same name.
                 let patch = Patch::Merge(json!({"metadata": {"uid": object.uid()}, "spec": spec}));
                 let (api, parameters) = (api(&object), PatchParams::default());
-                let patched = cluster.ask(api.patch(&name, &parameters, &patch)).await;
+                let patched = cluster.call(api.patch(&name, &parameters, &patch)).await;
                 (patched.map(|object| (object, done)))
                     .map_err(|error| format!("was not {done}: {error:#}"))
             }
-            Change::Needless(why) => Ok((object, why)),
-            Change::Impossible(why) => Err(why.to_owned()),
+            Change::Unchanged(why) => Ok((object, why)),
+            Change::Refused(why) => Err(why.to_owned()),
         };
         match outcome {
             Ok((object, words)) => {
@@ -230,16 +219,16 @@ mod tests {
         let finished = job(&json!({}), &json!({"phase": "Succeeded"}));
         let stopping = job(&json!({"cancel": true}), &json!({"phase": "Running"}));
         for job in [finished, stopping] {
-            assert!(matches!(cancel(&job), Change::Needless(_)));
-            assert!(matches!(suspend(&job), Change::Impossible(_)));
-            assert!(matches!(resume(&job), Change::Impossible(_)));
+            assert!(matches!(cancel(&job), Change::Unchanged(_)));
+            assert!(matches!(suspend(&job), Change::Refused(_)));
+            assert!(matches!(resume(&job), Change::Refused(_)));
         }
     }
 
     #[test]
     fn a_suspended_job_can_be_resumed_or_cancelled() {
         let held = job(&json!({"suspend": true}), &json!({"phase": "Suspended"}));
-        assert_eq!(suspend(&held), Change::Needless("already suspended"));
+        assert_eq!(suspend(&held), Change::Unchanged("already suspended"));
         assert_eq!(
             resume(&held),
             Change::Set(json!({"suspend": false}), "resumed")

@@ -1,8 +1,5 @@
 //! Names on the command line. They go into URLs and selectors, so only what Kubernetes allows passes.
 
-use kube::ResourceExt;
-use warmset_crds::Gpu;
-
 const MAX_NAME_BYTES: usize = 253;
 
 pub fn object(name: &str) -> Result<String, String> {
@@ -32,11 +29,6 @@ fn of_kind(name: &str, kinds: &[&str]) -> Result<String, String> {
         }
         Some(_) => Err(format!("write NAME or {}/NAME", kinds[0])),
     }
-}
-
-/// Puts slot 2 before slot 10.
-pub fn gpu_order(gpu: &Gpu) -> (String, u32, String) {
-    (gpu.spec.node.clone(), gpu.spec.slot, gpu.name_any())
 }
 
 #[cfg(test)]

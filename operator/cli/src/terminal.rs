@@ -1,12 +1,15 @@
-//! All that is printed. Answers and statuses are other people's text, and must not drive a terminal.
+//! Everything that the plugin prints goes through here. Answers and statuses are untrusted text, so
+//! their control characters must never reach the terminal.
 
-use std::fmt::Write as _;
+use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
 
 use anyhow::Result;
 use console::{Alignment, measure_text_width, pad_str};
 use jiff::Timestamp;
 use serde::Serialize;
+
+use crate::exit::Exit;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -16,15 +19,15 @@ pub enum Format {
 }
 
 impl Format {
-    /// Prints a command's whole result. A reader that has left has had all that it wanted.
-    pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+    /// Prints a command's whole result. It is not an error if the reader closes the pipe early.
+    pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<Exit> {
         let whole = match self {
             Self::Text => text(),
             Self::Json => escape(&serde_json::to_string_pretty(value)?) + "\n",
         };
         match print(&whole) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            printed => Ok(printed?),
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(Exit::Done),
         }
     }
 }
@@ -32,7 +35,7 @@ impl Format {
 /// Writes to stdout at once.
 pub fn print(text: &str) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(harmless(text).as_bytes())?;
+    stdout.write_all(sanitize(text).as_bytes())?;
     stdout.flush()
 }
 
@@ -45,13 +48,13 @@ pub fn note(text: &str) {
     writeln!(io::stderr(), "{}", line(text)).ok();
 }
 
-/// Controls, and the marks that make text read backwards.
+/// Control characters, and the marks that reverse the direction of text.
 fn is_dangerous(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Only line feeds and tabs keep their meaning.
-fn harmless(text: &str) -> String {
+/// Replaces every control character except line feeds and tabs.
+fn sanitize(text: &str) -> String {
     let shown = text.chars().filter(|&c| c != '\r').map(|c| match c {
         '\n' | '\t' => c,
         c if is_dangerous(c) => char::REPLACEMENT_CHARACTER,
@@ -60,12 +63,22 @@ fn harmless(text: &str) -> String {
     shown.collect()
 }
 
-/// For text that must not pass for a line of ours.
+/// Flattens untrusted text to one line, so that it cannot imitate the plugin's own output.
 pub fn line(text: &str) -> String {
     text.replace(is_dangerous, " ")
 }
 
-/// JSON itself escapes only the first 32 characters.
+/// Joins lines for printing. A line feed inside one of them cannot start another.
+pub fn lines(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|it| line(&it) + "\n").collect()
+}
+
+/// The value after its prefix, or nothing if there is no value.
+pub fn prefixed(prefix: &str, value: Option<impl Display>) -> String {
+    value.map_or(String::new(), |value| format!("{prefix}{value}"))
+}
+
+/// Escapes the dangerous characters that JSON allows unescaped.
 fn escape(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
@@ -103,8 +116,8 @@ pub fn age(start: Timestamp, end: Timestamp) -> String {
     }
 }
 
-/// The first few, and a count of the rest.
-pub fn some_of(items: &[String]) -> String {
+/// The first few items, and a count of the rest.
+pub fn list_briefly(items: &[String]) -> String {
     const LISTED: usize = 5;
     match items.split_at_checked(LISTED) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
@@ -120,14 +133,14 @@ mod tests {
 
     #[test]
     fn text_keeps_its_lines_and_tabs_and_no_other_control() {
-        assert_eq!(harmless(HOSTILE), "a�]0;title��2J���\n\té");
+        assert_eq!(sanitize(HOSTILE), "a�]0;title��2J���\n\té");
         assert_eq!(line(HOSTILE), "a ]0;title  2J      é");
     }
 
     #[test]
     fn json_is_exact_and_needs_no_cleaning() {
         let json = escape(&serde_json::to_string_pretty(&[HOSTILE]).unwrap());
-        assert_eq!(harmless(&json), json);
+        assert_eq!(sanitize(&json), json);
         assert_eq!(
             serde_json::from_str::<[String; 1]>(&json).unwrap(),
             [HOSTILE]

@@ -1,4 +1,4 @@
-//! The manual explains whatever a job's status or an Event can say.
+//! docs/troubleshooting.md has a row for every reason that a job's status or an Event can show.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -33,8 +33,8 @@ fn assert_explained(reason: &str) {
     );
 }
 
-/// The model of the API server calls this on each write, so every other test is a test of the
-/// manual too.
+/// The mock API server calls this on each write, so every operator test also checks the manual.
+/// The tests of `kubectl warmset why` then check that each of the manual's reasons has a diagnosis.
 pub fn assert_all_explained(status: Option<&InferenceJobStatus>, events: &[Event]) {
     let conditions = status.iter().flat_map(|status| &status.conditions);
     let attempts = status.iter().flat_map(|status| &status.attempts);

@@ -136,7 +136,7 @@ pub fn a_job_is_run_explained_and_stopped_and_a_gpu_is_cordoned(tenant: &Tenant)
     }
     assert_mentions(
         &say(tenant, "why waiting"),
-        &format!("1 marked unschedulable [{gpu}]"),
+        &format!("kubectl warmset uncordon {gpu}"),
     );
     assert_mentions(&say(tenant, "doctor"), &format!("{gpu} (cordoned)"));
     Plugin::start(tenant, "results waiting").exits(4);

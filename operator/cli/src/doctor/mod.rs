@@ -1,30 +1,27 @@
-//! `kubectl warmset doctor`: reads an installation, and changes nothing.
+//! `kubectl warmset doctor`: checks an installation, and changes nothing.
+//!
+//! This file fetches the objects, and [`checks`] judges them.
 
 mod checks;
+mod finding;
 #[cfg(test)]
 mod tests;
-
-use std::fmt::Debug;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::api::{ListParams, PostParams};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, ResourceExt};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use warmset_crds::Gpu;
 
-use self::checks::{Finding, Verdict};
-use crate::Exit;
-use crate::cluster::{Cluster, Refusal};
+use self::finding::{Finding, Verdict};
+use crate::cluster::{ApiError, Cluster, Kind};
+use crate::exit::Exit;
 use crate::terminal::{self, Format};
 
 #[derive(Serialize)]
@@ -34,47 +31,39 @@ struct Check {
     finding: Finding,
 }
 
-/// A check that cannot read what it needs does not hold back the others.
+/// A check that cannot read what it needs does not stop the others.
 fn check(name: &'static str, finding: Result<Finding>) -> Check {
-    let finding = finding.unwrap_or_else(|error| match Refusal::of(&error) {
+    let finding = finding.unwrap_or_else(|error| match ApiError::of(&error) {
         Some(status) if status.is_forbidden() => {
             let kind = status.details.as_ref().map_or("it", |it| &it.kind);
-            Verdict::Skipped.since(format!("you may not read {kind} across the cluster"))
+            Verdict::Skipped.because(format!("you may not read {kind} across the cluster"))
         }
-        _ => Verdict::Failed.since(format!("{error:#}")),
+        _ => Verdict::Failed.because(format!("{error:#}")),
     });
     Check { name, finding }
 }
 
 pub async fn run(cluster: &Cluster, format: Format) -> Result<Exit> {
-    let version = cluster.ask(cluster.client.apiserver_version()).await?;
-    let mut all = vec![check(
-        "Kubernetes",
-        Ok(checks::kubernetes(&version, &cluster.server)),
-    )];
-    let doctor = Doctor(cluster);
-    all.push(check("resources", doctor.resources().await));
-    // With no installation, every other check would say the same.
-    if all.iter().all(|it| it.finding.verdict != Verdict::Failed) {
-        all.extend(doctor.operator().await);
+    let has_failed = |all: &[Check]| all.iter().any(|it| it.finding.verdict == Verdict::Failed);
+    let version = cluster.call(cluster.client.apiserver_version()).await?;
+    let kubernetes = checks::kubernetes(&version, &cluster.server);
+    let mut all = vec![check("Kubernetes", Ok(kubernetes))];
+    all.push(check("resources", resources(cluster).await));
+    // Without an installation, every other check would fail for the same reason.
+    if !has_failed(&all) {
+        all.extend(operator(cluster).await);
+        let (gpus, workers) = (cluster.list_all().await, component(cluster, "worker").await);
         all.extend([
-            check("device plugin", doctor.device_plugin().await),
-            check("policies", doctor.policies().await),
-            check("nodes", doctor.nodes().await),
-            check("GPUs", doctor.all().await.map(|gpus| checks::gpus(&gpus))),
-            check(
-                "workers",
-                doctor
-                    .ours("worker")
-                    .await
-                    .map(|pods| checks::workers(&pods)),
-            ),
-            check("access", doctor.access().await),
+            check("device plugin", device_plugin(cluster).await),
+            check("policies", policies(cluster).await),
+            check("nodes", nodes(cluster).await),
+            check("GPUs", gpus.map(|gpus| checks::gpus(&gpus))),
+            check("workers", workers.map(|pods| checks::workers(&pods))),
+            check("access", access(cluster).await),
         ]);
     }
-    format.show(&json!({"checks": all}), || text(&all))?;
-    let has_failed = all.iter().any(|it| it.finding.verdict == Verdict::Failed);
-    Ok(if has_failed { Exit::Failed } else { Exit::Done })
+    let done = format.show(&json!({"checks": all}), || text(&all))?;
+    Ok(if has_failed(&all) { Exit::Failed } else { done })
 }
 
 fn text(checks: &[Check]) -> String {
@@ -84,122 +73,83 @@ fn text(checks: &[Check]) -> String {
         rows.push([verdict, (*name).to_owned(), finding.message.clone()]);
         rows.extend((finding.fix.clone()).map(|fix| [String::new(), String::new(), fix]));
     }
-    terminal::table(&rows).join("\n") + "\n"
+    terminal::lines(terminal::table(&rows))
 }
 
-trait Listable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Listable for K {}
+/// Finds a component's objects by the chart's labels, so that their namespace need not be known.
+async fn component<K: Kind>(cluster: &Cluster, name: &str) -> Result<Vec<K>> {
+    let labels = format!("app.kubernetes.io/name=warmset,app.kubernetes.io/component={name}");
+    let labels = ListParams::default().labels(&labels);
+    cluster.list(cluster.cluster_wide(), &labels).await
+}
 
-struct Doctor<'a>(&'a Cluster);
+async fn resources(cluster: &Cluster) -> Result<Finding> {
+    let served = (cluster.client).list_api_group_resources("warmset.dev/v1alpha1");
+    let served = match cluster.call(served).await {
+        Err(error) if ApiError::of(&error).is_some_and(|it| it.code == 404) => Vec::new(),
+        served => served?.resources.into_iter().map(|it| it.name).collect(),
+    };
+    Ok(checks::resources(&served))
+}
 
-impl Doctor<'_> {
-    async fn list<K: Listable>(&self, api: Api<K>, which: ListParams) -> Result<Vec<K>> {
-        Ok(self.0.ask(api.list(&which)).await?.items)
+async fn operator(cluster: &Cluster) -> Vec<Check> {
+    let deployments = match component(cluster, "operator").await {
+        Ok(deployments) => deployments,
+        Err(error) => return vec![check("operator", Err(error))],
+    };
+    let pods = component(cluster, "operator").await.unwrap_or_default();
+    let mut all = vec![check("operator", Ok(checks::operator(&deployments, &pods)))];
+    if let [operator] = &deployments[..] {
+        let namespace = operator.namespace().unwrap_or_default();
+        let leases = Api::namespaced(cluster.client.clone(), &namespace);
+        let lease = cluster.call(leases.get_opt(&operator.name_any())).await;
+        let leader = lease.map(|it| checks::leader(it.as_ref(), Timestamp::now()));
+        let version = checks::version(operator, env!("CARGO_PKG_VERSION"));
+        let events = Api::namespaced(cluster.client.clone(), &namespace);
+        let invalid = ListParams::default().fields("reason=InvalidSetting");
+        let events = cluster.list(events, &invalid).await;
+        all.extend([check("leader", leader), check("version", Ok(version))]);
+        all.push(check("settings", events.map(|it| checks::settings(&it))));
     }
+    all
+}
 
-    async fn all<K: Listable>(&self) -> Result<Vec<K>> {
-        self.list(self.0.everywhere(), ListParams::default()).await
-    }
+async fn device_plugin(cluster: &Cluster) -> Result<Finding> {
+    let daemon_sets = component(cluster, "device-plugin").await?;
+    let pods = (component(cluster, "device-plugin").await).unwrap_or_default();
+    let classes = cluster.list_all::<RuntimeClass>().await?;
+    let classes: Vec<_> = classes.iter().map(ResourceExt::name_any).collect();
+    Ok(checks::device_plugin(daemon_sets.first(), &pods, &classes))
+}
 
-    /// By the chart's labels, so that the installation's namespace need not be known.
-    async fn ours<K: Listable>(&self, component: &str) -> Result<Vec<K>> {
-        let labels =
-            format!("app.kubernetes.io/name=warmset,app.kubernetes.io/component={component}");
-        self.list(self.0.everywhere(), ListParams::default().labels(&labels))
-            .await
-    }
+async fn policies(cluster: &Cluster) -> Result<Finding> {
+    let policies: Vec<ValidatingAdmissionPolicy> = cluster.list_all().await?;
+    let bindings: Vec<ValidatingAdmissionPolicyBinding> = cluster.list_all().await?;
+    let in_force: Vec<_> = (bindings.into_iter().filter_map(|it| it.spec))
+        .filter(|it| (it.validation_actions.iter().flatten()).any(|action| action == "Deny"))
+        .filter_map(|it| it.policy_name)
+        .filter(|name| policies.iter().any(|it| it.name_any() == *name))
+        .collect();
+    Ok(checks::policies(&in_force))
+}
 
-    async fn resources(&self) -> Result<Finding> {
-        let served = self
-            .0
-            .client
-            .list_api_group_resources("warmset.dev/v1alpha1");
-        let served = match self.0.ask(served).await {
-            Err(error) if Refusal::of(&error).is_some_and(|it| it.code == 404) => Vec::new(),
-            served => served?.resources.into_iter().map(|it| it.name).collect(),
-        };
-        Ok(checks::resources(&served))
-    }
+async fn nodes(cluster: &Cluster) -> Result<Finding> {
+    let nodes = cluster.list_all().await?;
+    let plugins = component(cluster, "device-plugin").await?;
+    Ok(checks::nodes(&nodes, &plugins, &cluster.list_all().await?))
+}
 
-    async fn operator(&self) -> Vec<Check> {
-        let deployments: Vec<Deployment> = match self.ours("operator").await {
-            Ok(deployments) => deployments,
-            Err(error) => return vec![check("operator", Err(error))],
-        };
-        let pods = self.ours("operator").await.unwrap_or_default();
-        let mut all = vec![check("operator", Ok(checks::operator(&deployments, &pods)))];
-        if let [operator] = &deployments[..] {
-            let (client, namespace) = (&self.0.client, operator.namespace().unwrap_or_default());
-            let leases = Api::<Lease>::namespaced(client.clone(), &namespace);
-            let lease = self.0.ask(leases.get_opt(&operator.name_any())).await;
-            let refusals = ListParams::default().fields("reason=InvalidSetting");
-            let events = self
-                .list(Api::namespaced(client.clone(), &namespace), refusals)
-                .await;
-            all.extend([
-                check(
-                    "leader",
-                    lease.map(|it| checks::leader(it.as_ref(), Timestamp::now())),
-                ),
-                check(
-                    "version",
-                    Ok(checks::version(operator, env!("CARGO_PKG_VERSION"))),
-                ),
-                check("settings", events.map(|events| checks::settings(&events))),
-            ]);
-        }
-        all
-    }
+async fn access(cluster: &Cluster) -> Result<Finding> {
+    let run = json!({"verb": "create", "group": "warmset.dev", "resource": "inferencejobs"});
+    let stream = json!({"verb": "get", "resource": "pods", "subresource": "portforward"});
+    let (may_run, may_stream) = (may(cluster, run).await?, may(cluster, stream).await?);
+    Ok(checks::access(&cluster.namespace, may_run, may_stream))
+}
 
-    async fn device_plugin(&self) -> Result<Finding> {
-        let daemon_sets: Vec<DaemonSet> = self.ours("device-plugin").await?;
-        let pods = self.ours("device-plugin").await.unwrap_or_default();
-        let classes = self.all::<RuntimeClass>().await?;
-        let classes: Vec<_> = classes.iter().map(ResourceExt::name_any).collect();
-        Ok(checks::device_plugin(daemon_sets.first(), &pods, &classes))
-    }
-
-    async fn policies(&self) -> Result<Finding> {
-        let policies = self.all::<ValidatingAdmissionPolicy>().await?;
-        let bindings = self.all::<ValidatingAdmissionPolicyBinding>().await?;
-        let denying = bindings
-            .into_iter()
-            .filter_map(|it| it.spec)
-            .filter(|spec| {
-                (spec.validation_actions.iter().flatten()).any(|action| action == "Deny")
-            });
-        let bound: Vec<_> = denying.filter_map(|spec| spec.policy_name).collect();
-        let names = policies.iter().map(ResourceExt::name_any);
-        Ok(checks::policies(
-            &names.filter(|it| bound.contains(it)).collect::<Vec<_>>(),
-        ))
-    }
-
-    async fn nodes(&self) -> Result<Finding> {
-        let (nodes, plugins) = (self.all().await?, self.ours("device-plugin").await?);
-        Ok(checks::nodes(&nodes, &plugins, &self.all::<Gpu>().await?))
-    }
-
-    async fn access(&self) -> Result<Finding> {
-        let may_run = self
-            .may(json!({"verb": "create", "group": "warmset.dev", "resource": "inferencejobs"}));
-        let may_stream =
-            self.may(json!({"verb": "get", "resource": "pods", "subresource": "portforward"}));
-        Ok(checks::access(
-            &self.0.namespace,
-            may_run.await?,
-            may_stream.await?,
-        ))
-    }
-
-    async fn may(&self, mut act: Value) -> Result<bool> {
-        act["namespace"] = json!(self.0.namespace);
-        let review = serde_json::from_value(json!({"spec": {"resourceAttributes": act}}))?;
-        let reviews = self.0.everywhere::<SelfSubjectAccessReview>();
-        let answer = self
-            .0
-            .ask(reviews.create(&PostParams::default(), &review))
-            .await?;
-        Ok(answer.status.is_some_and(|it| it.allowed))
-    }
+async fn may(cluster: &Cluster, mut action: Value) -> Result<bool> {
+    action["namespace"] = json!(cluster.namespace);
+    let review = serde_json::from_value(json!({"spec": {"resourceAttributes": action}}))?;
+    let reviews = cluster.cluster_wide::<SelfSubjectAccessReview>();
+    let answer = (cluster.call(reviews.create(&PostParams::default(), &review))).await?;
+    Ok(answer.status.is_some_and(|it| it.allowed))
 }

@@ -2,8 +2,9 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::version::Info;
 use serde_json::{Value, json};
 
-use super::checks::Verdict::{Failed, Ok, Warning};
 use super::checks::*;
+use super::finding::Finding;
+use super::finding::Verdict::{self, Failed, Ok, Warning};
 use crate::fixtures::{NOW, gpu, parse};
 
 #[track_caller]
@@ -107,8 +108,8 @@ fn a_device_plugin_with_no_node_or_no_runtime_class_is_told_the_fix() {
 
 #[test]
 fn only_nodes_with_a_device_plugin_are_judged() {
-    let node = |name, ready, rivals| {
-        let status = json!({"conditions": [{"type": "Ready", "status": ready}], "capacity": {"nvidia.com/gpu": rivals}});
+    let node = |name, ready, nvidia_gpus| {
+        let status = json!({"conditions": [{"type": "Ready", "status": ready}], "capacity": {"nvidia.com/gpu": nvidia_gpus}});
         object(name, &json!({}), &status)
     };
     let all = [

@@ -4,24 +4,23 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use kube::ResourceExt;
 use warmset_crds::InferenceJob;
 
-use super::outcome::state;
 use super::screen::Output;
+use crate::job_state::JobState;
 use crate::terminal;
 
 const TEMPLATE: &str = "{spinner} {elapsed:>3} [{bar:20}] {pos}/{len} {wide_msg}";
 const TICK: Duration = Duration::from_millis(100);
 
 pub struct Console {
-    /// Where it is hidden or finished, each new reason gets a line instead.
+    /// When the bar is hidden or finished, each new reason is printed on its own line instead.
     bar: ProgressBar,
     is_quiet: bool,
     last_reason: String,
     /// Text has been printed, which shows well enough that the job is generating.
     has_answered: bool,
-    /// The terminal's cursor is behind part of an answer.
+    /// The terminal's cursor is in the middle of an answer's line.
     is_mid_line: bool,
 }
 
@@ -51,11 +50,11 @@ impl Console {
     }
 
     pub fn progress(&mut self, job: &InferenceJob) {
-        let (reason, message) = state(job);
+        let state = JobState::of(job);
+        let (reason, message, requests) = (state.reason, state.message, state.requests);
         let status = job.status.as_ref();
-        let is_news = self.last_reason != reason;
+        let is_new = self.last_reason != reason;
         if !self.bar.is_hidden() && !self.bar.is_finished() {
-            let requests = status.map(|it| it.requests).unwrap_or_default();
             let rate = status.and_then(|it| it.progress.as_ref()?.requests_per_second);
             let rate = rate.map(|it| format!("{it:.1}/s ")).unwrap_or_default();
             let failed = (requests.failed > 0).then(|| format!("{} failed, ", requests.failed));
@@ -64,14 +63,13 @@ impl Console {
             let prompts = job.spec.input.prompts.len().max(1);
             self.bar.set_length(requests.total.max(prompts as u64));
             self.bar.set_position(requests.done());
-            self.bar.set_message(terminal::line(&format!(
-                "{failed}{rate}{reason}: {message}"
-            )));
+            let text = format!("{failed}{rate}{reason}: {message}");
+            self.bar.set_message(terminal::line(&text));
             if self.last_reason.is_empty() {
                 self.bar.enable_steady_tick(TICK);
             }
-        } else if is_news && !self.is_quiet && !(self.has_answered && reason == "Generating") {
-            self.note(&format!("{}: {reason}: {message}", job.name_any()));
+        } else if is_new && !self.is_quiet && !(self.has_answered && reason == "Generating") {
+            self.note(&format!("{}: {reason}: {message}", state.job));
         }
         reason.clone_into(&mut self.last_reason);
     }
@@ -83,8 +81,8 @@ impl Console {
         self.bar.suspend(|| terminal::note(text));
     }
 
-    /// To be called before any write to stdout.
-    pub fn make_way(&self) {
+    /// Removes the bar if it shares a terminal with stdout.
+    pub fn before_stdout(&self) {
         if io::stdout().is_terminal() {
             self.clear();
         }
@@ -102,7 +100,7 @@ impl Console {
                 Output::Note(note) => self.note(&format!("note: {note}")),
                 Output::Text(text) if text.is_empty() => {}
                 Output::Text(text) => {
-                    self.make_way();
+                    self.before_stdout();
                     self.has_answered = true;
                     self.is_mid_line = io::stdout().is_terminal() && !text.ends_with('\n');
                     terminal::print(&text)?;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use backon::{ExponentialBuilder, Retryable};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -12,10 +13,12 @@ use warmset_core::Workload;
 use warmset_core::feed::{MAX_LINE_BYTES, MAX_TEXT_BYTES, PORT, Piece, Request};
 use warmset_crds::{InferenceJob, InferenceTask, Phase, on_node};
 
-use crate::cluster::{Cluster, Refusal};
+use crate::cluster::{ApiError, Cluster, if_allowed};
 
-/// A worker that has only just started may not listen yet.
-const RETRY_PAUSES_MILLIS: [u64; 5] = [100, 200, 500, 1000, 2000];
+/// A worker that has just started may not be listening yet. This retries for about three seconds.
+const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_times(5);
 const QUEUED_PIECES: usize = 64;
 
 /// The attempt that is writing a job's answers.
@@ -46,7 +49,7 @@ impl Source {
         })
     }
 
-    /// Gives pieces with the job's own indices, or else why there are none. Dropping it hangs up.
+    /// Streams pieces, indexed as the job's prompts are, or an error. Dropping the receiver disconnects.
     pub fn open(self, cluster: Cluster) -> mpsc::Receiver<Result<Piece>> {
         let (sender, receiver) = mpsc::channel(QUEUED_PIECES);
         tokio::spawn(async move {
@@ -62,38 +65,33 @@ impl Source {
 
     async fn relay(&self, cluster: &Cluster, sender: &mpsc::Sender<Result<Piece>>) -> Result<()> {
         let of_node = ListParams::default().fields(&on_node(&self.node));
-        let tasks = cluster
-            .ask(cluster.here::<InferenceTask>().list(&of_node))
-            .await?;
+        let tasks = cluster.list(cluster.namespaced(), &of_node).await?;
         let is_ours = |task: &InferenceTask| {
-            task.spec.attempt == self.attempt
-                && (task.owner_references().iter()).any(|owner| owner.uid == self.job_uid)
+            task.spec.attempt == self.attempt && task.job().is_some_and(|it| it.uid == self.job_uid)
         };
-        // With no task the attempt has ended, as the job is about to say.
+        // If the task is gone, the attempt has ended and the job's status will soon show it.
         let Some(task) = tasks.into_iter().find(is_ours).and_then(|it| it.uid()) else {
             return Ok(());
         };
-        let mut pauses = RETRY_PAUSES_MILLIS.into_iter().map(Duration::from_millis);
-        loop {
-            match self.connect(cluster, &task).await {
-                Ok(lines) => return self.read(lines, sender).await,
-                Err(error) if Refusal::is_forbidden(&error) => bail!(
-                    "you may not port-forward to pods in {}, which the role warmset-stream allows",
-                    cluster.namespace
-                ),
-                Err(error) => tokio::time::sleep(pauses.next().ok_or(error)?).await,
-            }
-        }
+        let connect = (|| self.connect(cluster, &task)).retry(BACK_OFF);
+        let lines = if_allowed(connect.when(|it| !ApiError::is_forbidden(it)).await)?;
+        let namespace = &cluster.namespace;
+        let lines = lines.with_context(|| {
+            format!("you may not port-forward to pods in {namespace}, which the role warmset-stream allows")
+        })?;
+        self.read(lines, sender).await
     }
 
-    /// Returns once the worker has said something.
+    /// Returns once the worker has sent its first byte.
     async fn connect(
         &self,
         cluster: &Cluster,
         task: &str,
     ) -> Result<impl AsyncBufRead + Unpin + use<>> {
-        let pods = cluster.here::<Pod>();
-        let mut forwarder = cluster.ask(pods.portforward(&self.worker, &[PORT])).await?;
+        let pods = cluster.namespaced::<Pod>();
+        let mut forwarder = cluster
+            .call(pods.portforward(&self.worker, &[PORT]))
+            .await?;
         let no_feed = || format!("the worker {} does not answer on port {PORT}", self.worker);
         let mut stream = BufReader::new(forwarder.take_stream(PORT).with_context(no_feed)?);
         let task = task.to_owned();
@@ -103,7 +101,7 @@ impl Source {
         Ok(stream)
     }
 
-    /// A worker runs a tenant's model, so it is held to the feed's limits.
+    /// A worker runs a tenant's model, so its feed is untrusted and the limits are enforced here.
     async fn read(
         &self,
         mut lines: impl AsyncBufRead + Unpin,

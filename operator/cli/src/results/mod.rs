@@ -14,7 +14,6 @@ use std::future;
 use std::pin::pin;
 
 use anyhow::{Context, Result};
-use clap_complete::ArgValueCandidates;
 use futures::StreamExt;
 use kube::ResourceExt;
 use kube::runtime::WatchStreamExt;
@@ -27,20 +26,20 @@ use warmset_crds::InferenceJob;
 use self::console::Console;
 use self::feed::Source;
 use self::outcome::Outcome;
-pub use self::outcome::{failures, state};
 use self::screen::{Output, Screen};
-use crate::cluster::{Cluster, Refusal};
+use crate::cluster::{ApiError, Cluster};
+use crate::exit::Exit;
+use crate::names;
 use crate::terminal::{self, Format};
-use crate::{Exit, complete, names};
 
 #[derive(clap::Args)]
 pub struct Options {
-    #[arg(value_parser = names::job, add = ArgValueCandidates::new(complete::jobs))]
+    #[arg(value_parser = names::job)]
     job: String,
     /// Wait for the job, and print its answers while they are written. Ctrl-C leaves it running
     #[arg(short, long)]
     follow: bool,
-    /// Say nothing of progress
+    /// Do not show progress
     #[arg(short, long)]
     quiet: bool,
 }
@@ -57,7 +56,7 @@ impl Options {
         if self.follow {
             follower.follow(job).await
         } else {
-            follower.conclude(&job)
+            follower.finish(&job)
         }
     }
 }
@@ -78,7 +77,7 @@ pub struct Follower<'a> {
     screen: Screen,
     source: Option<Source>,
     feed: Option<Receiver<Result<Piece>>>,
-    has_missed_a_feed: bool,
+    has_warned_of_feed: bool,
 }
 
 impl<'a> Follower<'a> {
@@ -91,7 +90,7 @@ impl<'a> Follower<'a> {
             screen: Screen::new(job.spec.input.prompts.len()),
             source: None,
             feed: None,
-            has_missed_a_feed: false,
+            has_warned_of_feed: false,
         }
     }
 
@@ -101,33 +100,33 @@ impl<'a> Follower<'a> {
 
     pub async fn follow(mut self, mut job: InferenceJob) -> Result<Exit> {
         let (name, uid) = (job.name_any(), job.uid());
-        let mut changes = pin!(watch_object(self.cluster.here(), &name).default_backoff());
-        let mut is_in_contact = true;
+        let mut changes = pin!(watch_object(self.cluster.namespaced(), &name).default_backoff());
+        let mut is_connected = true;
         while !job.phase().is_finished() {
-            self.look_at(&job)?;
+            self.on_status(&job)?;
             let change = loop {
                 tokio::select! {
                     change = changes.next() => break change.context("the job's watch ended")?,
-                    piece = next_piece(&mut self.feed) => self.hear(piece)?,
+                    piece = next_piece(&mut self.feed) => self.on_piece(piece)?,
                 }
             };
-            let was_in_contact = std::mem::replace(&mut is_in_contact, change.is_ok());
-            match change.map_err(Refusal::of_watch) {
+            let was_connected = std::mem::replace(&mut is_connected, change.is_ok());
+            match change.map_err(ApiError::of_watch) {
                 Ok(latest) => {
                     let ours = latest.filter(|latest: &InferenceJob| latest.uid() == uid);
                     job = ours.with_context(|| format!("the job {name} was deleted"))?;
                 }
                 Err(Some(refusal)) => return Err(refusal).context("cannot watch the job"),
-                Err(None) if was_in_contact => {
+                Err(None) if was_connected => {
                     (self.console).note("note: lost contact with the API server; trying again");
                 }
                 Err(None) => {}
             }
         }
-        self.conclude(&job)
+        self.finish(&job)
     }
 
-    fn look_at(&mut self, job: &InferenceJob) -> Result<()> {
+    fn on_status(&mut self, job: &InferenceJob) -> Result<()> {
         self.console.progress(job);
         let source = Source::of(job).filter(|_| self.style.streams);
         if source.is_none() || source == self.source {
@@ -137,19 +136,18 @@ impl<'a> Follower<'a> {
         self.source = source;
         if self.style.format == Format::Text {
             self.screen.begin_attempt();
-            (self.screen).settle(job.status.as_ref().map_or(&[], |it| &it.results));
+            (self.screen).add_results(job.status.as_ref().map_or(&[], |it| &it.results));
         }
         Ok(self.console.show(self.screen.take())?)
     }
 
-    fn hear(&mut self, piece: Option<Result<Piece>>) -> Result<()> {
+    fn on_piece(&mut self, piece: Option<Result<Piece>>) -> Result<()> {
         match (piece, self.style.format) {
             (None, _) => self.feed = None,
             (Some(Err(error)), _) => {
-                if !std::mem::replace(&mut self.has_missed_a_feed, true) {
-                    (self.console).note(&format!(
-                        "note: the answers will come at the end: {error:#}"
-                    ));
+                if !std::mem::replace(&mut self.has_warned_of_feed, true) {
+                    let note = format!("note: the answers will come at the end: {error:#}");
+                    self.console.note(&note);
                 }
             }
             (Some(Ok(piece)), Format::Text) => {
@@ -159,29 +157,26 @@ impl<'a> Follower<'a> {
             (Some(Ok(Piece { text, .. })), Format::Json) if text.is_empty() => {}
             (Some(Ok(Piece { index, text, .. })), Format::Json) => {
                 let attempt = self.source.as_ref().map(|source| source.attempt);
-                self.console.make_way();
-                terminal::print_json_line(
-                    &json!({"attempt": attempt, "index": index, "text": text}),
-                )?;
+                self.console.before_stdout();
+                let piece = json!({"attempt": attempt, "index": index, "text": text});
+                terminal::print_json_line(&piece)?;
             }
         }
         Ok(())
     }
 
-    /// Prints what the job has, whether or not it has finished.
-    fn conclude(mut self, job: &InferenceJob) -> Result<Exit> {
+    /// Prints the answers that the job has, whether or not it has finished.
+    fn finish(mut self, job: &InferenceJob) -> Result<Exit> {
         let outcome = Outcome::of(job);
         self.console.clear();
         match self.style.format {
             Format::Json if self.style.streams => terminal::print_json_line(&outcome)?,
-            Format::Json => Format::Json.show(&outcome, String::new)?,
+            Format::Json => _ = Format::Json.show(&outcome, String::new)?,
             Format::Text => {
-                self.screen.end(&outcome.results);
+                self.screen.end(outcome.results);
                 let mut outputs = self.screen.take();
-                outputs.extend(
-                    (outcome.output.iter())
-                        .map(|file| Output::Text(terminal::line(&file.uri) + "\n")),
-                );
+                let uri = outcome.output.map(|file| file.uri.clone());
+                outputs.push(Output::Text(terminal::lines(uri)));
                 outputs.extend(outcome.warnings().into_iter().map(Output::Note));
                 self.console.show(outputs)?;
             }
@@ -190,16 +185,13 @@ impl<'a> Follower<'a> {
         if exit != Exit::Done || !self.style.is_quiet {
             self.console.note(&outcome.summary());
         }
-        let command = |verb| self.cluster.command(&format!("{verb} {}", job.name_any()));
-        match exit {
-            Exit::Failed if self.is_kept => self
-                .console
-                .note(&format!("`{}` says more", command("why"))),
-            Exit::Unfinished => self
-                .console
-                .note(&format!("`{}` waits for it", command("results -f"))),
-            _ => {}
-        }
+        let (verb, purpose) = match exit {
+            Exit::Failed if self.is_kept => ("why", "gives the fix"),
+            Exit::Unfinished => ("results -f", "waits for it"),
+            _ => return Ok(exit),
+        };
+        let command = self.cluster.command(&format!("{verb} {}", job.name_any()));
+        self.console.note(&format!("`{command}` {purpose}"));
         Ok(exit)
     }
 }

@@ -1,118 +1,77 @@
-//! What has come of a job, for a program and in words.
+//! A job's outcome, as JSON and as text.
 
-use kube::ResourceExt;
 use serde::Serialize;
-use warmset_core::{FinishReason, PromptResult, Requests, Start, Usage};
-use warmset_crds::condition::COMPLETE;
-use warmset_crds::{InferenceJob, Phase, Published};
+use warmset_core::{FinishReason, PromptResult, Usage};
+use warmset_crds::{Attempt, InferenceJob, Phase, Published};
 
-use crate::Exit;
+use crate::exit::Exit;
+use crate::job_state::JobState;
+use crate::terminal::prefixed;
 
 #[derive(Serialize)]
-pub struct Outcome {
-    job: String,
-    namespace: String,
-    phase: Phase,
-    pub reason: String,
-    pub message: String,
-    pub requests: Requests,
-    #[serde(rename = "firstError", skip_serializing_if = "Option::is_none")]
-    first_error: Option<String>,
+pub struct Outcome<'a> {
+    #[serde(flatten)]
+    state: JobState<'a>,
     usage: Usage,
-    pub results: Vec<PromptResult>,
+    pub results: &'a [PromptResult],
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub output: Option<Published>,
+    pub output: Option<&'a Published>,
+    /// The last attempt of a job with inline prompts.
     #[serde(skip)]
-    start: Option<(Start, String)>,
+    attempt: Option<&'a Attempt>,
 }
 
-/// The reason and the message that say what a job is doing.
-pub fn state(job: &InferenceJob) -> (&str, &str) {
-    let unseen = ("Submitted", "the operator has not said anything of it yet");
-    (job.condition(COMPLETE)).map_or(unseen, |it| (&it.reason, &it.message))
-}
-
-/// How many requests have failed, if any, and why the first did.
-pub fn failures(requests: Requests, first_error: Option<&str>) -> Option<String> {
-    let Requests { total, failed, .. } = requests;
-    let first = first_error.map(|error| format!("; the first is {error}"));
-    (failed > 0).then(|| {
-        format!(
-            "{failed} of {total} requests failed{}",
-            first.unwrap_or_default()
-        )
-    })
-}
-
-impl Outcome {
-    pub fn of(job: &InferenceJob) -> Self {
-        let status = job.status.clone().unwrap_or_default();
-        let (reason, message) = state(job);
-        let last = job.attempts().last().filter(|_| !job.is_batch());
+impl<'a> Outcome<'a> {
+    pub fn of(job: &'a InferenceJob) -> Self {
+        let status = job.status.as_ref();
         Self {
-            job: job.name_any(),
-            namespace: job.namespace().unwrap_or_default(),
-            phase: status.phase,
-            reason: reason.to_owned(),
-            message: message.to_owned(),
-            requests: status.requests,
-            first_error: status.first_error,
-            usage: status.usage,
-            results: status.results,
-            output: status.output,
-            start: last.and_then(|it| Some((it.start?, it.gpus.join(", ")))),
+            state: JobState::of(job),
+            usage: status.map(|it| it.usage).unwrap_or_default(),
+            results: status.map_or(&[], |it| &it.results),
+            output: status.and_then(|it| it.output.as_ref()),
+            attempt: job.attempts().last().filter(|_| !job.is_batch()),
         }
     }
 
     pub fn exit(&self) -> Exit {
-        match self.phase {
+        match self.state.phase {
             Phase::Succeeded => Exit::Done,
             Phase::Failed => Exit::Failed,
             Phase::Pending | Phase::Running | Phase::Suspended => Exit::Unfinished,
         }
     }
 
-    /// What the answers' text does not show.
+    /// Problems that cannot be seen in the answers' text.
     pub fn warnings(&self) -> Vec<String> {
         let errors = (self.results.iter()).filter_map(|it| Some((it.index, it.error.as_ref()?)));
         let mut warnings: Vec<_> = errors
             .map(|(index, error)| format!("prompt {index} failed: {error}"))
             .collect();
         if warnings.is_empty() {
-            warnings.extend(failures(self.requests, self.first_error.as_deref()));
+            warnings.extend(self.state.failures());
         }
         let count = |is_so: fn(&&PromptResult) -> bool| self.results.iter().filter(is_so).count();
-        let total = self.requests.total;
-        if let long @ 1.. = count(|it| it.finish_reason == Some(FinishReason::Length)) {
-            warnings.push(format!(
-                "{long} of {total} answers stopped at the limit on tokens"
-            ));
-        }
-        if let cut @ 1.. = count(|it| it.truncated) {
-            warnings.push(format!(
-                "{cut} of {total} answers are cut short in the job's status"
-            ));
+        let total = self.state.requests.total;
+        let long = count(|it| it.finish_reason == Some(FinishReason::Length));
+        let cut = count(|it| it.truncated);
+        for (count, what) in [
+            (long, "stopped at the token limit"),
+            (cut, "are cut short in the job's status"),
+        ] {
+            warnings.extend((count > 0).then(|| format!("{count} of {total} answers {what}")));
         }
         warnings
     }
 
     pub fn summary(&self) -> String {
-        let Self {
-            job,
-            reason,
-            message,
-            ..
-        } = self;
+        let (job, reason, message) = (self.state.job, self.state.reason, self.state.message);
         match self.exit() {
             Exit::Done => {
-                let start = self.start.as_ref().map(|(start, gpus)| {
-                    format!("; {} on {gpus}", format!("{start:?}").to_lowercase())
-                });
-                format!(
-                    "{job} succeeded: {message}{}; {}",
-                    start.unwrap_or_default(),
-                    work_done(&self.usage)
-                )
+                let start =
+                    |it: &Attempt| Some(format!("{:?} on {}", it.start?, it.gpus.join(", ")));
+                let start = prefixed("; ", self.attempt.and_then(start)).to_lowercase();
+                let work = work_done(&self.usage);
+                format!("{job} succeeded: {message}{start}; {work}")
             }
             Exit::Failed => format!("error: {job} failed with {reason}: {message}"),
             _ => format!("{job} has not finished. {reason}: {message}"),
@@ -151,13 +110,14 @@ mod tests {
                 {"index": 2, "text": "c", "finishReason": "stop", "truncated": true},
             ],
         });
-        let outcome = Outcome::of(&job(&json!({}), &status));
+        let job = job(&json!({}), &status);
+        let outcome = Outcome::of(&job);
         assert_eq!(outcome.exit(), Exit::Done);
         assert_eq!(
             outcome.warnings(),
             [
                 "prompt 1 failed: PromptTooLong: shorten it",
-                "1 of 3 answers stopped at the limit on tokens",
+                "1 of 3 answers stopped at the token limit",
                 "1 of 3 answers are cut short in the job's status",
             ]
         );
@@ -174,7 +134,8 @@ mod tests {
             "requests": {"total": 40, "completed": 38, "failed": 2},
             "firstError": "line 7: too long",
         });
-        let outcome = Outcome::of(&job(&json!({}), &status));
+        let job = job(&json!({}), &status);
+        let outcome = Outcome::of(&job);
         let warning = "2 of 40 requests failed; the first is line 7: too long";
         assert_eq!(outcome.warnings(), [warning]);
         assert_eq!(json!(outcome)["firstError"], "line 7: too long");

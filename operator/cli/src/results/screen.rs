@@ -1,7 +1,7 @@
 //! Puts answers in prompt order, as they come from a feed and from the status.
 //!
-//! What is printed cannot be taken back. So an attempt that repeats the text of an earlier one goes on
-//! where that stopped, and one that differs prints again from the first answer that does.
+//! Printed text cannot be taken back. If a new attempt repeats the text of an earlier one, printing
+//! continues where it stopped. If it differs, printing restarts at the first answer that differs.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub struct Screen {
     known: BTreeMap<u64, Answer>,
     /// The answers that have been printed to their ends.
     closed: Vec<String>,
-    /// What has been printed of the next.
+    /// The printed part of the next answer.
     open: Option<String>,
     output: Vec<Output>,
 }
@@ -54,9 +54,9 @@ impl Screen {
         let text = match self.known.remove(&index) {
             None => more.to_owned(),
             Some(Answer::Partial(text)) => text + more,
-            Some(ended) => return self.learn(index, ended),
+            Some(ended) => return self.record(index, ended),
         };
-        self.learn(
+        self.record(
             index,
             if is_last {
                 Answer::Whole(text)
@@ -66,12 +66,12 @@ impl Screen {
         );
     }
 
-    /// Takes answers from the status.
-    pub fn settle(&mut self, results: &[PromptResult]) {
+    /// Adds the answers that are in the job's status.
+    pub fn add_results(&mut self, results: &[PromptResult]) {
         for result in results {
-            let answer = match (words(result), self.known.remove(&result.index)) {
+            let answer = match (text_of(result), self.known.remove(&result.index)) {
                 (None, _) => Answer::Absent,
-                // The feed had room for more than the status has.
+                // The feed carried more of the answer than the status could hold.
                 (Some(cut), Some(Answer::Partial(fed) | Answer::Whole(fed)))
                     if result.truncated && fed.starts_with(&cut) =>
                 {
@@ -79,11 +79,11 @@ impl Screen {
                 }
                 (Some(text), _) => Answer::Whole(text),
             };
-            self.learn(result.index, answer);
+            self.record(result.index, answer);
         }
     }
 
-    /// Takes all that there will be.
+    /// Adds the job's final answers.
     pub fn end(&mut self, results: &[PromptResult]) {
         let answered = |index| {
             results
@@ -100,7 +100,7 @@ impl Screen {
                 .filter(|&it| !answered(it))
                 .map(|it| (it, Answer::Absent)),
         );
-        self.settle(results);
+        self.add_results(results);
         self.advance();
         if has_lost_text {
             let note = "some of the text above is not among the job's answers";
@@ -108,7 +108,7 @@ impl Screen {
         }
     }
 
-    fn learn(&mut self, index: u64, answer: Answer) {
+    fn record(&mut self, index: u64, answer: Answer) {
         let position = usize::try_from(index).unwrap_or(usize::MAX);
         let is_open = position == self.closed.len();
         let printed = (self.closed.get(position)).or(self.open.as_ref().filter(|_| is_open));
@@ -124,7 +124,7 @@ impl Screen {
             self.close();
             self.closed.truncate(position);
             let note = format!(
-                "a later attempt answers otherwise, so the answers start again at prompt {index}"
+                "a later attempt gave a different answer, so the answers start again at prompt {index}"
             );
             self.output.push(Output::Note(note));
         }
@@ -162,7 +162,7 @@ impl Screen {
 }
 
 /// An answer that is not text is shown as JSON.
-fn words(result: &PromptResult) -> Option<String> {
+fn text_of(result: &PromptResult) -> Option<String> {
     match &result.text {
         _ if result.error.is_some() => None,
         Some(text) => Some(text.clone()),
@@ -249,7 +249,7 @@ mod tests {
 
         let mut fed = started();
         fed.begin_attempt();
-        fed.settle(&finals[..1]);
+        fed.add_results(&finals[..1]);
         fed.push(1, "Rome,", false);
         fed.end(&finals);
         assert_eq!(printed(&mut fed), again);

@@ -1,8 +1,6 @@
 //! The two files that `run` reads: a manifest, and a list of prompts.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -10,10 +8,20 @@ use serde_json::Value;
 use warmset_core::limits::MAX_PROMPTS;
 use warmset_core::other_format;
 
+use crate::input;
+
 /// More than the API server takes in a request.
 const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The metadata that the API server adds to an object.
+const SERVER_FIELDS: [&str; 5] = [
+    "uid",
+    "resourceVersion",
+    "creationTimestamp",
+    "generation",
+    "managedFields",
+];
 const USE_A_BATCH: &str =
-    "copy a file of batch requests to a claim or a bucket, and name it in --input-uri";
+    "copy a file of batch requests to a PVC or a bucket, and name it in --input-uri";
 
 pub fn manifest(path: &Path) -> Result<Value> {
     let job = read(path).and_then(|text| parse_manifest(&text));
@@ -21,36 +29,25 @@ pub fn manifest(path: &Path) -> Result<Value> {
 }
 
 pub fn prompts(path: &Path) -> Result<Vec<String>> {
-    let prompts = match other_format(&path.to_string_lossy()) {
-        Some(format) => Err(not_prompts(format!("its name says that it is {format}"))),
-        None => read(path).and_then(|text| parse_prompts(&text)),
-    };
-    // JSON objects may be meant as prompts, but only a file's name can say so.
-    let is_text = (path.extension()).is_some_and(|extension| extension.eq_ignore_ascii_case("txt"));
-    let prompts = prompts.and_then(|prompts| {
-        let is_table = !is_text && prompts.iter().all(|prompt| is_object(prompt));
-        ensure!(
-            !is_table,
-            not_prompts("it looks like a table in JSON Lines")
-        );
-        Ok(prompts)
-    });
-    prompts.with_context(|| format!("cannot use the prompts in {}", path.display()))
+    read_prompts(path).with_context(|| format!("cannot use the prompts in {}", path.display()))
+}
+
+fn read_prompts(path: &Path) -> Result<Vec<String>> {
+    if let Some(format) = other_format(&path.to_string_lossy()) {
+        return Err(not_prompts(format!("its name says that it is {format}")));
+    }
+    let prompts = parse_prompts(&read(path)?)?;
+    // JSON objects may be meant as prompts, but only the file's name can say so.
+    let is_text = (path.extension()).is_some_and(|it| it.eq_ignore_ascii_case("txt"));
+    if !is_text && prompts.iter().all(|prompt| is_object(prompt)) {
+        return Err(not_prompts("it looks like a table in JSON Lines"));
+    }
+    Ok(prompts)
 }
 
 fn read(path: &Path) -> Result<String> {
-    let source: Box<dyn Read> = if path == "-" {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(path)?)
-    };
-    let mut bytes = Vec::new();
-    let size = source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        size as u64 <= MAX_FILE_BYTES,
-        "it is larger than 4 MiB: {USE_A_BATCH}"
-    );
-    decode(&bytes)
+    let bytes = input::read(path, MAX_FILE_BYTES)?;
+    decode(&bytes.with_context(|| format!("it is larger than 4 MiB: {USE_A_BATCH}"))?)
 }
 
 /// UTF-8, or UTF-16 with its byte order mark.
@@ -86,15 +83,7 @@ fn parse_manifest(text: &str) -> Result<Value> {
         job.remove("status");
     }
     if let Some(metadata) = job.get_mut("metadata").and_then(Value::as_object_mut) {
-        for field in [
-            "uid",
-            "resourceVersion",
-            "creationTimestamp",
-            "generation",
-            "managedFields",
-        ] {
-            metadata.remove(field);
-        }
+        metadata.retain(|field, _| !SERVER_FIELDS.contains(&field.as_str()));
     }
     Ok(job)
 }
@@ -105,13 +94,7 @@ fn parse_prompts(text: &str) -> Result<Vec<String>> {
         .map(|line| line.trim_matches(['\u{feff}', '\x1a']))
         .filter(|line| !line.trim().is_empty())
         .collect();
-    let prompts: Vec<_> = lines
-        .iter()
-        .map(|line| line.trim_end().to_owned())
-        .collect();
-    let first = prompts
-        .first()
-        .context("it has none: write one on each line")?;
+    let first = (lines.first()).context("it has none: write one on each line")?;
     let is_request = serde_json::from_str(first).is_ok_and(|it: Value| it["body"].is_object());
     ensure!(
         !is_request,
@@ -121,11 +104,11 @@ fn parse_prompts(text: &str) -> Result<Vec<String>> {
         return Err(not_prompts(format!("it looks like {format}")));
     }
     ensure!(
-        prompts.len() <= MAX_PROMPTS,
+        lines.len() <= MAX_PROMPTS,
         "it has {} prompts, and a job holds {MAX_PROMPTS}: {USE_A_BATCH}",
-        prompts.len()
+        lines.len()
     );
-    Ok(prompts)
+    Ok(lines.iter().map(|it| it.trim_end().to_owned()).collect())
 }
 
 fn not_prompts(what: impl Display) -> Error {

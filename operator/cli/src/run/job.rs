@@ -1,44 +1,43 @@
 //! The job that `run`'s flags describe.
 //!
-//! It is built as JSON and judged by the API server, whose rules name the fix for each bad value.
+//! It is built as JSON and validated by the API server, whose rules name the fix for each bad value.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap_complete::ArgValueCandidates;
 use serde_json::{Map, Value, json};
 use warmset_core::check_output_name;
 
 use crate::cluster::duration;
-use crate::{complete, names};
+use crate::names;
 
 const MAX_STEM_CHARS: usize = 40;
 
-/// Each sets the field of that name, over the manifest's.
+/// Each flag sets the job's field of the same name, and overrides the manifest.
 #[derive(clap::Args)]
 pub struct Fields {
-    /// The job's name [default: the model's, with a random end]
+    /// The job's name [default: the model's name, with a random suffix]
     #[arg(long, value_parser = names::object)]
     name: Option<String>,
     /// The kind of work, such as Embedding
-    #[arg(long, add = ArgValueCandidates::new(complete::workloads))]
+    #[arg(long)]
     workload: Option<String>,
-    /// The external runtime to run in [default: the built-in one]
-    #[arg(long, value_name = "NAME", add = ArgValueCandidates::new(complete::runtimes))]
+    /// The external runtime to run on [default: the built-in engine]
+    #[arg(long)]
     runtime: Option<String>,
-    /// A file of batch requests on a claim or in a bucket, in place of prompts
+    /// A file of batch requests on a PVC or in a bucket, instead of prompts
     #[arg(long, value_name = "URI", conflicts_with_all = ["prompts", "prompts_file"])]
     input_uri: Option<String>,
-    /// Where that file's answers go
+    /// Where to write the answers to --input-uri
     #[arg(long, value_name = "URI")]
     output_uri: Option<String>,
-    /// If there is a file there already [default: Fail]
+    /// What to do if the output file exists [default: Fail]
     #[arg(long, value_name = "ACTION", value_parser = ["Fail", "Replace"])]
     if_exists: Option<String>,
     /// The format to load the weights in
     #[arg(long, value_name = "FORMAT")]
     quantization: Option<String>,
-    /// The most tokens in a prompt and its answer together
+    /// The maximum number of tokens in a prompt and its answer together
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<u64>,
     /// An adapter to run on top of the model
@@ -47,7 +46,7 @@ pub struct Fields {
     /// A system message, put before each prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
-    /// The most tokens in each answer
+    /// The maximum number of tokens in each answer
     #[arg(long, value_name = "TOKENS")]
     max_tokens: Option<u32>,
     /// From 0, which always takes the likeliest token, to 2
@@ -59,25 +58,25 @@ pub struct Fields {
     /// Makes sampling repeatable
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
-    /// An answer ends before this. It can be repeated
+    /// A stop string, before which an answer ends. Can be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
     /// Background, Low, Normal, High or Critical
-    #[arg(long, add = ArgValueCandidates::new(complete::priorities))]
+    #[arg(long)]
     priority: Option<String>,
-    /// The most workers that answer --input-uri at once
+    /// The maximum number of workers that answer --input-uri at once
     #[arg(long, value_name = "WORKERS")]
     parallelism: Option<u32>,
     /// How a GPU is chosen
-    #[arg(long, add = ArgValueCandidates::new(complete::policies))]
+    #[arg(long)]
     policy: Option<String>,
-    /// Only this GPU. It can be repeated
-    #[arg(long, value_parser = names::gpu, add = ArgValueCandidates::new(complete::gpus))]
+    /// Restrict the job to this GPU. Can be repeated
+    #[arg(long, value_parser = names::gpu)]
     gpu: Vec<String>,
     /// A Secret with the hub's token or the S3 keys
     #[arg(long, value_name = "NAME")]
     secret: Option<String>,
-    /// What the workers run as, for cloud identity
+    /// The service account that the workers run as, for cloud identity
     #[arg(long, value_name = "NAME")]
     service_account: Option<String>,
     /// The job fails if it is not done after this long, such as 10m
@@ -167,14 +166,10 @@ fn set(job: &mut Value, path: &str, value: Value) -> Result<()> {
     Ok(())
 }
 
-/// The start of a job's name, for the API server to finish.
+/// The job's `generateName`, which is derived from its model.
 fn name_stem(model: &str) -> String {
     let path = model.split('@').next().unwrap_or_default();
-    let name = path
-        .trim_end_matches('/')
-        .rsplit('/')
-        .next()
-        .unwrap_or_default();
+    let name = (path.rsplit('/').find(|part| !part.is_empty())).unwrap_or_default();
     let words = name.split(|c: char| !c.is_ascii_alphanumeric());
     let mut stem = (words.filter(|word| !word.is_empty()).collect::<Vec<_>>()).join("-");
     stem.truncate(MAX_STEM_CHARS);
@@ -190,13 +185,19 @@ mod tests {
     use warmset_crds::InferenceJob;
 
     use super::*;
-    use crate::{Cli, Command};
+
+    #[derive(Parser)]
+    struct Line {
+        model: Option<String>,
+        prompts: Vec<String>,
+        #[arg(long)]
+        prompts_file: Option<String>,
+        #[command(flatten)]
+        fields: Fields,
+    }
 
     fn build(manifest: Option<Value>, line: &str) -> Result<Value> {
-        let cli = Cli::try_parse_from(format!("kubectl-warmset run {line}").split(' '))?;
-        let Command::Run(run) = cli.command else {
-            panic!("{line} is no run");
-        };
+        let run = Line::try_parse_from(format!("run {line}").split(' '))?;
         run.fields
             .build(manifest, run.model.as_deref(), &run.prompts)
     }
@@ -240,7 +241,7 @@ mod tests {
             "metadata": {"name": "old"},
             "spec": {"input": {"prompts": ["a"]}, "parameters": {"seed": 1, "maxTokens": 2}, "new": 3},
         });
-        let job = build(Some(manifest), "-f - --name n --seed 5 --runtime vllm").unwrap();
+        let job = build(Some(manifest), "--name n --seed 5 --runtime vllm").unwrap();
         let spec = json!({
             "input": {"prompts": ["a"]}, "parameters": {"seed": 5, "maxTokens": 2}, "new": 3, "runtime": "vllm",
         });
@@ -252,7 +253,7 @@ mod tests {
         let refusal = |manifest, line| build(manifest, line).unwrap_err().to_string();
         assert!(refusal(None, "hf://o/m").contains("nothing to answer"));
         assert!(refusal(None, "hf://o/m a --temperature NaN").contains("write a number"));
-        assert!(refusal(Some(json!({"spec": []})), "-f - --seed 1").contains("no map"));
+        assert!(refusal(Some(json!({"spec": []})), "--seed 1").contains("no map"));
         let table = "hf://o/m --input-uri s3://b/in --output-uri s3://b/out.parquet";
         assert!(format!("{:#}", build(None, table).unwrap_err()).contains("a Parquet table"));
     }

@@ -10,15 +10,16 @@ use std::process;
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, PostParams, Preconditions};
-use kube::core::Request;
+use kube::core::{Request, Status};
 use serde_json::Value;
 use warmset_crds::InferenceJob;
 
 use self::job::Fields;
-use crate::cluster::{Cluster, Flags, Refusal};
+use crate::cluster::{ApiError, Cluster, Flags};
+use crate::exit::Exit;
+use crate::names;
 use crate::results::{Follower, Style};
 use crate::terminal::{self, Format};
-use crate::{Exit, names};
 
 #[derive(clap::Args)]
 #[expect(clippy::struct_excessive_bools, reason = "they are flags")]
@@ -26,7 +27,7 @@ pub struct Options {
     /// The model's URI
     #[arg(required_unless_present = "filename", conflicts_with = "filename")]
     model: Option<String>,
-    /// Each gets an answer of its own
+    /// The prompts, each of which gets its own answer
     #[arg(value_name = "PROMPT")]
     prompts: Vec<String>,
     /// A manifest with one job, in place of MODEL, or - for stdin
@@ -44,10 +45,10 @@ pub struct Options {
     /// Delete the job once its answers are printed, or on Ctrl-C. Without this, Ctrl-C leaves it running
     #[arg(long)]
     rm: bool,
-    /// Print the job as JSON, and ask no cluster
+    /// Print the job as JSON without contacting the cluster
     #[arg(long)]
     dry_run: bool,
-    /// Say nothing of progress
+    /// Do not show progress
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten, next_help_heading = "The job")]
@@ -57,24 +58,19 @@ pub struct Options {
 impl Options {
     pub async fn run(&self, flags: &Flags, format: Format) -> Result<Exit> {
         let manifest = self.filename.as_deref().map(files::manifest).transpose()?;
-        let from_file = self
-            .prompts_file
-            .as_deref()
-            .map(files::prompts)
-            .transpose()?;
+        let prompts_file = self.prompts_file.as_deref();
+        let from_file = prompts_file.map(files::prompts).transpose()?;
         let prompts = from_file.as_ref().unwrap_or(&self.prompts);
         let job = (self.fields).build(manifest, self.model.as_deref(), prompts)?;
         let flags = in_namespace_of(&job, flags)?;
         if self.dry_run {
-            Format::Json.show(&job, String::new)?;
-            return Ok(Exit::Done);
+            return Format::Json.show(&job, String::new);
         }
 
         let cluster = flags.connect().await?;
         let job = create(&cluster, &job).await?;
         if self.detach {
-            format.show(&job, || job.name_any() + "\n")?;
-            return Ok(Exit::Done);
+            return format.show(&job, || job.name_any() + "\n");
         }
         let is_watched = format == Format::Text && io::stdout().is_terminal();
         let style = Style {
@@ -83,7 +79,7 @@ impl Options {
             is_quiet: self.quiet,
         };
         let follower = Follower::new(&cluster, &job, style, !self.rm);
-        // A task of its own, since this one may be stuck in a write to a full pipe.
+        // Ctrl-C needs its own task, because this one may be blocked writing to a full pipe.
         let leave = on_interrupt(cluster.clone(), job.clone(), self.rm, follower.eraser());
         let interrupt = tokio::spawn(leave);
         let outcome = follower.follow(job.clone()).await;
@@ -112,17 +108,17 @@ fn in_namespace_of(job: &Value, flags: &Flags) -> Result<Flags> {
 }
 
 async fn create(cluster: &Cluster, job: &Value) -> Result<InferenceJob> {
-    let jobs = cluster.here::<InferenceJob>();
+    let jobs = cluster.namespaced::<InferenceJob>();
     let parameters = PostParams {
         field_manager: Some("kubectl-warmset".to_owned()),
         ..PostParams::default()
     };
     let mut request =
         Request::new(jobs.resource_url()).create(&parameters, serde_json::to_vec(job)?)?;
-    // Otherwise a misspelt field would be dropped in silence.
+    // Otherwise a misspelt field would be dropped silently.
     *request.uri_mut() = format!("{}&fieldValidation=Strict", request.uri()).parse()?;
-    let created = cluster.ask(cluster.client.request(request)).await;
-    created.map_err(|error| match Refusal::of(&error) {
+    let created = cluster.call(cluster.client.request(request)).await;
+    created.map_err(|error| match ApiError::of(&error) {
         Some(status) if status.is_already_exists() => {
             anyhow::anyhow!("{error}: delete it, or choose another --name")
         }
@@ -135,14 +131,11 @@ async fn delete(cluster: &Cluster, job: &InferenceJob) -> Result<()> {
         uid: job.uid(),
         resource_version: None,
     });
-    let (jobs, name) = (cluster.here::<InferenceJob>(), job.name_any());
-    match cluster.ask(jobs.delete(&name, &only_ours)).await {
-        Err(error)
-            if !Refusal::of(&error).is_some_and(|it| it.is_not_found() || it.is_conflict()) =>
-        {
-            Err(error.context(format!("cannot delete the job {name}")))
-        }
-        _ => Ok(()),
+    let (jobs, name) = (cluster.namespaced::<InferenceJob>(), job.name_any());
+    let is_gone = |status: &Status| status.is_not_found() || status.is_conflict();
+    match cluster.call(jobs.delete(&name, &only_ours)).await {
+        Err(error) if ApiError::of(&error).is_some_and(is_gone) => Ok(()),
+        result => (result.map(drop)).with_context(|| format!("cannot delete the job {name}")),
     }
 }
 

@@ -1,8 +1,6 @@
 //! Reads a trace from a CSV file, as a program or a spreadsheet saved it.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +9,7 @@ use warmset_placement::Time;
 use warmset_placement::simulator::{Request, Trace};
 
 use super::{MAX_JOBS, MAX_SECONDS};
+use crate::input;
 
 const COLUMNS: [&str; 3] = ["arrival_s", "model", "run_s"];
 const MAX_BYTES: u64 = 512 << 20;
@@ -20,33 +19,16 @@ const MAX_HEADER_LINE: usize = 32;
 const MAX_ARRIVAL_SECONDS: f64 = 1e11;
 
 pub fn read(path: &Path) -> Result<Trace> {
-    let source: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(io::stdin()),
-        _ => Box::new(File::open(path)?),
-    };
-    let mut bytes = Vec::new();
-    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_BYTES,
-        "it is over the limit of {} MiB",
-        MAX_BYTES >> 20
-    );
+    let too_large = || format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
+    let bytes = input::read(path, MAX_BYTES)?.with_context(too_large)?;
     parse(&decode(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// UTF-16 by its mark, else UTF-8, else one character a byte. Only names can be affected.
+/// UTF-8, UTF-16 with a byte order mark, or else Windows-1252, in which Excel saves CSV files.
 fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
-            Ok(text) => text.to_owned(),
-            Err(_) => rest.iter().copied().map(char::from).collect(),
-        },
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => text.into_owned(),
+        _ => encoding_rs::WINDOWS_1252.decode(bytes).0.into_owned(),
     }
 }
 

@@ -7,7 +7,6 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap_complete::ArgValueCandidates;
 use console::{Term, truncate_str};
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
@@ -18,21 +17,22 @@ use tokio::time::{MissedTickBehavior, interval};
 use warmset_crds::{Gpu, InferenceTask, on_node};
 
 use self::view::View;
-use crate::cluster::{Cluster, Refusal};
+use crate::cluster::{ApiError, Cluster, if_allowed};
+use crate::exit::Exit;
+use crate::names;
 use crate::terminal::{self, Format};
-use crate::{Exit, complete, names};
 
 const REFRESH: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Only this node's GPUs
-    #[arg(long, value_parser = names::object, add = ArgValueCandidates::new(complete::nodes))]
+    #[arg(long, value_parser = names::object)]
     node: Option<String>,
-    /// Name the jobs of every namespace, and not only of this one
+    /// Show the jobs of every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
-    /// Go on until Ctrl-C [default: true for text on a terminal]
+    /// Keep updating until Ctrl-C [default: true for text on a terminal]
     #[arg(short, long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     watch: Option<bool>,
 }
@@ -41,42 +41,33 @@ impl Options {
     pub async fn run(&self, cluster: &Cluster, format: Format) -> Result<Exit> {
         let selector = self.node.as_deref().map(on_node).unwrap_or_default();
         let chosen = ListParams::default().fields(&selector);
-        let gpus = cluster
-            .ask(cluster.everywhere::<Gpu>().list(&chosen))
-            .await
-            .map_err(|error| {
-                if Refusal::is_forbidden(&error) {
-                    error.context("top takes the cluster role warmset-view-gpus")
-                } else {
-                    error
-                }
-            })?;
-        let api: Api<InferenceTask> = if self.all_namespaces {
-            cluster.everywhere()
-        } else {
-            cluster.here()
-        };
-        let tasks = match cluster.ask(api.list(&chosen)).await {
-            Err(error) if Refusal::is_forbidden(&error) => {
-                terminal::note(&format!("note: no job is named: {error}"));
-                None
-            }
-            listed => Some(listed?),
-        };
+        let gpus = if_allowed(cluster.list(cluster.cluster_wide(), &chosen).await)?;
+        let gpus =
+            gpus.context("you may not list GPUs: ask for the cluster role warmset-view-gpus")?;
+        let api = cluster.scoped(self.all_namespaces);
+        let tasks = if_allowed(cluster.list(api.clone(), &chosen).await)?;
+        if tasks.is_none() {
+            terminal::note("note: jobs are not shown, because you may not list their tasks");
+        }
 
         let is_screen = format == Format::Text && io::stdout().is_terminal();
         if self.watch.unwrap_or(is_screen) {
-            let outlet = Outlet {
+            let printer = Printer {
                 format,
                 is_screen,
                 shown: Vec::new(),
                 last_view: String::new(),
             };
-            return watch(cluster.everywhere(), tasks.map(|_| api), &selector, outlet).await;
+            return watch(
+                cluster.cluster_wide(),
+                tasks.map(|_| api),
+                &selector,
+                printer,
+            )
+            .await;
         }
         let view = View::of(gpus.iter(), tasks.iter().flatten());
-        format.show(&view, || view.lines(Timestamp::now()).join("\n") + "\n")?;
-        Ok(Exit::Done)
+        format.show(&view, || terminal::lines(view.lines(Timestamp::now())))
     }
 }
 
@@ -84,51 +75,41 @@ async fn watch(
     gpus: Api<Gpu>,
     tasks: Option<Api<InferenceTask>>,
     selector: &str,
-    mut outlet: Outlet,
+    mut printer: Printer,
 ) -> Result<Exit> {
     let config = watcher::Config::default().fields(selector);
-    let ((gpu_store, gpu_writer), (task_store, task_writer)) =
-        (reflector::store(), reflector::store());
+    let (gpu_store, gpu_writer) = reflector::store();
+    let (task_store, task_writer) = reflector::store();
     let has_tasks = tasks.is_some();
-    let gpus = watcher(gpus, config.clone())
-        .default_backoff()
-        .reflect(gpu_writer);
-    let tasks = tasks.map(|api| {
-        let slim = |task: &mut InferenceTask| {
-            task.managed_fields_mut().clear();
-            task.spec.work.prompts = Vec::new();
-        };
-        watcher(api, config)
-            .default_backoff()
-            .modify(slim)
-            .reflect(task_writer)
-    });
-    // Only the start of a list says nothing of the server.
-    let gpus = gpus.filter(|event| std::future::ready(!matches!(event, Ok(watcher::Event::Init))));
-    let task_errors = stream::iter(tasks).flatten().filter_map(|event| async {
-        event
-            .err()
-            .and_then(Refusal::of_watch)
-            .map(|refusal| Err(Some(refusal)))
-    });
-    let gpu_news = gpus.map(|event| event.map(drop).map_err(Refusal::of_watch));
-    let mut news = pin!(stream::select(gpu_news, task_errors));
+    let gpus = watcher(gpus, config.clone()).default_backoff();
+    let drop_prompts = |task: &mut InferenceTask| {
+        task.managed_fields_mut().clear();
+        task.spec.work.prompts = Vec::new();
+    };
+    let tasks = stream::iter(tasks.map(|api| watcher(api, config).default_backoff()));
+    let tasks = tasks.flatten().modify(drop_prompts).reflect(task_writer);
+    // `Init` comes before the request is sent, so it does not show that the server is reachable.
+    let gpu_events = (gpus.reflect(gpu_writer))
+        .filter(|event| std::future::ready(!matches!(event, Ok(watcher::Event::Init))))
+        .map(|event| event.map(drop).map_err(ApiError::of_watch));
+    let task_errors = tasks.filter_map(|event| async { ApiError::of_watch(event.err()?) });
+    let mut events = pin!(stream::select(gpu_events, task_errors.map(Some).map(Err)));
 
     let mut ticks = interval(REFRESH);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut is_in_contact = true;
+    let mut is_connected = true;
     loop {
         tokio::select! {
-            event = news.next() => match event.context("the watch ended")? {
+            event = events.next() => match event.context("the watch ended")? {
                 Err(Some(refusal)) => return Err(refusal.into()),
-                event => is_in_contact = event.is_ok(),
+                event => is_connected = event.is_ok(),
             },
             _ = ticks.tick() => {
                 let has_gpus = gpu_store.wait_until_ready().now_or_never().is_some();
                 if has_gpus && (!has_tasks || task_store.wait_until_ready().now_or_never().is_some()) {
                     let (gpus, tasks) = (gpu_store.state(), task_store.state());
                     let view = View::of(gpus.iter().map(AsRef::as_ref), tasks.iter().map(AsRef::as_ref));
-                    outlet.show(&view, is_in_contact)?;
+                    printer.show(&view, is_connected)?;
                 }
             }
         }
@@ -136,21 +117,19 @@ async fn watch(
 }
 
 /// A screen is redrawn in place. A pipe gets the whole view again whenever it changes.
-struct Outlet {
+struct Printer {
     format: Format,
     is_screen: bool,
     shown: Vec<String>,
     last_view: String,
 }
 
-impl Outlet {
-    fn show(&mut self, view: &View, is_in_contact: bool) -> Result<()> {
+impl Printer {
+    fn show(&mut self, view: &View, is_connected: bool) -> Result<()> {
         let mut lines = view.lines(Timestamp::now());
-        if !is_in_contact {
-            lines.insert(
-                0,
-                "The API server was lost, so this may be out of date.".to_owned(),
-            );
+        if !is_connected {
+            let warning = "The API server is unreachable, so this may be out of date.";
+            lines.insert(0, warning.to_owned());
         }
         if self.is_screen {
             let screen = Term::buffered_stdout();
@@ -167,7 +146,7 @@ impl Outlet {
         let json = serde_json::to_string(view)?;
         if json != self.last_view {
             match self.format {
-                Format::Text => terminal::print(&(lines.join("\n") + "\n\n"))?,
+                Format::Text => terminal::print(&(terminal::lines(lines) + "\n"))?,
                 Format::Json => terminal::print_json_line(view)?,
             }
             self.last_view = json;
@@ -176,7 +155,8 @@ impl Outlet {
     }
 }
 
-/// A line that wrapped or scrolled away could not be drawn over. The last row is the cursor's.
+/// Cuts the view to the screen, because a line that wraps or scrolls away cannot be redrawn. The last
+/// row is left for the cursor.
 fn fit(mut lines: Vec<String>, rows: usize, columns: usize) -> Vec<String> {
     if lines.len() >= rows {
         let hidden = lines.split_off(rows.saturating_sub(2)).len();

@@ -1,4 +1,4 @@
-//! What `top` shows of each GPU, for a program and on a screen.
+//! What `top` shows of each GPU, as JSON and as text.
 
 use std::collections::HashMap;
 
@@ -8,8 +8,7 @@ use serde::Serialize;
 use warmset_core::{Requests, ResidentModel, Size, Stage, Step, Tier};
 use warmset_crds::{Gpu, GpuState, GpuStatus, InferenceTask};
 
-use crate::names;
-use crate::terminal::{self, age};
+use crate::terminal::{self, age, prefixed};
 
 const BAR_CELLS: u64 = 10;
 
@@ -23,9 +22,9 @@ struct Row {
     name: String,
     node: String,
     cordoned: bool,
-    /// It does not generate, and is not free either: a task waits for it, or its worker has no model.
+    /// The GPU is neither generating nor free: a task is waiting for it, or its worker has no model.
     reserved: bool,
-    /// Of the worker that holds it.
+    /// The namespace of the worker that holds the GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     namespace: Option<String>,
     #[serde(flatten)]
@@ -38,7 +37,7 @@ struct Row {
 #[serde(rename_all = "camelCase")]
 struct Work {
     namespace: String,
-    /// A prefetch of demand has none.
+    /// A prefetch has no job.
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<String>,
     model: String,
@@ -54,15 +53,9 @@ impl View {
         tasks: impl Iterator<Item = &'a InferenceTask>,
     ) -> Self {
         let mut gpus: Vec<_> = gpus.collect();
-        gpus.sort_by_cached_key(|gpu| names::gpu_order(gpu));
+        gpus.sort_by_key(|gpu| (&gpu.spec.node, gpu.spec.slot, &gpu.metadata.name));
         let mut tasks: Vec<_> = tasks.filter(|task| !task.is_finished()).collect();
-        tasks.sort_by_key(|task| {
-            (
-                &task.metadata.creation_timestamp,
-                task.spec.attempt,
-                &task.metadata.name,
-            )
-        });
+        tasks.sort_by_key(|it| (it.creation_timestamp(), it.spec.attempt, &it.metadata.name));
         let mut work = HashMap::<_, Vec<_>>::new();
         for task in tasks {
             for gpu in &task.spec.gpus {
@@ -88,24 +81,19 @@ impl View {
 
     pub fn lines(&self, now: Timestamp) -> Vec<String> {
         if self.gpus.is_empty() {
-            return vec![
-                "No GPUs. If there should be some, `kubectl warmset doctor` says why.".to_owned(),
-            ];
+            return vec!["There are no GPUs. `kubectl warmset doctor` says why.".to_owned()];
         }
         let heading = ["GPU", "STATE", "MEMORY", "PRODUCT", "NAMESPACE"].map(String::from);
-        let cells: Vec<_> = [heading]
-            .into_iter()
-            .chain(self.gpus.iter().map(Row::cells))
-            .collect();
+        let mut cells = vec![heading];
+        cells.extend(self.gpus.iter().map(Row::cells));
         let mut table = terminal::table(&cells).into_iter();
         let mut lines = vec![self.summary(), String::new()];
         lines.extend(table.next());
         for (line, row) in table.zip(&self.gpus) {
             lines.push(line);
-            let details = row.details(now).into_iter();
-            lines.extend(
-                details.map(|(label, text)| terminal::line(&format!("  {label:<8}{text}"))),
-            );
+            for (label, text) in row.details(now) {
+                lines.push(terminal::line(&format!("  {label:<8}{text}")));
+            }
         }
         lines
     }
@@ -137,14 +125,11 @@ impl Row {
         };
         let status = self.status.as_ref();
         let memory = status.and_then(|it| it.memory).map(|memory| {
-            let (total, used) = (
-                memory.total_bytes,
-                memory.total_bytes.saturating_sub(memory.free_bytes),
-            );
+            let total = memory.total_bytes;
+            let used = total.saturating_sub(memory.free_bytes);
             let filled = used.saturating_mul(BAR_CELLS).div_ceil(total.max(1));
-            let bar: String = (0..BAR_CELLS)
-                .map(|cell| if cell < filled { '#' } else { '.' })
-                .collect();
+            let cell = |cell| if cell < filled { '#' } else { '.' };
+            let bar: String = (0..BAR_CELLS).map(cell).collect();
             format!("{bar} {} of {}", size(used), size(total))
         });
         let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
@@ -158,22 +143,17 @@ impl Row {
     }
 
     fn details(&self, now: Timestamp) -> Vec<(&'static str, String)> {
-        let mut details: Vec<_> = self
-            .work
-            .iter()
-            .map(|work| ("work", work.words(now)))
-            .collect();
+        let work = self.work.iter().map(|work| ("work", work.describe(now)));
+        let mut details: Vec<_> = work.collect();
         let Some(status) = &self.status else {
             return details;
         };
-        // The task is of a namespace that is not shown.
+        // The running task belongs to a namespace that is not shown.
         if let (Some(model), [], Some(since)) =
             (&status.active_model, &self.work[..], &status.active_since)
         {
-            details.push((
-                "work",
-                format!("{}, for {}", short(&model.to_string()), age(since.0, now)),
-            ));
+            let (model, age) = (model.to_string(), age(since.0, now));
+            details.push(("work", format!("{}, for {age}", short(&model))));
         }
         if let (Some(reason), Some(message)) = (&status.reason, &status.message) {
             details.insert(0, ("fault", format!("{reason}: {message}")));
@@ -186,7 +166,7 @@ impl Row {
             let models = status.resident_models.iter().filter(|it| it.tier == tier);
             let models: Vec<_> = models.map(resident).collect();
             if !models.is_empty() {
-                details.push((label, terminal::some_of(&models)));
+                details.push((label, terminal::list_briefly(&models)));
             }
         }
         details
@@ -209,34 +189,23 @@ impl Work {
             },
             requests: report.map(|it| it.requests).unwrap_or_default(),
             completion_tokens: report.map_or(0, |it| it.usage.completion_tokens),
-            placed_at: task
-                .creation_timestamp()
-                .map_or(Timestamp::UNIX_EPOCH, |it| it.0),
+            placed_at: task.creation_timestamp().unwrap_or_default().0,
         }
     }
 
-    fn words(&self, now: Timestamp) -> String {
-        let Self {
-            namespace,
-            doing,
-            requests,
-            ..
-        } = self;
-        let job = self.job.as_deref().unwrap_or("(ahead of demand)");
+    fn describe(&self, now: Timestamp) -> String {
+        let (namespace, doing) = (&self.namespace, self.doing);
+        let job = self.job.as_deref().unwrap_or("(prefetch)");
         let (model, age) = (short(&self.model), age(self.placed_at, now));
-        match (*doing, requests.total) {
-            ("Generating", total @ 1..) => {
-                format!(
-                    "{namespace}/{job}: {doing} {}/{total}, {model}, for {age}",
-                    requests.done()
-                )
-            }
-            _ => format!("{namespace}/{job}: {doing}, {model}, for {age}"),
-        }
+        let progress = match (doing, self.requests.total) {
+            ("Generating", total @ 1..) => format!(" {}/{total}", self.requests.done()),
+            _ => String::new(),
+        };
+        format!("{namespace}/{job}: {doing}{progress}, {model}, for {age}")
     }
 }
 
-/// Other namespaces' tasks may be hidden, so a worker that has not started is told by its lack of models.
+/// Other namespaces' tasks may be hidden, so a worker with no models is taken to be starting.
 fn is_reserved(gpu: &Gpu, work: &[Work]) -> bool {
     gpu.status.as_ref().is_some_and(|status| {
         let is_empty = (status.resident_models.iter()).all(|model| model.tier == Tier::Disk);
@@ -246,17 +215,15 @@ fn is_reserved(gpu: &Gpu, work: &[Work]) -> bool {
 }
 
 fn resident(model: &ResidentModel) -> String {
-    let format = model.quantization.as_ref().map(|it| format!(":{it}"));
-    let name = short(&model.uri.to_string()).to_owned() + &format.unwrap_or_default();
-    format!("{name} ({})", size(model.bytes))
+    let (uri, size) = (model.uri.to_string(), size(model.bytes));
+    let format = prefixed(":", model.quantization.as_ref());
+    format!("{}{format} ({size})", short(&uri))
 }
 
-/// Less its scheme, and its owner, bucket or claim.
+/// The URI without its scheme and its owner, bucket or PVC.
 fn short(uri: &str) -> &str {
-    uri.splitn(4, '/')
-        .nth(3)
-        .filter(|it| !it.is_empty())
-        .unwrap_or(uri)
+    let path = uri.splitn(4, '/').nth(3);
+    path.filter(|it| !it.is_empty()).unwrap_or(uri)
 }
 
 fn size(bytes: u64) -> String {

@@ -1,222 +1,135 @@
-//! `kubectl warmset why`.
+//! `kubectl warmset why`: the one cause of a job's state, and its fix.
 
-mod advice;
-mod manual;
+mod diagnosis;
+mod obstacles;
+mod reasons;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
-use clap_complete::ArgValueCandidates;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
-use kube::api::ListParams;
 use serde::Serialize;
-use warmset_core::{Requests, Start};
-use warmset_crds::{Attempt, Gpu, InferenceJob, ModelVariant, Phase};
+use warmset_core::Start;
+use warmset_crds::condition::{DEGRADED, OUT_OF_MEMORY, PRIORITY_CAPPED};
+use warmset_crds::{Attempt, Gpu, InferenceJob, ModelVariant};
 
-use self::advice::{Advice, NOTABLE};
-use crate::cluster::{Cluster, Refusal};
-use crate::results::{failures, state};
-use crate::terminal::{self, Format, age};
-use crate::{Exit, complete, names};
+use self::diagnosis::{Context, Diagnosis};
+use crate::cluster::{Cluster, if_allowed};
+use crate::exit::Exit;
+use crate::job_state::JobState;
+use crate::names;
+use crate::terminal::{self, Format, age, prefixed};
 
 #[derive(clap::Args)]
 pub struct Options {
-    #[arg(value_parser = names::job, add = ArgValueCandidates::new(complete::jobs))]
+    #[arg(value_parser = names::job)]
     job: String,
 }
 
 impl Options {
     pub async fn run(&self, cluster: &Cluster, format: Format) -> Result<Exit> {
         let job = cluster.job(&self.job).await?;
-        let mut gpus = Vec::new();
-        if job.phase() == Phase::Pending {
-            match cluster
-                .ask(cluster.everywhere::<Gpu>().list(&ListParams::default()))
-                .await
-            {
-                Err(error) if Refusal::is_forbidden(&error) => {}
-                listed => gpus = listed?.items,
-            }
+        let (mut gpus, mut nodes) = (Vec::new(), Vec::new());
+        if obstacles::REASONS.contains(&JobState::of(&job).reason) {
+            gpus = if_allowed(cluster.list_all().await)?.unwrap_or_default();
+            nodes = if_allowed(cluster.list_all().await)?.unwrap_or_default();
         }
-        let now = Timestamp::now();
-        let explanation = Explanation::of(&job, &gpus, now);
-        format.show(&explanation, || explanation.text(now))?;
-        Ok(Exit::Done)
+        let explanation = Explanation::of(&job, &gpus, &nodes);
+        let created = job.creation_timestamp().unwrap_or_default().0;
+        format.show(&explanation, || {
+            explanation.text(&age(created, Timestamp::now()))
+        })
     }
 }
 
 #[derive(Serialize)]
 struct Explanation<'a> {
-    job: String,
-    namespace: String,
-    phase: Phase,
-    reason: &'a str,
-    message: &'a str,
-    requests: Requests,
-    #[serde(rename = "firstError", skip_serializing_if = "Option::is_none")]
-    first_error: Option<&'a str>,
-    #[serde(skip)]
-    created: Option<Timestamp>,
+    #[serde(flatten)]
+    state: JobState<'a>,
+    #[serde(flatten)]
+    diagnosis: Diagnosis,
     conditions: Vec<&'a Condition>,
-    /// Present if the job runs another than its first choice.
+    /// Present if the job has switched from its first choice of model.
     #[serde(skip_serializing_if = "Option::is_none")]
     variant: Option<&'a ModelVariant>,
     attempts: &'a [Attempt],
-    advice: Vec<Advice>,
 }
 
 impl<'a> Explanation<'a> {
-    fn of(job: &'a InferenceJob, gpus: &[Gpu], now: Timestamp) -> Self {
-        let (reason, message) = state(job);
-        let status = job.status.as_ref();
-        let conditions = NOTABLE.iter().filter_map(|it| job.condition(it));
+    fn of(job: &'a InferenceJob, gpus: &[Gpu], nodes: &[Node]) -> Self {
+        let state = JobState::of(job);
+        let diagnosis = reasons::diagnose(&Context {
+            job,
+            state,
+            gpus,
+            nodes,
+        });
+        let conditions = [OUT_OF_MEMORY, DEGRADED, PRIORITY_CAPPED].map(|it| job.condition(it));
+        let variant = job.model_status().and_then(|it| it.variant.as_ref());
         Self {
-            job: job.name_any(),
-            namespace: job.namespace().unwrap_or_default(),
-            phase: job.phase(),
-            reason,
-            message,
-            requests: status.map(|it| it.requests).unwrap_or_default(),
-            first_error: status.and_then(|it| it.first_error.as_deref()),
-            created: job.creation_timestamp().map(|it| it.0),
-            conditions: conditions.filter(|it| it.status == "True").collect(),
-            variant: job
-                .model_status()
-                .and_then(|it| it.variant.as_ref())
-                .filter(|it| it.why.is_some()),
+            state,
+            diagnosis,
+            conditions: (conditions
+                .into_iter()
+                .flatten()
+                .filter(|it| it.status == "True"))
+            .collect(),
+            variant: variant.filter(|it| it.why.is_some()),
             attempts: job.attempts(),
-            advice: advice::for_job(job, gpus, now),
         }
     }
 
-    fn text(&self, now: Timestamp) -> String {
-        let Self {
-            job,
-            phase,
-            reason,
-            message,
-            ..
-        } = self;
-        let age = age(self.created.unwrap_or(now), now);
-        let mut lines = vec![
-            format!("{job}: {phase:?}, created {age} ago"),
-            format!("  {reason}: {message}"),
-        ];
-        lines.extend(failures(self.requests, self.first_error).map(|it| format!("  {it}")));
-        let others = self.conditions.iter().filter(|it| it.message != *message);
-        lines.extend(others.map(|it| format!("  {}: {}", it.reason, it.message)));
-        if let Some(ModelVariant {
-            uri,
-            quantization,
-            why: Some(why),
-            ..
-        }) = self.variant
-        {
-            let format = quantization.as_ref().map(|it| format!(" in {it}"));
-            lines.push(format!(
-                "  It runs {uri}{}: {why}",
-                format.unwrap_or_default()
-            ));
-        }
+    fn text(&self, age: &str) -> String {
+        let (state, Diagnosis { cause, fix, .. }) = (self.state, &self.diagnosis);
+        let title = format!("{} is {:?} (created {age} ago)", state.job, state.phase);
+        let is_cause = fix.is_some() && cause.is_none();
+        let label = if is_cause { "Cause: " } else { "Status:" };
+        let status = format!("{label} {}: {}", state.reason, state.message);
+        let mut lines = vec![title, String::new(), status];
+        lines.extend(cause.iter().map(|it| format!("Cause:  {it}")));
+        lines.extend(fix.iter().map(|it| format!("Fix:    {it}")));
+        let commands = self.diagnosis.commands.iter();
+        lines.extend(commands.map(|it| format!("          {it}")));
+        lines.extend(self.notes().map(|it| format!("Note:   {it}")));
         if !self.attempts.is_empty() {
             lines.extend(["", "Attempts"].map(String::from));
             lines.extend(self.attempts.iter().flat_map(attempt));
         }
-        if !self.advice.is_empty() {
-            lines.extend(["", "What would change it"].map(String::from));
-            lines.extend(self.advice.iter().map(|it| format!("  {}", it.words())));
-        }
-        lines
-            .iter()
-            .map(|line| terminal::line(line) + "\n")
-            .collect()
+        terminal::lines(lines)
+    }
+
+    fn notes(&self) -> impl Iterator<Item = String> {
+        let conditions = (self.conditions.iter()).filter(|it| it.message != self.state.message);
+        let conditions = conditions.map(|it| format!("{}: {}", it.reason, it.message));
+        let variant = self.variant.map(|it| {
+            let format = prefixed(" in ", it.quantization.as_ref());
+            let why = prefixed(": ", it.why.as_ref());
+            format!("The job runs {}{format}{why}", it.uri)
+        });
+        let failures = self.state.failures().into_iter();
+        failures.chain(conditions).chain(variant)
     }
 }
 
 fn attempt(attempt: &Attempt) -> Vec<String> {
-    let step = attempt
-        .step
-        .as_ref()
-        .map(|it| format!(" ({it})"))
-        .unwrap_or_default();
+    let (number, worker, gpus) = (attempt.number, &attempt.worker, attempt.gpus.join(", "));
+    let step = prefixed(": ", attempt.step.as_ref());
     let mut lines = vec![
-        format!(
-            "  {}{step} on {}, in {}",
-            attempt.number,
-            attempt.gpus.join(", "),
-            attempt.worker
-        ),
+        format!("  {number}{step} on {gpus}, in {worker}"),
         format!("    chosen   {}", attempt.why),
     ];
     lines.extend(match (attempt.start, attempt.load_seconds) {
         (Some(Start::Warm), _) => Some("    started  warm".to_owned()),
-        (Some(Start::Cold), Some(seconds)) => Some(format!(
-            "    started  cold, with {seconds:.1} s to load the model"
-        )),
+        (Some(Start::Cold), Some(s)) => Some(format!("    started  cold, loading for {s:.1} s")),
         _ => None,
     });
     if let (Some(end), Some(reason)) = (&attempt.ended_at, &attempt.reason) {
-        let message = attempt
-            .message
-            .as_ref()
-            .map(|it| format!(": {it}"))
-            .unwrap_or_default();
-        lines.push(format!(
-            "    ended    after {} as {reason}{message}",
-            age(attempt.placed_at.0, end.0)
-        ));
+        let time = age(attempt.placed_at.0, end.0);
+        let message = prefixed(": ", attempt.message.as_ref());
+        lines.push(format!("    ended    after {time} as {reason}{message}"));
     }
     lines
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::fixtures::{self, NOW, condition, job};
-
-    #[test]
-    fn a_success_with_error_lines_gives_their_count_and_the_first() {
-        let status = json!({
-            "phase": "Succeeded",
-            "requests": {"total": 40, "completed": 38, "failed": 2},
-            "firstError": "line 7: too long",
-        });
-        let text = Explanation::of(&job(&json!({}), &status), &[], NOW).text(NOW);
-        let line = "\n  2 of 40 requests failed; the first is line 7: too long\n";
-        assert!(text.contains(line), "{text}");
-    }
-
-    #[test]
-    fn each_attempt_says_why_it_went_there_and_how_it_ended_and_a_message_adds_no_line() {
-        let first = json!({
-            "why": "it is empty", "start": "Cold", "loadSeconds": 2.04,
-            "endedAt": "2026-01-01T11:59:05Z", "reason": "WorkerEvicted", "message": "drained\n\u{1b}[2J",
-        });
-        let status = json!({
-            "phase": "Suspended",
-            "conditions": [condition("Complete", "False", "Suspended", "held")],
-            "model": {"variant": {"uri": "hf://org/tiny", "quantization": "Q4_0", "quality": 0.5, "why": "it fits"}},
-            "attempts": [fixtures::attempt(1, &first)],
-        });
-        let text = "\
-hello: Suspended, created 60s ago
-  Suspended: held
-  It runs hf://org/tiny in Q4_0: it fits
-
-Attempts
-  1 on node.a.0, in worker
-    chosen   it is empty
-    started  cold, with 2.0 s to load the model
-    ended    after 5s as WorkerEvicted: drained  [2J
-
-What would change it
-  Suspended: `kubectl warmset resume` lets it go on
-";
-        assert_eq!(
-            Explanation::of(&job(&json!({}), &status), &[], NOW).text(NOW),
-            text
-        );
-    }
 }

@@ -1,0 +1,161 @@
+//! The fix for each reason that a job can show, as a template for [`super::diagnosis`].
+//!
+//! `why` prints the job's status message above the fix. Where the message already says what to
+//! change, the fix adds only the command or the exact setting.
+
+use warmset_core::Start;
+use warmset_crds::{Attempt, Phase};
+use warmset_placement::Warmth;
+
+use super::diagnosis::{Context, Diagnosis};
+use super::obstacles;
+use crate::job_state::NO_STATUS;
+
+pub const UNKNOWN: &str = "This version of the plugin does not know that reason. Upgrade it.";
+
+pub fn diagnose(cx: &Context) -> Diagnosis {
+    let attempt = cx.job.attempts().last();
+    let (cause, fix) = match (cx.state.reason, attempt) {
+        (reason, _) if obstacles::REASONS.contains(&reason) => return obstacles::diagnose(cx),
+        ("Generating" | "Succeeded", Some(attempt)) if attempt.start == Some(Start::Cold) => {
+            let (cause, fix) = cold_start(attempt);
+            (Some(format!("The job started cold, because {cause}.")), fix)
+        }
+        _ => {
+            let fix = (waiting(cx).or(job_error(cx))).or(system_failure(cx));
+            (None, fix.unwrap_or(UNKNOWN))
+        }
+    };
+    let gpu = attempt.and_then(|it| it.gpus.first());
+    cx.diagnosis(cause, fix, gpu.map(String::as_str))
+}
+
+/// The job is waiting, is running, or has ended with nothing to fix.
+fn waiting(cx: &Context) -> Option<&'static str> {
+    Some(match cx.state.reason {
+        "Placed" | "Preempting" | "Preempted" | "VariantChanged" | "Queued" | "Preparing"
+        | "Prepared" | "LoadingModel" | "Generating" | "IsolatingRequest" | "Resumed"
+        | "Superseded" | "Stopping" | "Publishing" | "Succeeded" | "Cancelled"
+        | "WorkerEvicted" | "WorkerBusy" | "GpuDegraded" | "BatchShrunk" | "PriorityCapped"
+        | "Recovered" => "",
+        NO_STATUS | "Assigned" => "If this lasts, check the installation.\nwarmset doctor",
+        "Suspended" => "Resume the job.\nwarmset resume {job} -n {ns}",
+        "UnknownGpu" => obstacles::UNPIN,
+        "AwaitingBetterGpu" => {
+            "To take an idle GPU instead of waiting, use the LeastLoaded policy.\n\
+             {patch} '{\"spec\":{\"placement\":{\"policy\":\"LeastLoaded\",\"expression\":null}}}'"
+        }
+        "AtGpuLimit" => "Wait, or ask for a higher value of teams.namespaces.{ns}.maxGpus.",
+        "ClaimNotFound" => "Check the name. The job starts once the PVC exists.\nget pvc -n {ns}",
+        "ClaimInUse" if cx.state.message.contains("kubectl") => "Delete that pod, or let it end.",
+        "ClaimInUse" => "Wait for the pods that use the PVC.\ndescribe pvc {pvcs} -n {ns}",
+        "RuntimeNotFound" => "If the chart has it, the value is runtimes.{runtime}.enabled=true.",
+        "TaskRefused" | "WorkerRefused" => {
+            "Ask an admin to remove the cause of that refusal. The job then starts by itself.\n\
+             describe resourcequota,limitrange,serviceaccount -n {ns}"
+        }
+        "StartingWorker" | "WorkerStuck" | "WorkerNotStarted" => {
+            "If this lasts, supply the image, Secret or volume that the pod's Events name.\n\
+             get events -n {ns} --field-selector involvedObject.name={pod}"
+        }
+        "OutOfContact" => "To move the job now, delete its worker.\ndelete pod {pod} -n {ns}",
+        _ => return None,
+    })
+}
+
+/// The job's spec, files or credentials are at fault.
+fn job_error(cx: &Context) -> Option<&'static str> {
+    let (spec, message) = (&cx.job.spec, cx.state.message);
+    Some(match cx.state.reason {
+        "ModelNotFound" | "CorruptModel" => "Correct spec.model.uri.\n{edit}",
+        "ModelCoolingDown" | "CudaOutOfMemory" => "Change spec.model.\n{edit}",
+        "InvalidAdapter" => "Correct spec.model.adapter.uri.\n{edit}",
+        "InvalidBlend" => "Correct spec.model.blend.uri.\n{edit}",
+        "UnsupportedModel" if spec.runtime.is_none() && !message.contains("spec.workload") => {
+            "Use vLLM, which the Helm value runtimes.vllm.enabled=true installs.\n\
+             {rerun} --runtime vllm"
+        }
+        "InvalidExpression" if cx.state.phase != Phase::Failed => {
+            "Correct spec.placement.expression.\nedit ij {job} -n {ns}"
+        }
+        "UnsupportedModel"
+        | "WorkloadNotServed"
+        | "UnsupportedByRuntime"
+        | "InvalidRequest"
+        | "InvalidStorage"
+        | "InvalidExpression"
+        | "PromptTooLong"
+        | "RequestCrashedWorker" => "Correct what the message names.\n{edit}",
+        "RequestTimedOut" => "Lower spec.parameters.maxTokens.\n{edit}",
+        "DeadlineExceeded" => "Raise spec.activeDeadlineSeconds.\n{edit}",
+        "InputNotFound" => "Correct spec.input.uri.\n{edit}",
+        "InvalidInput" => "Correct the input file.",
+        "ModelChanged" | "InputChanged" | "ResultsMissing" => "Stop whatever changed those files.",
+        "OutputExists" => "Check that the file can be overwritten.\n{rerun} --if-exists Replace",
+        "TooManyFailedRequests" => {
+            "Correct the requests that failed.\nwarmset results {job} -n {ns}"
+        }
+        "StorageAccessDenied" if !message.contains("s3://") && !cx.pvcs().is_empty() => {
+            "Let user 65532, which workers run as, read and write that folder on the PVC."
+        }
+        "ModelAccessDenied" | "StorageAccessDenied" if spec.secret_name.is_some() => {
+            "Put credentials that have access in the job's Secret.\nedit secret {secret} -n {ns}"
+        }
+        "ModelAccessDenied" => {
+            "The job names no Secret, so create one with your token.\n\
+             create secret generic {job}-hub -n {ns} --from-literal=HF_TOKEN=TOKEN\n\
+             {rerun} --secret {job}-hub"
+        }
+        "StorageAccessDenied" => {
+            "The job names no Secret, so create one with your S3 keys.\n\
+             create secret generic {job}-s3 -n {ns} --from-literal=AWS_ACCESS_KEY_ID=ID \
+             --from-literal=AWS_SECRET_ACCESS_KEY=KEY\n{rerun} --secret {job}-s3"
+        }
+        _ => return None,
+    })
+}
+
+/// A worker, a GPU, a node or a server failed.
+fn system_failure(cx: &Context) -> Option<&'static str> {
+    Some(match cx.state.reason {
+        "HostOutOfMemory" if cx.job.spec.runtime.is_none() => "Ask an admin for a higher limit.",
+        "HostOutOfMemory" => "Ask an admin to raise spec.memory.\nedit irt {runtime}",
+        "RuntimeNotStarted" => {
+            "Fix the error in the server's log.\n\
+             get ij {job} -n {ns} -o jsonpath='{.status.runtimeFault.log}'"
+        }
+        "RuntimeCrashed" | "RuntimeHung" | "RuntimeMalfunction" => {
+            "If this keeps happening, ask an admin to turn on the server's log.\n\
+             patch irt {runtime} --type=merge -p '{\"spec\":{\"showLog\":true}}'"
+        }
+        "WorkerCrashed" | "WorkerHung" | "Unknown" => "Read the worker's log.\nlogs {pod} -n {ns}",
+        "DeviceError" | "CudaContextLost" | "GpuUnhealthy" => {
+            "If this keeps happening, ask an admin to check the GPU's driver.\ndescribe gpu {gpu}"
+        }
+        "WorkerLost" | "NodeLost" => "Ask an admin to check the node.\ndescribe node {node}",
+        "HubUnavailable" | "StorageUnavailable" => {
+            "Check that no network policy blocks that server.\nget networkpolicy -n {ns}"
+        }
+        "CacheUnavailable" => "Ask an admin to free disk space on node {node}.",
+        "StorageFull" => "Free space on the volume or in the bucket of spec.output.uri.",
+        _ => return None,
+    })
+}
+
+/// The cause of a cold start, and its fix. An attempt's `why` ends with what its GPU held.
+fn cold_start(attempt: &Attempt) -> (&'static str, &'static str) {
+    let found = |warmth: Warmth| attempt.why.ends_with(&warmth.to_string());
+    if found(Warmth::OtherNamespace) {
+        let fix = "Keep teams on separate nodes with spec.placement.nodeSelector.";
+        ("the GPU's worker belonged to another namespace", fix)
+    } else if found(Warmth::OtherProfile) {
+        let fix = "Give your jobs the same runtime, secretName, serviceAccountName and PVCs.";
+        ("the GPU's worker was set up for a different job", fix)
+    } else if found(Warmth::OtherModel) || found(Warmth::Parked) {
+        let fix = "If it keeps being evicted, ask an admin to raise worker.maxResidentModels.";
+        ("the model was not in the GPU's memory", fix)
+    } else {
+        let fix = "Submit the next job within worker.idleSeconds, and it starts warm.";
+        ("no worker had the model loaded", fix)
+    }
+}
