@@ -1,59 +1,63 @@
-# values.schema.json refuses a key that is not here, and a value out of range.
+# values.schema.json rejects unknown keys, and values that are out of range.
 
 image:
-  # Each image is <registry>/<name>:<tag>, where the names are warmset-operator,
-  # warmset-device-plugin and warmset-worker. With no registry, the nodes must already have them.
+  # The registry that has the images warmset-operator, warmset-device-plugin and warmset-worker.
+  # Each image is <registry>/<name>:<tag>. If this is empty, the nodes must already have the images.
   registry: ""
   # Default: the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-  # The names of pull secrets. Workers run in their jobs' namespaces, so each of those needs Secrets
-  # of these names, as this one does. Warmset copies none.
+  # The names of image pull Secrets. Workers run in their jobs' namespaces, so create these Secrets
+  # in each of those namespaces as well as in the release's. Warmset does not copy them.
   pullSecrets: []
 
 hub:
-  # Where workers fetch hf:// models from.
+  # The server that workers download hf:// models from.
   endpoint: https://huggingface.co
 
 s3:
-  # For the jobs whose Secret names no AWS_ENDPOINT_URL. Default: Amazon S3, in us-east-1.
+  # The S3 server for jobs whose Secret has no AWS_ENDPOINT_URL. Default: Amazon S3, in us-east-1.
   endpoint: ""
   region: ""
-  # Whether a job with no keys and no workload identity may use its node's cloud role. Every
-  # namespace can then reach whatever that role can.
+  # Whether a job that has no keys and no workload identity may use its node's cloud role. If this
+  # is true, every namespace can reach whatever that role can.
   allowNodeRole: false
 
-# How workers reach the hub and S3. Nothing else leaves the cluster.
+# An HTTP proxy through which workers reach the hub and S3. No other traffic leaves the cluster.
 proxy:
-  # Such as http://proxy.example.com:3128. Tenants can read it, so a password in it is refused.
+  # The proxy's URL, such as http://proxy.example.com:3128. Tenants can read it, so it must not
+  # contain a password.
   url: ""
-  # In place of url: a Secret whose key `url` has it, password and all. Each namespace that runs
-  # jobs needs one of this name.
+  # Use this instead of url if the proxy needs a password. It names a Secret whose key `url` holds
+  # the URL. Create that Secret in each namespace that runs jobs.
   secretName: ""
-  # Hosts, domains and CIDR ranges to reach directly. Loopback, link-local addresses, .svc and
-  # .cluster.local always are.
+  # Hosts, domains and CIDR ranges to reach without the proxy. Loopback, link-local addresses, .svc
+  # and .cluster.local are always reached directly.
   noProxy: []
 
-# PEM certificates that workers trust beside the public ones, up to 64 KiB: --set-file caBundle=FILE
+# Extra PEM certificates for workers to trust, up to 64 KiB. Set it with --set-file caBundle=FILE.
 caBundle: ""
 
 devices:
-  # nvml offers each node's NVIDIA GPUs. cpu offers CPU slots in their place.
+  # nvml offers each node's NVIDIA GPUs. cpu offers CPU slots instead, for trying Warmset without a
+  # GPU.
   source: nvml
-  # The slots on each node, from 1 to 256, when the source is cpu.
+  # The number of slots on each node when the source is cpu, from 1 to 256.
   cpuSlots: 1
-  # On a node that also lists nvidia.com/gpu, only these GPUs are offered: UUIDs, or NVML's indices.
-  # Keep NVIDIA's device plugin off them. Any other node offers all of its GPUs.
+  # The GPUs that Warmset may use on a node that also offers nvidia.com/gpu, as UUIDs or NVML
+  # indices. Configure NVIDIA's device plugin to leave them out. On other nodes, Warmset uses every
+  # GPU.
   include: []
-  # These GPUs are never offered, on any node: UUIDs, or NVML's indices.
+  # GPUs that Warmset never uses on any node, as UUIDs or NVML indices.
   exclude: []
-  # How a GPU reaches its worker: env (NVIDIA_VISIBLE_DEVICES) or cdi.
+  # How a GPU is passed to a worker's container: env (NVIDIA_VISIBLE_DEVICES) or cdi.
   injection: env
-  # The RuntimeClass of the device plugin and the workers, unless NVIDIA's runtime is the default.
+  # The RuntimeClass for the device plugin and the workers. Leave it empty if NVIDIA's container
+  # runtime is the nodes' default.
   runtimeClassName: ""
 
 devicePlugin:
-  # Nodes opt in with this label.
+  # The device plugin runs on the nodes that have these labels.
   nodeSelector:
     warmset.dev/enabled: "true"
   affinity: {}
@@ -62,87 +66,96 @@ devicePlugin:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   resources:
     requests: {cpu: 10m, memory: 64Mi}
-    # Most of the limit is for the CUDA context of a probe.
+    # Most of this limit is for the CUDA context of a GPU health probe.
     limits: {memory: 768Mi}
-  # The nodes whose plugins an upgrade replaces at once. Their workers go on meanwhile.
+  # How many device plugins an upgrade replaces at once. Workers keep running meanwhile.
   maxUnavailable: 10%
-  # The folder that holds kubelet's device-plugins.
+  # kubelet's root folder, which contains device-plugins/.
   kubeletDir: /var/lib/kubelet
-  # Holds the model cache, the workers' sockets, and the records of slots and faults. At most 47 bytes.
+  # The folder on each node for the model cache, the workers' sockets, and the records of GPU slots
+  # and faults. The path can be at most 47 bytes long.
   stateDir: /var/lib/warmset
-  # The disk space on each node for the models of all namespaces. The least recently used go first.
+  # The size of each node's model cache, for all namespaces together. The least recently used models
+  # are evicted first.
   cacheBudget: 100Gi
-  # The share of stateDir's file system that stays free, from 0 to 90. Models are evicted to keep it,
-  # and a download that cannot is refused. Keep it at or above kubelet's eviction thresholds.
-  # A change replaces the workers.
+  # The percentage of stateDir's file system to keep free, from 0 to 90. Cached models are evicted
+  # to keep it free, and a download is refused if that is not enough. Keep it at or above kubelet's
+  # eviction thresholds. Changing it replaces the workers.
   minFreeDiskPercent: 15
-  # The port of its metrics and its probes. With 0 it has neither.
+  # The port for metrics and for the liveness and readiness probes. 0 turns them all off.
   metricsPort: 8080
 
-# A change here restarts the device plugins. Workers go on. Each time is from 1 to 86400.
+# GPU health checks. Changing these restarts the device plugins, but not the workers. Each duration
+# can be from 1 to 86400 seconds.
 health:
-  # The XIDs for which NVIDIA's catalogue says to do nothing, or to restart the application. Any
-  # other makes its GPU Unhealthy.
+  # XID errors to ignore. The defaults are those for which NVIDIA's catalogue says to do nothing, or
+  # to restart the application. Any other XID makes its GPU Unhealthy.
   ignoredXids: [
     8, 11, 13, 14, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 63, 66, 67, 68, 69, 70, 71, 72,
     75, 76, 77, 80, 82, 83, 84, 85, 86, 88, 89, 92, 93, 94, 96, 97, 98, 99, 100, 101, 102, 103, 104,
     105, 106, 107, 108, 121, 126, 127, 128, 129, 130, 131, 132, 133, 134, 135, 137, 139, 141, 152,
     153, 157, 160, 161
   ]
-  # How long a GPU rests after three device failures in a row.
+  # How long a GPU stays out of service after three tasks in a row fail on it.
   degradedSeconds: 60
-  # The time from a hardware fault to the GPU's first probe, and between probes.
+  # How often an Unhealthy GPU is probed to see whether it has recovered.
   probeSeconds: 60
   # A worker that makes no progress on a task for this long is replaced.
   watchdogSeconds: 300
 
 placement:
-  # For jobs that name none: Fastest, Residency, RoundRobin, LeastLoaded, MostMemoryFree,
-  # BestCompute or WeightedRandom. A change restarts nothing.
+  # The policy for jobs that do not set one: Fastest, Residency, RoundRobin, LeastLoaded,
+  # MostMemoryFree, BestCompute or WeightedRandom. Changing it restarts nothing.
   defaultPolicy: Fastest
-  # A model that has run out of memory on two GPUs is not placed for this long.
+  # How long jobs wait after their model has run out of memory on two GPUs.
   oomCooldownSeconds: 60
   # Work moves off a node that has not been ready for this long.
   lostNodeSeconds: 60
-  # Work goes on while its device plugin is down, and moves only after this long. An operator that
-  # restarts counts afresh.
+  # Work moves off a node whose device plugin has been down for this long. The count starts again if
+  # the operator restarts.
   lostPluginSeconds: 3600
-  # A waiting job gains a level of priority for each such time.
+  # A waiting job gains one priority level each time that this much time passes.
   ageingSeconds: 300
 
-# A team is a namespace. A change restarts nothing.
+# Limits for each team, where a team is a namespace. Changing them restarts nothing.
 teams:
   default:
-    # A job that asks for more runs at this: Background, Low, Normal, High or Critical.
+    # The highest priority that a job can have: Background, Low, Normal, High or Critical. A job
+    # that asks for more runs at this priority.
     maxPriority: Critical
-    # The most GPUs that a namespace has at work, and the most workers that it keeps. Default: any.
+    # The maximum number of GPUs that a namespace can use at once, which also limits its idle
+    # workers. Default: no limit.
     maxGpus: null
-  # What a namespace leaves out is the default's. For example:
+  # Limits for individual namespaces, which override the defaults. For example:
   #   research: {maxPriority: Normal, maxGpus: 8}
   namespaces: {}
 
 operator:
-  # One works, and the others stand by.
+  # One replica is the leader, and the others are standbys.
   replicas: 2
-  # How long a standby waits for a leader that has gone silent. One that stops hands over at once.
+  # How long a standby waits before it replaces an unresponsive leader. A leader that shuts down
+  # cleanly hands over at once.
   leaseSeconds: 15
-  # Root on its node has its token, with which it creates pods in any namespace. These three place
-  # the pods of `helm test` and `helm uninstall` too.
+  # Run the operator on trusted nodes: root on its node can read its token, which can create pods in
+  # any namespace. nodeSelector, tolerations and affinity also apply to the pods of `helm test` and
+  # `helm uninstall`.
   nodeSelector: {}
   tolerations: []
   # Unless this has a podAntiAffinity, the replicas prefer different nodes.
   affinity: {}
   priorityClassName: ""
-  # The port of its metrics and its probes. With 0 it has neither.
+  # The port for metrics and for the liveness and readiness probes. 0 turns them all off.
   metricsPort: 8080
-  # Its memory grows with the cluster's GPUs and pods, and with the prompts of unfinished jobs.
+  # The operator's memory use grows with the cluster's GPUs and pods, and with the prompts of
+  # unfinished jobs.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
 
-# External runtimes, each an InferenceRuntime of that name. Beside `enabled`, each takes any field of
-# that kind's spec, laid over files/runtimes/NAME.yaml, and `extraArgs` for the end of its command.
-# Under any other name, write a whole spec of your own.
+# External runtimes. Each enabled entry creates an InferenceRuntime of that name. An entry can set
+# any field of the InferenceRuntime spec, which overrides files/runtimes/NAME.yaml, and `extraArgs`,
+# which are added to the end of the command. To add your own runtime, write its whole spec under a
+# new name.
 runtimes:
   vllm:
     enabled: false
@@ -158,59 +171,67 @@ runtimes:
     image: ghcr.io/ggml-org/llama.cpp:server-cuda-b9246
 
 worker:
-  # Runs the image warmset-worker-cuda, whose cuBLASLt is meant to speed up prompts and large batches.
+  # Use the image warmset-worker-cuda, which includes cuBLASLt. It is meant to speed up long prompts
+  # and large batches.
   cudaLibraries: false
-  # A worker goes this long after its last job, and its models leave memory with it. With 0 it
-  # stays only while jobs queue for it. A change restarts nothing.
+  # How long an idle worker is kept after its last job, with its models in memory. With 0, a worker
+  # is kept only while jobs are queued for it. Changing it restarts nothing.
   idleSeconds: 3600
-  # A worker that mounts claims goes this soon, so that they can be mounted elsewhere. Raise it to
-  # keep a model from a claim warm.
+  # A shorter idle time for a worker that mounts a ReadWriteOnce or ReadWriteOncePod PVC, so that
+  # the PVC can be mounted elsewhere. It counts from the last job that used that PVC. A worker with
+  # only ReadWriteMany or ReadOnlyMany PVCs is kept for idleSeconds.
   claimIdleSeconds: 60
-  # A job goes back to placement if no worker has begun it after this long. Allow for an image pull.
+  # A job is placed again if no worker has started it after this long. Allow time for an image pull.
   startSeconds: 600
-  # The most models that a worker keeps in its device's memory, from 1 to 32. A change restarts no worker.
+  # The maximum number of models that a worker keeps in its GPU's memory, from 1 to 32. Changing it
+  # restarts no workers.
   maxResidentModels: 4
-  # A worker's memory request is always its limit. On a CPU slot the model must fit within it.
+  # A worker's memory request is always set to its limit. On a CPU slot, the model must fit within
+  # that limit.
   resources:
     requests: {cpu: 100m}
     limits: {memory: 4Gi}
-  # A node with a NoSchedule or NoExecute taint that is not listed here takes only the jobs that
-  # tolerate it.
+  # The taints that every worker tolerates. A node with any other NoSchedule or NoExecute taint runs
+  # only the jobs that tolerate it themselves.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-  # Decides what may evict a worker. It has no bearing on a job's own priority.
+  # The PriorityClass of worker pods, which decides what can evict them. It does not affect the
+  # priority of jobs.
   priorityClassName: ""
   labels: {}
   annotations: {}
-  # The group that a worker's claims are given to.
+  # The fsGroup of worker pods, which owns the files on their PVCs.
   fsGroup: 65532
-  # Variables, such as {WARMSET_CUDA_DISABLE: graphs}. Tenants can read them.
+  # Environment variables for workers, such as {WARMSET_CUDA_DISABLE: graphs}. Tenants can read
+  # them.
   env: {}
 
-# For the operator, the device plugins and the workers, which a change replaces. text or json.
+# The log format of the operator, the device plugins and the workers: text or json. Changing it or
+# logLevel replaces them all.
 logFormat: text
 # error, warn, info or debug.
 logLevel: info
 
 monitoring:
-  # These two need the Prometheus Operator, and the labels by which its Prometheus selects them.
+  # podMonitors and rules need the Prometheus Operator. Set their labels to those that your
+  # Prometheus selects.
   podMonitors:
     enabled: false
     labels: {}
-    # Such as 30s. Default: that of Prometheus.
+    # The scrape interval, such as 30s. Default: Prometheus's own.
     interval: ""
   rules:
     enabled: false
     labels: {}
-  # A ConfigMap for Grafana's sidecar, which finds it by these labels.
+  # A ConfigMap with a Grafana dashboard. Grafana's sidecar finds it by these labels.
   dashboard:
     enabled: false
     labels: {grafana_dashboard: "1"}
-    # Default: the release's.
+    # Default: the release's namespace.
     namespace: ""
 
 # `helm test` runs one short job, in the release's namespace.
 test:
   model: hf://HuggingFaceTB/SmolLM2-135M-Instruct
-  # Keep it under Helm's --timeout, which is 5 minutes.
+  # Keep this below Helm's --timeout, which is 5 minutes by default.
   timeoutSeconds: 240

@@ -7,10 +7,10 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica of Warmset's operator leads, so no job is placed.
+          summary: Warmset's operator has no leader, so no jobs are being placed.
           description: >-
-            Work that has a GPU goes on. Read the operator's log, and check that it reaches the API
-            server. If jobs do start, check that Prometheus scrapes every replica.
+            Jobs that already have a GPU keep running. Read the operator's log, and check that it can
+            reach the API server. If new jobs do start, check that Prometheus scrapes every replica.
 
       - alert: WarmsetWritesFail
         expr: sum by (outcome) (rate(warmset_operator_writes_total{outcome=~"Refused|Unanswered"}[5m])) > 0
@@ -19,8 +19,8 @@ groups:
         annotations:
           summary: Writes by Warmset's operator keep ending as {{ $labels.outcome }}.
           description: >-
-            Its log names each one, after "cannot". Lift the quota or the admission policy that
-            refuses them, or check the API server's health.
+            Search the operator's log for "cannot" to find the failed writes. Change the quota or the
+            admission policy that refuses them, or check the API server's health.
 
       - alert: WarmsetPluginNotReady
         expr: sum(warmset_gpus{state="PluginNotReady"}) > 0
@@ -39,8 +39,8 @@ groups:
         annotations:
           summary: Warmset's device plugin offers no GPU on {{ $labels.node }}.
           description: >-
-            Its log says why. Install the driver, set devices.runtimeClassName, or name the GPUs in
-            devices.include. If the node has none, take Warmset's label off it.
+            The plugin's log says why. Install the driver, set devices.runtimeClassName, or name the GPUs in
+            devices.include. If the node has no GPU, remove Warmset's label from it.
 
       - alert: WarmsetGpuUnhealthy
         expr: max by (node, gpu, reason) (warmset_gpu_state{state="Unhealthy"})
@@ -49,18 +49,18 @@ groups:
         annotations:
           summary: GPU {{ $labels.gpu }} is Unhealthy ({{ $labels.reason }}), and takes no work.
           description: >-
-            `kubectl describe gpu {{ $labels.gpu }}` has the fault. Drain {{ $labels.node }}, and
-            reset or replace the GPU. It comes back when a probe passes.
+            `kubectl describe gpu {{ $labels.gpu }}` shows the fault. Drain {{ $labels.node }}, and
+            reset or replace the GPU. It returns to service when a health probe passes.
 
       - alert: WarmsetGpuKeepsDegrading
         expr: max by (node, gpu) (max_over_time(warmset_gpu_state{state="Degraded"}[15m]))
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Tasks keep failing on GPU {{ $labels.gpu }}, each time that it has rested.
+          summary: Tasks fail on GPU {{ $labels.gpu }} every time that it returns to service.
           description: >-
-            Set its spec.unschedulable. Then check the driver and the kernel log on
-            {{ $labels.node }}, and look for other processes on the GPU.
+            Run `kubectl warmset cordon {{ $labels.gpu }}`. Then check the driver and the kernel log
+            on {{ $labels.node }}, and look for other processes on the GPU.
 
       - alert: WarmsetGpuRunsOutOfMemory
         expr: sum by (node, gpu) (increase(warmset_gpu_ooms_total[30m])) >= 3
@@ -68,18 +68,18 @@ groups:
         annotations:
           summary: Tasks keep running out of memory on GPU {{ $labels.gpu }}.
           description: >-
-            Its status.recentOoms names their namespaces. Stop the other processes on the GPU, or
-            have those jobs raise model.gpuMemory or lower model.contextLength.
+            The GPU's status.recentOoms names the jobs' namespaces. Stop other processes on the GPU,
+            or ask those teams to raise model.gpuMemory or lower model.contextLength.
 
       - alert: WarmsetCacheOverBudget
         expr: max by (node) (warmset_node_cache_bytes - warmset_node_cache_budget_bytes) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The models in use on {{ $labels.node }} take more disk than its cache's budget.
+          summary: The models in use on {{ $labels.node }} exceed the model cache's budget.
           description: >-
-            None of them can be removed, so the disk may fill. Raise devicePlugin.cacheBudget if
-            there is room, or lower worker.maxResidentModels.
+            Models in use cannot be evicted, so the disk may fill. Raise devicePlugin.cacheBudget if
+            the disk has space, or lower worker.maxResidentModels.
 
       - alert: WarmsetAttemptsFail
         expr: >-
@@ -118,4 +118,4 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Jobs have waited for GPUs for an hour, and could use {{ $value }} more.
-          description: Add nodes, or bring back the GPUs that are cordoned or sick.
+          description: Add nodes, or restore the GPUs that are cordoned or unhealthy.

@@ -1,4 +1,4 @@
-{{/* The usual labels, under an admin's. It takes a list of what warmset.labels takes, and a map. */}}
+{{/* The usual labels, merged with an admin's. It takes a list of what warmset.labels takes, and a map. */}}
 {{- define "warmset.labelsWith" -}}
 {{- merge (deepCopy (last . | default dict)) (include "warmset.labels" (first .) | fromYaml) | toYaml }}
 {{- end }}
@@ -16,7 +16,7 @@
 {{- define "warmset.endpoint" -}}
 ports:
   - {name: metrics, containerPort: {{ . }}}
-# A restart fixes a loop that is stuck, and not a node that is busy, so it waits for a minute.
+# This waits for a minute, because a restart helps a stuck process but not a busy node.
 livenessProbe:
   httpGet: {port: metrics, path: /healthz}
   periodSeconds: 10

@@ -64,13 +64,13 @@
 {{- dig "minFreeDiskPercent" 15 .Values.devicePlugin | int }}
 {{- end }}
 
-{{/* What values.schema.json could refuse only with no word of the fix, or by printing a secret. */}}
+{{/* Checks that values.schema.json cannot make, because its errors name no fix and could print a secret. */}}
 {{- define "warmset.checkWorker" -}}
 {{- $proxy := .Values.proxy | default dict }}
 {{- range list
   (list "proxy.url" $proxy.url "Put the URL in a Secret, and name that in proxy.secretName")
-  (list "hub.endpoint" .Values.hub.endpoint "A job's Secret can have HF_TOKEN")
-  (list "s3.endpoint" (.Values.s3).endpoint "A job's Secret can have the keys")
+  (list "hub.endpoint" .Values.hub.endpoint "Put HF_TOKEN in each job's Secret instead")
+  (list "s3.endpoint" (.Values.s3).endpoint "Put the keys in each job's Secret instead")
 }}
 {{- if contains "@" (index . 1 | default "") }}
 {{- fail (printf "%s has a user name or a password, which every tenant could read in a worker's pod. %s" (first .) (last .)) }}
@@ -86,7 +86,7 @@
 {{- else if not (regexMatch "(?m)^-----BEGIN CERTIFICATE-----\r?$" .) }}
 {{- fail "caBundle has no PEM certificate. To read a file, use --set-file caBundle=FILE" }}
 {{- else if gt (len .) 65536 }}
-{{- fail "caBundle is over 64 KiB. Give only your own authorities: workers trust the public ones already" }}
+{{- fail "caBundle is over 64 KiB. Include only your own certificate authorities, because workers already trust the public ones" }}
 {{- end }}
 {{- end }}
 
@@ -97,7 +97,7 @@
 {{- end }}
 {{- range $key, $_ := .Values.worker.annotations }}
 {{- if hasPrefix "warmset.dev/" $key }}
-{{- fail (printf "remove %s from worker.annotations: warmset.dev annotations are the operator's" $key) }}
+{{- fail (printf "remove %s from worker.annotations: warmset.dev annotations are reserved for the operator" $key) }}
 {{- end }}
 {{- end }}
 {{- range $name, $_ := .Values.worker.env }}

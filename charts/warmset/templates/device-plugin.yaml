@@ -75,10 +75,10 @@ spec:
             {{- range $name, $value := include "warmset.logEnv" $ | fromJson }}
             - {name: {{ $name }}, value: {{ $value }}}
             {{- end }}
-            # Has the buffers of a large task go back to the system once they are freed.
+            # Returns the buffers of a large task to the system once they are freed.
             - {name: GLIBC_TUNABLES, value: glibc.malloc.mmap_threshold=65536}
             {{- if eq $devices.source "nvml" }}
-            # Has NVIDIA's container runtime mount NVML, and CUDA for the probe, and show every GPU.
+            # Makes NVIDIA's container runtime mount NVML, and CUDA for the probe, and show every GPU.
             # In its CDI modes the runtime overwrites the value, which tells the plugin the mode.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}

@@ -5,7 +5,7 @@
 {{- if .enabled }}
 {{- range $component, $key := dict "operator" "operator" "device-plugin" "devicePlugin" }}
 {{- if not (get $.Values $key).metricsPort }}
-{{- fail (printf "monitoring.podMonitors has nothing to scrape: set %s.metricsPort, or turn them off" $key) }}
+{{- fail (printf "monitoring.podMonitors has nothing to scrape: set %s.metricsPort, or disable the PodMonitors" $key) }}
 {{- end }}
 {{- $target := dict "root" $ "component" $component }}
 ---

@@ -30,7 +30,7 @@ rules:
   - apiGroups: [warmset.dev]
     resources: [inferenceruntimes]
     verbs: [list, watch]
-  # Workers run in their jobs' namespaces. Other pods are read for the room that they take.
+  # Workers run in their jobs' namespaces. Other pods are read to compute each node's free capacity.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, create, patch, delete]
@@ -40,7 +40,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  # To know which nodes a job's claims reach. The operator reads no Secret and no file.
+  # To find the nodes on which a job's PVCs can be mounted. The operator reads no Secret and no file.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]

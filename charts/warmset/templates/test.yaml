@@ -15,7 +15,7 @@ spec:
   {{- include "warmset.hookPod" (merge (dict "args" $args) $self) | nindent 2 }}
 {{- end }}
 ---
-# These are no hooks, since `helm test --logs` takes each test hook for a pod.
+# These are not hooks, because `helm test --logs` assumes that every test hook is a pod.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

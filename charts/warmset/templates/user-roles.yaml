@@ -1,5 +1,5 @@
 {{- $users := dict "root" $ "component" "users" }}
-# These join Kubernetes' own `view`, and so `edit` and `admin`. Each can also be bound alone.
+# These are aggregated into Kubernetes' `view`, `edit` and `admin` roles. Each can also be bound alone.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -25,7 +25,7 @@ rules:
     resources: [gpus, gpus/status, inferenceruntimes]
     verbs: [get, list, watch]
 ---
-# This joins `edit`, and so `admin`. Tasks, Gpus and every status are Warmset's to write.
+# This is aggregated into `edit` and `admin`. Only Warmset may write tasks, Gpus and statuses.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -41,7 +41,7 @@ rules:
     resources: [inferencejobs]
     verbs: [create, update, patch, delete, deletecollection]
 ---
-# For answers as they are written. RBAC cannot confine this to workers, so it is not part of
+# For streaming answers. RBAC cannot confine this to workers, so it is not part of
 # warmset-edit. Kubernetes' own `edit` has it already.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

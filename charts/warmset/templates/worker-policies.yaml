@@ -27,13 +27,13 @@ spec:
     - expression: >-
         !{{ include "warmset.isWorkerName" "object.metadata.name" }}
       reason: Forbidden
-      message: that name is kept for Warmset's workers. Choose another
+      message: that name is reserved for Warmset's workers. Choose another
     - expression: >-
         !object.metadata.?annotations.orValue({}).exists(key, key.startsWith('warmset.dev/'))
       reason: Forbidden
-      message: warmset.dev annotations are kept for Warmset's workers. Remove them
+      message: warmset.dev annotations are reserved for Warmset's workers. Remove them
 ---
-# A worker stays the program that the operator made, and stays in its sight. Network plugins, meshes
+# Nobody may change what a worker runs, or hide it from the operator. Network plugins, meshes
 # and queues may still change labels, annotations and gates of their own.
 {{ include "warmset.policy" (dict "root" $ "component" "worker" "name" "warmset-workers-stay-as-made") }}
 spec:
@@ -66,7 +66,7 @@ spec:
           object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])) ||
         variables.isTrusted
       reason: Forbidden
-      message: warmset.dev annotations are kept for Warmset's workers, and cannot be changed
+      message: warmset.dev annotations are reserved for Warmset's workers, and cannot be changed
     - expression: >-
         ['app.kubernetes.io/name', 'app.kubernetes.io/component'].all(key,
           object.metadata.?labels[?key] == oldObject.metadata.?labels[?key]) &&
@@ -82,7 +82,7 @@ spec:
       reason: Forbidden
       message: a Warmset worker waits for its GPU's lease, and only the operator removes that gate
 ---
-# A command in a worker would have its GPU, and could speak for it to the device plugin.
+# A command run in a worker could use its GPU, and impersonate it to the device plugin.
 {{ include "warmset.policy" (dict "root" $ "component" "worker" "name" "warmset-no-commands-in-workers") }}
 spec:
   failurePolicy: Fail
@@ -98,4 +98,4 @@ spec:
   validations:
     - expression: {{ $isTrusted }}
       reason: Forbidden
-      message: only an admin of the GPUs may run a command in a Warmset worker. Its log is open to you
+      message: only an admin of the GPUs may run a command in a Warmset worker. You can read its log with kubectl logs

@@ -30,7 +30,7 @@ pub fn job(schema: &mut Schema) {
         (uri.set("maxLength", 4 * MAX_STORAGE_URI_BYTES))
             .rule(
                 IS_STORED,
-                format!("write {field} as pvc://claim/path or s3://bucket/key"),
+                format!("write {field} as pvc://name/path or s3://bucket/key"),
             )
             .rule(
                 format!("!{IS_STORED} || self.matches('^[a-z0-9]+://[^/]*/.*[^/]$')"),

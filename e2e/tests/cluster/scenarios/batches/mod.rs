@@ -21,7 +21,7 @@ pub fn a_bad_batch_is_refused_with_its_fix(tenant: &Tenant) {
     let uri = |uri: &str| json!({"uri": uri});
     let long = format!("s3://bucket/{}", "é".repeat(400));
     for (field, value, fix) in [
-        ("input", uri("/data/in.jsonl"), "pvc://claim/path or s3://"),
+        ("input", uri("/data/in.jsonl"), "pvc://name/path or s3://"),
         ("input", uri("pvc://data/../x/in"), "no part of the path"),
         ("input", uri("pvc://data//in"), "no part of the path"),
         ("input", uri("pvc://data/in\n"), "a control character"),

@@ -7,7 +7,7 @@ use crate::harness::{Component, Job, Node, Tenant, User, assert_mentions, eventu
 
 const DRY: &str = "--dry-run=server";
 const USE_A_JOB: &str = "create an InferenceJob";
-const KEPT: &str = "kept for Warmset's workers";
+const KEPT: &str = "reserved for Warmset's workers";
 const WORKERS_NAME: &str = "warmset-worker-0123456789ab";
 
 pub fn an_editor_runs_jobs_but_cannot_make_or_change_a_worker(tenant: &Tenant) {
