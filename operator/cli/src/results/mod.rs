@@ -186,7 +186,7 @@ impl<'a> Follower<'a> {
             self.console.note(&outcome.summary());
         }
         let (verb, purpose) = match exit {
-            Exit::Failed if self.is_kept => ("why", "gives the fix"),
+            Exit::Failed if self.is_kept => ("why", "says more"),
             Exit::Unfinished => ("results -f", "waits for it"),
             _ => return Ok(exit),
         };

@@ -189,7 +189,7 @@ impl Work {
             },
             requests: report.map(|it| it.requests).unwrap_or_default(),
             completion_tokens: report.map_or(0, |it| it.usage.completion_tokens),
-            placed_at: task.creation_timestamp().unwrap_or_default().0,
+            placed_at: (task.creation_timestamp()).map_or(Timestamp::UNIX_EPOCH, |it| it.0),
         }
     }
 

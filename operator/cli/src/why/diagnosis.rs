@@ -75,7 +75,8 @@ impl Context<'_> {
         let (spec, attempt) = (&self.job.spec, self.job.attempts().last());
         // A message about a pod that cannot start names it, and it need not be the last worker.
         let is_pod = |word: &&str| word.starts_with("warmset-") && names::object(word).is_ok();
-        let pod = self.state.message.split(' ').find(is_pod);
+        let after_pod = self.state.message.split("pod ").skip(1);
+        let pod = after_pod.filter_map(|it| it.split(' ').next()).find(is_pod);
         let values = [
             ("{rerun}", RERUN),
             ("{edit}", EDIT),

@@ -38,10 +38,9 @@ impl Options {
             nodes = if_allowed(cluster.list_all().await)?.unwrap_or_default();
         }
         let explanation = Explanation::of(&job, &gpus, &nodes);
-        let created = job.creation_timestamp().unwrap_or_default().0;
-        format.show(&explanation, || {
-            explanation.text(&age(created, Timestamp::now()))
-        })
+        let now = Timestamp::now();
+        let age = age(job.creation_timestamp().map_or(now, |it| it.0), now);
+        format.show(&explanation, || explanation.text(&age))
     }
 }
 

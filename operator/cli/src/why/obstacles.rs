@@ -103,6 +103,8 @@ fn fix(cx: &Context, obstacle: Obstacle, gpu: Option<&Gpu>) -> String {
     let priority = cx.job.spec.priority.unwrap_or_default();
     let is_capped = (cx.job.condition(PRIORITY_CAPPED)).is_some_and(|it| it.status == "True");
     let fix = match obstacle {
+        // The job's priority is high enough to preempt, and the message says why it does not.
+        Busy if cx.state.message.contains("model.gpuMemory") => "Wait, or do as the message says.",
         Busy if priority.raised(1) != priority && !is_capped => {
             let patch = json!({"spec": {"priority": priority.raised(1)}});
             &format!("Wait for a free GPU, or move the job up the queue.\n{{patch}} '{patch}'")

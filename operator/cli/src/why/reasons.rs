@@ -3,7 +3,7 @@
 //! `why` prints the job's status message above the fix. Where the message already says what to
 //! change, the fix adds only the command or the exact setting.
 
-use warmset_core::Start;
+use warmset_core::{Reason, Start};
 use warmset_crds::{Attempt, Phase};
 use warmset_placement::Warmth;
 
@@ -14,20 +14,29 @@ use crate::job_state::NO_STATUS;
 pub const UNKNOWN: &str = "This version of the plugin does not know that reason. Upgrade it.";
 
 pub fn diagnose(cx: &Context) -> Diagnosis {
-    let attempt = cx.job.attempts().last();
-    let (cause, fix) = match (cx.state.reason, attempt) {
-        (reason, _) if obstacles::REASONS.contains(&reason) => return obstacles::diagnose(cx),
-        ("Generating" | "Succeeded", Some(attempt)) if attempt.start == Some(Start::Cold) => {
-            let (cause, fix) = cold_start(attempt);
-            (Some(format!("The job started cold, because {cause}.")), fix)
-        }
-        _ => {
-            let fix = (waiting(cx).or(job_error(cx))).or(system_failure(cx));
-            (None, fix.unwrap_or(UNKNOWN))
-        }
+    let (reason, attempt) = (cx.state.reason, cx.job.attempts().last());
+    if obstacles::REASONS.contains(&reason) {
+        return obstacles::diagnose(cx);
+    }
+    if let ("Generating" | "Succeeded", Some(attempt)) = (reason, attempt)
+        && attempt.start == Some(Start::Cold)
+    {
+        let (cause, fix) = cold_start(attempt);
+        let cause = format!("The job started cold, because {cause}.");
+        return cx.diagnosis(Some(cause), fix, None);
+    }
+    let fix = match job_error(cx).or(system_failure(cx)) {
+        Some(fix) if is_retrying(cx) => &format!("Act only if the retries keep failing. {fix}"),
+        fix => fix.or(waiting(cx)).unwrap_or(UNKNOWN),
     };
     let gpu = attempt.and_then(|it| it.gpus.first());
-    cx.diagnosis(cause, fix, gpu.map(String::as_str))
+    cx.diagnosis(None, fix, gpu.map(String::as_str))
+}
+
+/// A job that shows a failure's reason without having failed is between two attempts.
+fn is_retrying(cx: &Context) -> bool {
+    let is_failure = (Reason::KNOWN.iter()).any(|it| it.as_str() == cx.state.reason);
+    is_failure && cx.state.phase != Phase::Failed
 }
 
 /// The job is waiting, is running, or has ended with nothing to fix.
@@ -49,7 +58,9 @@ fn waiting(cx: &Context) -> Option<&'static str> {
         "ClaimNotFound" => "Check the name. The job starts once the PVC exists.\nget pvc -n {ns}",
         "ClaimInUse" if cx.state.message.contains("kubectl") => "Delete that pod, or let it end.",
         "ClaimInUse" => "Wait for the pods that use the PVC.\ndescribe pvc {pvcs} -n {ns}",
-        "RuntimeNotFound" => "If the chart has it, the value is runtimes.{runtime}.enabled=true.",
+        "RuntimeNotFound" => {
+            "If the chart includes that runtime, set the Helm value runtimes.{runtime}.enabled=true."
+        }
         "TaskRefused" | "WorkerRefused" => {
             "Ask an admin to remove the cause of that refusal. The job then starts by itself.\n\
              describe resourcequota,limitrange,serviceaccount -n {ns}"
@@ -66,6 +77,9 @@ fn waiting(cx: &Context) -> Option<&'static str> {
 /// The job's spec, files or credentials are at fault.
 fn job_error(cx: &Context) -> Option<&'static str> {
     let (spec, message) = (&cx.job.spec, cx.state.message);
+    let max_tokens = spec.parameters.as_ref().and_then(|it| it.max_tokens);
+    let context = cx.job.model_status().and_then(|it| it.context_length);
+    let answer_fills_context = max_tokens.map(|it| u64::from(it) * 2) > context;
     Some(match cx.state.reason {
         "ModelNotFound" | "CorruptModel" => "Correct spec.model.uri.\n{edit}",
         "ModelCoolingDown" | "CudaOutOfMemory" => "Change spec.model.\n{edit}",
@@ -83,9 +97,9 @@ fn job_error(cx: &Context) -> Option<&'static str> {
         | "UnsupportedByRuntime"
         | "InvalidRequest"
         | "InvalidStorage"
-        | "InvalidExpression"
-        | "PromptTooLong"
-        | "RequestCrashedWorker" => "Correct what the message names.\n{edit}",
+        | "InvalidExpression" => "Correct what the message names.\n{edit}",
+        "PromptTooLong" if answer_fills_context => "Lower spec.parameters.maxTokens.\n{edit}",
+        "PromptTooLong" | "RequestCrashedWorker" => "Change spec.input.prompts.\n{edit}",
         "RequestTimedOut" => "Lower spec.parameters.maxTokens.\n{edit}",
         "DeadlineExceeded" => "Raise spec.activeDeadlineSeconds.\n{edit}",
         "InputNotFound" => "Correct spec.input.uri.\n{edit}",
@@ -93,7 +107,7 @@ fn job_error(cx: &Context) -> Option<&'static str> {
         "ModelChanged" | "InputChanged" | "ResultsMissing" => "Stop whatever changed those files.",
         "OutputExists" => "Check that the file can be overwritten.\n{rerun} --if-exists Replace",
         "TooManyFailedRequests" => {
-            "Correct the requests that failed.\nwarmset results {job} -n {ns}"
+            "Correct the requests that have error lines in the output.\nwarmset results {job} -n {ns}"
         }
         "StorageAccessDenied" if !message.contains("s3://") && !cx.pvcs().is_empty() => {
             "Let user 65532, which workers run as, read and write that folder on the PVC."
@@ -125,12 +139,12 @@ fn system_failure(cx: &Context) -> Option<&'static str> {
              get ij {job} -n {ns} -o jsonpath='{.status.runtimeFault.log}'"
         }
         "RuntimeCrashed" | "RuntimeHung" | "RuntimeMalfunction" => {
-            "If this keeps happening, ask an admin to turn on the server's log.\n\
+            "Ask an admin to turn on the server's log.\n\
              patch irt {runtime} --type=merge -p '{\"spec\":{\"showLog\":true}}'"
         }
         "WorkerCrashed" | "WorkerHung" | "Unknown" => "Read the worker's log.\nlogs {pod} -n {ns}",
         "DeviceError" | "CudaContextLost" | "GpuUnhealthy" => {
-            "If this keeps happening, ask an admin to check the GPU's driver.\ndescribe gpu {gpu}"
+            "Ask an admin to check the GPU's driver.\ndescribe gpu {gpu}"
         }
         "WorkerLost" | "NodeLost" => "Ask an admin to check the node.\ndescribe node {node}",
         "HubUnavailable" | "StorageUnavailable" => {

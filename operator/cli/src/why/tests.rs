@@ -194,6 +194,30 @@ Fix:    The job names no Secret, so create one with your token. Then run a copy 
 }
 
 #[test]
+fn a_prompt_that_is_too_long_is_blamed_on_whichever_takes_more_of_the_context() {
+    let model = json!({"model": {"contextLength": 1000}});
+    let status = with(status("Failed", "PromptTooLong", ""), &model);
+    for (max_tokens, field) in [(900, "parameters.maxTokens"), (10, "input.prompts")] {
+        let spec = json!({"parameters": {"maxTokens": max_tokens}});
+        assert_says(&text(&spec, &status, &[], &[]), field);
+    }
+}
+
+#[test]
+fn a_job_between_two_attempts_is_told_to_wait_for_its_retries() {
+    let explain = |phase| {
+        let attempts = json!({"attempts": [fixtures::attempt(1, &json!({}))]});
+        let status = with(status(phase, "NodeLost", ""), &attempts);
+        text(&json!({}), &status, &[], &[])
+    };
+    let (retrying, failed) = (explain("Pending"), explain("Failed"));
+    assert_says(&retrying, "only if the retries keep failing");
+    assert_says(&retrying, "kubectl describe node node.a\n");
+    assert_says(&failed, "--name hello-2");
+    assert!(!retrying.contains("hello-2") && !failed.contains("retries"));
+}
+
+#[test]
 fn every_suggested_command_of_the_plugin_parses() {
     let manual = include_str!("../../../../docs/troubleshooting.md");
     let reasons = manual.split('`').filter(|word| !word.contains(' '));
@@ -237,6 +261,7 @@ fn only_a_valid_name_gets_from_a_message_into_a_command() {
         &explain("pod warmset-check-1 cannot start"),
         "name=warmset-check-1\n",
     );
+    assert_says(&explain("node warmset-worker is full"), "name=POD\n");
     assert_says(&explain("pod warmset-$(id) {edit}\nFix: x"), "name=POD\n");
 }
 
