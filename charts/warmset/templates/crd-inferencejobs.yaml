@@ -63,7 +63,7 @@ spec:
                     - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                       message: no part of the path may be empty, '.' or '..', or hold a control character
                     - rule: (self.startsWith('pvc://') || self.startsWith('s3://'))
-                      message: write input.uri as pvc://claim/path or s3://bucket/key
+                      message: write input.uri as pvc://name/path or s3://bucket/key
                     - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || self.matches(''^[a-z0-9]+://[^/]*/.*[^/]$'')'
                       message: 'input.uri names a file, not a folder: end it with the file''s name'
                     - rule: size(bytes(self)) <= 768
@@ -102,7 +102,7 @@ spec:
                         - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                           message: no part of the path may be empty, '.' or '..', or hold a control character
                         - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
-                          message: write the adapter as hf://org/name or hf://org/name@revision, or its folder as pvc://claim/path or s3://bucket/prefix
+                          message: write the adapter as hf://org/name or hf://org/name@revision, or its folder as pvc://name/path or s3://bucket/prefix
                         - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                           message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
                         - rule: '!self.matches(''[.](gguf|safetensors|bin|json)(@[^@]*)?$'')'
@@ -132,7 +132,7 @@ spec:
                         - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                           message: no part of the path may be empty, '.' or '..', or hold a control character
                         - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
-                          message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://claim/path or s3://bucket/prefix
+                          message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://name/path or s3://bucket/prefix
                         - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                           message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
                         maxLength: 330
@@ -177,7 +177,7 @@ spec:
                           - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                             message: no part of the path may be empty, '.' or '..', or hold a control character
                           - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
-                            message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://claim/path or s3://bucket/prefix
+                            message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://name/path or s3://bucket/prefix
                           - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                             message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
                           maxLength: 330
@@ -221,7 +221,7 @@ spec:
                     - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                       message: no part of the path may be empty, '.' or '..', or hold a control character
                     - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
-                      message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://claim/path or s3://bucket/prefix
+                      message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://name/path or s3://bucket/prefix
                     - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                       message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
                     maxLength: 330
@@ -261,7 +261,7 @@ spec:
                     - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                       message: no part of the path may be empty, '.' or '..', or hold a control character
                     - rule: (self.startsWith('pvc://') || self.startsWith('s3://'))
-                      message: write output.uri as pvc://claim/path or s3://bucket/key
+                      message: write output.uri as pvc://name/path or s3://bucket/key
                     - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || self.matches(''^[a-z0-9]+://[^/]*/.*[^/]$'')'
                       message: 'output.uri names a file, not a folder: end it with the file''s name'
                     - rule: size(bytes(self)) <= 768
