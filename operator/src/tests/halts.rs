@@ -157,3 +157,27 @@ fn an_inline_job_keeps_to_its_own_share_of_failed_prompts() {
         assert_eq!(cluster.status(JOB).phase, phase);
     }
 }
+
+#[test]
+fn a_task_that_appears_after_its_job_is_suspended_is_withdrawn_at_no_cost() {
+    let (jobs, spec) = (0, json!({"retryLimit": 0}));
+    for submit in [Cluster::submit_with, Cluster::submit_batch] {
+        let mut cluster = Cluster::new(&["a"]);
+        submit(&mut cluster, JOB, &spec);
+        cluster.deliver(jobs);
+        let [creation] = cluster.decide().try_into().unwrap();
+        cluster.patch(JOB, &json!({"suspend": true}));
+        cluster.settle();
+        cluster.assert_job(JOB, Phase::Suspended, "Suspended", "");
+
+        let outcome = cluster.execute(&creation);
+        cluster.answer(&creation, outcome);
+        cluster.settle();
+        assert_eq!(cluster.attempts(JOB), ["a.0 Suspended"]);
+        assert_eq!(cluster.tasks.all(), []);
+
+        cluster.patch(JOB, &json!({"suspend": false}));
+        cluster.run_to_end(JOB);
+        cluster.assert_job(JOB, Phase::Succeeded, "Succeeded", "");
+    }
+}

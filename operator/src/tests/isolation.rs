@@ -200,3 +200,21 @@ fn a_lone_prompt_that_kills_its_worker_fails_its_job_with_the_cause() {
     cluster.assert_job(JOB, Phase::Failed, "HostOutOfMemory", "limits.memory");
     assert_eq!(cluster.attempts(JOB), ["a.0 HostOutOfMemory"; 3]);
 }
+
+#[test]
+fn a_group_that_reports_success_with_no_answer_does_not_end_its_job_as_a_success() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.behaviour.outcome = None;
+    let spec = json!({"input": {"prompts": ["a", "b"]}, "retryLimit": 0});
+    cluster.submit_with(JOB, &spec);
+    run(&mut cluster, |cluster, task| {
+        if task.spec.work.isolated {
+            let finish =
+                |task: &mut InferenceTask| task.status.as_mut().unwrap().stage = Stage::Finished;
+            cluster.tasks.edit(id(task), finish);
+        } else {
+            Death::Panic.befall(cluster, task);
+        }
+    });
+    cluster.assert_job(JOB, Phase::Failed, "WorkerLost", "half done");
+}

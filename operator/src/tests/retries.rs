@@ -263,3 +263,18 @@ fn a_job_that_succeeds_with_error_lines_shows_their_count_and_the_first() {
         assert_eq!(status.first_error.as_deref(), first_error);
     }
 }
+
+#[test]
+fn a_job_whose_tasks_vanish_stops_listing_them_even_if_it_gets_no_gpu() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.submit_batch(JOB, &json!({}));
+    cluster.run_for(25);
+    (cluster.gpus).edit(("", "a.0"), |gpu| gpu.spec.unschedulable = true);
+    for task in cluster.tasks.all() {
+        cluster.tasks.remove(id(&task));
+    }
+    cluster.run_for(1);
+    let status = cluster.status(JOB);
+    assert!(status.attempts.iter().all(|it| it.ended_at.is_some()));
+    assert_eq!(status.progress.as_ref().unwrap().workers, 0);
+}

@@ -36,7 +36,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// `None` if the status is already so.
+    /// The write that stores the draft, or `None` if nothing has changed.
     pub fn finish(mut self) -> Option<Write> {
         if self.is_finished() {
             self.status.isolation = None;
@@ -57,7 +57,7 @@ impl<'a> Draft<'a> {
         (self.status, self.events)
     }
 
-    /// Takes in what any report says of the model and its memory.
+    /// Records what a report says about the model, its memory and its runtime.
     pub fn note_report(&mut self, report: &Report, gpus: &[String]) {
         if let Some(loaded) = &report.model {
             let model = self.status.model.get_or_insert_default();
@@ -97,7 +97,7 @@ impl<'a> Draft<'a> {
         self.raise(type_, reason.as_str(), message);
     }
 
-    /// An attempt has succeeded. The conditions that it clears still tell what happened.
+    /// Clears the conditions that failures have raised. Their messages still say what happened.
     pub fn note_success(&mut self) {
         for type_ in [OUT_OF_MEMORY, DEGRADED] {
             if let Some(raised) = self.raised(type_) {
@@ -107,7 +107,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Call it only in the write that ends the attempt.
+    /// Call it only in the write that ends an attempt, so that nothing counts twice.
     pub fn add_usage(&mut self, used: Usage) {
         let usage = &mut self.status.usage;
         usage.prompt_tokens = usage.prompt_tokens.saturating_add(used.prompt_tokens);
@@ -115,11 +115,12 @@ impl<'a> Draft<'a> {
         usage.gpu_seconds = round_to_milliseconds(usage.gpu_seconds + used.gpu_seconds);
     }
 
+    /// The condition of this type, if it is true.
     pub fn raised(&self, type_: &str) -> Option<&Condition> {
         (self.status.conditions.iter()).find(|c| c.type_ == type_ && c.status == "True")
     }
 
-    /// Makes the condition true, with a warning unless it was so for this reason already.
+    /// Makes the condition true, and warns unless it was already true for this reason.
     pub fn raise(&mut self, type_: &str, reason: &str, message: &str) {
         if self
             .raised(type_)
@@ -163,6 +164,7 @@ impl<'a> Draft<'a> {
         self.set_state(Phase::Pending, reason, &message);
     }
 
+    /// Sets the phase, and the `Complete` condition that explains it.
     pub fn set_state(&mut self, phase: Phase, reason: &str, message: &str) {
         self.status.phase = phase;
         self.set_condition(COMPLETE, phase == Phase::Succeeded, reason, message);
@@ -188,14 +190,15 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Each Event is a write, so only warnings and preemptions stay beside the latest.
+    /// Adds an Event. Each Event costs a write, so it replaces the draft's earlier ones, except for
+    /// warnings and preemptions.
     pub fn announce(&mut self, warning: bool, reason: &str, note: &str) {
         let is_notable = |event: &Event| event.warning || event.reason == PREEMPTING;
         (self.events).retain(|event| is_notable(event) && event.reason != reason);
         self.events.push(Event::new(warning, reason, note));
     }
 
-    /// Warns of the state just set, unless the job was in it already.
+    /// Warns of the state that has just been set, unless the job was already in it.
     pub fn warn_once(&mut self) {
         let mut conditions = self.status.conditions.iter();
         let shown = conditions.find(|c| c.type_ == COMPLETE).cloned();

@@ -16,6 +16,7 @@ const RESUMED: &str = "Resumed";
 
 pub enum Halt {
     Suspend,
+    /// The job was cancelled, or has missed its deadline.
     Stop(Failure),
 }
 

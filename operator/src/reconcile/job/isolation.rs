@@ -16,11 +16,11 @@ use super::quality;
 const GROUPS: u64 = 8;
 /// A single crash may have another cause.
 const CRASHES_TO_REJECT: u32 = 2;
-/// After this many rejections with no answer in between, the requests are not the likely cause.
+/// After this many rejections with no answer in between, the requests are unlikely to be the cause.
 const MAX_REJECTED_IN_A_ROW: u32 = 32;
 /// The same for a job that has never had an answer.
 const MAX_REJECTED_WITH_NO_ANSWER: u32 = 4;
-/// With this many deferred requests, they are not the likely cause of the hangs.
+/// When this many requests are deferred, the requests are unlikely to be the cause of the hangs.
 const MAX_DEFERRED: usize = 6;
 
 pub fn suspects(job: &InferenceJob) -> &[Suspect] {
@@ -28,6 +28,7 @@ pub fn suspects(job: &InferenceJob) -> &[Suspect] {
     isolation.map_or(&[], |isolation| &isolation.suspects)
 }
 
+/// The requests that have hung a worker, and that wait until others have run.
 pub fn deferred(job: &InferenceJob) -> impl Iterator<Item = Range> {
     let deferred = suspects(job).iter().filter(|it| it.deferred);
     deferred.map(|it| it.range)
@@ -59,8 +60,8 @@ pub fn may_blame_request(
     let has_fallback = report.requests.done() == 0
         && status.is_none_or(|status| status.requests.done() == 0)
         && quality::can_fall_back(job, reason);
-    // A runtime's worker reports this only once a single request is too much. If others have fitted,
-    // the model does.
+    // An external runtime's worker reports this only when a single request does not fit. If other
+    // requests have been answered, the model itself fits.
     let is_too_large =
         *reason == Reason::CudaOutOfMemory && task.spec.work.runtime.is_some() && has_answers;
     (is_crash(reason) || is_too_large)
@@ -71,8 +72,8 @@ pub fn may_blame_request(
         && !has_fallback
 }
 
-/// Makes suspects of the `unanswered` requests of a task that crashed. `was_alone` says that the
-/// task was isolated and had one request. Returns that request's error if it is now rejected.
+/// Marks the `unanswered` requests of a task that crashed as suspects. `was_alone` means that the task
+/// was isolated and had one request. Returns that request's error if this crash rejects it.
 pub fn note_crash(
     status: &mut InferenceJobStatus,
     unanswered: Range,
@@ -91,13 +92,14 @@ pub fn note_crash(
     };
     let error = error_of(&suspect);
     suspects.push(suspect);
-    // The earliest are run first and the narrowest decide, so those are kept.
+    // The earliest suspects run first and the narrowest set the group size, so those are kept.
     suspects.sort_by_key(|it| (it.range.end, it.range.len()));
     suspects.truncate(Isolation::MAX_SUSPECTS);
     isolation.rejected_in_a_row += u32::from(error.is_some());
     error
 }
 
+/// An answer shows that workers are healthy, so deferred requests get their second try.
 pub fn note_answer(status: &mut InferenceJobStatus) {
     if let Some(isolation) = &mut status.isolation {
         isolation.rejected_in_a_row = 0;

@@ -99,8 +99,8 @@ fn step<'a>(
     writes: &mut WriteQueue,
 ) -> Option<Demand<'a>> {
     let (clock, is_blocked) = (job.view.clock, pace::is_blocked_on_write(job));
-    let has_run_dry = job.live.is_empty() && !job.ended.is_empty();
-    if (is_blocked || has_run_dry)
+    let is_drained = job.live.is_empty() && !job.ended.is_empty();
+    if (is_blocked || is_drained)
         && let Some(write) = update_status(job, store)
     {
         writes.push(write);
