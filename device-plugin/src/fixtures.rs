@@ -7,7 +7,8 @@ use tempfile::TempDir;
 use warmset_core::{ResidentModel, Tier};
 use warmset_crds::Holder;
 
-use crate::health::Waits;
+use crate::discovery::Inventory;
+use crate::health::Timeouts;
 use crate::nvml::Card;
 use crate::state_dir::{Owner, StateDir};
 
@@ -31,10 +32,17 @@ pub fn card(uuid: &str) -> Card {
     }
 }
 
+/// The cards, in slots from 0 up.
+pub fn inventory(cards: impl IntoIterator<Item = Card>) -> Inventory {
+    let mut inventory = Inventory::cpu(0);
+    inventory.set_gpus((0..).zip(cards).collect(), None);
+    inventory
+}
+
 /// The defaults.
-pub fn waits() -> Waits {
-    let no_flags = Waits::augment_args(Command::new("serve")).get_matches_from(["serve"]);
-    Waits::from_arg_matches(&no_flags).unwrap()
+pub fn timeouts() -> Timeouts {
+    let no_flags = Timeouts::augment_args(Command::new("serve")).get_matches_from(["serve"]);
+    Timeouts::from_arg_matches(&no_flags).unwrap()
 }
 
 pub fn resident(name: &str) -> ResidentModel {

@@ -1,41 +1,9 @@
-//! Tells kubelet about a node's GPUs, and relays tasks to their workers.
-//!
-//! ```text
-//!  NVML ──▶ lookout ───┐          ┌─▶ kubelet    devices, health, resident models, Allocate
-//!  disk ◀─▶ cache ─────┼─▶ slot ──┼─▶ cluster    Gpu objects, task status
-//!  Gpus, tasks ────────┘          └─◀▶ worker    over the holder's socket
-//! ```
-//!
-//! [`node`] watches the inputs and runs one [`slot`] for each device. A slot decides in pure code and
-//! then acts. Only the slots' numbering and the devices' faults are recorded: after a restart the API
-//! server, the workers and the caches supply the rest.
-
-mod cache;
-mod cluster;
-mod discover;
-#[cfg(test)]
-mod fixtures;
-mod health;
-mod inventory;
-mod kubelet;
-mod lookout;
-mod metrics;
-mod node;
-mod nvml;
-mod probe;
-mod record;
-#[cfg(test)]
-mod releases;
-mod rival;
-mod sightings;
-mod slot;
-mod slot_record;
-mod state_dir;
-mod unix_socket;
+//! The device plugin's command line.
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use warmset_device_plugin::{Options, discover, probe, serve};
 use warmset_telemetry::Log;
 
 /// Tells kubelet about a node's GPUs, and relays tasks to their workers.
@@ -45,7 +13,7 @@ enum Command {
     /// Run on a Kubernetes node, as the Helm chart does.
     Serve {
         #[command(flatten)]
-        options: Box<node::Options>,
+        options: Box<Options>,
         #[command(flatten)]
         log: Log,
     },
@@ -69,17 +37,12 @@ fn main() -> ExitCode {
             log.start();
             return log.exit(serve(*options));
         }
-        Command::Discover { json } => discover::run(json),
-        Command::Probe { uuid } => probe::run(&uuid),
+        Command::Discover { json } => discover(json),
+        Command::Probe { uuid } => probe(&uuid),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
-}
-
-fn serve(options: node::Options) -> anyhow::Result<()> {
-    let runtime = (tokio::runtime::Builder::new_current_thread().enable_all()).build()?;
-    runtime.block_on(node::serve(options))
 }

@@ -1,28 +1,23 @@
-//! What the plugin tells Prometheus. It comes from the slots, so it is fresh even while the API
-//! server is out of reach.
+//! The plugin's Prometheus metrics. They come straight from the slots, so they stay current while the
+//! API server is unreachable.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tokio::sync::watch;
-use warmset_core::{ResidentModel, Tier};
-use warmset_crds::{Gpu, GpuMemory, GpuState, GpuStatus};
+use warmset_core::Tier;
+use warmset_crds::{Gpu, GpuStatus};
 use warmset_telemetry::{Labels, Monitored, Page};
 
-/// One device, as its slot last saw it.
-pub struct Reading {
-    /// It lists no model that is only on disk.
-    pub status: GpuStatus,
-    /// The tasks that have run out of its memory since the plugin started.
-    pub ooms: u64,
-}
+use crate::model_cache::Usage;
 
 pub struct Metrics {
     node: String,
     cache_budget_bytes: u64,
-    /// The last thing that a plugin learns as it starts.
-    cache_bytes: OnceLock<watch::Receiver<u64>>,
-    slots: Mutex<BTreeMap<u32, Reading>>,
+    /// It is set at the end of the plugin's start.
+    cache: OnceLock<watch::Receiver<Usage>>,
+    /// Each device's status, and how many tasks have run out of its memory.
+    slots: Mutex<BTreeMap<u32, (GpuStatus, u64)>>,
 }
 
 impl Metrics {
@@ -30,131 +25,84 @@ impl Metrics {
         Self {
             node,
             cache_budget_bytes,
-            cache_bytes: OnceLock::new(),
+            cache: OnceLock::new(),
             slots: Mutex::default(),
         }
     }
 
-    /// The plugin has read its node's objects and caches, and is about to run its slots.
-    pub fn mark_ready(&self, cache_bytes: watch::Receiver<u64>) {
-        self.cache_bytes.get_or_init(|| cache_bytes);
+    /// Call it once the plugin has read its node's objects and caches.
+    pub fn mark_ready(&self, cache: watch::Receiver<Usage>) {
+        self.cache.get_or_init(|| cache);
     }
 
-    /// A slot with no reading has no series.
-    pub fn show(&self, slot: u32, reading: Option<Reading>) {
-        match reading {
-            Some(reading) => self.slots().insert(slot, reading),
+    /// A slot with no status has no series.
+    pub fn set_slot(&self, slot: u32, status: Option<GpuStatus>, ooms: u64) {
+        match status {
+            Some(status) => self.slots().insert(slot, (status, ooms)),
             None => self.slots().remove(&slot),
         };
     }
 
-    fn slots(&self) -> MutexGuard<'_, BTreeMap<u32, Reading>> {
+    fn slots(&self) -> MutexGuard<'_, BTreeMap<u32, (GpuStatus, u64)>> {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn describe_gpus(&self, page: &mut Page) {
-        let slots = self.slots();
-        let gpus: Vec<_> = (slots.iter())
-            .map(|(&slot, reading)| (Gpu::name_for(&self.node, slot), reading))
-            .collect();
-        let labels = |gpu: &str, more: &[(&'static str, &str)]| -> Labels {
-            let all = [&[("node", &*self.node), ("gpu", gpu)], more].concat();
-            all.into_iter().map(|(k, v)| (k, v.to_owned())).collect()
-        };
-
-        let info = gpus.iter().map(|(gpu, Reading { status, .. })| {
+        let [mut info, mut states, mut ooms, mut models, mut bytes] = [const { Vec::new() }; 5];
+        let [mut total, mut free, mut others] = [const { Vec::new() }; 3];
+        for (&slot, (status, oom_count)) in self.slots().iter() {
+            let gpu = Gpu::name_for(&self.node, slot);
+            let labels = |more: &[(&'static str, &str)]| -> Labels {
+                let all = [&[("node", &*self.node), ("gpu", &gpu)], more].concat();
+                all.into_iter().map(|(k, v)| (k, v.to_owned())).collect()
+            };
             let uuid = status.uuid.as_deref().unwrap_or_default();
-            (
-                labels(gpu, &[("uuid", uuid), ("product", &status.product)]),
-                1,
-            )
-        });
-        page.gauges("gpu_info", "What each device is", info);
-        let states = gpus.iter().map(|(gpu, Reading { status, .. })| {
+            info.push((labels(&[("uuid", uuid), ("product", &status.product)]), 1));
+            let state = format!("{:?}", status.state);
             let reason = status.reason.as_deref().unwrap_or_default();
-            (
-                labels(gpu, &[("state", name(status.state)), ("reason", reason)]),
-                1,
-            )
-        });
-        page.gauges("gpu_state", "Each device's present state", states);
-        let ooms = (gpus.iter()).map(|(gpu, reading)| (labels(gpu, &[]), reading.ooms));
+            states.push((labels(&[("state", &state), ("reason", reason)]), 1));
+            ooms.push((labels(&[]), *oom_count));
+            if let Some(memory) = status.memory {
+                total.push((labels(&[]), memory.total_bytes));
+                free.push((labels(&[]), memory.free_bytes));
+                others.push((labels(&[]), memory.used_by_others_bytes));
+            }
+            for tier in [Tier::Gpu, Tier::Host] {
+                let labels = labels(&[("tier", &format!("{tier:?}"))]);
+                let in_tier = status.resident_models.iter().filter(|it| it.tier == tier);
+                models.push((labels.clone(), in_tier.clone().count() as u64));
+                bytes.push((labels, in_tier.map(|model| model.bytes).sum()));
+            }
+        }
+        page.gauges("gpu_info", "Each device's UUID and product", info);
+        page.gauges("gpu_state", "Each device's current state", states);
         page.counters("gpu_ooms", "Tasks that ran out of the GPU's memory", ooms);
-
-        let mut memory = |name, help, bytes: fn(GpuMemory) -> u64| {
-            let series = (gpus.iter()).filter_map(|(gpu, reading)| {
-                Some((labels(gpu, &[]), bytes(reading.status.memory?)))
-            });
-            page.gauges(name, help, series);
-        };
-        memory("gpu_memory_total_bytes", "All of the GPU's memory", |m| {
-            m.total_bytes
-        });
-        memory("gpu_memory_free_bytes", "The GPU's free memory", |m| {
-            m.free_bytes
-        });
-        let help = "The GPU's memory that no worker can free";
-        memory("gpu_memory_used_by_others_bytes", help, |m| {
-            m.used_by_others_bytes
-        });
-
-        let mut models = |name, help, amount: fn(&ResidentModel) -> u64| {
-            let series = gpus.iter().flat_map(|(gpu, reading)| {
-                [(Tier::Gpu, "Gpu"), (Tier::Host, "Host")].map(|(tier, name)| {
-                    let models = reading.status.resident_models.iter();
-                    let amounts = models.filter(|model| model.tier == tier).map(amount);
-                    (
-                        labels(gpu, &[("tier", name)]),
-                        amounts.fold(0, u64::saturating_add),
-                    )
-                })
-            });
-            page.gauges(name, help, series);
-        };
-        models(
-            "gpu_resident_models",
-            "Models in the worker's memory",
-            |_| 1,
-        );
-        let help = "The memory that the worker's models take";
-        models("gpu_resident_model_bytes", help, |model| model.bytes);
+        page.gauges("gpu_memory_total_bytes", "The GPU's total memory", total);
+        page.gauges("gpu_memory_free_bytes", "The GPU's free memory", free);
+        let help = "The GPU's memory that other processes hold";
+        page.gauges("gpu_memory_used_by_others_bytes", help, others);
+        page.gauges("gpu_resident_models", "The worker's loaded models", models);
+        page.gauges("gpu_resident_model_bytes", "Loaded models' memory", bytes);
     }
 }
 
 impl Monitored for Metrics {
     fn metrics(&self) -> String {
         let mut page = Page::new("device-plugin");
-        if let Some(cache_bytes) = self.cache_bytes.get() {
+        if let Some(cache) = self.cache.get() {
             let of_node = |value| [(vec![("node", self.node.clone())], value)];
             let gpus = of_node(self.slots().len() as u64);
-            page.gauges("node_gpus", "The node's devices, sound or not", gpus);
-            let used = of_node(*cache_bytes.borrow());
-            page.gauges(
-                "node_cache_bytes",
-                "The size of the node's model caches",
-                used,
-            );
+            page.gauges("node_gpus", "The node's devices, healthy or not", gpus);
+            let used = of_node(cache.borrow().bytes);
+            page.gauges("node_cache_bytes", "The size of the model caches", used);
             let budget = of_node(self.cache_budget_bytes);
-            page.gauges(
-                "node_cache_budget_bytes",
-                "The most that they should take",
-                budget,
-            );
+            page.gauges("node_cache_budget_bytes", "The caches' size limit", budget);
         }
         self.describe_gpus(&mut page);
         page.finish(None)
     }
 
     fn is_ready(&self) -> bool {
-        self.cache_bytes.get().is_some()
-    }
-}
-
-fn name(state: GpuState) -> &'static str {
-    match state {
-        GpuState::Idle => "Idle",
-        GpuState::Generating => "Generating",
-        GpuState::Degraded => "Degraded",
-        GpuState::Unhealthy => "Unhealthy",
+        self.cache.get().is_some()
     }
 }

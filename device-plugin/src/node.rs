@@ -1,33 +1,31 @@
-//! `warmset-device-plugin serve`: watches the node's devices and objects, and runs its slots.
+//! `warmset-device-plugin serve`: starts the watches and the device monitor, and runs the slots.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::env;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use clap::builder::RangedU64ValueParser;
+use futures::StreamExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{Instrument, info, info_span, warn};
 use warmset_core::Tier;
 use warmset_core::limits::MAX_MODELS_IN_MEMORY;
-use warmset_telemetry as telemetry;
 use warmset_wire::Environment;
 
-use crate::cache::{self, Cached, Disk, Keeper};
-use crate::cluster::{Cluster, Objects};
-use crate::health::{self, FaultRecord, Waits};
-use crate::inventory::Inventory;
-use crate::kubelet::Endpoint;
-use crate::kubelet::gpu::{Injection, VISIBLE_DEVICES};
-use crate::kubelet::resident_model::{ResidentIds, ResidentModels};
+use crate::allocation::{Endpoint, Injection, ResidentIds, ResidentModels, VISIBLE_DEVICES};
+use crate::api::{self, Client, Objects};
+use crate::discovery::{Inventory, Selection, conflicting_resource, monitor};
+use crate::health::{self, FaultRecord, Prober};
 use crate::metrics::Metrics;
-use crate::probe::Prober;
-use crate::rival::{self, Choice};
+use crate::model_cache::{self, CacheManager, Disk};
+use crate::slot::{self, Shared};
 use crate::state_dir::{Owner, StateDir};
-use crate::{lookout, slot};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -35,22 +33,23 @@ pub struct Options {
     /// The name of this node.
     #[arg(long, env = "NODE_NAME")]
     node: String,
-    /// What to offer.
+    /// Which devices to offer.
     #[arg(long, value_enum, default_value_t = Source::Nvml)]
     source: Source,
     /// How many slots to offer when the source is cpu.
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
     cpu_slots: u32,
     #[command(flatten)]
-    choice: Choice,
+    selection: Selection,
     /// How a GPU reaches its worker's container.
     #[arg(long, value_enum, default_value_t = Injection::Env)]
     injection: Injection,
     /// The most models that a worker keeps in its device's memory.
-    #[arg(long, default_value_t = 4, value_parser = parse_max_resident_models)]
+    #[arg(long, default_value_t = 4)]
+    #[arg(value_parser = RangedU64ValueParser::<u32>::from(1..=MAX_MODELS_IN_MEMORY as u64))]
     max_resident_models: u32,
     /// The disk space for the model caches of all namespaces together.
-    #[arg(long, default_value = "100Gi", value_parser = cache::parse_budget)]
+    #[arg(long, default_value = "100Gi", value_parser = model_cache::parse_budget)]
     cache_budget: u64,
     /// The share of the caches' file system that is kept free, by evicting from them.
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u8).range(0..=90))]
@@ -64,13 +63,7 @@ pub struct Options {
     #[command(flatten)]
     health: health::Options,
     #[command(flatten)]
-    endpoint: telemetry::Endpoint,
-}
-
-fn parse_max_resident_models(text: &str) -> Result<u32, String> {
-    let is_allowed = |&count: &u32| (1..=MAX_MODELS_IN_MEMORY).contains(&(count as usize));
-    (text.parse().ok().filter(is_allowed))
-        .ok_or_else(|| format!("it must be from 1 to {MAX_MODELS_IN_MEMORY}"))
+    endpoint: warmset_telemetry::Endpoint,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -81,60 +74,38 @@ enum Source {
     Cpu,
 }
 
-/// What the node's slots share.
-pub struct Node {
-    pub cluster: Cluster,
-    pub objects: Objects,
-    pub inventory: watch::Receiver<Inventory>,
-    pub state_dir: StateDir,
-    pub injection: Injection,
-    /// kubelet's `device-plugins` folder.
-    pub plugins_dir: PathBuf,
-    pub resident_ids: ResidentIds,
-    pub max_resident_models: u32,
-    pub cached: Cached,
-    pub faults: FaultRecord,
-    pub prober: Prober,
-    pub waits: Waits,
-    pub metrics: Arc<Metrics>,
-}
-
-/// Runs until a signal. A worker keeps each report until it is stored, and the runtime waits for a
-/// write of the fault record, so nothing needs flushing then.
-pub async fn serve(options: Options) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        result = run(options) => return result.map(|never| match never {}),
-        _ = terminate.recv() => {}
-        _ = tokio::signal::ctrl_c() => {}
-    }
-    info!("stopping; workers go on");
-    Ok(())
+/// Runs until SIGTERM or SIGINT. Nothing needs flushing then: a worker keeps each report until it is
+/// stored, and the runtime waits for any write of the fault record.
+pub fn serve(options: Options) -> anyhow::Result<()> {
+    let runtime = (tokio::runtime::Builder::new_current_thread().enable_all()).build()?;
+    runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            result = run(options) => return result.map(|never| match never {}),
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+        info!("stopping; the workers keep running");
+        Ok(())
+    })
 }
 
 async fn run(options: Options) -> anyhow::Result<Infallible> {
     let injection = (options.injection).for_runtime(env::var(VISIBLE_DEVICES).ok().as_deref());
-    info!(
-        node = options.node,
-        version = env!("CARGO_PKG_VERSION"),
-        ?injection,
-        "starting"
-    );
+    let version = env!("CARGO_PKG_VERSION");
+    info!(node = options.node, version, ?injection, "starting");
     let metrics = Arc::new(Metrics::new(options.node.clone(), options.cache_budget));
     options.endpoint.start(metrics.clone()).await?;
-    let worker = Owner {
-        user: Environment::USER_ID,
-        group: Environment::USER_ID,
-    };
-    let state_dir = StateDir::create(&options.state_dir, worker)?;
+    let (user, group) = (Environment::USER_ID, Environment::USER_ID);
+    let state_dir = StateDir::create(&options.state_dir, Owner { user, group })?;
     let mut inventory = match options.source {
         Source::Nvml => {
-            lookout::start(state_dir.slot_record(), options.health.ignored_xids).await?
+            monitor::start(state_dir.slot_record(), options.health.ignored_xids).await?
         }
         Source::Cpu => watch::channel(Inventory::cpu(options.cpu_slots)).1,
     };
-    let client = (kube::Client::try_default().await).context("cannot configure an API client")?;
-    let cluster = Cluster::new(client, options.node);
+    let kube = (kube::Client::try_default().await).context("cannot configure an API client")?;
+    let client = Client::new(kube, options.node);
 
     let mut tasks = JoinSet::new();
     let found = inventory.borrow().clone();
@@ -142,40 +113,55 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
     let faults = FaultRecord::load(state_dir.fault_record(), uuids, health::boot_time());
     tasks.spawn(faults.keep_saved());
     if matches!(options.source, Source::Nvml) {
-        inventory = spare_rivals(inventory, options.choice, &cluster, &mut tasks).await?;
+        let offered = watch::Sender::new(Inventory::cpu(0));
+        let found = std::mem::replace(&mut inventory, offered.subscribe());
+        tasks.spawn(select_gpus(
+            client.clone(),
+            options.selection,
+            found,
+            offered,
+        ));
+        inventory.changed().await?;
     }
-    // A slot that saw half a list would cancel tasks that still exist, so this waits for all of it.
-    let objects = cluster.watch(&mut tasks).await?;
-    let mut changes = objects.changes();
+    let objects = Objects::watch(&client, &mut tasks).await?;
     let disk = Disk {
         state_dir: state_dir.clone(),
         budget_bytes: options.cache_budget,
         min_free_percent: options.min_free_disk_percent,
     };
-    let (keeper, cached) = Keeper::start(disk, cluster.clone()).await;
-    tasks.spawn(keeper.run(cluster.namespace_doubts()));
-    let mut cached_models = cached.models.clone();
-    cached_models.mark_changed();
-    metrics.mark_ready(cached.bytes.clone());
-    let node = Arc::new(Node {
-        cluster,
+    let (manager, cache) = CacheManager::start(disk, client.clone()).await;
+    tasks.spawn(manager.run(api::watch_namespaces(&client)));
+    metrics.mark_ready(cache.usage.clone());
+    let node = Shared {
+        client,
         objects,
-        inventory: inventory.clone(),
+        inventory,
         state_dir,
         injection,
         plugins_dir: options.kubelet_dir.join("device-plugins"),
         resident_ids: ResidentIds::default(),
         max_resident_models: options.max_resident_models,
-        cached,
+        cache,
         faults,
         prober: Prober::default(),
-        waits: options.health.waits,
+        timeouts: options.health.timeouts,
         metrics,
-    });
+    };
+    run_slots(Arc::new(node), tasks).await
+}
 
+/// Starts each slot when it first has a device or a `Gpu`. It fails if any of `tasks` panics.
+async fn run_slots(
+    node: Arc<Shared>,
+    mut tasks: JoinSet<Infallible>,
+) -> anyhow::Result<Infallible> {
+    let mut objects = node.objects.changes.clone();
+    let mut inventory = node.inventory.clone();
+    let mut cache = node.cache.usage.clone();
     let mut running = BTreeSet::new();
     loop {
-        // A slot that has only a Gpu object runs too, to mark that object or to remove it.
+        node.resident_ids.advertise_disk(&cache.borrow().models);
+        // A slot that has only a Gpu object runs too, to mark that object Unhealthy or to delete it.
         let mut wanted = node.objects.slots();
         wanted.extend(inventory.borrow().occupied_slots());
         if running.is_empty() && !wanted.is_empty() {
@@ -185,38 +171,38 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
             }
         }
         for number in wanted.into_iter().filter(|&number| running.insert(number)) {
-            let span = info_span!("slot", number);
-            tasks.spawn(slot::run(node.clone(), number).instrument(span));
+            tasks.spawn(slot::run(node.clone(), number).instrument(info_span!("slot", number)));
         }
 
         tokio::select! {
-            Ok(()) = changes.changed() => {}
+            Ok(()) = objects.changed() => {}
             Ok(()) = inventory.changed() => {}
-            Ok(()) = cached_models.changed() => {
-                node.resident_ids.advertise_disk(&cached_models.borrow());
-            }
+            Ok(()) = cache.changed() => {}
             Some(Err(error)) = tasks.join_next() => bail!(error),
         }
     }
 }
 
-/// Returns the GPUs that may be offered, once it is known whether the node has another plugin.
-async fn spare_rivals(
-    found: watch::Receiver<Inventory>,
-    choice: Choice,
-    cluster: &Cluster,
-    running: &mut JoinSet<Infallible>,
-) -> anyhow::Result<watch::Receiver<Inventory>> {
-    let filter = rival::Filter {
-        found,
-        rival: cluster.watch_rival(running).await?,
-        choice,
-    };
-    let cluster = cluster.clone();
-    let (offered, filtering) = filter.start(move |why| {
-        warn!("{why}");
-        tokio::spawn(cluster.clone().warn_node("GpusWithheld", why.to_owned()));
-    });
-    running.spawn(filtering);
-    Ok(offered)
+/// Keeps `offered` equal to the selected part of `found`. It sends nothing until the Node has shown
+/// whether another device plugin offers the same GPUs.
+async fn select_gpus(
+    client: Client,
+    mut selection: Selection,
+    mut found: watch::Receiver<Inventory>,
+    offered: watch::Sender<Inventory>,
+) -> Infallible {
+    let mut conflicts = pin!(api::watch_node(&client).map(|node| conflicting_resource(&node)));
+    let mut conflict = conflicts.next().await.expect("a watcher never ends");
+    loop {
+        let mut inventory = found.borrow_and_update().clone();
+        if let Some(warning) = selection.apply(&mut inventory, conflict.as_deref()) {
+            warn!("{warning}");
+            tokio::spawn(client.clone().warn_node("GpusWithheld", warning));
+        }
+        offered.send_replace(inventory);
+        tokio::select! {
+            Ok(()) = found.changed() => {}
+            Some(latest) = conflicts.next() => conflict = latest,
+        }
+    }
 }

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use warmset_core::Tier;
 use warmset_test_releases::{MODEL, MODEL_COMMIT, path, restore};
 
-use crate::cache::Disk;
-use crate::fixtures::{state_dir, waits};
+use crate::discovery::slot_record::SlotRecord;
+use crate::fixtures::{state_dir, timeouts};
 use crate::health::FaultRecord;
-use crate::slot_record::SlotRecord;
+use crate::model_cache::Disk;
 
 const GPUS: [&str; 3] = [
     "GPU-00000000-0000-0000-0000-000000000001",
@@ -31,7 +31,7 @@ fn each_gpu_keeps_its_stored_slot_and_its_stored_fault() {
     let record = FaultRecord::load(state_dir.fault_record(), GPUS.into_iter(), boot_time);
     let takes_work = GPUS.map(|gpu| record.get(gpu).takes_work());
     assert_eq!(takes_work, [true, false, true]);
-    let outage = record.get(GPUS[1]).outage(waits()).unwrap();
+    let outage = record.get(GPUS[1]).outage(timeouts()).unwrap();
     assert!(outage.message.contains("XID 79"), "{outage:?}");
     let stored = fs::read(path("node/faults.json")).unwrap();
     let stored: Value = serde_json::from_slice(&stored).unwrap();
@@ -48,7 +48,7 @@ fn the_stored_cache_lists_its_model() {
         min_free_percent: 0,
     };
 
-    let [model] = disk.trim().models.try_into().unwrap();
+    let [model] = disk.trim().models.to_vec().try_into().unwrap();
     assert_eq!(model.uri.to_string(), MODEL);
     assert_eq!((&*model.revision, model.tier), (MODEL_COMMIT, Tier::Disk));
     assert_eq!(model.namespace.as_deref(), Some("team"));

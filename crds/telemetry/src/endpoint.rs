@@ -1,30 +1,29 @@
 //! Answers `GET /metrics`, `/healthz` and `/readyz`.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{future, io};
 
-use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use axum::serve::Listener;
 use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::task::{self, JoinHandle};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// One more closes the oldest. If it had to wait, idle clients could fail the liveness probe.
+/// A further connection closes the oldest. If it had to wait, idle clients could fail the liveness probe.
 const MAX_CONNECTIONS: usize = 16;
 /// A connection carries one request, and is closed after this long.
-const PATIENCE: Duration = Duration::from_secs(10);
-const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A program, as its endpoint sees it.
+/// A program that has metrics and a readiness check.
 pub trait Monitored: Send + Sync + 'static {
     /// A finished [`Page`](crate::Page).
     fn metrics(&self) -> String;
@@ -53,61 +52,42 @@ impl Endpoint {
                 let fix = "choose another with --metrics-port";
                 io::Error::other(format!("cannot listen on port {port}: {error}; {fix}"))
             })?;
-            tokio::spawn(serve(listener, program));
+            tokio::spawn(serve(listener, routes(program)));
         }
         Ok(())
     }
 }
 
-async fn serve(listener: TcpListener, program: Arc<impl Monitored>) {
+fn routes(program: Arc<impl Monitored>) -> Router {
+    let scraped = program.clone();
+    let metrics = async move || ([(header::CONTENT_TYPE, OPEN_METRICS)], scraped.metrics());
+    let not_ready = (StatusCode::SERVICE_UNAVAILABLE, "starting: see the log\n");
+    let ready = async move || program.is_ready().then_some("ok\n").ok_or(not_ready);
+    Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+}
+
+/// `axum::serve` limits neither the number of connections nor their lifetime, and any pod can reach
+/// this port.
+async fn serve(mut listener: TcpListener, routes: Router) {
     let mut connections = VecDeque::<JoinHandle<_>>::new();
     loop {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                tracing::warn!("cannot accept a scrape or a probe: {error}");
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            }
-        };
+        let (stream, _) = Listener::accept(&mut listener).await;
         connections.retain(|connection| !connection.is_finished());
         if connections.len() == MAX_CONNECTIONS
             && let Some(oldest) = connections.pop_front()
         {
             oldest.abort();
         }
-        let program = program.clone();
-        let service = service_fn(move |request| {
-            future::ready(Ok::<_, Infallible>(respond(&request, &*program)))
-        });
+        let service = TowerToHyperService::new(routes.clone());
         let connection = (http1::Builder::new().keep_alive(false))
             .serve_connection(TokioIo::new(stream), service);
-        connections.push_back(tokio::spawn(timeout(PATIENCE, connection)));
-        // So that it is answered before a burst of others can push it out.
+        connections.push_back(tokio::spawn(timeout(CONNECTION_TIMEOUT, connection)));
+        // This lets the connection be answered before a burst of others can push it out.
         task::yield_now().await;
     }
-}
-
-fn respond(request: &Request<Incoming>, program: &impl Monitored) -> Response<String> {
-    let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
-    let (status, text) = match (is_read, request.uri().path()) {
-        (true, "/metrics") => {
-            let mut response = Response::new(program.metrics());
-            (response.headers_mut()).insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
-            return response;
-        }
-        (true, "/readyz") if !program.is_ready() => {
-            (StatusCode::SERVICE_UNAVAILABLE, "starting: see the log\n")
-        }
-        (true, "/healthz" | "/readyz") => (StatusCode::OK, "ok\n"),
-        _ => (
-            StatusCode::NOT_FOUND,
-            "only GET /metrics, /healthz and /readyz are served\n",
-        ),
-    };
-    let mut response = Response::new(text.to_owned());
-    *response.status_mut() = status;
-    response
 }
 
 #[cfg(test)]
@@ -133,7 +113,7 @@ mod tests {
     async fn start(is_ready: Arc<AtomicBool>) -> SocketAddr {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, is_ready));
+        tokio::spawn(serve(listener, routes(is_ready)));
         address
     }
 
@@ -155,7 +135,8 @@ mod tests {
         let address = start(is_ready.clone()).await;
         let status = async |line| ask(address, line).await["HTTP/1.1 ".len()..][..3].to_owned();
         assert_eq!(status("nonsense").await, "400");
-        assert_eq!(status("POST /metrics").await, "404");
+        assert_eq!(status("POST /metrics").await, "405");
+        assert_eq!(status("GET /other").await, "404");
         assert_eq!(status("GET /healthz").await, "200");
         assert_eq!(status("GET /readyz").await, "503");
         let page = ask(address, "GET /metrics").await;

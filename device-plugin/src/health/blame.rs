@@ -1,4 +1,4 @@
-//! What the end of a task says of its device.
+//! Decides whether a task's outcome counts for or against its device.
 
 use warmset_core::limits::MAX_COUNT;
 use warmset_core::{Reason, Report, Step, Work};
@@ -11,7 +11,7 @@ pub enum Finding {
     Failure(Reason),
     OutOfMemory {
         footprint_bytes: u64,
-        /// Whether the need was computed. One that the job or a runtime gave may be their mistake.
+        /// True if Warmset computed the memory need. A figure from the job or a runtime may be wrong.
         is_devices_fault: bool,
     },
     /// The task did not test the device, or failed for a cause outside it.

@@ -1,4 +1,4 @@
-//! What is remembered of one device, and what follows from it. It does no I/O and reads no clock.
+//! One device's recorded faults, and whether they keep it out of service. It does no I/O and reads no clock.
 
 use std::time::Duration;
 
@@ -11,7 +11,13 @@ use warmset_core::health::{FAILURES_TO_DEGRADE, MAX_RECENT_OOMS, OOM_LIFETIME};
 use warmset_core::limits::MAX_QUEUED_TASKS;
 use warmset_crds::{InferenceTask, Oom};
 
-use super::{Cause, Finding, REPEATED_FAILURES, Waits};
+use super::blame::Finding;
+use super::checks::{Cause, Counters};
+use super::options::Timeouts;
+
+/// The reason codes in a `Gpu`'s status that do not come from a [`Cause`].
+pub const REPEATED_FAILURES: &str = "RepeatedFailures";
+pub const DEVICE_MISSING: &str = "DeviceMissing";
 
 /// A fault this soon after a probe passed is one that the probe cannot find.
 const RELAPSE_WINDOW: Duration = Duration::from_hours(24);
@@ -25,12 +31,12 @@ pub struct Faults {
     /// When a probe last passed.
     recovered: Option<Timestamp>,
     relapses: u32,
-    /// The driver's count, as last read. Only a rise is news.
-    ecc_errors: u64,
-    /// Since the last success or cooldown. With enough of them, the device is Degraded.
+    #[serde(flatten)]
+    pub(super) counters: Counters,
+    /// The failures since the last success or cooldown. With enough of them, the device is Degraded.
     failures: Vec<FailedTask>,
     ooms: Vec<Oom>,
-    /// The UIDs of the last tasks that changed these. After a restart, a worker may report them again.
+    /// The UIDs of the last tasks that were counted. After a restart, a worker may report them again.
     counted_tasks: Vec<String>,
     /// The last `clearFaultsBefore` that was acted on.
     cleared_before: Option<Timestamp>,
@@ -39,7 +45,7 @@ pub struct Faults {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct HardwareFault {
-    /// The first that calls for a reset, or else the first. Those that follow are mostly its effects.
+    /// The first cause that needs a reset, or else the first cause. Later ones are mostly its effects.
     cause: Cause,
     /// The time of `cause`.
     first: Timestamp,
@@ -78,12 +84,22 @@ struct FailedTask {
 pub struct Outage {
     pub reason: &'static str,
     pub message: String,
-    /// Only a Degraded device has an end to its outage.
+    /// Only a Degraded device has a known end to its outage.
     pub until: Option<Timestamp>,
 }
 
+impl Outage {
+    pub fn missing(why: &str) -> Self {
+        Self {
+            reason: DEVICE_MISSING,
+            message: why.to_owned(),
+            until: None,
+        }
+    }
+}
+
 impl Faults {
-    pub fn outage(&self, waits: Waits) -> Option<Outage> {
+    pub fn outage(&self, timeouts: Timeouts) -> Option<Outage> {
         if let Some(fault) = &self.hardware {
             let HardwareFault { cause, first, .. } = fault;
             let next = match &fault.probe_failure {
@@ -101,12 +117,12 @@ impl Faults {
                 until: None,
             });
         }
-        let until = self.degraded_until(waits)?;
+        let until = self.degraded_until(timeouts)?;
         let reasons: Vec<_> = self.failures.iter().map(|f| f.reason.as_str()).collect();
         Some(Outage {
             reason: REPEATED_FAILURES,
             message: format!(
-                "{FAILURES_TO_DEGRADE} tasks in a row failed on it ({}), so it rests until {until}",
+                "{FAILURES_TO_DEGRADE} tasks in a row failed on it ({}), so it takes no work until {until}",
                 reasons.join(", ")
             ),
             until: Some(until),
@@ -114,16 +130,16 @@ impl Faults {
     }
 
     pub fn takes_work(&self) -> bool {
-        self.hardware.is_none() && self.last_straw().is_none()
+        self.hardware.is_none() && self.degrading_failure().is_none()
     }
 
-    fn last_straw(&self) -> Option<&FailedTask> {
+    fn degrading_failure(&self) -> Option<&FailedTask> {
         self.failures.get(FAILURES_TO_DEGRADE as usize - 1)
     }
 
     /// A status holds whole seconds, and the cooldown must not be cut short.
-    fn degraded_until(&self, waits: Waits) -> Option<Timestamp> {
-        let end = after(self.last_straw()?.time, waits.degraded);
+    fn degraded_until(&self, timeouts: Timeouts) -> Option<Timestamp> {
+        let end = after(self.degrading_failure()?.time, timeouts.degraded);
         Some(floor(after(end, Duration::from_millis(999)), Unit::Second))
     }
 
@@ -131,15 +147,21 @@ impl Faults {
         &self.ooms
     }
 
-    /// Lets go of what has run its time.
-    pub fn advance(&mut self, now: Timestamp, waits: Waits) {
+    /// The times at which [`Self::advance`] will drop something.
+    pub fn expiries(&self, timeouts: Timeouts) -> impl Iterator<Item = Timestamp> {
+        let ooms = self.ooms.iter().map(|oom| after(oom.time.0, OOM_LIFETIME));
+        ooms.chain(self.degraded_until(timeouts))
+    }
+
+    /// Drops the failures and the out-of-memory errors that have expired.
+    pub fn advance(&mut self, now: Timestamp, timeouts: Timeouts) {
         // If the clock is set back, no wait grows longer than it was meant to be.
         let failures = self.failures.iter_mut().map(|failure| &mut failure.time);
         let fault = self.hardware.iter_mut().map(|fault| &mut fault.latest);
         for time in failures.chain(fault).filter(|time| **time > now) {
             *time = floor(now, Unit::Second);
         }
-        if self.degraded_until(waits).is_some_and(|end| now >= end) {
+        if self.degraded_until(timeouts).is_some_and(|end| now >= end) {
             self.failures.clear();
         }
         (self.ooms).retain(|oom| now < after(oom.time.0, OOM_LIFETIME));
@@ -158,7 +180,7 @@ impl Faults {
     }
 
     fn count(&mut self, task: &InferenceTask, finding: Finding, now: Timestamp) {
-        let (namespace, model) = (task.holder().namespace, task.spec.work.model_key());
+        let (namespace, model) = (task.worker().0, task.spec.work.model_key());
         let time = floor(now, Unit::Millisecond);
         let failure = match finding {
             Finding::Nothing => return,
@@ -177,7 +199,7 @@ impl Faults {
                 let surplus = (self.ooms.len() + 1).saturating_sub(MAX_RECENT_OOMS);
                 self.ooms.drain(..surplus);
                 self.ooms.push(Oom {
-                    namespace,
+                    namespace: namespace.to_owned(),
                     model,
                     footprint_bytes,
                     time: MicroTime(time),
@@ -218,15 +240,10 @@ impl Faults {
         }
     }
 
-    /// Takes the driver's count of uncorrectable ECC errors, and says whether it has risen.
-    pub fn count_ecc_errors(&mut self, count: u64) -> bool {
-        std::mem::replace(&mut self.ecc_errors, count) < count
-    }
-
     /// When an Unhealthy GPU has been quiet for long enough to be probed. One that awaits a reset is
     /// not probed.
-    pub fn probe_from(&self, waits: Waits) -> Option<Timestamp> {
-        let wait = waits.probe * 2u32.pow(self.relapses.min(MAX_DOUBLINGS));
+    pub fn probe_from(&self, timeouts: Timeouts) -> Option<Timestamp> {
+        let wait = timeouts.probe * 2u32.pow(self.relapses.min(MAX_DOUBLINGS));
         let fault = (self.hardware.as_ref()).filter(|fault| !fault.awaits_reset())?;
         Some(after(fault.latest, wait))
     }

@@ -5,15 +5,16 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::{Cause, Faults};
-use crate::record;
+use super::checks::Cause;
+use super::faults::Faults;
+use crate::state_dir::record;
 
 const VERSION: u32 = 1;
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
@@ -38,13 +39,10 @@ impl FaultRecord {
         boot_time: Timestamp,
     ) -> Self {
         let mut stored = record::load(&path, VERSION).unwrap_or_else(|error| {
-            warn!(
-                "cannot read {}, so it starts afresh: {error:#}",
-                path.display()
-            );
-            let mut doubt = Faults::default();
-            doubt.raise(Cause::UnreadableRecord, Timestamp::now());
-            let devices = gpus.map(|uuid| (uuid.to_owned(), doubt.clone()));
+            warn!("cannot read {}, so it is reset: {error:#}", path.display());
+            let mut suspect = Faults::default();
+            suspect.raise(Cause::UnreadableRecord, Timestamp::now());
+            let devices = gpus.map(|uuid| (uuid.to_owned(), suspect.clone()));
             Stored {
                 devices: devices.collect(),
             }
@@ -65,11 +63,11 @@ impl FaultRecord {
 
     pub fn set(&self, device: &str, faults: &Faults) {
         self.stored.send_if_modified(|stored| {
-            let is_news = stored.devices.get(device).unwrap_or(&Faults::default()) != faults;
-            if is_news {
+            let has_changed = stored.devices.get(device).unwrap_or(&Faults::default()) != faults;
+            if has_changed {
                 stored.devices.insert(device.to_owned(), faults.clone());
             }
-            is_news
+            has_changed
         });
     }
 
@@ -89,4 +87,9 @@ impl FaultRecord {
             }
         }
     }
+}
+
+/// When the node last booted, which resets every GPU.
+pub fn boot_time() -> Timestamp {
+    Timestamp::now() - SignedDuration::from_secs(rustix::system::sysinfo().uptime)
 }

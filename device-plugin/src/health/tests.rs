@@ -1,17 +1,23 @@
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::*;
-use crate::fixtures::waits;
+use super::checks::Cause;
+use super::faults::{DEVICE_MISSING, Faults, REPEATED_FAILURES};
+use super::options::parse_xids;
+use super::record::{FaultRecord, boot_time};
+use super::xid;
+use crate::fixtures::timeouts;
 
 fn load(path: &Path) -> FaultRecord {
     FaultRecord::load(path.to_owned(), ["GPU-a"].into_iter(), boot_time())
 }
 
 fn reason(record: &FaultRecord) -> Option<&'static str> {
-    Some(record.get("GPU-a").outage(waits())?.reason)
+    Some(record.get("GPU-a").outage(timeouts())?.reason)
 }
 
 #[tokio::test]
@@ -75,7 +81,7 @@ fn a_recorded_fault_that_needs_a_reset_is_probed_only_after_a_reboot() {
         let fault = serde_json::json!({"cause": {"xid": 119}, "first": time, "latest": time});
         let stored = serde_json::json!({"version": 1, "devices": {"GPU-a": {"hardware": fault}}});
         fs::write(&path, stored.to_string()).unwrap();
-        load(&path).get("GPU-a").probe_from(waits()).is_some()
+        load(&path).get("GPU-a").probe_from(timeouts()).is_some()
     };
     assert!(!is_probed(Timestamp::now()));
     assert!(is_probed(boot_time() - Duration::from_mins(1)));

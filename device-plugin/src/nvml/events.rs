@@ -1,7 +1,7 @@
-//! Hears of faults as the driver meets them.
+//! Receives the driver's error events.
 //!
-//! The driver keeps no event from before a GPU was registered. Of XIDs that come faster than they
-//! are read, it gives the last one's number for all.
+//! The driver keeps no event from before a GPU was registered. If XIDs arrive faster than they are
+//! read, it reports the last one's number for all of them.
 
 use std::thread;
 use std::time::Duration;
@@ -29,7 +29,7 @@ pub struct Listener<'nvml> {
 }
 
 impl<'nvml> Listener<'nvml> {
-    /// Registers each GPU that it can. One that sends no events is not sick for that.
+    /// Registers each GPU that it can. A GPU that does not support events is still healthy.
     pub fn new(nvml: &'nvml Nvml, uuids: &[String]) -> Self {
         let mut listener = Self {
             set: None,
@@ -60,14 +60,14 @@ impl<'nvml> Listener<'nvml> {
         (self.refused.iter()).any(|(_, cause)| !matches!(cause, NvmlError::NotSupported))
     }
 
-    /// Waits for at most `patience`, and returns any event with its GPU's UUID. After an error, as
+    /// Waits for at most `timeout`, and returns any event with its GPU's UUID. After an error, as
     /// when a GPU is lost, make a new listener.
-    pub fn wait(&self, patience: Duration) -> Result<Option<(&str, Event)>, NvmlError> {
+    pub fn wait(&self, timeout: Duration) -> Result<Option<(&str, Event)>, NvmlError> {
         let Some(set) = &self.set else {
-            thread::sleep(patience);
+            thread::sleep(timeout);
             return Ok(None);
         };
-        let milliseconds = u32::try_from(patience.as_micros().div_ceil(1000)).unwrap_or(u32::MAX);
+        let milliseconds = u32::try_from(timeout.as_micros().div_ceil(1000)).unwrap_or(u32::MAX);
         let data = match set.wait(milliseconds) {
             Err(NvmlError::Timeout) => return Ok(None),
             data => data?,
@@ -102,7 +102,7 @@ fn add<'nvml>(
     Ok((set, device))
 }
 
-/// A GPU that has just failed may be past telling its UUID.
+/// A GPU that has just failed may be unable to report its UUID.
 #[expect(unsafe_code, reason = "the wrapper has no safe way to compare devices")]
 fn is_same(one: &Device, other: &Device) -> bool {
     // SAFETY: the handles are only compared.

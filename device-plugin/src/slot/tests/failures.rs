@@ -6,7 +6,6 @@ use warmset_core::{Footprint, Sizing};
 use warmset_crds::GpuState;
 
 use super::*;
-use crate::slot::TICK;
 
 const COOLDOWN: Duration = Duration::from_mins(1);
 const WATCHDOG: Duration = Duration::from_mins(5);
@@ -38,7 +37,7 @@ impl Rig {
         rig.step();
         rig.report("a", at(Stage::Generating, 3));
         rig.wait(A_WHILE);
-        rig.hear(ToPlugin::Pulse { on_device });
+        rig.receive(ToPlugin::Pulse { on_device });
         rig.step();
         rig
     }
@@ -61,16 +60,16 @@ fn out_of_memory(weight_bytes: u64) -> Report {
 }
 
 #[test]
-fn three_failures_rest_a_device_for_a_minute_and_then_the_count_starts_from_zero() {
+fn three_failures_degrade_a_device_for_a_minute_and_then_the_count_starts_from_zero() {
     let mut rig = Rig::warm(gpu("GPU-a"));
     assert_eq!(rig.fail(2), GpuState::Idle);
     let done = rig.run(prompt(), out_of_memory(1));
     assert_eq!(done, ["gpu Degraded", "task Finished", "acknowledge task"]);
-    assert!(!rig.state.takes_work());
+    assert!(!rig.state.device.takes_work());
     let status = rig.gpu_status();
     assert_eq!(status.degraded_until, Some(Time(rig.time() + COOLDOWN)));
     let message = "3 tasks in a row failed on it (DeviceError, DeviceError, CudaOutOfMemory), \
-                   so it rests until 2030-01-01T00:02:00Z";
+                   so it takes no work until 2030-01-01T00:02:00Z";
     assert_eq!(status.message.as_deref(), Some(message));
 
     rig.create_task("team", "waiting");
@@ -110,12 +109,16 @@ fn no_other_reason_counts_against_a_device() {
         let mut rig = Rig::warm(gpu("GPU-a"));
         rig.fail(2);
         rig.run(prompt(), failed(reason.clone()));
-        assert_eq!(rig.state.takes_work(), !blamed.contains(reason), "{reason}");
+        assert_eq!(
+            rig.state.device.takes_work(),
+            !blamed.contains(reason),
+            "{reason}"
+        );
     }
 }
 
 #[test]
-fn running_out_of_the_memory_that_a_job_claimed_to_need_is_a_strike_and_no_failure() {
+fn running_out_of_the_memory_that_a_job_asked_for_is_recorded_but_is_no_failure() {
     let mut rig = Rig::warm(gpu("GPU-a"));
     let sizing = Sizing {
         gpu_memory_bytes: Some(5),
@@ -130,7 +133,7 @@ fn running_out_of_the_memory_that_a_job_claimed_to_need_is_a_strike_and_no_failu
 }
 
 #[test]
-fn a_strike_is_stored_before_its_task_ends_and_stands_for_ten_minutes() {
+fn an_oom_is_stored_before_its_task_ends_and_stands_for_ten_minutes() {
     let mut rig = Rig::warm(gpu("GPU-a"));
     let done = rig.run(prompt(), out_of_memory(9));
     assert_eq!(done, ["gpu Idle", "task Finished", "acknowledge task"]);
@@ -149,7 +152,7 @@ fn a_strike_is_stored_before_its_task_ends_and_stands_for_ten_minutes() {
 }
 
 #[test]
-fn a_strike_goes_with_its_own_models_success_or_when_an_admin_clears_it() {
+fn an_oom_goes_with_its_own_models_success_or_when_an_admin_clears_it() {
     let mut rig = Rig::warm(gpu("GPU-a"));
     let other = Work {
         model: resident("other").uri,
@@ -167,7 +170,7 @@ fn a_strike_goes_with_its_own_models_success_or_when_an_admin_clears_it() {
 }
 
 #[test]
-fn a_worker_cannot_grow_the_list_of_strikes_or_name_a_wild_size() {
+fn a_worker_cannot_grow_the_list_of_ooms_or_name_a_wild_size() {
     let mut rig = Rig::warm(gpu("GPU-a"));
     for _ in 0..2 * MAX_RECENT_OOMS {
         rig.run(prompt(), failed(Reason::CudaOutOfMemory));
@@ -194,10 +197,10 @@ fn a_restart_neither_forgets_a_failure_nor_counts_it_twice() {
         rig.report("b", failed(Reason::DeviceError));
         rig.step();
     }
-    assert!(rig.state.takes_work());
+    assert!(rig.state.device.takes_work());
     assert_eq!(rig.fail(1), GpuState::Degraded);
     rig.restart();
-    assert!(!rig.state.takes_work());
+    assert!(!rig.state.device.takes_work());
 
     rig.clear_faults_before(rig.time());
     assert_eq!(rig.step(), ["gpu Idle"]);
@@ -207,7 +210,7 @@ fn a_restart_neither_forgets_a_failure_nor_counts_it_twice() {
 fn a_clock_that_is_set_back_does_not_lengthen_the_cooldown() {
     let mut rig = Rig::warm(gpu("GPU-a"));
     rig.fail(3);
-    rig.world.clock.time -= Duration::from_hours(1);
+    rig.start.time -= Duration::from_hours(1);
     rig.watch();
     rig.wait(COOLDOWN + TICK);
     assert_eq!(rig.gpu_status().state, GpuState::Idle);
@@ -224,8 +227,8 @@ fn a_worker_that_lost_its_context_gets_no_more_tasks_even_after_a_restart() {
     rig.hello(&[]);
     assert_eq!(rig.step(), NOTHING);
 
-    rig.lease(Some("rival"));
-    rig.create_task("rival", "theirs");
+    rig.lease(Some("other"));
+    rig.create_task("other", "theirs");
     rig.hello(&[]);
     assert_eq!(rig.step(), ["assign theirs", "gpu Idle"]);
     assert_eq!(rig.gpu_status().broken_worker, None);
@@ -267,7 +270,7 @@ fn pulses_keep_a_long_task_alive_at_no_cost_in_writes() {
     let mut rig = Rig::working(true);
     rig.wait(A_WHILE);
     for _ in 0..10 {
-        rig.hear(ToPlugin::Pulse { on_device: true });
+        rig.receive(ToPlugin::Pulse { on_device: true });
         assert_eq!(rig.wait(WATCHDOG / 2), NOTHING);
     }
 }

@@ -3,7 +3,8 @@ use warmset_core::limits::{MAX_COUNT, MAX_MODELS_IN_MEMORY, MAX_RESIDENT_MODELS}
 use super::*;
 use crate::fixtures::{cached, parked};
 use crate::nvml::Card;
-use crate::slot::state::{GPU_WRITE_INTERVAL, RECONNECT_GRACE};
+use crate::session::state::RECONNECT_GRACE;
+use crate::slot::device::GPU_WRITE_INTERVAL;
 
 #[test]
 fn a_gpu_object_appears_once_kubelet_knows_the_device() {
@@ -50,7 +51,7 @@ fn a_restart_with_a_live_worker_writes_nothing() {
 
 #[test]
 fn a_worker_that_stays_away_loses_its_residency() {
-    let hang_up: fn(&mut Rig) = |rig| rig.state.disconnected(rig.now);
+    let hang_up: fn(&mut Rig) = |rig| rig.state.session.disconnected(rig.now);
     for leave in [hang_up, Rig::restart] {
         let mut rig = Rig::warm(Occupant::Cpu);
         leave(&mut rig);
@@ -62,7 +63,7 @@ fn a_worker_that_stays_away_loses_its_residency() {
 #[test]
 fn residency_ends_with_the_lease() {
     let mut rig = Rig::warm(Occupant::Cpu);
-    rig.lease(Some("rival"));
+    rig.lease(Some("other"));
     assert_eq!(rig.step(), ["gpu Idle"]);
     assert_eq!(rig.gpu_status().resident_models, []);
 }
@@ -89,11 +90,11 @@ fn a_workers_list_of_models_is_bounded() {
     let model = ResidentModel {
         revision: "\x1b\né".repeat(100) + &"a".repeat(1000),
         bytes: u64::MAX,
-        namespace: Some("rival".to_owned()),
+        namespace: Some("other".to_owned()),
         ..resident("model")
     };
     let mut models = vec![model; 1000];
-    models[0] = cached("rival", "invented");
+    models[0] = cached("other", "invented");
     rig.holds(models, 0);
     rig.step();
 
@@ -108,7 +109,7 @@ fn a_workers_list_of_models_is_bounded() {
 fn each_model_is_listed_in_its_quickest_tier_and_the_disk_outlasts_the_worker() {
     let mut rig = Rig::warm(Occupant::Cpu);
     let disk = [
-        cached("rival", "model"),
+        cached("other", "model"),
         cached("team", "a"),
         cached("team", "model"),
     ];
@@ -117,7 +118,7 @@ fn each_model_is_listed_in_its_quickest_tier_and_the_disk_outlasts_the_worker() 
     let models = vec![parked("a"), resident("model")];
     rig.holds(models, 0);
     rig.step();
-    let listed = [resident("model"), parked("a"), cached("rival", "model")];
+    let listed = [resident("model"), parked("a"), cached("other", "model")];
     assert_eq!(rig.gpu_status().resident_models, listed);
 
     rig.lease(None);
@@ -141,7 +142,7 @@ fn neither_the_use_of_cached_models_nor_a_restart_costs_a_write() {
 fn a_full_disk_does_not_crowd_out_the_workers_models() {
     let mut rig = Rig::warm(Occupant::Cpu);
     let names = (0..MAX_RESIDENT_MODELS).map(|number| number.to_string());
-    rig.world.cached = names.map(|name| cached("rival", &name)).collect();
+    rig.world.cached = names.map(|name| cached("other", &name)).collect();
     rig.watch();
     rig.step();
     let stored = &rig.gpu_status().resident_models;
@@ -156,7 +157,7 @@ fn a_new_limit_on_resident_models_reaches_the_status_and_a_running_worker() {
     let mut rig = Rig::warm(Occupant::Cpu);
     rig.world.max_resident_models = 7;
     rig.create_task("team", "task");
-    let messages = rig.state.next_messages(rig.now);
+    let messages = rig.state.next_messages(rig.clock());
     assert!(matches!(
         messages[..],
         [ToWorker::Assign {
@@ -180,9 +181,10 @@ fn a_gpu_that_vanishes_is_unhealthy_until_it_is_back() {
             .unwrap()
             .contains("no driver")
     );
-    assert_eq!(rig.state.residents(rig.now), []);
+    let status = rig.state.device.status(&rig.state.session);
+    assert_eq!(status.unwrap().resident_models, []);
     // Its worker is still heard, since it may have a failure to report.
-    assert_eq!(rig.state.holder(), Some(&holder("team")));
+    assert_eq!(rig.state.session.worker(), Some(&holder("team")));
 
     assert_eq!(rig.find(gpu("GPU-a")), ["gpu Idle"]);
     assert_eq!(rig.gpu_status(), &healthy);
@@ -198,7 +200,7 @@ fn another_device_in_the_slot_gets_a_new_object_and_no_lease() {
         let mut rig = Rig::warm(before);
         rig.world.occupant = after;
         rig.watch();
-        assert_eq!(rig.state.holder(), None);
+        assert_eq!(rig.state.session.worker(), None);
         assert_eq!(rig.step(), ["delete gpu", "create gpu", "gpu Idle"]);
         assert_eq!(rig.gpu_status().resident_models, []);
     }

@@ -1,11 +1,10 @@
-//! What the driver's word does to a GPU, and how the GPU comes back.
+//! How a hardware fault takes a GPU out of service, and how the GPU comes back.
 
 use warmset_crds::GpuState;
 
 use super::*;
 use crate::health::{Alarm, Cause};
 use crate::nvml::Card;
-use crate::slot::TICK;
 
 const PROBE_WAIT: Duration = Duration::from_mins(1);
 
@@ -19,7 +18,7 @@ impl Rig {
     }
 
     /// The GPU has just had XID 74, and its worker has gone.
-    fn sick() -> Self {
+    fn unhealthy() -> Self {
         let mut rig = Self::warm(gpu("GPU-a"));
         assert_eq!(rig.alarm(Cause::Xid(74)), ["gpu Unhealthy"]);
         rig.lease(None);
@@ -44,7 +43,8 @@ impl Rig {
     }
 
     fn probed(&mut self, verdict: Result<(), &str>) -> Vec<String> {
-        (self.state).probed(verdict.map_err(String::from), self.now);
+        let (verdict, now) = (verdict.map_err(String::from), self.time());
+        self.state.device.health.probed(verdict, now);
         self.step()
     }
 
@@ -72,7 +72,7 @@ fn a_fault_is_written_at_once_and_its_gpu_is_neither_given_work_nor_probed_besid
 
 #[test]
 fn a_fault_outlasts_a_restart_and_failed_probes_until_one_passes() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     rig.world.alarms.clear();
     rig.restart();
     rig.expect_probe_after(PROBE_WAIT);
@@ -89,7 +89,7 @@ fn a_fault_outlasts_a_restart_and_failed_probes_until_one_passes() {
 
 #[test]
 fn a_fault_during_a_probe_voids_its_pass_and_the_first_cause_is_kept() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     rig.expect_probe_after(PROBE_WAIT);
     assert_eq!(rig.alarm(Cause::Ecc), NOTHING);
     assert_eq!(rig.probed(Ok(())), NOTHING);
@@ -99,7 +99,7 @@ fn a_fault_during_a_probe_voids_its_pass_and_the_first_cause_is_kept() {
 
 #[test]
 fn a_gpu_that_needs_a_reset_is_not_probed_until_its_node_has_rebooted() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     // A milder alarm comes before the slot has seen the one that calls for a reset.
     let (cause, time) = (Cause::Xid(119), rig.time());
     let alarm = Alarm { cause, time };
@@ -120,7 +120,7 @@ fn a_gpu_that_needs_a_reset_is_not_probed_until_its_node_has_rebooted() {
 
 #[test]
 fn a_fault_after_a_reboot_needs_another_reset_and_an_admin_can_vouch_for_one() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     rig.alarm(Cause::Xid(95));
     rig.reboot();
     rig.alarm(Cause::Xid(120));
@@ -133,7 +133,7 @@ fn a_fault_after_a_reboot_needs_another_reset_and_an_admin_can_vouch_for_one() {
 
 #[test]
 fn each_relapse_doubles_the_wait_for_a_probe_until_a_day_passes_with_none() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     for (waits, healthy_hours) in [(1, 0), (2, 23), (4, 24), (1, 0)] {
         rig.expect_probe_after(waits * PROBE_WAIT);
         assert_eq!(rig.probed(Ok(())), ["gpu Idle"]);
@@ -144,7 +144,7 @@ fn each_relapse_doubles_the_wait_for_a_probe_until_a_day_passes_with_none() {
 
 #[test]
 fn an_admin_clears_only_earlier_faults_and_each_value_acts_once() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     rig.clear_faults_before(rig.time() - Duration::from_secs(1));
     assert_eq!(rig.step(), NOTHING);
     rig.clear_faults_before(rig.time() + Duration::from_hours(1));
@@ -193,7 +193,7 @@ fn a_lost_gpu_that_comes_back_must_pass_a_probe() {
 
 #[test]
 fn a_fault_stays_with_its_card_and_not_with_the_slot() {
-    let mut rig = Rig::sick();
+    let mut rig = Rig::unhealthy();
     rig.find(gpu("GPU-b"));
     assert_eq!(rig.gpu_status().state, GpuState::Idle);
     rig.find(gpu("GPU-a"));

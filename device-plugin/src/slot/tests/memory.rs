@@ -4,7 +4,7 @@ use super::*;
 use crate::nvml::Card;
 
 impl Rig {
-    /// What others are said to hold, after a look that finds this much used. Both are in MiB.
+    /// What others are said to hold, after a poll that finds this much used. Both are in MiB.
     fn others_with(&mut self, used: u64) -> u64 {
         let empty = card("GPU-a");
         self.find(Occupant::Gpu(Card {

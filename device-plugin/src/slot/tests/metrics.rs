@@ -4,11 +4,12 @@ use warmset_core::Reason;
 use warmset_telemetry::Monitored;
 
 use super::{Rig, failed, gpu, missing};
-use crate::inventory::Occupant;
+use crate::discovery::Occupant;
 use crate::metrics::Metrics;
 
 fn scrape(rig: &Rig, metrics: &Metrics) -> String {
-    metrics.show(0, rig.state.reading(rig.now));
+    let device = &rig.state.device;
+    metrics.set_slot(0, device.status(&rig.state.session), device.ooms);
     metrics.metrics().replace('"', "")
 }
 

@@ -5,7 +5,6 @@ mod failures;
 mod gpu;
 mod hardware;
 mod jobs;
-mod link;
 mod memory;
 mod metrics;
 mod tasks;
@@ -21,20 +20,25 @@ use warmset_core::{Failure, Reason, Report, ResidentModel, Stage, Work};
 use warmset_crds::{Gpu, GpuSpec, GpuStatus, InferenceTask, InferenceTaskSpec};
 use warmset_wire::{TaskId, ToPlugin, ToWorker};
 
-use super::state::{Clock, State, View};
-use super::write::{Outcome, Write};
-use crate::fixtures::{card, holder, resident, waits};
+use super::device::View;
+use super::state::SlotState;
+use crate::api::{Outcome, Write};
+use crate::clock::Now;
+use crate::discovery::Occupant;
+use crate::fixtures::{card, holder, resident, timeouts};
 use crate::health::Faults;
-use crate::inventory::Occupant;
 use crate::state_dir::device_name;
 
 const NOTHING: [&str; 0] = [];
+const TICK: Duration = Duration::from_millis(250);
 const A_WHILE: Duration = Duration::from_mins(1);
 
 struct Rig {
-    state: State,
+    state: SlotState,
     /// The truth. The state sees it only through [`Rig::watch`].
     world: View,
+    tasks: Vec<Arc<InferenceTask>>,
+    start: Now,
     /// The node's record of faults.
     record: BTreeMap<String, Faults>,
     now: Instant,
@@ -46,23 +50,24 @@ impl Rig {
     /// A slot that has no `Gpu` yet.
     fn new(occupant: Occupant) -> Self {
         let now = Instant::now();
+        let start = Now {
+            instant: now,
+            time: "2030-01-01T00:00:00Z".parse().unwrap(),
+        };
         let world = View {
-            clock: Clock {
-                instant: now,
-                time: "2030-01-01T00:00:00Z".parse().unwrap(),
-            },
             occupant,
-            read_at: now,
+            polled_at: now,
             alarms: BTreeMap::new(),
-            remembered: None,
+            recorded: None,
             is_registered: true,
             gpu: None,
-            tasks: Vec::new(),
             cached: Arc::default(),
             max_resident_models: 3,
         };
         let mut rig = Self {
-            state: State::new(world.clone(), waits()),
+            state: SlotState::new(world.clone(), Vec::new(), timeouts(), start),
+            tasks: Vec::new(),
+            start,
             world,
             record: BTreeMap::new(),
             now,
@@ -86,38 +91,42 @@ impl Rig {
     }
 
     fn time(&self) -> Timestamp {
-        self.world.clock.at(self.now)
+        self.start.time + (self.now - self.start.instant)
+    }
+
+    fn clock(&self) -> Now {
+        Now {
+            instant: self.now,
+            time: self.time(),
+        }
     }
 
     fn view(&self) -> View {
         let name = (self.world.occupant.device()).map(|device| device_name(0, &device));
         let faults = name.as_ref().and_then(|name| self.record.get(name));
         View {
-            clock: Clock {
-                instant: self.now,
-                time: self.time(),
-            },
-            remembered: name.map(|name| (name, faults.cloned().unwrap_or_default())),
+            recorded: name.map(|name| (name, faults.cloned().unwrap_or_default())),
             ..self.world.clone()
         }
     }
 
-    /// The node looks at its devices, and finds this one.
+    /// The device monitor polls, and finds this occupant.
     fn find(&mut self, occupant: Occupant) -> Vec<String> {
-        let mut done = self.wait(super::TICK);
+        let mut done = self.wait(TICK);
         self.now += Duration::from_millis(1);
-        (self.world.occupant, self.world.read_at) = (occupant, self.now);
+        (self.world.occupant, self.world.polled_at) = (occupant, self.now);
         self.watch();
         done.extend(self.wait(A_WHILE));
         done
     }
 
     fn watch(&mut self) {
-        self.state.observe(self.view());
+        self.state
+            .observe(self.view(), self.tasks.clone(), self.clock());
     }
 
     fn restart(&mut self) {
-        self.state = State::new(self.view(), waits());
+        self.state = SlotState::new(self.view(), self.tasks.clone(), timeouts(), self.clock());
     }
 
     fn stamp<K: Resource>(&mut self, mut object: K) -> Arc<K> {
@@ -164,34 +173,34 @@ impl Rig {
         let created = Timestamp::from_second(self.versions).unwrap();
         task.metadata.creation_timestamp = Some(Time(created));
         let task = self.stamp(task);
-        self.world.tasks.push(task);
+        self.tasks.push(task);
         self.watch();
     }
 
     fn create_preemptor(&mut self, namespace: &str, name: &str, victims: &[&str]) {
         self.create_task(namespace, name);
-        let mut task = InferenceTask::clone(&self.world.tasks.pop().unwrap());
+        let mut task = InferenceTask::clone(&self.tasks.pop().unwrap());
         task.spec.preempts = Some(warmset_crds::Preemption {
             tasks: victims.iter().map(|&victim| victim.to_owned()).collect(),
             message: "made way".to_owned(),
         });
         let task = self.stamp(task);
-        self.world.tasks.push(task);
+        self.tasks.push(task);
         self.watch();
     }
 
     fn delete_task(&mut self, name: &str) {
-        self.world.tasks.retain(|task| task.name_any() != name);
+        self.tasks.retain(|task| task.name_any() != name);
         self.watch();
     }
 
-    fn hear(&mut self, message: ToPlugin) {
-        self.state.heard(message, self.now);
+    fn receive(&mut self, message: ToPlugin) {
+        self.state.receive(message, self.clock());
     }
 
     fn hello(&mut self, held: &[&str]) {
         let tasks = held.iter().map(|&name| TaskId(name.to_owned())).collect();
-        self.hear(ToPlugin::Hello {
+        self.receive(ToPlugin::Hello {
             protocol: warmset_wire::PROTOCOL,
             tasks,
         });
@@ -202,7 +211,7 @@ impl Rig {
     }
 
     fn holds(&mut self, models: Vec<ResidentModel>, device_bytes: u64) {
-        self.hear(ToPlugin::Residency {
+        self.receive(ToPlugin::Residency {
             models,
             device_bytes,
         });
@@ -210,7 +219,7 @@ impl Rig {
 
     fn report(&mut self, name: &str, report: Report) {
         let task = TaskId(name.to_owned());
-        self.hear(ToPlugin::Report { task, report });
+        self.receive(ToPlugin::Report { task, report });
     }
 
     fn gpu_status(&self) -> &GpuStatus {
@@ -218,20 +227,21 @@ impl Rig {
     }
 
     fn task_status(&self) -> &Report {
-        self.world.tasks[0].status.as_ref().unwrap()
+        self.tasks[0].status.as_ref().unwrap()
     }
 
     /// Does all that is due now, and lists it.
     fn step(&mut self) -> Vec<String> {
         let mut done = Vec::new();
         loop {
-            self.state.advance(self.now);
-            if let Some((device, faults)) = self.state.to_remember() {
-                self.record.insert(device.to_owned(), faults.clone());
+            self.state.advance(self.clock());
+            let health = &self.state.device.health;
+            if let Some(name) = &health.name {
+                self.record.insert(name.clone(), health.faults.clone());
             }
-            let probe = self.state.next_probe(self.now);
+            let probe = self.state.device.next_probe(self.clock());
             done.extend(probe.map(|uuid| format!("probe {uuid}")));
-            let messages = self.state.next_messages(self.now).into_iter();
+            let messages = self.state.next_messages(self.clock()).into_iter();
             done.extend(messages.map(|message| match message {
                 ToWorker::Assign { task, .. } => format!("assign {task}"),
                 ToWorker::Stop { task, .. } => format!("stop {task}"),
@@ -240,22 +250,27 @@ impl Rig {
                 ToWorker::Discard { batch } => format!("discard {}", batch.job_uid),
                 greeting => panic!("{greeting:?}"),
             }));
-            let Some(write) = self.state.next_write(self.now) else {
+            let Some(write) = self.state.next_write(self.clock()) else {
                 return done;
             };
             let (outcome, what) = self.store(&write);
             done.push(what);
-            self.state.wrote(write, outcome, self.now);
+            self.state.wrote(&write, outcome, self.clock());
             self.watch();
         }
     }
 
+    /// It also checks that nothing happens before the deadline that the state announced.
     fn wait(&mut self, time: Duration) -> Vec<String> {
         let end = self.now + time;
-        let mut done = Vec::new();
+        let (mut done, mut deadline) = (Vec::new(), Some(self.now));
         while self.now < end {
-            self.now += super::TICK;
-            done.extend(self.step());
+            self.now += TICK;
+            let step = self.step();
+            let is_due = deadline.is_some_and(|deadline| deadline <= self.now);
+            assert!(is_due || step.is_empty(), "no deadline announced {step:?}");
+            done.extend(step);
+            deadline = self.state.next_deadline(self.clock());
         }
         done
     }
@@ -285,7 +300,7 @@ impl Rig {
                     status: Some(report.clone()),
                     ..InferenceTask::clone(base)
                 });
-                let stored = self.world.tasks.iter_mut().find(|task| *task == base);
+                let stored = self.tasks.iter_mut().find(|task| *task == base);
                 *stored.unwrap() = task.clone();
                 let what = format!("{} {:?}", task.name_any(), report.stage);
                 (Outcome::Task(task), what)

@@ -2,7 +2,7 @@ use warmset_core::limits::MAX_RESULT_BYTES;
 use warmset_core::{FinishReason, PromptResult};
 
 use super::*;
-use crate::slot::relay::{FIRST_PROGRESS, PROGRESS_INTERVAL};
+use crate::session::relay::{FIRST_PROGRESS, PROGRESS_INTERVAL};
 
 /// The worker has been handed the task "a".
 fn running() -> Rig {
@@ -68,7 +68,7 @@ fn a_preemptor_is_handed_over_with_the_stop_and_a_queued_victim_never_starts() {
     rig.create_task("team", "queued");
     rig.create_preemptor("team", "urgent", &["a", "queued"]);
     assert_eq!(rig.step(), ["stop a", "assign urgent", "queued Finished"]);
-    let failure = rig.world.tasks[1].status.clone().unwrap().failure;
+    let failure = rig.tasks[1].status.clone().unwrap().failure;
     assert_eq!(failure, Some(Failure::new(Reason::Preempted, "made way")));
     assert_eq!(rig.step(), NOTHING);
 
@@ -111,13 +111,13 @@ fn a_deleted_task_is_cancelled_and_its_late_report_dropped() {
 #[test]
 fn a_worker_neither_hears_of_nor_ends_another_holders_task() {
     let mut rig = Rig::warm(Occupant::Cpu);
-    rig.create_task("rival", "a");
+    rig.create_task("other", "a");
     rig.hello(&["a"]);
     rig.report("a", finished());
     assert_eq!(rig.step(), ["cancel a"]);
 
     // The former holder's connection does not carry over to the new lease.
-    rig.lease(Some("rival"));
+    rig.lease(Some("other"));
     assert_eq!(rig.step(), ["gpu Idle"]);
     rig.hello(&[]);
     assert_eq!(rig.step(), ["assign a"]);
@@ -138,10 +138,10 @@ fn a_finished_report_is_acknowledged_only_once_it_is_stored() {
 }
 
 #[test]
-fn a_workers_last_word_outlives_it_and_its_lease() {
+fn a_workers_last_report_outlives_it_and_its_lease() {
     let mut rig = running();
     rig.report("a", finished());
-    rig.state.disconnected(rig.now);
+    rig.state.session.disconnected(rig.now);
     rig.lease(None);
     assert_eq!(rig.step(), ["gpu Idle", "a Finished"]);
 }
@@ -160,14 +160,14 @@ fn a_finished_report_is_never_replaced() {
 #[test]
 fn a_stale_watch_does_not_run_a_finished_task_again() {
     let mut rig = running();
-    let stale = rig.view();
+    let stale = rig.tasks.clone();
     rig.report("a", finished());
-    let write = rig.state.next_write(rig.now).unwrap();
+    let write = rig.state.next_write(rig.clock()).unwrap();
     let (outcome, _) = rig.store(&write);
-    rig.state.wrote(write, outcome, rig.now);
+    rig.state.wrote(&write, outcome, rig.clock());
     assert_eq!(rig.step(), ["acknowledge a"]);
 
-    rig.state.observe(stale);
+    rig.state.observe(rig.view(), stale, rig.clock());
     assert_eq!(rig.step(), NOTHING);
 }
 
@@ -215,8 +215,8 @@ fn an_oversized_report_is_cut_to_what_can_be_stored() {
 fn a_report_that_the_server_refuses_ends_the_task_with_a_failure() {
     let mut rig = running();
     rig.report("a", finished());
-    let write = rig.state.next_write(rig.now).unwrap();
-    rig.state.wrote(write, Outcome::Refused, rig.now);
+    let write = rig.state.next_write(rig.clock()).unwrap();
+    rig.state.wrote(&write, Outcome::Refused, rig.clock());
     let done = rig.wait(Duration::from_secs(1));
     assert_eq!(done, ["a Finished", "acknowledge a"]);
     let failure = rig.task_status().verdict().unwrap_err();

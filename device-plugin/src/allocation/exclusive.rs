@@ -1,0 +1,81 @@
+//! Exclusive allocation: each slot is its own resource, `warmset.dev/gpu-N`, so that a pod can ask
+//! for a particular device.
+
+use tokio::sync::watch;
+use tonic::Status;
+use tracing::info;
+use warmset_crds::gpu_resource;
+use warmset_wire::Device;
+
+use super::container::{self, Injection};
+use super::endpoint::{Devices, Resource};
+use super::proto::ContainerResponse;
+use crate::api::{Leases, Namespaces};
+use crate::discovery::{Inventory, Occupant};
+use crate::state_dir::{StateDir, Tenant};
+
+pub struct GpuResource<L> {
+    pub slot: u32,
+    pub leases: L,
+    pub inventory: watch::Receiver<Inventory>,
+    pub state_dir: StateDir,
+    pub injection: Injection,
+}
+
+impl<L: Leases + Namespaces> Resource for GpuResource<L> {
+    fn name(&self) -> String {
+        gpu_resource(self.slot)
+    }
+
+    async fn allocate(&self) -> Result<ContainerResponse, Status> {
+        let name = self.name();
+        let gpu = self.leases.current_gpu(self.slot).await.map_err(|error| {
+            Status::unavailable(format!("cannot read who holds {name}: {error:#}"))
+        })?;
+        let occupant = self.inventory.borrow().occupant(self.slot).clone();
+        let device = (occupant.device())
+            .filter(|_| occupant.is_described_by(gpu.status.as_ref()))
+            .ok_or_else(|| Status::unavailable(format!("the device behind {name} has gone")))?;
+        let holder = gpu.spec.holder.ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "{name} is not leased, and only Warmset's workers may ask for it. To use it, \
+                 create an InferenceJob"
+            ))
+        })?;
+
+        let namespace = holder.namespace.clone();
+        let uid = self.leases.uid(&namespace).await.map_err(|error| {
+            Status::unavailable(format!("cannot read the namespace {namespace}: {error:#}"))
+        })?;
+        let uid =
+            uid.ok_or_else(|| Status::not_found(format!("the namespace {namespace} has gone")))?;
+        let tenant = Tenant { namespace, uid };
+
+        let response = container::prepare(&self.state_dir, self.slot, &device, &holder, &tenant);
+        let mut response = response.map_err(|error| {
+            Status::internal(format!("cannot prepare the mounts for {name}: {error}"))
+        })?;
+        if let Device::Gpu { uuid } = &device {
+            self.injection.inject(uuid, &mut response);
+        }
+        info!("allocated {name} for {}/{}", holder.namespace, holder.pod);
+        Ok(response)
+    }
+}
+
+pub(super) fn device_id(slot: u32) -> String {
+    format!("gpu{slot}")
+}
+
+/// Lists the slot's device for kubelet, or nothing if the slot is empty.
+pub fn advertise_gpu(
+    devices: &watch::Sender<Devices>,
+    slot: u32,
+    occupant: &Occupant,
+    is_healthy: bool,
+) {
+    let current = Devices::from_iter(occupant.device().map(|_| (device_id(slot), is_healthy)));
+    if *devices.borrow() != current {
+        devices.send_replace(current);
+    }
+}

@@ -1,0 +1,18 @@
+//! Offers the node's resources to kubelet, and gives a worker's container its device.
+//!
+//! `endpoint` speaks kubelet's device plugin protocol for any resource. `exclusive` is the allocation
+//! mode in which each GPU is a resource of its own, and `container` builds the mounts and variables
+//! that a worker needs. `resident_models` only shows what is loaded, and allocates nothing.
+
+mod container;
+mod endpoint;
+mod exclusive;
+mod proto;
+mod resident_models;
+#[cfg(test)]
+mod tests;
+
+pub use container::{Injection, VISIBLE_DEVICES};
+pub use endpoint::{Devices, Endpoint};
+pub use exclusive::{GpuResource, advertise_gpu};
+pub use resident_models::{ResidentIds, ResidentModels};

@@ -1,0 +1,13 @@
+//! Reads that must go to the API server itself, because a watch may be behind.
+
+use warmset_crds::Gpu;
+
+pub trait Leases: Send + Sync + 'static {
+    /// The slot's `Gpu`, which names its current holder.
+    fn current_gpu(&self, slot: u32) -> impl Future<Output = anyhow::Result<Gpu>> + Send;
+}
+
+pub trait Namespaces: Send + Sync + 'static {
+    /// The UID of the namespace with this name, or `None` if there is no such namespace.
+    fn uid(&self, name: &str) -> impl Future<Output = anyhow::Result<Option<String>>> + Send;
+}

@@ -1,0 +1,15 @@
+//! Everything that the plugin reads from the API server, and writes to it.
+
+mod client;
+mod lookup;
+mod pace;
+mod tracked;
+mod watch;
+mod write;
+
+pub use client::Client;
+pub use lookup::{Leases, Namespaces};
+pub use pace::Pace;
+pub use tracked::Tracked;
+pub use watch::{NamespaceEvent, Objects, watch_namespaces, watch_node};
+pub use write::{Outcome, Write};

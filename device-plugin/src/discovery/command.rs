@@ -1,0 +1,45 @@
+//! `warmset-device-plugin discover`: prints the GPUs that the plugin would find.
+
+use std::io::{self, Write};
+
+use anyhow::ensure;
+
+use crate::nvml::{self, Card};
+
+/// Prints the GPUs that can be read. It fails if there are none, or if any GPU is unreadable.
+pub fn discover(json: bool) -> anyhow::Result<()> {
+    let scan = nvml::scan(&nvml::open()?)?;
+    let mut out = io::stdout().lock();
+    if json {
+        writeln!(out, "{:#}", serde_json::json!({ "gpus": scan.cards }))?;
+    } else if !scan.cards.is_empty() {
+        print_table(&mut out, &scan.cards)?;
+    }
+
+    let problems: Vec<_> = scan.unreadable.iter().map(ToString::to_string).collect();
+    ensure!(problems.is_empty(), problems.join("; "));
+    ensure!(!scan.cards.is_empty(), "the NVIDIA driver shows no GPU");
+    Ok(())
+}
+
+fn print_table(out: &mut impl Write, cards: &[Card]) -> io::Result<()> {
+    let mut row = |[index, uuid, total, free, capability, product]: [&str; 6]| {
+        writeln!(
+            out,
+            "{index:<5}  {uuid:<40}  {total:>10}  {free:>10}  {capability:<7}  {product}"
+        )
+    };
+    let mebibytes = |bytes: u64| format!("{} MiB", bytes >> 20);
+    row(["INDEX", "UUID", "MEMORY", "FREE", "COMPUTE", "PRODUCT"])?;
+    for card in cards {
+        row([
+            &card.index.to_string(),
+            &card.uuid,
+            &mebibytes(card.memory_total_bytes),
+            &mebibytes(card.memory_free_bytes),
+            &card.compute_capability,
+            &card.product,
+        ])?;
+    }
+    Ok(())
+}

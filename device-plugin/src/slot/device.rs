@@ -1,0 +1,233 @@
+//! The state of one GPU or CPU slot, and of its `Gpu` object. It does no I/O and reads no clock.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use warmset_core::ResidentModel;
+use warmset_crds::{Gpu, GpuMemory, GpuState, GpuStatus, Holder};
+
+use super::external_memory::{ExternalMemory, OwnMemory};
+use super::status;
+use crate::api::{Outcome, Pace, Tracked, Write};
+use crate::clock::Now;
+use crate::discovery::Occupant;
+use crate::health::{Alarms, DeviceHealth, Faults, Finding, Outage, Timeouts};
+use crate::session::{EndedTask, Session};
+
+/// The least time between two writes of a `Gpu`, however often its worker's models change. The end
+/// of a task, a new lease and a change of health are written at once.
+pub const GPU_WRITE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What the rest of the plugin currently knows about a slot.
+#[derive(Clone)]
+pub struct View {
+    pub occupant: Occupant,
+    /// When the occupant's memory was read.
+    pub polled_at: Instant,
+    pub alarms: Alarms,
+    /// The occupant's name and faults in the node's record.
+    pub recorded: Option<(String, Faults)>,
+    /// Whether kubelet knows the slot's resource.
+    pub is_registered: bool,
+    /// The slot's `Gpu`, as the watch last showed it.
+    pub gpu: Option<Arc<Gpu>>,
+    /// The models in the node's disk caches, most recently used first.
+    pub cached: Arc<[ResidentModel]>,
+    pub max_resident_models: u32,
+}
+
+pub struct DeviceState {
+    pub view: View,
+    pub health: DeviceHealth,
+    /// The tasks that have run out of the device's memory since the plugin started.
+    pub ooms: u64,
+    pub pace: Pace,
+    object: Option<Tracked<Gpu>>,
+    external_memory: ExternalMemory,
+}
+
+impl DeviceState {
+    pub fn new(view: View, timeouts: Timeouts, now: Now) -> Self {
+        let mut state = Self {
+            view: view.clone(),
+            health: DeviceHealth::new(timeouts),
+            ooms: 0,
+            pace: Pace::default(),
+            object: None,
+            external_memory: ExternalMemory::default(),
+        };
+        state.observe(view, now);
+        let memory = state.stored_status().and_then(|status| status.memory);
+        state.external_memory.bytes = memory.map_or(0, |memory| memory.used_by_others_bytes);
+        state
+    }
+
+    /// The slot's `Gpu`, unless that was created for a former device.
+    fn own_object(&self) -> Option<&Arc<Gpu>> {
+        let gpu = self.object.as_ref()?.get();
+        (self.view.occupant.is_described_by(gpu.status.as_ref())).then_some(gpu)
+    }
+
+    pub fn stored_status(&self) -> Option<&GpuStatus> {
+        self.own_object()?.status.as_ref()
+    }
+
+    /// The worker that holds the device's lease.
+    pub fn holder(&self) -> Option<&Holder> {
+        self.own_object()?.spec.holder.as_ref()
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.health.faults.takes_work()
+    }
+
+    pub fn observe(&mut self, view: View, now: Now) {
+        if let Some((name, faults)) = &view.recorded {
+            self.health.set_device(name, faults);
+        }
+        // This comes before the checks, so that it cannot clear a fault that the admin has not seen.
+        if let Some(limit) = (view.gpu.as_ref()).and_then(|it| it.spec.clear_faults_before.as_ref())
+        {
+            self.health.faults.clear_before(limit.0);
+        }
+        (self.health).check(&view.alarms, view.occupant.card(), now.time);
+        match (&mut self.object, view.gpu.clone()) {
+            (Some(tracked), Some(gpu)) => tracked.watched(gpu),
+            (None, None) => {}
+            (tracked, gpu) => {
+                *tracked = gpu.map(Tracked::new);
+                self.pace.hurry();
+            }
+        }
+        self.view = view;
+    }
+
+    pub fn task_ended(&mut self, ended: EndedTask, now: Now) {
+        self.ooms += u64::from(matches!(ended.finding, Finding::OutOfMemory { .. }));
+        (self.health.faults).task_ended(&ended.task, ended.finding, now.time);
+        self.pace.hurry();
+    }
+
+    pub fn advance(&mut self, session: &Session, now: Now) {
+        if self.health.advance(now.time) {
+            self.pace.hurry();
+        }
+        let own = match (session.worker(), session.idle_device_bytes()) {
+            // A probe holds nearly all of the memory.
+            _ if self.health.is_probing() => OwnMemory::Unknown,
+            (None, _) => OwnMemory::Nothing,
+            (Some(_), bytes) => bytes.map_or(OwnMemory::Unknown, OwnMemory::Idle),
+        };
+        if let Some(card) = self.view.occupant.card() {
+            (self.external_memory).update(card, self.view.polled_at, own, now.instant);
+        }
+    }
+
+    /// The times at which the device may have something to do without any new input.
+    pub fn deadlines(&self, now: Now) -> impl Iterator<Item = Instant> {
+        let health = (self.health.deadlines()).filter_map(move |time| now.instant_of(time));
+        health.chain(self.pace.not_before)
+    }
+
+    /// The GPU's UUID, if a probe is due and its worker has gone. Pass the result to
+    /// [`DeviceHealth::probed`].
+    pub fn next_probe(&mut self, now: Now) -> Option<String> {
+        let card = (self.view.occupant.card()).filter(|_| self.holder().is_none())?;
+        self.health.start_probe(now.time).then(|| card.uuid.clone())
+    }
+
+    pub fn next_write(&mut self, session: &Session, now: Instant) -> Option<Write> {
+        if !self.pace.is_due(now) {
+            return None;
+        }
+        let write = match (self.own_object(), &self.object) {
+            (Some(gpu), _) => {
+                let mut new = self.status(session)?;
+                let models = &mut new.resident_models;
+                status::add_disk_tier(models, session.worker(), &self.view.cached);
+                let is_new = (gpu.status.as_ref()).is_none_or(|old| status::differs(old, &new));
+                is_new.then(|| Write::GpuStatus(gpu.clone(), new))?
+            }
+            // The object owns the former device's worker pod, which is deleted with it.
+            (None, Some(former)) => Write::DeleteGpu(former.get().clone()),
+            // kubelet would reject a pod that is bound to a device before it knows of that device.
+            (None, None) if self.view.is_registered && self.view.occupant.is_present() => {
+                Write::CreateGpu
+            }
+            (None, None) => return None,
+        };
+        self.pace.not_before = Some(now + GPU_WRITE_INTERVAL);
+        Some(write)
+    }
+
+    pub fn wrote(&mut self, write: &Write, outcome: Outcome, now: Instant) {
+        match (write, outcome, &mut self.object) {
+            (_, Outcome::Failed | Outcome::Refused, _) => return self.pace.failed(now),
+            (Write::GpuStatus(base, _), Outcome::Gpu(stored), Some(gpu)) => {
+                gpu.written(base, stored);
+            }
+            _ => {}
+        }
+        self.pace.succeeded();
+    }
+
+    /// The device's current status, without the models on disk. `None` if the slot is unused, or has
+    /// never had a device.
+    pub fn status(&self, session: &Session) -> Option<GpuStatus> {
+        let mut outage = self.health.faults.outage(self.health.timeouts);
+        let mut status = match &self.view.occupant {
+            Occupant::Cpu => GpuStatus {
+                product: "CPU".to_owned(),
+                ..self.activity(session)
+            },
+            Occupant::Gpu(card) => GpuStatus {
+                uuid: Some(card.uuid.clone()),
+                product: card.product.clone(),
+                memory: Some(GpuMemory {
+                    total_bytes: card.memory_total_bytes,
+                    free_bytes: card.memory_free_bytes,
+                    used_by_others_bytes: self.external_memory.bytes,
+                }),
+                compute_capability: Some(card.compute_capability.clone()),
+                multiprocessors: card.multiprocessors,
+                ..self.activity(session)
+            },
+            Occupant::Missing(why) => {
+                // A hardware fault is more informative, and is probably why the GPU is missing.
+                outage.take_if(|outage| outage.until.is_some());
+                outage.get_or_insert_with(|| Outage::missing(why));
+                GpuStatus {
+                    active_model: None,
+                    active_since: None,
+                    resident_models: Vec::new(),
+                    ..self.stored_status()?.clone()
+                }
+            }
+            Occupant::Unused => return None,
+        };
+        status.broken_worker = session.broken_worker().cloned();
+        status.recent_ooms = self.health.faults.ooms().to_vec();
+        if let Some(outage) = outage {
+            status.state = (outage.until).map_or(GpuState::Unhealthy, |_| GpuState::Degraded);
+            status.reason = Some(outage.reason.to_owned());
+            status.message = Some(outage.message);
+            status.degraded_until = outage.until.map(Time);
+        }
+        Some(status)
+    }
+
+    /// The fields of the status that describe what the worker is doing.
+    fn activity(&self, session: &Session) -> GpuStatus {
+        let active = session.relay.long_running();
+        GpuStatus {
+            state: active.map_or(GpuState::Idle, |_| GpuState::Generating),
+            active_model: active.map(|task| task.spec.work.model.clone()),
+            active_since: active.and_then(ResourceExt::creation_timestamp),
+            max_resident_models: Some(self.view.max_resident_models),
+            resident_models: session.models().to_vec(),
+            ..GpuStatus::default()
+        }
+    }
+}

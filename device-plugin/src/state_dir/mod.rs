@@ -1,0 +1,19 @@
+//! The plugin's folder on the node.
+//!
+//! ```text
+//! slots.json                          which GPU has which slot
+//! faults.json                         what has gone wrong on each device
+//! v1/caches/<namespace>.<uid>/        a worker's only writable mount
+//! v1/trash/                           a model repository that is being removed
+//! v1/locks/<device>                   mounted read-only
+//! v1/sockets/<slot>/<lease>/          mounted read-only, and only into that lease's pod
+//! ```
+//!
+//! A tenant can change only what is inside its cache, so the plugin never follows a link that a
+//! tenant has made. If a former worker is still alive, its socket folder has been removed, so it
+//! cannot reach the plugin.
+
+mod layout;
+pub mod record;
+
+pub use layout::{Owner, StateDir, Tenant, device_name};
