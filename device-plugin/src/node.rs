@@ -21,7 +21,7 @@ use warmset_wire::Environment;
 use crate::allocation::{Endpoint, Injection, ResidentIds, ResidentModels, VISIBLE_DEVICES};
 use crate::api::{self, Client, Objects};
 use crate::discovery::{Inventory, Selection, conflicting_resource, monitor};
-use crate::health::{self, FaultRecord, Prober};
+use crate::health::{self, FaultRecord};
 use crate::metrics::Metrics;
 use crate::model_cache::{self, CacheManager, Disk};
 use crate::slot::{self, Shared};
@@ -143,7 +143,6 @@ async fn run(options: Options) -> anyhow::Result<Infallible> {
         max_resident_models: options.max_resident_models,
         cache,
         faults,
-        prober: Prober::default(),
         timeouts: options.health.timeouts,
         metrics,
     };

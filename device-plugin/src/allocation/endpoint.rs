@@ -46,7 +46,10 @@ pub struct Endpoint<R> {
     /// kubelet's `device-plugins` folder.
     folder: PathBuf,
     devices: watch::Receiver<Devices>,
-    open_streams: watch::Sender<usize>,
+    /// Each of kubelet's open streams holds a receiver.
+    streams: watch::Sender<()>,
+    /// Whether kubelet knows the resource.
+    pub is_registered: watch::Sender<bool>,
 }
 
 impl<R: Resource> Endpoint<R> {
@@ -55,13 +58,9 @@ impl<R: Resource> Endpoint<R> {
             resource,
             folder: folder.to_owned(),
             devices,
-            open_streams: watch::Sender::new(0),
+            streams: watch::Sender::new(()),
+            is_registered: watch::Sender::new(false),
         }
-    }
-
-    /// The count of kubelet's streams: above zero while it knows the resource.
-    pub fn open_streams(&self) -> watch::Receiver<usize> {
-        self.open_streams.subscribe()
     }
 
     pub async fn run(self) -> Infallible {
@@ -70,6 +69,7 @@ impl<R: Resource> Endpoint<R> {
         let mut last_problem = None;
         loop {
             let problem = endpoint.serve().await.err().map(|e| format!("{e:#}"));
+            (endpoint.is_registered).send_replace(!endpoint.streams.is_closed());
             match &problem {
                 None => info!(resource, "kubelet disconnected; registering again"),
                 Some(cause) if problem != last_problem => warn!(resource, "{cause}; retrying"),
@@ -91,16 +91,16 @@ impl<R: Resource> Endpoint<R> {
         );
 
         let session = async {
-            let mut open_streams = self.open_streams();
+            let mut is_registered = self.is_registered.subscribe();
             let registration = async {
                 self.register(socket_name).await?;
-                open_streams.wait_for(|&open| open > 0).await?;
+                is_registered.wait_for(|&it| it).await?;
                 anyhow::Ok(())
             };
             (timeout(REGISTRATION_TIMEOUT, registration).await)
                 .context("kubelet did not ask for the devices")??;
             info!(resource, "registered with kubelet");
-            open_streams.wait_for(|&open| open == 0).await?;
+            self.streams.closed().await;
             Ok(())
         };
         tokio::select! {
@@ -142,9 +142,10 @@ impl<R: Resource> DevicePlugin for Endpoint<R> {
         &self,
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        let counted = OpenStream::count(self.open_streams.clone());
+        let open = self.streams.subscribe();
+        self.is_registered.send_replace(true);
         let lists = WatchStream::new(self.devices.clone()).map(move |devices| {
-            let _lives_with_the_stream = &counted;
+            let _lives_with_the_stream = &open;
             let devices = devices.into_iter().map(|(id, is_healthy)| Device {
                 id,
                 health: if is_healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
@@ -168,21 +169,5 @@ impl<R: Resource> DevicePlugin for Endpoint<R> {
             })?);
         }
         Ok(Response::new(AllocateResponse { containers }))
-    }
-}
-
-/// Counts as one open stream until it is dropped.
-struct OpenStream(watch::Sender<usize>);
-
-impl OpenStream {
-    fn count(open_streams: watch::Sender<usize>) -> Self {
-        open_streams.send_modify(|open| *open += 1);
-        Self(open_streams)
-    }
-}
-
-impl Drop for OpenStream {
-    fn drop(&mut self) {
-        self.0.send_modify(|open| *open -= 1);
     }
 }

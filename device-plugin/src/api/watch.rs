@@ -31,11 +31,11 @@ impl Objects {
     /// Starts the watches in `running`, and returns once both have listed everything. A slot that
     /// saw half of a list would cancel tasks that still exist.
     pub async fn watch(client: &Client, running: &mut JoinSet<Infallible>) -> anyhow::Result<Self> {
-        let (changed, changes) = watch::channel(());
+        let (notifier, changes) = watch::channel(());
         let objects = Self {
             node: client.node.clone(),
-            gpus: reflect(client, running, changed.clone()),
-            tasks: reflect(client, running, changed),
+            gpus: reflect(client, running, notifier.clone()),
+            tasks: reflect(client, running, notifier),
             changes,
         };
         objects.gpus.wait_until_ready().await?;
@@ -87,7 +87,7 @@ pub fn watch_namespaces(client: &Client) -> impl Stream<Item = NamespaceEvent> +
 fn reflect<K>(
     client: &Client,
     running: &mut JoinSet<Infallible>,
-    changed: watch::Sender<()>,
+    notifier: watch::Sender<()>,
 ) -> Store<K>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
@@ -95,7 +95,7 @@ where
     let (store, writer) = reflector::store();
     let events = events(client, &on_node(&client.node)).reflect(writer);
     running.spawn(async move {
-        (events.for_each(async |_| changed.send_replace(()))).await;
+        (events.for_each(async |_| notifier.send_replace(()))).await;
         unreachable!("a watcher never ends")
     });
     store

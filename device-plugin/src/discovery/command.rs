@@ -16,8 +16,7 @@ pub fn discover(json: bool) -> anyhow::Result<()> {
         print_table(&mut out, &scan.cards)?;
     }
 
-    let problems: Vec<_> = scan.unreadable.iter().map(ToString::to_string).collect();
-    ensure!(problems.is_empty(), problems.join("; "));
+    ensure!(scan.problems.is_empty(), scan.problems.join("; "));
     ensure!(!scan.cards.is_empty(), "the NVIDIA driver shows no GPU");
     Ok(())
 }

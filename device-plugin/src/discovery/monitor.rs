@@ -4,6 +4,7 @@
 //! It has a thread of its own, so that a hung driver stalls nothing else.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::identity;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{iter, thread};
@@ -18,7 +19,7 @@ use super::inventory::Inventory;
 use super::presence::{Poll, Presence};
 use super::slot_record::SlotRecord;
 use crate::health::{Alarm, Cause, check_event};
-use crate::nvml::{self, Card, Event, Listener, Unreadable};
+use crate::nvml::{self, Card, Event, Listener};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// After an event, the next poll comes this soon after the last. One XID can hide another, and only
@@ -43,7 +44,7 @@ pub async fn start(
     };
     thread::Builder::new().name("nvml".into()).spawn(move || {
         loop {
-            let error = nvml::open().map_or_else(Into::into, |nvml| monitor.run(&nvml));
+            let error = nvml::open().map_or_else(identity, |nvml| monitor.run(&nvml));
             let failed = Poll {
                 problems: vec![format!("{error:#}")],
                 ..Poll::default()
@@ -108,8 +109,8 @@ impl Monitor {
         let slots = SlotRecord::assign(&self.slot_record, &uuids)?;
         Ok(Poll {
             cards: slots.into_iter().zip(scan.cards).collect(),
-            lost: (scan.unreadable.iter().filter_map(Unreadable::lost_index)).collect(),
-            problems: scan.unreadable.iter().map(ToString::to_string).collect(),
+            lost: scan.lost,
+            problems: scan.problems,
         })
     }
 

@@ -88,16 +88,6 @@ pub struct Outage {
     pub until: Option<Timestamp>,
 }
 
-impl Outage {
-    pub fn missing(why: &str) -> Self {
-        Self {
-            reason: DEVICE_MISSING,
-            message: why.to_owned(),
-            until: None,
-        }
-    }
-}
-
 impl Faults {
     pub fn outage(&self, timeouts: Timeouts) -> Option<Outage> {
         if let Some(fault) = &self.hardware {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 use std::{fs, io};
 
+use rustix::fs::{CWD, renameat};
 use tracing::{info, warn};
 use warmset_core::limits::{MAX_COUNT, MAX_RESIDENT_MODELS, MAX_URI_BYTES};
 use warmset_core::{ModelUri, ResidentModel, Tier};
@@ -171,13 +172,7 @@ impl Disk {
 
     /// The folder is first renamed out of the tenant's cache, so no worker sees half of it.
     fn remove_unless_locked(&self, repository: &Repository) -> bool {
-        let Repository {
-            tenant,
-            org,
-            name,
-            bytes,
-            ..
-        } = repository;
+        let (name, bytes) = (&repository.name, repository.bytes);
         let Some((parent, folder)) = self.lock(repository) else {
             return false;
         };
@@ -185,16 +180,12 @@ impl Disk {
         let trash = self.state_dir.trash();
         let bin = fs::create_dir_all(&trash).and_then(|()| tempfile::tempdir_in(&trash));
         let removed = bin.and_then(|bin| {
-            rustix::fs::renameat(
-                parent.handle(),
-                name,
-                rustix::fs::CWD,
-                bin.path().join(name),
-            )?;
+            renameat(parent.handle(), name, CWD, bin.path().join(name))?;
             drop(folder);
             bin.close()
         });
-        let (namespace, model) = (&tenant.namespace, format!("{org}/{name}"));
+        let namespace = &repository.tenant.namespace;
+        let model = format!("{}/{name}", repository.org);
         match &removed {
             Ok(()) => info!(namespace, model, bytes, "evicted from the cache"),
             Err(error) => warn!(namespace, model, "cannot remove from the cache: {error}"),

@@ -1,5 +1,6 @@
 //! Reads the list of GPUs.
 
+use anyhow::anyhow;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::CudaComputeCapability;
@@ -24,60 +25,44 @@ pub struct Card {
 }
 
 /// One reading of every GPU. A GPU that cannot be read does not hide the others.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Scan {
     pub cards: Vec<Card>,
-    pub unreadable: Vec<Unreadable>,
+    /// Why each of the others cannot be read.
+    pub problems: Vec<String>,
+    /// The NVML indices of those that have fallen off the bus.
+    pub lost: Vec<u32>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the GPU at NVML index {index} cannot be read: {cause}")]
-pub struct Unreadable {
-    index: u32,
-    cause: NvmlError,
-}
-
-impl Unreadable {
-    /// Its index, if the driver says that the GPU has fallen off the bus.
-    pub fn lost_index(&self) -> Option<u32> {
-        matches!(self.cause, NvmlError::GpuLost).then_some(self.index)
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum DriverError {
-    #[error(
-        "no NVIDIA driver was found ({0}). Install the driver; in a pod, also set the chart's \
-         devices.runtimeClassName to the NVIDIA container runtime's class. On a node with no GPU, \
-         set devices.source=cpu"
-    )]
-    NoLibrary(String),
-    #[error("the NVIDIA driver cannot be used: {0}. Check that nvidia-smi works on the node")]
-    Unusable(NvmlError),
-}
-
-impl From<NvmlError> for DriverError {
-    fn from(error: NvmlError) -> Self {
-        match error {
-            NvmlError::LibloadingError(cause) => {
-                Self::NoLibrary(format!("{:#}", anyhow::Error::new(cause)))
-            }
-            other => Self::Unusable(other),
-        }
+fn explain(error: NvmlError) -> anyhow::Error {
+    match error {
+        NvmlError::LibloadingError(cause) => anyhow!(
+            "no NVIDIA driver was found ({:#}). Install the driver; in a pod, also set the chart's \
+             devices.runtimeClassName to the NVIDIA container runtime's class. On a node with no \
+             GPU, set devices.source=cpu",
+            anyhow::Error::new(cause)
+        ),
+        other => anyhow!(
+            "the NVIDIA driver cannot be used: {other}. Check that nvidia-smi works on the node"
+        ),
     }
 }
 
 /// Loading NVML can take seconds, so keep it while it works.
-pub fn open() -> Result<Nvml, DriverError> {
-    Ok(Nvml::init()?)
+pub fn open() -> anyhow::Result<Nvml> {
+    Nvml::init().map_err(explain)
 }
 
-pub fn scan(nvml: &Nvml) -> Result<Scan, DriverError> {
+pub fn scan(nvml: &Nvml) -> anyhow::Result<Scan> {
     let mut scan = Scan::default();
-    for index in 0..nvml.device_count()? {
+    for index in 0..nvml.device_count().map_err(explain)? {
         match read_card(nvml, index) {
             Ok(card) => scan.cards.push(card),
-            Err(cause) => scan.unreadable.push(Unreadable { index, cause }),
+            Err(cause) => {
+                let problem = format!("the GPU at NVML index {index} cannot be read: {cause}");
+                scan.problems.push(problem);
+                (scan.lost).extend(matches!(cause, NvmlError::GpuLost).then_some(index));
+            }
         }
     }
     Ok(scan)

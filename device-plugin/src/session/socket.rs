@@ -65,7 +65,9 @@ impl WorkerSocket {
     }
 
     pub fn send(&self, message: ToWorker) {
-        // If the worker has just disconnected, its next `Hello` shows what it missed.
-        let _ = self.outbox.as_ref().map(|outbox| outbox.send(message));
+        if let Some(outbox) = &self.outbox {
+            // If the worker has just disconnected, its next `Hello` shows what it missed.
+            let _ = outbox.send(message);
+        }
     }
 }

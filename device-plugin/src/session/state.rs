@@ -117,7 +117,7 @@ impl Session {
         }
         if self.is_broken || !self.relay.expects_progress() {
             self.watchdog.reset();
-        } else if self.watchdog.check(now) >= watchdog_timeout {
+        } else if self.watchdog.has_expired(now, watchdog_timeout) {
             return self.time_out(watchdog_timeout.as_secs());
         }
         None
@@ -145,7 +145,7 @@ impl Session {
 
     /// The times at which the session may have something to do without any new input.
     pub fn deadlines(&self) -> impl Iterator<Item = Instant> {
-        let timeouts = [self.models_expire, self.watchdog.next_check()];
+        let timeouts = [self.models_expire, self.watchdog.next_check];
         timeouts.into_iter().flatten().chain(self.relay.deadlines())
     }
 

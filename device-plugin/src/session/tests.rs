@@ -62,8 +62,8 @@ async fn messages_pass_both_ways_and_the_last_report_is_read_after_the_worker_di
     let task = TaskId("a".to_owned());
     let cancel = ToWorker::Cancel { task: task.clone() };
     plugin.send(cancel.clone());
-    let received = spawn_blocking(move || receiver.receive()).await.unwrap();
-    assert_eq!(received.unwrap(), cancel);
+    let reply = spawn_blocking(move || receiver.receive()).await.unwrap();
+    assert_eq!(reply.unwrap(), cancel);
 
     let report = Report::default();
     let last_report = ToPlugin::Report { task, report };
@@ -132,8 +132,8 @@ async fn a_former_holder_is_cut_off_and_cannot_come_back() {
     let (_sender, mut receiver) = connect(socket("team")).await.unwrap();
 
     worker.listen_for(Some(&holder("other")), &state_dir, 0);
-    let received = spawn_blocking(move || receiver.receive()).await.unwrap();
-    assert!(received.is_err());
+    let reply = spawn_blocking(move || receiver.receive()).await.unwrap();
+    assert!(reply.is_err());
     assert!(!socket("team").parent().unwrap().exists());
     assert!(connect(socket("other")).await.is_ok());
 }

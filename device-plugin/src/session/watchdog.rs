@@ -11,6 +11,7 @@ pub struct Watchdog {
     silence: Duration,
     /// `None` while no progress is expected.
     last_check: Option<Instant>,
+    pub next_check: Option<Instant>,
 }
 
 impl Watchdog {
@@ -18,14 +19,11 @@ impl Watchdog {
         *self = Self::default();
     }
 
-    /// Returns the time that has passed since the last reset.
-    pub fn check(&mut self, now: Instant) -> Duration {
+    /// Returns whether `timeout` has passed since the last reset.
+    pub fn has_expired(&mut self, now: Instant, timeout: Duration) -> bool {
         let step = (self.last_check.replace(now)).map(|last| now.saturating_duration_since(last));
         self.silence += step.unwrap_or_default().min(MAX_STEP);
-        self.silence
-    }
-
-    pub fn next_check(&self) -> Option<Instant> {
-        Some(self.last_check? + MAX_STEP)
+        self.next_check = Some(now + timeout.saturating_sub(self.silence).min(MAX_STEP));
+        self.silence >= timeout
     }
 }

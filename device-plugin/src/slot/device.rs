@@ -13,7 +13,7 @@ use super::status;
 use crate::api::{Outcome, Pace, Tracked, Write};
 use crate::clock::Now;
 use crate::discovery::Occupant;
-use crate::health::{Alarms, DeviceHealth, Faults, Finding, Outage, Timeouts};
+use crate::health::{Alarms, DEVICE_MISSING, DeviceHealth, Faults, Finding, Outage, Timeouts};
 use crate::session::{EndedTask, Session};
 
 /// The least time between two writes of a `Gpu`, however often its worker's models change. The end
@@ -197,7 +197,11 @@ impl DeviceState {
             Occupant::Missing(why) => {
                 // A hardware fault is more informative, and is probably why the GPU is missing.
                 outage.take_if(|outage| outage.until.is_some());
-                outage.get_or_insert_with(|| Outage::missing(why));
+                outage.get_or_insert_with(|| Outage {
+                    reason: DEVICE_MISSING,
+                    message: why.clone(),
+                    until: None,
+                });
                 GpuStatus {
                     active_model: None,
                     active_since: None,

@@ -21,7 +21,7 @@ use crate::allocation::{Devices, Endpoint, GpuResource, Injection, ResidentIds, 
 use crate::api::{Client, Objects};
 use crate::clock::Now;
 use crate::discovery::Inventory;
-use crate::health::{FaultRecord, Prober, Timeouts};
+use crate::health::{FaultRecord, Timeouts, run_probe};
 use crate::metrics::Metrics;
 use crate::model_cache::CacheHandle;
 use crate::session::{Event, WorkerSocket};
@@ -44,7 +44,6 @@ pub struct Shared {
     pub max_resident_models: u32,
     pub cache: CacheHandle,
     pub faults: FaultRecord,
-    pub prober: Prober,
     pub timeouts: Timeouts,
     pub metrics: Arc<Metrics>,
 }
@@ -65,10 +64,10 @@ pub async fn run(node: Arc<Shared>, slot: u32) -> Infallible {
         injection: node.injection,
     };
     let endpoint = Endpoint::new(resource, &node.plugins_dir, devices.subscribe());
-    let open_streams = endpoint.open_streams();
+    let is_registered = endpoint.is_registered.subscribe();
     tokio::select! {
         never = endpoint.run() => never,
-        never = drive(&node, slot, &devices, open_streams) => never,
+        never = drive(&node, slot, &devices, is_registered) => never,
     }
 }
 
@@ -76,14 +75,14 @@ async fn drive(
     node: &Shared,
     slot: u32,
     devices: &watch::Sender<Devices>,
-    mut open_streams: watch::Receiver<usize>,
+    mut is_registered: watch::Receiver<bool>,
 ) -> Infallible {
-    let view = |open_streams: &watch::Receiver<usize>| view(node, slot, *open_streams.borrow() > 0);
+    let view = |is_registered: &watch::Receiver<bool>| view(node, slot, *is_registered.borrow());
     let tasks = || node.objects.tasks(slot);
     let mut objects = node.objects.changes.clone();
     let mut inventory = node.inventory.clone();
     let mut cache = node.cache.usage.clone();
-    let mut state = SlotState::new(view(&open_streams), tasks(), node.timeouts, Now::read());
+    let mut state = SlotState::new(view(&is_registered), tasks(), node.timeouts, Now::read());
     let mut socket = WorkerSocket::default();
     let mut writing = FuturesUnordered::new();
     let mut probing = FuturesUnordered::new();
@@ -101,7 +100,7 @@ async fn drive(
             writing.push(async move { (node.client.write(slot, &write).await, write) });
         }
         if let Some(uuid) = state.device.next_probe(now) {
-            probing.push(async move { node.prober.probe(&uuid).await });
+            probing.push(async move { run_probe(&uuid).await });
         }
         while let Some(task) = state.session.relay.take_deleted() {
             job_lookups
@@ -114,9 +113,9 @@ async fn drive(
                 Ok(()) = objects.changed() => {}
                 Ok(()) = inventory.changed() => {}
                 Ok(()) = cache.changed() => {}
-                Ok(()) = open_streams.changed() => {}
+                Ok(()) = is_registered.changed() => {}
             }
-            view(&open_streams)
+            view(&is_registered)
         };
         tokio::select! {
             view = view_changed => state.observe(view, tasks(), Now::read()),

@@ -11,8 +11,7 @@ use crate::pod::template::WorkerTemplate;
 use crate::reconcile::clock::Clock;
 use crate::reconcile::job::{self, priority};
 use crate::reconcile::reservations::Reservations;
-use crate::reconcile::view::View;
-use crate::reconcile::worker::{health, lease};
+use crate::reconcile::worker::lease;
 use crate::reconcile::write_queue::WriteQueue;
 use crate::scheduling;
 
@@ -29,15 +28,8 @@ pub struct Decided {
 }
 
 pub fn decide(state: &OperatorState, template: &WorkerTemplate, now: Timestamp) -> Decided {
-    let view = View {
-        cache: &state.cache,
-        expectations: &state.expectations,
-        history: &state.history,
-        settings: &state.settings,
-        template,
-        clock: &Clock::new(now),
-        has_ready_node: health::has_ready_node(&state.cache),
-    };
+    let clock = Clock::new(now);
+    let view = state.view(template, &clock);
     let mut writes = WriteQueue::new(view);
     let (mut last_in_turn, mut fleet) = (None, None);
     if view.cache.is_listed() {

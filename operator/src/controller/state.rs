@@ -14,7 +14,11 @@ use crate::cache::watch::Change;
 use crate::executor::write::{Event, Kind, Outcome, Target, Write};
 use crate::history::History;
 use crate::metrics::{Meter, Metrics};
+use crate::pod::template::WorkerTemplate;
 use crate::pod::worker_pod;
+use crate::reconcile::clock::Clock;
+use crate::reconcile::view::View;
+use crate::reconcile::worker::health;
 use crate::settings::Settings;
 
 #[derive(Default)]
@@ -33,6 +37,19 @@ impl OperatorState {
         Self {
             meter: Meter(metrics),
             ..Self::default()
+        }
+    }
+
+    /// What a cycle reads.
+    pub fn view<'a>(&'a self, template: &'a WorkerTemplate, clock: &'a Clock) -> View<'a> {
+        View {
+            cache: &self.cache,
+            expectations: &self.expectations,
+            history: &self.history,
+            settings: &self.settings,
+            template,
+            clock,
+            has_ready_node: health::has_ready_node(&self.cache),
         }
     }
 

@@ -36,7 +36,7 @@ fn ranges(tokens: &[(&'static str, u64)], spec: &Value) -> (Cluster, Vec<(String
             .all()
             .into_iter()
             .filter(|it| it.range().is_some());
-        seen.extend(ranges.map(|task| (task.gpu().to_owned(), task.spec.work)));
+        seen.extend(ranges.map(|task| (task.spec.gpus.join(","), task.spec.work)));
     }
     cluster.assert_job(JOB, Phase::Succeeded, "Succeeded", "");
     (cluster, seen)

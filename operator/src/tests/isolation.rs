@@ -26,7 +26,9 @@ impl Death {
             Self::OomKill => json!({"exitCode": 137, "reason": "OOMKilled"}),
             Self::Panic => json!({"exitCode": 101}),
             Self::Hang => {
-                cluster.edit_status(task.gpu(), |gpu| gpu.broken_worker = Some(task.holder()));
+                for gpu in &task.spec.gpus {
+                    cluster.edit_status(gpu, |gpu| gpu.broken_worker = Some(task.holder()));
+                }
                 // The range behind it has begun too.
                 let begun = Report {
                     requests: Requests::default(),
@@ -60,8 +62,8 @@ fn run(cluster: &mut Cluster, mut act: impl FnMut(&mut Cluster, &InferenceTask))
             return;
         }
         for task in cluster.tasks.all() {
-            let gpu = cluster.gpus.get(("", task.gpu())).unwrap();
-            let is_hung = gpu.status.as_ref().unwrap().broken_worker == Some(task.holder());
+            let is_hung = (cluster.gpus.iter())
+                .any(|gpu| gpu.status.as_ref().unwrap().broken_worker == Some(task.holder()));
             if task.status.is_some() && !task.is_finished() && !is_hung {
                 act(cluster, &task);
             }

@@ -138,7 +138,7 @@ impl Cluster {
             },
             (Some(_), None) => return,
         };
-        self.note_outcome(task, &report);
+        self.note_outcome(gpu, task, &report);
         (self.tasks).edit(id(task), |task| task.status = Some(report));
     }
 
@@ -160,14 +160,14 @@ impl Cluster {
     }
 
     /// Keeps the GPU's list of OOMs, as its plugin does.
-    fn note_outcome(&mut self, task: &InferenceTask, report: &Report) {
+    fn note_outcome(&mut self, gpu: &Gpu, task: &InferenceTask, report: &Report) {
         let oom = Oom {
             namespace: id(task).0.to_owned(),
             model: task.spec.work.model_key(),
             footprint_bytes: report.footprint.map_or(0, |f| f.portable_bytes()),
             time: MicroTime(self.now),
         };
-        self.gpus.edit(("", task.gpu()), |gpu| {
+        self.gpus.edit(id(gpu), |gpu| {
             let ooms = &mut gpu.status.as_mut().unwrap().recent_ooms;
             match report.failure.as_ref().map(|failure| &failure.reason) {
                 Some(Reason::CudaOutOfMemory) => ooms.push(oom),

@@ -94,7 +94,7 @@ impl Cluster {
             .iter()
             .filter(is_own)
             .filter(|task| !task.is_finished());
-        let mut gpus: Vec<_> = open.map(|task| task.gpu().to_owned()).collect();
+        let mut gpus: Vec<_> = open.flat_map(|task| task.spec.gpus.clone()).collect();
         gpus.sort();
         gpus.dedup();
         gpus
@@ -176,7 +176,7 @@ impl Cluster {
         report: &mut Report,
         said: &mut BatchReport,
     ) {
-        let (storage, gpu) = (&mut self.storage, task.gpu().to_owned());
+        let (storage, gpu) = (&mut self.storage, task.spec.gpus.join(","));
         let speed = storage.speeds.get(&gpu).copied().unwrap_or(100);
         let job = task.spec.work.batch.as_ref().unwrap().job_uid.clone();
         let committed = storage.committed.entry(job).or_default();

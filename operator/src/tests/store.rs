@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::DeserializeGuard;
+use kube::core::error_boundary::InvalidObject;
 use kube::runtime::watcher::Event;
 
 use crate::cache::store::Delta;
@@ -15,9 +16,9 @@ use crate::executor::write::Outcome;
 use crate::meta::{Id, id};
 
 pub struct Store<K> {
-    objects: Table<K>,
+    objects: Table<Arc<K>>,
     /// Every change so far. A watch is a position in it.
-    changes: Vec<Event<DeserializeGuard<K>>>,
+    changes: Vec<Event<Result<Arc<K>, InvalidObject>>>,
 }
 
 impl<K> Default for Store<K> {
@@ -31,10 +32,18 @@ impl<K> Default for Store<K> {
 
 impl<K: Watched + Clone + PartialEq> Store<K> {
     pub fn get(&self, id: Id) -> Option<&K> {
+        self.shared(id).map(Arc::as_ref)
+    }
+
+    pub fn shared(&self, id: Id) -> Option<&Arc<K>> {
         self.objects.get(id)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &K> {
+        self.iter_shared().map(Arc::as_ref)
+    }
+
+    pub fn iter_shared(&self) -> impl Iterator<Item = &Arc<K>> {
         self.objects.values()
     }
 
@@ -93,19 +102,20 @@ impl<K: Watched + Clone + PartialEq> Store<K> {
         let Some(object) = self.objects.remove(id) else {
             return Outcome::Stale;
         };
-        (self.changes).push(Event::Delete(DeserializeGuard(Ok(object))));
+        self.changes.push(Event::Delete(Ok(object)));
         Outcome::Written
     }
 
     fn save(&mut self, mut object: K) -> Outcome {
         object.meta_mut().resource_version = Some(self.version().to_string());
-        self.objects.insert(id(&object), object.clone());
-        self.send(DeserializeGuard(Ok(object)));
+        let object = Arc::new(object);
+        self.objects.insert(id(&*object), object.clone());
+        self.changes.push(Event::Apply(Ok(object)));
         Outcome::Written
     }
 
     pub fn send(&mut self, object: DeserializeGuard<K>) {
-        self.changes.push(Event::Apply(object));
+        self.changes.push(Event::Apply(object.0.map(Arc::new)));
     }
 
     /// The watch breaks: what it had not shown is lost, and it lists again.
@@ -116,7 +126,13 @@ impl<K: Watched + Clone + PartialEq> Store<K> {
     }
 
     pub fn next_delta(&self, watch: &mut usize) -> Option<Delta<K>> {
-        let change = self.changes.get(*watch)?.clone();
+        let copy =
+            |object: &Result<_, _>| DeserializeGuard(object.clone().map(Arc::unwrap_or_clone));
+        let change = match self.changes.get(*watch)? {
+            Event::Apply(object) => Event::Apply(copy(object)),
+            Event::Delete(object) => Event::Delete(copy(object)),
+            _ => unreachable!("lists are not recorded"),
+        };
         *watch += 1;
         Translator::default().translate(change)
     }

@@ -9,4 +9,4 @@ mod memory;
 mod runner;
 
 pub use command::probe;
-pub use runner::Prober;
+pub use runner::run_probe;

@@ -12,42 +12,37 @@ use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_mins(2);
 
-#[derive(Default)]
-pub struct Prober {
-    /// A CUDA context takes much of the plugin's memory limit, so probes run one at a time.
-    turn: Mutex<()>,
-}
+/// A CUDA context takes much of the plugin's memory limit, so probes run one at a time.
+static TURN: Mutex<()> = Mutex::const_new(());
 
-impl Prober {
-    pub async fn probe(&self, uuid: &str) -> anyhow::Result<()> {
-        let turn = self.turn.lock().await;
-        let mut child = Command::new(env::current_exe()?)
-            .args(["probe", uuid])
-            // Otherwise CUDA would fail to start for as long as any other GPU is lost.
-            .env("CUDA_VISIBLE_DEVICES", uuid)
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()
-            .context("it cannot be started")?;
-        let mut stderr = child.stderr.take().expect("it is piped");
-        let mut output = Vec::new();
-        let ending = async {
-            stderr.read_to_end(&mut output).await?;
-            child.wait().await
-        };
-        let Ok(status) = timeout(TIMEOUT, ending).await else {
-            // A process that is stuck in the driver outlives its kill. No more may pile up behind
-            // it, but other GPUs need not wait.
-            drop(turn);
-            child.kill().await?;
-            bail!("it did not end within {TIMEOUT:?}");
-        };
-        let (status, output) = (status?, String::from_utf8_lossy(&output));
-        match output.lines().find_map(|line| line.strip_prefix("error: ")) {
-            _ if status.success() => Ok(()),
-            Some(cause) => bail!("{cause}"),
-            None => bail!("it ended with {status}"),
-        }
+pub async fn run_probe(uuid: &str) -> anyhow::Result<()> {
+    let turn = TURN.lock().await;
+    let mut child = Command::new(env::current_exe()?)
+        .args(["probe", uuid])
+        // Otherwise CUDA would fail to start for as long as any other GPU is lost.
+        .env("CUDA_VISIBLE_DEVICES", uuid)
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .context("it cannot be started")?;
+    let mut stderr = child.stderr.take().expect("it is piped");
+    let mut output = Vec::new();
+    let ending = async {
+        stderr.read_to_end(&mut output).await?;
+        child.wait().await
+    };
+    let Ok(status) = timeout(TIMEOUT, ending).await else {
+        // A process that is stuck in the driver outlives its kill. No more may pile up behind
+        // it, but other GPUs need not wait.
+        drop(turn);
+        child.kill().await?;
+        bail!("it did not end within {TIMEOUT:?}");
+    };
+    let (status, output) = (status?, String::from_utf8_lossy(&output));
+    match output.lines().find_map(|line| line.strip_prefix("error: ")) {
+        _ if status.success() => Ok(()),
+        Some(cause) => bail!("{cause}"),
+        None => bail!("it ended with {status}"),
     }
 }

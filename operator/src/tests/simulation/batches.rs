@@ -12,7 +12,7 @@ use crate::meta::{controller_uid, id, uid};
 
 impl Run {
     /// Nothing that the operator knows to be committed is handed out again, and no GPU joins a job
-    /// that has its fill.
+    /// that is at its parallelism.
     pub fn check_range(&self, job: &InferenceJob, task: &InferenceTask, range: Range) {
         let (name, record) = (id(task).1, job.batch_record());
         let requests = record.pinned.as_ref().unwrap().requests;
@@ -53,9 +53,9 @@ impl Run {
         let working = (own.iter().filter(|task| task.range().is_some_and(is_open)))
             .filter(|other| other.spec.work.variant() == task.spec.work.variant())
             .filter(|other| !other.is_finished() && !is_preempted(other) && !has_hung(other));
-        let gpus: HashSet<_> = working.map(|task| task.gpu()).collect();
+        let gpus: HashSet<_> = working.map(|task| &task.spec.gpus).collect();
         // When parallelism is lowered, one GPU goes on while the others finish what they have.
-        let has_room = own.iter().any(|other| other.gpu() == task.gpu())
+        let has_room = own.iter().any(|other| other.spec.gpus == task.spec.gpus)
             || gpus.len() < job.parallelism() as usize;
         assert!(has_room, "{name} passes its job's parallelism");
     }

@@ -3,7 +3,8 @@
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use warmset_core::Reason;
 
-use super::device::GIB;
+use super::device::Device;
+use super::process::GIB;
 use super::run::Run;
 use crate::meta::id;
 use crate::pod::worker_pod;
@@ -80,7 +81,7 @@ impl Run {
     pub fn inject(&mut self, fault: Fault) {
         match fault {
             Fault::OperatorCrash => self.crash_operator(),
-            Fault::TwoLeaders => self.start_rival(),
+            Fault::TwoLeaders => self.start_second_leader(),
             Fault::BrokenWatch => self.break_watch(),
             Fault::EndlessLag => {}
             // It takes two GPUs to start a cooldown.
@@ -112,18 +113,21 @@ impl Run {
             .filter(|pod| worker_pod::gpus_of(pod).any(|gpu| gpu == device.name));
         let pod = fate.any(pods).cloned();
         match (fault, pod) {
-            (Fault::PluginDown, _) => host.has_plugin = false,
+            (Fault::PluginDown, _) => {
+                host.has_plugin = false;
+                host.devices.iter_mut().for_each(Device::kill_plugin);
+            }
             (Fault::MissingImage, _) => host.can_pull_image = false,
             (Fault::MemoryTaken, _) => device.card.used_by_others_bytes = 14 * GIB,
-            (Fault::OutOfMemory, _) => device.card.ailment = Some(Reason::CudaOutOfMemory),
-            (Fault::DeviceErrors, _) => device.card.ailment = Some(Reason::DeviceError),
-            (Fault::PoisonedContext, _) => device.card.ailment = Some(Reason::CudaContextLost),
-            (Fault::Xid, _) => device.is_unhealthy = true,
+            (Fault::OutOfMemory, _) => device.card.task_error = Some(Reason::CudaOutOfMemory),
+            (Fault::DeviceErrors, _) => device.card.task_error = Some(Reason::DeviceError),
+            (Fault::PoisonedContext, _) => device.card.task_error = Some(Reason::CudaContextLost),
+            (Fault::Xid, _) => device.card.is_faulty = true,
             (Fault::WorkerKilled, _) => device.process = None,
             (Fault::WorkerOomKilled, _) => (device.process, device.last_exit) = (None, "OOMKilled"),
             (Fault::WorkerHangs, _) => {
                 if let Some(process) = &mut device.process {
-                    process.hung_since.get_or_insert(cluster.now);
+                    process.is_hung = true;
                 }
             }
             (Fault::PodDeleted, Some(pod)) => drop(cluster.delete_pod(&pod)),
@@ -132,7 +136,7 @@ impl Run {
                 let tasks = cluster
                     .tasks
                     .iter()
-                    .filter(|task| task.gpu() == device.name);
+                    .filter(|task| task.spec.gpus.contains(&device.name));
                 fate.any(tasks)
                     .cloned()
                     .map(|task| cluster.tasks.remove(id(&task)));
@@ -149,9 +153,10 @@ impl Run {
             (Fault::NodeCutOff, _) => host.is_connected = false,
             (Fault::NodeStopped | Fault::NodeDeleted, _) => {
                 host.is_connected = false;
-                host.devices
-                    .iter_mut()
-                    .for_each(|device| device.process = None);
+                for device in &mut host.devices {
+                    device.process = None;
+                    device.kill_plugin();
+                }
             }
             _ => {}
         }
@@ -176,7 +181,7 @@ impl Run {
 
     pub fn fix_one(&mut self) {
         match self.fate.below(self.hosts.len() + 3) {
-            0 => self.stop_rival(),
+            0 => self.stop_second_leader(),
             1 => self.set_storage_down(false),
             2 => self.set_quota(None),
             host => self.fix(host - 3),
@@ -184,7 +189,7 @@ impl Run {
     }
 
     pub fn fix_all(&mut self) {
-        self.stop_rival();
+        self.stop_second_leader();
         self.set_storage_down(false);
         self.set_quota(None);
         (0..self.hosts.len()).for_each(|host| self.fix(host));
@@ -204,8 +209,8 @@ impl Run {
         (self.fate).note(self.cluster.now, host.name, format_args!("is fixed"));
         (host.is_connected, host.has_plugin, host.can_pull_image) = (true, true, true);
         for device in &mut host.devices {
-            (device.card.ailment, device.card.used_by_others_bytes) = (None, 0);
-            device.is_unhealthy = false;
+            (device.card.task_error, device.card.used_by_others_bytes) = (None, 0);
+            device.card.is_faulty = false;
         }
         (self.cluster.nodes).edit(("", host.name), |node| {
             node.spec.get_or_insert_default().unschedulable = None;

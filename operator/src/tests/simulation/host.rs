@@ -1,7 +1,7 @@
-//! A node: its kubelet, and what Kubernetes makes of its silence.
+//! A node: its kubelet, and the status that Kubernetes shows for it.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{NodeCondition, Pod, PodStatus, Taint};
+use k8s_openapi::api::core::v1::{Pod, PodStatus, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
@@ -102,12 +102,13 @@ impl Host {
                 self.run_kubelet(slot, cluster, fate);
             }
             let device = &mut self.devices[slot];
-            if takes_turn(fate, 2) {
-                device.work(cluster.now, fate, truth);
+            if let Some(process) = &mut device.process
+                && takes_turn(fate, 2)
+            {
+                process.step(&device.card, fate, truth);
             }
-            let has_node = cluster.nodes.get(("", self.name)).is_some();
-            if self.is_connected && self.has_plugin && has_node && takes_turn(fate, 2) {
-                device.run_plugin(cluster, fate);
+            if self.has_plugin && takes_turn(fate, 2) {
+                device.run_plugin(cluster, self.is_connected, fate);
             }
             is_working |= device.is_working() || had_worker != device.process.is_some();
         }
@@ -121,27 +122,30 @@ impl Host {
             }
             return;
         };
-        let mut status = node.status.clone().unwrap();
+        let status = node.status.as_ref().unwrap();
         let ready = if self.is_connected { "True" } else { "Unknown" };
-        let conditions = status.conditions.get_or_insert_default();
-        if conditions[0].status != ready {
-            fate.note(cluster.now, self.name, format_args!("shows Ready={ready}"));
-            conditions[0] = NodeCondition {
-                status: ready.to_owned(),
-                last_transition_time: Some(Time(cluster.now)),
-                ..conditions[0].clone()
-            };
+        let is_ready_stale = status.conditions.as_ref().unwrap()[0].status != ready;
+        let counts = (self.devices.iter()).map(|it| if it.is_allocatable() { "1" } else { "0" });
+        let shown = status.allocatable.iter().flatten().map(|it| &*it.1.0);
+        let are_counts_stale = self.is_connected && !shown.eq(counts.clone());
+        if !is_ready_stale && !are_counts_stale {
+            return;
         }
-        if self.is_connected {
-            let counts = self.devices.iter().map(|device| {
-                let count = u8::from(self.has_plugin && device.takes_work());
-                (gpu_resource(device.slot), Quantity(count.to_string()))
-            });
-            status.allocatable = Some(counts.collect());
-        }
-        if node.status.as_ref() != Some(&status) {
-            (cluster.nodes).edit(("", self.name), |node| node.status = Some(status));
-        }
+        let now = cluster.now;
+        cluster.nodes.edit(("", self.name), |node| {
+            let status = node.status.as_mut().unwrap();
+            if is_ready_stale {
+                fate.note(now, self.name, format_args!("shows Ready={ready}"));
+                let condition = &mut status.conditions.as_mut().unwrap()[0];
+                ready.clone_into(&mut condition.status);
+                condition.last_transition_time = Some(Time(now));
+            }
+            if are_counts_stale {
+                let names = self.devices.iter().map(|device| gpu_resource(device.slot));
+                let counts = counts.map(|count| Quantity(count.to_owned()));
+                status.allocatable = Some(names.zip(counts).collect());
+            }
+        });
     }
 
     fn run_checks(&self, cluster: &mut Cluster) {
@@ -188,7 +192,7 @@ impl Host {
                 let exit = json!({"terminated": {"exitCode": 137, "reason": device.last_exit}});
                 Some(objects::pod_status("Failed", &exit))
             }
-            State::Starting if !(self.has_plugin && device.takes_work()) => Some(PodStatus {
+            State::Starting if !device.is_allocatable() => Some(PodStatus {
                 phase: Some("Failed".to_owned()),
                 reason: Some("UnexpectedAdmissionError".to_owned()),
                 ..PodStatus::default()

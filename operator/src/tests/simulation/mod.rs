@@ -1,11 +1,12 @@
-//! The operator's real logic in a cluster that is run from a seed, with the promises checked at
-//! every step.
+//! The real logic of the operator and the device plugin, in a cluster that is run from a seed, with
+//! the promises checked at every step.
 //!
 //! ```text
 //! users ─▶ API server ◀─▶ one or two operators       `operators`: lag, loss, crashes, overlap
 //!              ▲
-//!              └────▶ kubelet, plugin, worker        `host`, `device`, `process`: what really runs
-//!                                      └─▶ bucket     `storage`
+//!              ├────▶ kubelet                        `host`
+//!              └────▶ plugin ◀─▶ worker              `device`, `plugin`, `process`
+//!                                  └─▶ bucket        `storage`
 //! ```
 //!
 //! Each seed picks its own few kinds of fault, so that some runs meet one kind often and others meet
@@ -16,6 +17,7 @@ mod device;
 mod faults;
 mod host;
 mod operators;
+mod plugin;
 mod process;
 mod promises;
 mod quality;

@@ -14,7 +14,7 @@ pub struct Operators {
     /// That of the cluster's operator.
     wire: Wire,
     /// A second operator that believes it leads. The two take turns at being the cluster's.
-    rival: Option<(Operator, Wire)>,
+    second_leader: Option<(Operator, Wire)>,
     /// Each kind as often as its watch is quick.
     watch_odds: Vec<usize>,
     started: usize,
@@ -43,7 +43,7 @@ impl Operators {
     pub fn new(fate: &mut Fate) -> Self {
         Self {
             wire: Wire::new(1),
-            rival: None,
+            second_leader: None,
             watch_odds: (0..KINDS)
                 .flat_map(|kind| vec![kind; fate.pick(&[1, 8, 8])])
                 .collect(),
@@ -52,7 +52,7 @@ impl Operators {
     }
 
     pub fn switch(&mut self, cluster: &mut Cluster) {
-        if let Some((operator, wire)) = &mut self.rival {
+        if let Some((operator, wire)) = &mut self.second_leader {
             mem::swap(operator, &mut cluster.operator);
             mem::swap(wire, &mut self.wire);
         }
@@ -74,16 +74,16 @@ impl Run {
         (self.cluster.operator, self.operators.wire) = self.operators.start();
     }
 
-    pub fn start_rival(&mut self) {
-        if self.operators.rival.is_none() {
+    pub fn start_second_leader(&mut self) {
+        if self.operators.second_leader.is_none() {
             self.note_operator(format_args!("goes on beside a new leader"));
-            self.operators.rival = Some(self.operators.start());
+            self.operators.second_leader = Some(self.operators.start());
             self.truth.may_be_misled = true;
         }
     }
 
-    pub fn stop_rival(&mut self) {
-        if let Some((_, wire)) = self.operators.rival.take() {
+    pub fn stop_second_leader(&mut self) {
+        if let Some((_, wire)) = self.operators.second_leader.take() {
             self.note(&wire.name, format_args!("stops"));
         }
     }

@@ -1,18 +1,20 @@
-//! A worker: it does what it was last told, whatever has become of the API server since.
+//! A model of a worker. It speaks the wire protocol, and keeps doing what it was last told, whatever
+//! has happened to the plugin or the API server since.
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use warmset_core::{
     Failure, FinishReason, Footprint, LoadedModel, ModelUri, PromptResult, Reason, Report,
-    ResidentModel, Stage, Start, Step, Tier, Variant,
+    ResidentModel, Stage, Start, Step, Tier, Variant, Work,
 };
-use warmset_crds::{Holder, InferenceTask};
+use warmset_crds::Holder;
+use warmset_wire::{PROTOCOL, TaskId, ToPlugin, ToWorker};
 
-use super::device::GIB;
 use super::promises::Truth;
 use super::quality::answer;
 use super::run::Fate;
 use crate::meta::{id, uid};
+
+pub const GIB: u64 = 1 << 30;
 
 pub const SMALL: &str = "hf://org/small";
 pub const OTHER: &str = "hf://org/other";
@@ -37,8 +39,10 @@ pub struct Card {
     pub used_by_others_bytes: u64,
     /// The requests of a batch that it answers in a step.
     pub speed: u64,
-    /// What befalls most tasks on it.
-    pub ailment: Option<Reason>,
+    /// The error that most tasks on it fail with.
+    pub task_error: Option<Reason>,
+    /// Whether it has had an XID, and would fail a probe.
+    pub is_faulty: bool,
 }
 
 impl Card {
@@ -47,7 +51,8 @@ impl Card {
             total_bytes,
             used_by_others_bytes: 0,
             speed: total_bytes / GIB,
-            ailment: None,
+            task_error: None,
+            is_faulty: false,
         }
     }
 
@@ -59,18 +64,18 @@ impl Card {
 pub struct Process {
     pub pod_uid: String,
     pub holder: Holder,
-    pub hung_since: Option<Timestamp>,
-    /// It keeps each until the plugin has stored its last report.
-    pub tasks: Vec<Held>,
+    pub is_hung: bool,
+    /// The messages that the plugin has not read yet.
+    pub outbox: Vec<ToPlugin>,
+    /// In the order in which they were assigned.
+    tasks: Vec<HeldTask>,
     model: Option<Variant>,
 }
 
-pub struct Held {
-    pub task: InferenceTask,
-    pub report: Report,
-    pub earlier: Option<Report>,
-    /// Whether the plugin has counted its end for or against the GPU.
-    pub is_counted: bool,
+struct HeldTask {
+    id: TaskId,
+    work: Work,
+    report: Report,
 }
 
 impl Process {
@@ -81,14 +86,23 @@ impl Process {
                 namespace: id(pod).0.to_owned(),
                 pod: id(pod).1.to_owned(),
             },
-            hung_since: None,
+            is_hung: false,
+            outbox: Vec::new(),
             tasks: Vec::new(),
             model: None,
         }
     }
 
-    pub fn resident(&self) -> Option<ResidentModel> {
-        self.model.clone().map(|model| ResidentModel {
+    pub fn is_working(&self) -> bool {
+        !self.is_hung && self.tasks.iter().any(|task| !task.report.is_finished())
+    }
+
+    pub fn device_bytes(&self) -> u64 {
+        self.model.as_ref().map_or(0, |_| GIB)
+    }
+
+    fn residency(&self) -> ToPlugin {
+        let models = self.model.clone().map(|model| ResidentModel {
             uri: model.uri,
             quantization: model.quantization,
             blend: model.blend,
@@ -97,49 +111,69 @@ impl Process {
             tier: Tier::Gpu,
             bytes: GIB,
             namespace: None,
-        })
+        });
+        ToPlugin::Residency {
+            models: models.into_iter().collect(),
+            device_bytes: self.device_bytes(),
+        }
     }
 
-    pub fn current(&self) -> Option<usize> {
-        self.tasks
+    /// Opens a new connection, and replays its state.
+    pub fn connect(&mut self) {
+        let hello = ToPlugin::Hello {
+            protocol: PROTOCOL,
+            tasks: self.tasks.iter().map(|task| task.id.clone()).collect(),
+        };
+        self.outbox = vec![hello, self.residency()];
+        let begun = self
+            .tasks
             .iter()
-            .position(|held| !held.report.is_finished())
+            .filter(|it| it.report != Report::default());
+        self.outbox.extend(begun.map(HeldTask::message));
     }
 
-    /// `tasks` are all its unfinished ones, in order.
-    pub fn take_next(&mut self, tasks: &[&InferenceTask]) {
-        let is_new =
-            |task: &&&InferenceTask| self.tasks.iter().all(|held| uid(&held.task) != uid(**task));
-        if let (None, Some(&task)) = (self.current(), tasks.iter().find(is_new)) {
-            self.tasks.push(Held::new(task));
+    pub fn receive(&mut self, message: ToWorker) {
+        match message {
+            ToWorker::Assign { task: id, work, .. } => {
+                let is_new = self.tasks.iter().all(|task| task.id != id);
+                assert!(is_new, "{id} is assigned twice");
+                let report = Report::default();
+                self.tasks.push(HeldTask { id, work, report });
+            }
+            ToWorker::Stop { task: id, failure } => {
+                let task = self.tasks.iter_mut().find(|task| task.id == id).unwrap();
+                if !self.is_hung && !task.report.is_finished() {
+                    task.fail(failure);
+                    self.outbox.push(task.message());
+                }
+            }
+            ToWorker::Cancel { task: id } | ToWorker::Acknowledge { task: id } => {
+                self.tasks.retain(|task| task.id != id);
+            }
+            // Nothing checks the files of a deleted job.
+            ToWorker::Discard { .. } => {}
+            ToWorker::Welcome { .. } | ToWorker::Refuse { .. } => unreachable!("{message:?}"),
         }
     }
 
-    /// Ends the task with what it has finished, whether it had begun or not.
-    pub fn stop(&mut self, task: &InferenceTask, failure: Failure) {
-        let is_it = |held: &Held| uid(&held.task) == uid(task);
-        if !self.tasks.iter().any(is_it) {
-            self.tasks.push(Held::new(task));
-        }
-        let held = self.tasks.iter_mut().find(|held| is_it(held)).unwrap();
-        if self.hung_since.is_none() && !held.report.is_finished() {
-            (held.report.stage, held.report.failure) = (Stage::Finished, Some(failure));
-        }
-    }
-
-    /// Returns the task if the step ends it.
-    pub fn step(&mut self, card: &Card, fate: &mut Fate, truth: &mut Truth) -> Option<&Held> {
-        let current = self.current()?;
-        let held = &mut self.tasks[current];
-        held.earlier = Some(held.report.clone());
-        held.report.usage.gpu_seconds += 1.0;
-        let work = &held.task.spec.work;
-        let uses_gpu = work.batch.is_none() || held.task.range().is_some();
-        let step = match (&card.ailment, &work.batch) {
-            _ if held.report.stage == Stage::Loading => held.load(card, &mut self.model),
-            (Some(reason), _) if uses_gpu && !fate.one_in(4) => {
+    /// Takes its current task one step further.
+    pub fn step(&mut self, card: &Card, fate: &mut Fate, truth: &mut Truth) {
+        let current = self.tasks.iter().position(|it| !it.report.is_finished());
+        let Some(current) = current.filter(|_| !self.is_hung) else {
+            return;
+        };
+        let task = &mut self.tasks[current];
+        // A report that is out of date may arrive after a newer one.
+        let outdated = fate.strikes_one_in(8).then(|| task.message());
+        task.report.usage.gpu_seconds += 1.0;
+        let work = &task.work;
+        let on_device = (task.batch_step()).is_none_or(|step| matches!(step, Step::Run { .. }));
+        let is_loading = task.report.stage == Stage::Loading;
+        let step = match (&card.task_error, &work.batch) {
+            _ if is_loading => task.load(card, &mut self.model),
+            (Some(reason), _) if on_device && !fate.one_in(4) => {
                 truth.ooms += usize::from(*reason == Reason::CudaOutOfMemory);
-                Err(Failure::new(reason.clone(), "the GPU ails"))
+                Err(Failure::new(reason.clone(), "the GPU has failed"))
             }
             (_, Some(_)) if truth.is_storage_down => {
                 Err(Failure::new(Reason::StorageUnavailable, "no answer"))
@@ -148,35 +182,48 @@ impl Process {
             (_, Some(batch)) => {
                 let folder = (batch.job_uid.clone(), work.variant().to_string());
                 let files = truth.files.entry(folder).or_default();
-                files.step(batch, &mut held.report, card.speed, fate.below(1000));
+                files.step(batch, &mut task.report, card.speed, fate.below(1000));
                 Ok(())
             }
             _ => {
-                held.answer(truth);
+                task.answer(truth);
                 Ok(())
             }
         };
         if let Err(failure) = step {
-            (held.report.stage, held.report.failure) = (Stage::Finished, Some(failure));
+            task.fail(failure);
         }
-        held.report.is_finished().then_some(held)
+        let report = task.message();
+        if is_loading {
+            self.outbox.push(self.residency());
+        }
+        self.outbox.extend([ToPlugin::Pulse { on_device }, report]);
+        self.outbox.extend(outdated);
     }
 }
 
-impl Held {
-    fn new(task: &InferenceTask) -> Self {
-        Self {
-            task: task.clone(),
-            report: Report::default(),
-            earlier: None,
-            is_counted: false,
+impl HeldTask {
+    fn message(&self) -> ToPlugin {
+        ToPlugin::Report {
+            task: self.id.clone(),
+            report: self.report.clone(),
         }
     }
 
+    fn batch_step(&self) -> Option<&Step> {
+        Some(&self.work.batch.as_ref()?.step)
+    }
+
+    /// Ends the task, and keeps what it has finished.
+    fn fail(&mut self, failure: Failure) {
+        (self.report.stage, self.report.failure) = (Stage::Finished, Some(failure));
+    }
+
     fn load(&mut self, card: &Card, resident: &mut Option<Variant>) -> Result<(), Failure> {
-        let (work, report) = (&self.task.spec.work, &mut self.report);
+        let (work, report) = (&self.work, &mut self.report);
+        let step = work.batch.as_ref().map(|batch| &batch.step);
         report.stage = Stage::Generating;
-        if matches!(self.task.step(), Some(Step::Finalize { .. })) {
+        if matches!(step, Some(Step::Finalize { .. })) {
             return Ok(());
         }
         let missing = || Failure::new(Reason::ModelNotFound, "no such model");
@@ -186,7 +233,7 @@ impl Held {
             ..Footprint::default()
         };
         report.footprint = Some(footprint);
-        if matches!(self.task.step(), Some(Step::Prepare {})) {
+        if matches!(step, Some(Step::Prepare {})) {
             return Ok(());
         }
         if !footprint.fits(card.usable_bytes()) {
@@ -214,15 +261,15 @@ impl Held {
 
     /// Answers the last prompt that is left.
     fn answer(&mut self, truth: &mut Truth) {
-        let (prompts, report) = (&self.task.spec.work.prompts, &mut self.report);
+        let (prompts, report) = (&self.work.prompts, &mut self.report);
         let index = prompts.len() - report.results.len() - 1;
-        let text = answer(&prompts[index], &self.task.spec.work.variant().to_string());
+        let text = answer(&prompts[index], &self.work.variant().to_string());
         let result = PromptResult::answered(index as u64, text, FinishReason::Stop);
         report.results.insert(0, result);
         report.requests.total = prompts.len() as u64;
         report.requests.completed += 1;
         report.usage.completion_tokens += 1;
-        truth.answered(&self.task);
+        *truth.answers.entry(prompts[index].clone()).or_default() += 1;
         if index == 0 {
             report.stage = Stage::Finished;
         }

@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use kube::ResourceExt;
 use warmset_core::{Disposition, Reason, Step};
 use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY};
-use warmset_crds::{Attempt, InferenceJob, InferenceTask, Phase};
+use warmset_crds::{Attempt, Gpu, InferenceJob, InferenceTask, Phase};
 
 use super::host::SPOT_NODE;
 use super::process::{HUGE, MISSING, SMALL};
@@ -16,16 +16,18 @@ use super::storage::Files;
 use super::teams::check_kept;
 use super::users::MALFORMED;
 use crate::executor::write::Write;
-use crate::meta::{controller_uid, created, id, uid};
+use crate::meta::{controller_uid, id, uid};
 use crate::pod::check_pod::is_check;
 use crate::pod::worker_pod::{self, State};
+use crate::reconcile::clock::Clock;
+use crate::reconcile::worker::health;
 
 /// What no object records.
 #[derive(Default)]
 pub struct Truth {
     /// Where a fault has struck that may cost a job a retry.
     pub harmed_nodes: HashSet<&'static str>,
-    /// With two leaders, or a view that is very stale, an operator may give up on sound work.
+    /// With two leaders, or a view that is very stale, an operator may give up on healthy work.
     pub may_be_misled: bool,
     pub is_storage_down: bool,
     /// How many workers were made to crash or hang. Their jobs may run their prompts in groups.
@@ -36,20 +38,19 @@ pub struct Truth {
     /// Whether the quota of namespace `x` has allowed no pod since the run began.
     pub is_x_shut_out: bool,
     pub ooms: usize,
-    /// How many prompts workers have answered for each job, by its UID.
-    answered: HashMap<String, u64>,
-}
-
-impl Truth {
-    pub fn answered(&mut self, task: &InferenceTask) {
-        let job = controller_uid(task).unwrap().to_owned();
-        *self.answered.entry(job).or_default() += 1;
-    }
+    /// How many times each prompt has been answered. No two jobs have the same prompt.
+    pub answers: HashMap<String, u64>,
+    /// The versions of the pods and the GPUs when the leases were last checked.
+    checked_leases: [usize; 2],
 }
 
 impl Run {
     /// A pod that may be running holds its GPU's lease, so no GPU has two.
-    pub fn check_leases(&self) {
+    pub fn check_leases(&mut self) {
+        let versions = [self.cluster.pods.version(), self.cluster.gpus.version()];
+        if std::mem::replace(&mut self.truth.checked_leases, versions) == versions {
+            return;
+        }
         for pod in self
             .cluster
             .pods
@@ -68,16 +69,16 @@ impl Run {
 
     /// A worker may start just as it is given up, and its job may not hear of the deadline first.
     pub fn allow_for_late_start(&mut self, write: &Write) {
-        let (Write::DeletePod(pod), state) = (write, &self.cluster.operator.state) else {
+        let Write::DeletePod(pod) = write else {
             return;
         };
-        let deadline = created(&**pod) + state.settings.worker_start;
-        let limit = state.history.startups.limit(pod);
-        if matches!(
+        let clock = Clock::new(self.cluster.now);
+        let view = (self.cluster.operator.state).view(&self.cluster.template, &clock);
+        let is_starting = matches!(
             worker_pod::state(pod),
             State::Starting | State::Stuck { .. }
-        ) && limit.map_or(deadline, |(limit, _)| limit.min(deadline)) <= self.cluster.now
-        {
+        );
+        if is_starting && !health::is_worth_keeping(view, pod) {
             self.truth.late_workers.insert(id(&**pod).1.to_owned());
         }
     }
@@ -105,10 +106,25 @@ impl Run {
         let Write::CreateTask(task) = write else {
             return;
         };
-        let (state, name) = (&self.cluster.operator.state, id(&**task).1);
-        let gpu = state.cache.gpus.get(("", task.gpu())).unwrap();
+        assert!(!task.spec.gpus.is_empty(), "{} has no GPU", id(&**task).1);
+        for gpu in self.cached_gpus(task) {
+            self.check_placement(task, gpu);
+        }
+    }
+
+    /// The task's GPUs, as the operator sees them.
+    pub fn cached_gpus<'a>(&'a self, task: &'a InferenceTask) -> impl Iterator<Item = &'a Gpu> {
+        let gpus = &self.cluster.operator.state.cache.gpus;
+        (task.spec.gpus.iter()).map(|name| &**gpus.get(("", name)).unwrap())
+    }
+
+    fn check_placement(&self, task: &InferenceTask, gpu: &Gpu) {
+        let (state, name) = (&self.cluster.operator.state, id(task).1);
         let status = gpu.status.as_ref().unwrap();
-        assert!(status.state.takes_work(), "{name} is put on a sick GPU");
+        assert!(
+            status.state.takes_work(),
+            "{name} is put on a GPU that is out of service"
+        );
         assert_ne!(
             status.broken_worker,
             Some(task.holder()),
@@ -117,12 +133,12 @@ impl Run {
         let Some(job) = state
             .cache
             .jobs
-            .get((id(&**task).0, &task.owner_references()[0].name))
+            .get((id(task).0, &task.owner_references()[0].name))
         else {
             return assert!(task.is_prefetch());
         };
         self.check_preemption(job, task);
-        if self.truth.is_x_shut_out && id(&**task).0 == "x" && !self.joins_other_task(task) {
+        if self.truth.is_x_shut_out && id(task).0 == "x" && !self.joins_other_task(task) {
             let evicted = gpu.spec.holder.as_ref().filter(|it| it.namespace != "x");
             assert_eq!(evicted, None, "{name} evicts for a pod that is refused");
         }
@@ -138,7 +154,7 @@ impl Run {
             self.check_range(job, task, range);
         }
         let placement = job.spec.placement.as_ref().unwrap();
-        let is_pinned = placement.gpus.is_empty() || placement.gpus.contains(&task.spec.gpus[0]);
+        let is_pinned = placement.gpus.is_empty() || placement.gpus.contains(&gpu.name_any());
         let is_tolerated = task.spec.node != SPOT_NODE || !placement.tolerations.is_empty();
         assert!(
             is_pinned && is_tolerated,
@@ -153,13 +169,13 @@ impl Run {
         // A batch goes on where its model is loaded already.
         let mut tasks = state.cache.tasks.iter().map(|other| &*other.object);
         let is_sibling = |other: &InferenceTask| {
-            controller_uid(other) == Some(uid(&**job)) && other.gpu() == task.gpu()
+            controller_uid(other) == Some(uid(&**job)) && other.spec.gpus == task.spec.gpus
         };
         if task.range().is_some()
             && (state
                 .history
                 .worker_stats
-                .get(uid(&**job), task.gpu())
+                .get(uid(&**job), id(gpu).1)
                 .is_some()
                 || tasks.any(is_sibling))
         {
@@ -256,7 +272,7 @@ impl Run {
                 || self.truth.may_be_misled
                 || self.truth.late_workers.contains(&attempt.worker)
                 || was_patient,
-            "{job} loses sound work: {attempt:?}"
+            "{job} loses healthy work: {attempt:?}"
         );
     }
 
@@ -269,7 +285,8 @@ impl Run {
         if job.is_batch() {
             return;
         }
-        let given = self.truth.answered.get(uid(job)).copied().unwrap_or(0);
+        let prompts = job.spec.input.prompts.iter();
+        let given = prompts.filter_map(|it| self.truth.answers.get(it)).sum();
         let answers: Vec<_> = status
             .results
             .iter()

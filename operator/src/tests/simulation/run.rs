@@ -181,7 +181,7 @@ impl Run {
 
     /// One operator alone has the time to say what holds each job up.
     fn lull(&mut self) {
-        self.stop_rival();
+        self.stop_second_leader();
         // Past the longest that a write which has failed holds up the next.
         for seconds in [0, 33, 1] {
             self.cluster.now += SignedDuration::from_secs(seconds);

@@ -10,8 +10,10 @@ use warmset_crds::{InferenceJob, InferenceTask, Phase};
 use super::process::need_bytes;
 use super::run::Run;
 use crate::executor::write::Write;
-use crate::meta::{controller_uid, created, id, uid};
-use crate::pod::worker_pod;
+use crate::meta::{controller_uid, id, uid};
+use crate::reconcile::clock::Clock;
+use crate::reconcile::reservations::Reservations;
+use crate::reconcile::worker::progress::{self, Progress};
 
 impl Run {
     /// Only much lower work is preempted, and once it has started only for a job that fits in its place.
@@ -34,8 +36,10 @@ impl Run {
             assert!(ours >= theirs + 2, "{name} preempts {}", id(victim).1);
         }
 
-        if has_started && !matches!(task.step(), Some(Step::Finalize { .. })) {
-            let gpu = state.cache.gpus.get(("", task.gpu())).unwrap();
+        if !has_started || matches!(task.step(), Some(Step::Finalize { .. })) {
+            return;
+        }
+        for gpu in self.cached_gpus(task) {
             let memory = gpu.status.as_ref().unwrap().memory.unwrap();
             let need = need_bytes(&task.spec.work.model).expect("its model exists");
             let need = task.spec.work.sizing.gpu_memory_bytes.unwrap_or(need);
@@ -49,7 +53,7 @@ impl Run {
         }
     }
 
-    /// No GPU joins a namespace that has its fill, counting all that one decision gives it.
+    /// No GPU joins a namespace that is at its limit, counting all that one decision gives it.
     pub fn check_limits(&self, writes: &[Arc<Write>]) {
         let created = writes.iter().filter_map(|write| match &**write {
             Write::CreateTask(task) => Some(&**task),
@@ -61,21 +65,15 @@ impl Run {
         }
     }
 
-    /// Whether the task has lost its worker, or has been preempted or run out of time before it began.
+    /// Whether the operator, by its own rules, has stopped counting on the task.
     fn is_given_up(&self, task: &InferenceTask) -> bool {
-        let (state, now) = (&self.cluster.operator.state, self.cluster.now);
-        let pod_id = (id(task).0, task.spec.worker.as_str());
-        let pod = state.cache.pods.get(pod_id);
-        let has_lost_worker = match pod {
-            Some(pod) => worker_pod::is_terminating(pod),
-            None => state.history.departure(pod_id).is_some(),
-        };
-        let start_limit = pod.and_then(|pod| state.history.startups.limit(pod));
-        let is_late = start_limit.is_some_and(|(at, _)| at <= now)
-            || created(task) + state.settings.worker_start <= now;
-        let is_preempted =
-            (state.cache.tasks.iter()).any(|other| other.object.stops(task).is_some());
-        has_lost_worker || (task.status.is_none() && (is_late || is_preempted))
+        let (state, clock) = (&self.cluster.operator.state, Clock::new(self.cluster.now));
+        let view = state.view(&self.cluster.template, &clock);
+        let cached = state.cache.tasks.cached(id(task)).unwrap();
+        let reservations = Reservations::new(&state.cache);
+        let progress = progress::judge(view, cached, &reservations);
+        let progress = progress::in_line(view, &reservations, || false, cached, progress);
+        matches!(progress, Progress::Ended(_))
     }
 
     fn check_limit(&self, task: &InferenceTask, created: &[&InferenceTask]) {
@@ -86,7 +84,7 @@ impl Run {
         let tasks = state.cache.tasks.iter().map(|other| &*other.object);
         let own: Vec<_> = tasks.filter(|other| id(*other).0 == namespace).collect();
         let goes_on = |other: &&InferenceTask| {
-            other.gpu() == task.gpu()
+            other.spec.gpus == task.spec.gpus
                 && (!other.is_finished() || controller_uid(*other) == controller_uid(task))
         };
         // The others may have been given up, which frees their GPUs before any object shows it.
@@ -107,7 +105,7 @@ impl Run {
         let new = created.iter().filter(|other| id(**other).0 == namespace);
         let busy: HashSet<_> = (own.iter().copied().filter(is_at_work))
             .chain(new.copied())
-            .map(InferenceTask::gpu)
+            .flat_map(|task| &task.spec.gpus)
             .collect();
         assert!(
             busy.len() <= max_gpus || own.iter().any(goes_on),
