@@ -1,6 +1,7 @@
 //! What a worker's pod looks like.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use k8s_openapi::api::core::v1::{
     Affinity, Capabilities, Container, EnvFromSource, EnvVar, EnvVarSource, NodeAffinity,
@@ -86,6 +87,10 @@ pub struct WorkerTemplate {
     fs_group: i64,
     #[command(flatten)]
     overrides: PodOverrides,
+    /// Every cycle asks for the digest, so it is computed once.
+    #[arg(skip)]
+    #[serde(skip)]
+    digest: OnceLock<String>,
 }
 
 /// An alias, so that clap takes the list as one value.
@@ -116,7 +121,8 @@ pub fn selector() -> String {
 impl WorkerTemplate {
     /// A digest of these settings and this release. A worker with another digest takes no more jobs.
     pub(crate) fn digest(&self) -> String {
-        digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string())
+        let compute = || digest(&json!([env!("CARGO_PKG_VERSION"), self]).to_string());
+        self.digest.get_or_init(compute).clone()
     }
 
     /// A worker's memory limit, unless its runtime has its own.
