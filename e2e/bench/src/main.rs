@@ -3,9 +3,11 @@
 mod api;
 mod batch;
 mod fault;
+mod interrupt;
 mod million;
 mod preempt;
 mod process;
+mod progress;
 mod runtime;
 mod sample;
 mod scale;
@@ -16,10 +18,11 @@ mod writes;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tokio::signal::unix::{SignalKind, signal};
 use warmset_bench_report::Report;
+
+use crate::interrupt::until_interrupted;
 
 #[derive(Parser)]
 #[command(about)]
@@ -77,24 +80,4 @@ async fn run(args: Args) -> Result<()> {
     report.setting = format!("{}; {cores} cores in all", report.setting);
     report.print(args.json);
     Ok(())
-}
-
-/// Turns Ctrl-C into an error. `work` is dropped, and with it its processes and folders.
-async fn until_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
-    tokio::select! {
-        biased;
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
-        _ = hangup.recv() => {}
-        result = Box::pin(work) => return result,
-    }
-    bail!("interrupted")
-}
-
-/// Says what is going on, as xtask does.
-fn announce(step: &str) {
-    eprintln!("==> {step}");
 }

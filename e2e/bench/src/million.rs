@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use warmset_bench_report::{Report, Table};
 use warmset_test_models::{SeededLlama, Shape};
 
-use crate::announce;
 use crate::process::Service;
+use crate::progress::announce;
 
 const SHAPE: Shape = Shape {
     layers: 1,

@@ -13,11 +13,13 @@ use tokio::time::{sleep, timeout};
 use warmset_bench_report::{Report, Table};
 use warmset_crds::{Attempt, InferenceJob, Phase, condition};
 
+use crate::api;
+use crate::interrupt::until_interrupted;
+use crate::progress::announce;
 use crate::sample::Sample;
-use crate::{announce, api, until_interrupted};
 
 /// The first job of each namespace downloads the model.
-const PATIENCE: Duration = Duration::from_mins(20);
+const TIMEOUT: Duration = Duration::from_mins(20);
 /// Lets the processors fall quiet, or the Background job's batch fill.
 const PAUSE: Duration = Duration::from_secs(1);
 const BACKGROUND_PROMPTS: usize = 500;
@@ -162,7 +164,7 @@ impl Team {
         name: &str,
         is_so: impl Fn(&InferenceJob) -> bool,
     ) -> Result<InferenceJob> {
-        while let Some(job) = timeout(PATIENCE, self.jobs.try_next()).await?? {
+        while let Some(job) = timeout(TIMEOUT, self.jobs.try_next()).await?? {
             if job.name_any() == name {
                 if is_so(&job) {
                     return Ok(job);

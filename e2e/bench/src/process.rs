@@ -46,7 +46,7 @@ impl Service {
     /// Fails if the program has ended.
     pub fn check(&mut self) -> Result<()> {
         match self.child.try_wait()? {
-            Some(status) => bail!("it ended with {status}; {}", self.last_words()),
+            Some(status) => bail!("it ended with {status}; {}", self.log_tail()),
             None => Ok(()),
         }
     }
@@ -59,7 +59,7 @@ impl Service {
         }
     }
 
-    pub fn last_words(&self) -> String {
+    pub fn log_tail(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
         let last = &lines[lines.len().saturating_sub(QUOTED_LINES)..];

@@ -15,12 +15,14 @@ use tokio::time::timeout;
 use warmset_bench_report::{Report, Table};
 use warmset_crds::{Gpu, InferenceJob, Phase, condition};
 
+use crate::api;
+use crate::interrupt::until_interrupted;
+use crate::progress::announce;
 use crate::tenant::Tenant;
-use crate::{announce, api, until_interrupted};
 
 const SLOTS: usize = 2;
 /// The longest that no job may change.
-const PATIENCE: Duration = Duration::from_mins(15);
+const TIMEOUT: Duration = Duration::from_mins(15);
 const CREATIONS_AT_ONCE: usize = 16;
 
 #[derive(clap::Args)]
@@ -33,7 +35,7 @@ pub struct Options {
     hub_models: PathBuf,
 }
 
-struct Scene<'a> {
+struct Setup<'a> {
     client: &'a Client,
     tenants: &'a [Tenant],
     changes: BoxStream<'static, watcher::Result<InferenceJob>>,
@@ -56,7 +58,7 @@ async fn measure(client: &Client, tenants: &[Tenant], jobs: u32) -> Result<Repor
     let gpus = Api::<Gpu>::all(client.clone());
     let gpus = gpus.list(&ListParams::default()).await?.items;
     ensure!(gpus.len() == SLOTS, "the cluster must have {SLOTS} slots");
-    let mut scene = Scene {
+    let mut setup = Setup {
         client,
         tenants,
         changes: api::watch(Api::all(client.clone()), "").await?,
@@ -64,7 +66,7 @@ async fn measure(client: &Client, tenants: &[Tenant], jobs: u32) -> Result<Repor
     let (mut seconds, mut workers) = (Vec::new(), Vec::new());
     for teams in [SLOTS, SLOTS + 1] {
         announce(&format!("Running {jobs} jobs from {teams} namespaces"));
-        let (time, count) = scene.backlog(teams, jobs).await?;
+        let (time, count) = setup.backlog(teams, jobs).await?;
         seconds.push(time.as_secs_f64());
         workers.push(f64::from(count));
     }
@@ -75,7 +77,7 @@ async fn measure(client: &Client, tenants: &[Tenant], jobs: u32) -> Result<Repor
 
     announce("Running a job beside a stuck one on every slot");
     let mut stuck = Table::new("stuck jobs on every slot", &["seconds"]);
-    let time = scene.beside_stuck_jobs(&gpus).await?.as_secs_f64();
+    let time = setup.beside_stuck_jobs(&gpus).await?.as_secs_f64();
     stuck.row("another team's job, from create to success", &[time]);
     Ok(Report {
         setting: format!(
@@ -86,7 +88,7 @@ async fn measure(client: &Client, tenants: &[Tenant], jobs: u32) -> Result<Repor
     })
 }
 
-impl Scene<'_> {
+impl Setup<'_> {
     fn jobs(&self, tenant: &Tenant) -> Api<InferenceJob> {
         Api::namespaced(self.client.clone(), &tenant.namespace)
     }
@@ -116,7 +118,7 @@ impl Scene<'_> {
     }
 
     async fn beside_stuck_jobs(&mut self, gpus: &[Gpu]) -> Result<Duration> {
-        let (stuck, sound) = (&self.tenants[0], &self.tenants[1]);
+        let (stuck, healthy) = (&self.tenants[0], &self.tenants[1]);
         for (number, gpu) in gpus.iter().enumerate() {
             let spec = json!({
                 "model": {"uri": uri(stuck)},
@@ -130,8 +132,8 @@ impl Scene<'_> {
         let is_placed = |job: &InferenceJob| !job.attempts().is_empty();
         self.await_jobs("stuck-", gpus.len(), is_placed).await?;
         let started = Instant::now();
-        api::create_job(&self.jobs(sound), "sound", &uri(sound)).await?;
-        self.await_jobs("sound", 1, has_succeeded).await?;
+        api::create_job(&self.jobs(healthy), "healthy", &uri(healthy)).await?;
+        self.await_jobs("healthy", 1, has_succeeded).await?;
         Ok(started.elapsed())
     }
 
@@ -144,7 +146,7 @@ impl Scene<'_> {
     ) -> Result<Vec<InferenceJob>> {
         let (mut names, mut found) = (HashSet::new(), Vec::new());
         while found.len() < count {
-            let job = timeout(PATIENCE, self.changes.try_next()).await??;
+            let job = timeout(TIMEOUT, self.changes.try_next()).await??;
             let job = job.context("a watch ended")?;
             let (name, namespace) = (job.name_any(), job.namespace().unwrap_or_default());
             if name.starts_with(prefix) && self.tenants.iter().any(|t| t.namespace == namespace) {

@@ -19,7 +19,7 @@ kubeadmConfigPatches:
       extraArgs:
         leader-elect: "false"
         node-monitor-grace-period: 16s
-        # By default a silent node is looked for every 5 s, and a claim's volume every 15 s.
+        # By default nodes are checked every 5 s, and PVCs are bound every 15 s.
         node-monitor-period: 1s
         pvclaimbinder-sync-period: 1s
     scheduler: {extraArgs: {leader-elect: "false"}}

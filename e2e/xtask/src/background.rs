@@ -1,4 +1,4 @@
-//! Gives the processors work while a cluster, which mostly waits, is started or tested.
+//! Keeps the CPU busy with builds and tests while a cluster, which mostly waits, is started or tested.
 
 use std::process::Command;
 use std::{panic, thread};
@@ -6,37 +6,37 @@ use std::{panic, thread};
 use anyhow::Result;
 use rustix::process::{getpriority_process, setpriority_process};
 
-use crate::process::is_installed;
-
 /// Worth a tenth of an ordinary process: it barely slows one, and is never starved.
 const NICENESS: i32 = 10;
 
-/// Does both at once. `chore`, and every program that it starts, gives way to `work`.
+/// Does both at once. `background`, and every program that it starts, gives way to `work`.
 pub fn beside<T, U: Send>(
     work: impl FnOnce() -> T,
-    chore: impl FnOnce() -> Result<U> + Send,
+    background: impl FnOnce() -> Result<U> + Send,
 ) -> (T, Result<U>) {
     thread::scope(|scope| {
-        let chore = scope.spawn(|| {
+        let background = scope.spawn(|| {
             // On Linux this is the calling thread's alone, and its children inherit it.
             setpriority_process(None, getpriority_process(None)?.max(NICENESS))?;
-            chore()
+            background()
         });
         let worked = work();
-        let done = (chore.join()).unwrap_or_else(|panic| panic::resume_unwind(panic));
+        let done = (background.join()).unwrap_or_else(|panic| panic::resume_unwind(panic));
         (worked, done)
     })
 }
 
-/// Has a command that can wait for any time, such as a build, run only while a processor is idle.
-/// A merely nice one finishes its turn first, which delays each of the cluster's many small steps.
-pub fn in_idle_time(command: Command) -> Command {
-    if !is_installed("chrt") {
-        return command;
-    }
-    let mut idle = Command::new("chrt");
-    idle.args(["--idle", "0"]).arg(command.get_program());
-    idle.args(command.get_args());
+/// Linux shares the CPU equally between sessions, whatever the priority of their processes. So this
+/// script runs in a session of its own, and lowers that session's priority where the kernel lets it.
+const AT_LOWEST_PRIORITY: &str =
+    r#"{ echo 19 >/proc/self/autogroup; } 2>/dev/null; exec chrt --idle 0 "$@""#;
+
+/// Has a command that can wait for any time, such as a build, run only while a CPU is idle. One that
+/// is merely nice finishes its time slice first, which delays each of the cluster's many small steps.
+pub fn in_idle_time(command: &Command) -> Command {
+    let mut idle = Command::new("setsid");
+    idle.args(["--wait", "sh", "-c", AT_LOWEST_PRIORITY, "sh"]);
+    idle.arg(command.get_program()).args(command.get_args());
     for (name, value) in command.get_envs() {
         match value {
             Some(value) => idle.env(name, value),
@@ -55,12 +55,12 @@ mod tests {
     use crate::process::{Run, cmd};
 
     #[test]
-    fn only_the_chores_programs_give_way() -> Result<()> {
+    fn only_background_programs_give_way() -> Result<()> {
         let niceness = || -> Result<i32> { Ok(cmd!("nice").read()?.parse()?) };
         let before = niceness()?;
-        let (work, chore) = beside(niceness, niceness);
+        let (work, background) = beside(niceness, niceness);
         assert_eq!(
-            [work?, chore?, niceness()?],
+            [work?, background?, niceness()?],
             [before, before.max(NICENESS), before]
         );
         Ok(())
@@ -74,7 +74,7 @@ mod tests {
             .current_dir("/")
             .env("ADDED", "yes")
             .env_remove("HOME");
-        assert_eq!(in_idle_time(command).read()?, "/ yes gone");
+        assert_eq!(in_idle_time(&command).read()?, "/ yes gone");
         Ok(())
     }
 }

@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::cluster::{self, Claim, Cluster};
+use crate::cluster::{Cluster, ClusterLock};
 use crate::process::Run;
-use crate::{interrupt, paths, progress};
+use crate::{interrupt, paths, progress, workspace};
 
 const MANIFEST: &str = "examples/hello.yaml";
 /// The cold job downloads 270 MB.
-const PATIENCE: Duration = Duration::from_mins(20);
+const TIMEOUT: Duration = Duration::from_mins(20);
 
 pub fn run() -> Result<()> {
-    let mut claim = Claim::take()?;
-    let cluster = claim.start_while(|| cluster::build_workspace(&[]))?;
+    let mut lock = ClusterLock::take()?;
+    let cluster = lock.start_while(|| workspace::build_programs(&[]))?;
     cluster.deploy()?;
 
     let namespace = Namespace::create(&cluster)?;
@@ -67,7 +67,7 @@ impl<'a> Namespace<'a> {
         let started = Instant::now();
         self.kubectl(&["apply", "-f", MANIFEST]).quietly()?;
         let (mut job, mut elapsed) = (Value::Null, Duration::ZERO);
-        interrupt::wait_for("the job to end", PATIENCE, || {
+        interrupt::wait_for("the job to end", TIMEOUT, || {
             // A watch leaves the processors to the model. It times out so that a failure is seen.
             let watch = [
                 "wait",

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use crate::check::{SUITE, suite_program};
-use crate::cluster::{self, Claim};
+use crate::cluster::ClusterLock;
 use crate::process::Run;
 use crate::progress;
+use crate::workspace::{self, SUITE, suite_program};
 
 pub fn run() -> Result<()> {
-    let mut claim = Claim::take()?;
-    let cluster = claim.start_while(|| cluster::build_workspace(&["--bins", SUITE]))?;
+    let mut lock = ClusterLock::take()?;
+    let cluster = lock.start_while(|| workspace::build_programs(&[SUITE]))?;
     cluster.deploy()?;
     let python = cluster.load_diffusers_server()?;
     let mut suite = cluster.command(suite_program()?);

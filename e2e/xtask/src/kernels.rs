@@ -5,18 +5,20 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::process::Run;
-use crate::{cluster, conda, paths, progress};
+use crate::{conda, paths, progress, workspace};
 
 /// PTX needs a driver as new as its compiler, so the oldest CUDA 12 reaches the most nodes.
 const NVRTC: &str = "cuda-nvrtc=12.0.76";
 
+pub const COMPILER: &str = "--bin=warmset-ptx";
+
 pub fn generate() -> Result<()> {
-    cluster::build_workspace(&[])?;
+    workspace::build(&[COMPILER])?;
     let mut compiler = compiler()?;
     progress::step("Compiling the kernels with NVRTC", || compiler.run())
 }
 
-/// Fails if a kernel does not compile, or the stored PTX is out of date. Needs a built workspace.
+/// Fails if a kernel does not compile, or the stored PTX is out of date. Needs [`COMPILER`] built.
 pub fn checker() -> Result<Command> {
     let mut checker = compiler()?;
     checker.arg("--check");

@@ -12,6 +12,7 @@ mod fuzz;
 mod gpu_bundle;
 mod interrupt;
 mod kernels;
+mod lint;
 mod offline;
 mod paths;
 mod process;
@@ -19,12 +20,15 @@ mod progress;
 mod prometheus;
 mod release;
 mod simulate;
+mod workspace;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+
+use crate::cluster::commands;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -86,10 +90,10 @@ impl Task {
             Self::Demo => demo::run(),
             Self::Test { filter } => check::test(filter.as_deref()),
             Self::Diffusion => diffusion::run(),
-            Self::Lint => check::lint(),
-            Self::Up { no_build, bare } => cluster::up(!no_build && !bare, !bare),
-            Self::Down => cluster::down(),
-            Self::Exec { program, arguments } => cluster::exec(&program, &arguments),
+            Self::Lint => lint::run(),
+            Self::Up { no_build, bare } => commands::up(!no_build && !bare, !bare),
+            Self::Down => commands::down(),
+            Self::Exec { program, arguments } => commands::exec(&program, &arguments),
             Self::Bench(options) => options.run(),
             Self::Simulate(options) => options.run(),
             Self::Fuzz(options) => options.run(),
@@ -97,7 +101,7 @@ impl Task {
             Self::GpuBundle => gpu_bundle::run(),
             Self::Kernels => kernels::generate(),
             Self::Forward => cluster::forward::serve(),
-            Self::Reap => cluster::claim::reap(),
+            Self::Reap => cluster::lock::reap(),
         }
     }
 }

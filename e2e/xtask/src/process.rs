@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::{interrupt, paths};
 
@@ -96,7 +96,9 @@ fn finish(command: &mut Command) -> Result<Output> {
         }
         if let Err(interrupted) = interrupt::check() {
             for signal in [Signal::TERM, Signal::KILL] {
-                if kill_process(pid, signal).is_err() || ended.recv_timeout(GRACE).is_ok() {
+                // A command in a session of its own gets no Ctrl-C, and nor do its children.
+                let sent = kill_process_group(pid, signal).or_else(|_| kill_process(pid, signal));
+                if sent.is_err() || ended.recv_timeout(GRACE).is_ok() {
                     break;
                 }
             }
@@ -105,14 +107,18 @@ fn finish(command: &mut Command) -> Result<Output> {
     };
     if !output.status.success() {
         interrupt::check()?;
-        let said = [output.stdout, output.stderr].concat();
-        let said = tail(&String::from_utf8_lossy(&said));
-        bail!("`{}` ended with {}\n{said}", spell(command), output.status);
+        let printed = [output.stdout, output.stderr].concat();
+        let printed = tail(&String::from_utf8_lossy(&printed));
+        bail!(
+            "`{}` ended with {}\n{printed}",
+            command_line(command),
+            output.status
+        );
     }
     Ok(output)
 }
 
-fn spell(command: &Command) -> String {
+fn command_line(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     let words: Vec<_> = words.map(|word| word.to_string_lossy()).collect();
     words.join(" ")

@@ -4,22 +4,23 @@
 //! out ranges and publishing. The speed gap is real: one worker's pod may use a third of the processor
 //! time that the other's may.
 
-pub mod scene;
+mod input;
+pub mod runner;
 
-use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use kube::Client;
-use serde_json::json;
 use warmset_bench_report::{Report, Table};
 
-use self::scene::{Run, Scene};
+use self::input::input;
+use self::runner::{Run, Runner};
+use crate::interrupt::until_interrupted;
 use crate::process::Service;
+use crate::progress::announce;
 use crate::tenant::Tenant;
-use crate::{announce, until_interrupted};
 
 const CPU_LIMITS: [&str; 2] = ["900m", "300m"];
 /// Enough to start a worker and to guess its speed.
@@ -41,16 +42,16 @@ pub struct Options {
 pub async fn run(options: &Options) -> Result<Report> {
     let client = Client::try_default().await?;
     let tenant = Tenant::create(&client, &options.hub_models).await?;
-    let scene = Scene::new(client, &tenant.namespace).await?;
+    let runner = Runner::new(client, &tenant.namespace).await?;
     let report = until_interrupted(Box::pin(async {
-        scene.create_claim().await?;
-        let (one, first_bytes) = one_worker(&scene, options, &tenant.model()).await?;
-        let (two, second_bytes) = two_workers(&scene, options.seconds.into()).await?;
+        runner.create_pvc().await?;
+        let (one, first_bytes) = one_worker(&runner, options, &tenant.model()).await?;
+        let (two, second_bytes) = two_workers(&runner, options.seconds.into()).await?;
         let mut size = Table::new("the job object", &["KiB"]);
         size.row("at its largest", &[first_bytes.max(second_bytes) / 1024.0]);
         Ok(Report {
             setting: format!(
-                "The tiny seeded model on CPU slots of kind, with files on a claim; answers of 16 \
+                "The tiny seeded model on CPU slots of kind, with files on a PVC; answers of 16 \
                  to 112 tokens; the unequal workers' CPU limits are {}",
                 CPU_LIMITS.join(" and ")
             ),
@@ -59,12 +60,12 @@ pub async fn run(options: &Options) -> Result<Report> {
     }));
     let report = report.await;
     let removed = tenant.remove().await;
-    let cleared = scene.remove_volume().await;
+    let cleared = runner.remove_volume().await;
     report.and_then(|report| removed.and(cleared).map(|()| report))
 }
 
 /// The job starts cold, as the command does. Also returns the job's largest size in bytes.
-async fn one_worker(scene: &Scene, options: &Options, model: &Path) -> Result<(Table, f64)> {
+async fn one_worker(runner: &Runner, options: &Options, model: &Path) -> Result<(Table, f64)> {
     announce("Running warmset-worker batch");
     let trial = 4 * TRIAL_REQUESTS;
     let guess = f64::from(trial) / command(&options.worker, model, trial).await?;
@@ -72,7 +73,7 @@ async fn one_worker(scene: &Scene, options: &Options, model: &Path) -> Result<(T
     let direct_seconds = command(&options.worker, model, requests).await?;
 
     announce("Running the same batch through the cluster");
-    let run = scene.run("one", requests, &scene.gpus[..1]).await?;
+    let run = runner.run("one", requests, &runner.gpus[..1]).await?;
     let [direct, ours] = [direct_seconds, run.seconds].map(|seconds| f64::from(requests) / seconds);
     let columns = ["cluster", "warmset-worker batch", "%"];
     let title = format!("one worker, {requests} requests in {:.0} s", run.seconds);
@@ -82,19 +83,19 @@ async fn one_worker(scene: &Scene, options: &Options, model: &Path) -> Result<(T
 }
 
 /// Each worker's own speed is that of its engine, in a job of its own while the other is busy too.
-async fn two_workers(scene: &Scene, seconds: f64) -> Result<(Table, f64)> {
+async fn two_workers(runner: &Runner, seconds: f64) -> Result<(Table, f64)> {
     announce("Starting two unequal workers");
     let mut trials = Vec::new();
-    scene.remove_workers().await?;
+    runner.remove_workers().await?;
     for (index, limit) in CPU_LIMITS.into_iter().enumerate() {
-        scene.limit_new_pods(limit).await?;
-        let (name, gpu) = (format!("trial-{index}"), &scene.gpus[index..=index]);
-        trials.push(scene.run(&name, TRIAL_REQUESTS, gpu).await?);
+        runner.limit_new_pods(limit).await?;
+        let (name, gpu) = (format!("trial-{index}"), &runner.gpus[index..=index]);
+        trials.push(runner.run(&name, TRIAL_REQUESTS, gpu).await?);
     }
     let alone = async |index: usize| {
         let requests = count(trials[index].engine_speed * seconds / 3.0);
-        let (name, gpu) = (format!("alone-{index}"), &scene.gpus[index..=index]);
-        scene.run(&name, requests, gpu).await
+        let (name, gpu) = (format!("alone-{index}"), &runner.gpus[index..=index]);
+        runner.run(&name, requests, gpu).await
     };
     announce("Timing each of them");
     let (fast, slow) = tokio::try_join!(alone(0), alone(1))?;
@@ -102,7 +103,7 @@ async fn two_workers(scene: &Scene, seconds: f64) -> Result<(Table, f64)> {
     announce("Running one batch on both");
     let sum = fast.engine_speed + slow.engine_speed;
     let requests = count(sum * seconds);
-    let both = scene.run("both", requests, &scene.gpus).await?;
+    let both = runner.run("both", requests, &runner.gpus).await?;
     let kept = |run: &Run| run.workers.is_subset(&both.workers);
     ensure!(
         trials.iter().all(kept),
@@ -147,17 +148,6 @@ async fn command(worker: &Path, model: &Path, requests: u32) -> Result<f64> {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     Ok(started.elapsed().as_secs_f64())
-}
-
-fn input(requests: u32) -> String {
-    (0..requests).fold(String::new(), |mut input, index| {
-        let tokens = 16 + index * 37 % 97;
-        let body =
-            json!({"prompt": format!("{index:08}"), "max_tokens": tokens, "ignore_eos": true});
-        let line = json!({"custom_id": index.to_string(), "url": "/v1/completions", "body": body});
-        writeln!(input, "{line}").ok();
-        input
-    })
 }
 
 #[expect(

@@ -7,8 +7,8 @@
 //!   peer is the Node's allocatable count, in the same round.
 //! - An illegal address also ends a `batch/v1` Job that runs `warmset-worker batch`.
 
+mod injector;
 mod node;
-mod scene;
 mod watch;
 
 use std::path::PathBuf;
@@ -17,10 +17,11 @@ use anyhow::Result;
 use kube::Client;
 use warmset_bench_report::{Report, Table};
 
-use self::scene::Scene;
+use self::injector::Injector;
+use crate::interrupt::until_interrupted;
+use crate::progress::announce;
 use crate::sample::Sample;
 use crate::tenant::Tenant;
-use crate::{announce, until_interrupted};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,24 +37,28 @@ pub async fn run(options: &Options) -> Result<Report> {
     let client = Client::try_default().await?;
     let tenant = Tenant::create(&client, &options.hub_models).await?;
     let report = until_interrupted(async {
-        measure(Scene::set(client, &tenant.namespace).await?, options.rounds).await
+        measure(
+            Injector::new(client, &tenant.namespace).await?,
+            options.rounds,
+        )
+        .await
     });
     let report = report.await;
     let removed = tenant.remove().await;
     report.and_then(|report| removed.map(|()| report))
 }
 
-async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
+async fn measure(mut injector: Injector, rounds: u32) -> Result<Report> {
     announce(&format!("Timing {rounds} rounds"));
     let [mut xid, mut poison] = <[[Sample; 2]; 2]>::default();
     // The XIDs are spread evenly over it.
-    let period = scene.status_period;
+    let period = injector.status_period;
     for round in 0..rounds {
-        let (ours, worker) = scene.time_poison().await?;
+        let (ours, worker) = injector.time_poison().await?;
         poison[0].push(ours);
-        poison[1].push(scene.time_peers_poison(&worker).await?);
+        poison[1].push(injector.time_peers_poison(&worker).await?);
         let offset = period * (2 * round + 1) / (2 * rounds);
-        let (ours, theirs) = scene.time_xid(offset).await?;
+        let (ours, theirs) = injector.time_xid(offset).await?;
         xid[0].push(ours);
         xid[1].push(theirs);
     }
@@ -61,7 +66,7 @@ async fn measure(mut scene: Scene, rounds: u32) -> Result<Report> {
         setting: format!(
             "Faults from the driver mocks, on kind {}, whose kubelet updates its Node every \
              {period:?}; {rounds} of each",
-            scene.client.apiserver_version().await?.git_version,
+            injector.client.apiserver_version().await?.git_version,
         ),
         tables: vec![
             table("an XID", "the Node's allocatable", &xid),

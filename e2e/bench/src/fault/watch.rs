@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::api::{self, Object};
 
-const PATIENCE: Duration = Duration::from_mins(2);
+const TIMEOUT: Duration = Duration::from_mins(2);
 
 /// The object, once it is so. It may be so already.
 pub async fn once<K: Object>(api: Api<K>, name: &str, is_so: impl Fn(&K) -> bool) -> Result<K> {
@@ -34,7 +34,7 @@ async fn first<K: Object>(
     is_so: impl Fn(&K) -> bool,
 ) -> Result<K> {
     let mut wanted = versions.try_filter(|object| std::future::ready(is_so(object)));
-    let found = timeout(PATIENCE, wanted.try_next()).await;
+    let found = timeout(TIMEOUT, wanted.try_next()).await;
     let found = found.with_context(|| format!("gave up waiting for a {}", K::kind(&())))?;
     found?.context("a watch ended")
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::api;
-use crate::batch::scene::Scene;
+use crate::batch::runner::Runner;
 use crate::process::Service;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -24,11 +24,11 @@ pub struct Direct {
 }
 
 impl Direct {
-    /// Copies the arguments and the variables of the one llama-server on the scene's node.
-    pub async fn like_the_workers(scene: &Scene, program: &Path, model: &Path) -> Result<Self> {
+    /// Copies the arguments and the variables of the one llama-server on the runner's node.
+    pub async fn like_the_workers(runner: &Runner, program: &Path, model: &Path) -> Result<Self> {
         let read = |file| {
             let name = "$(grep --no-messages -lx llama-server /proc/[0-9]*/comm)";
-            scene.on_node(&format!(r#"name={name}; cat "${{name%comm}}{file}""#), "")
+            runner.on_node(&format!(r#"name={name}; cat "${{name%comm}}{file}""#), "")
         };
         let (command, environment) = (read("cmdline")?, read("environ")?);
         let mut arguments: Vec<_> = command.split_terminator('\0').skip(1).collect();

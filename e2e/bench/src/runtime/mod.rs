@@ -15,9 +15,10 @@ use warmset_bench_report::{Report, Table};
 use warmset_test_models::gguf;
 
 use self::direct::Direct;
-use crate::batch::scene::Scene;
+use crate::batch::runner::Runner;
+use crate::interrupt::until_interrupted;
+use crate::progress::announce;
 use crate::tenant::Tenant;
-use crate::{announce, until_interrupted};
 
 const WARM_UP_REQUESTS: u32 = 8;
 
@@ -43,14 +44,14 @@ pub struct Options {
 pub async fn run(options: &Options) -> Result<Report> {
     let client = Client::try_default().await?;
     let tenant = Tenant::create(&client, &options.hub_models).await?;
-    let scene = Scene::new(client, &tenant.namespace).await?;
+    let runner = Runner::new(client, &tenant.namespace).await?;
     let report = until_interrupted(Box::pin(async {
-        scene.create_claim().await?;
-        let real = compare(&scene, options, "real", &options.model).await?;
-        scene.remove_workers().await?;
-        let tiny = compare(&scene, options, "tiny", &gguf::path("bf16.gguf")).await?;
+        runner.create_pvc().await?;
+        let real = compare(&runner, options, "real", &options.model).await?;
+        runner.remove_workers().await?;
+        let tiny = compare(&runner, options, "tiny", &gguf::path("bf16.gguf")).await?;
         Ok(Report {
-            setting: "llama-server on a CPU slot of kind, with files on a claim, against the \
+            setting: "llama-server on a CPU slot of kind, with files on a PVC, against the \
                       same command outside the cluster; answers of 4 to 20 tokens"
                 .to_owned(),
             tables: vec![real, tiny],
@@ -58,13 +59,13 @@ pub async fn run(options: &Options) -> Result<Report> {
     }));
     let report = report.await;
     let removed = tenant.remove().await;
-    let cleared = scene.remove_volume().await;
+    let cleared = runner.remove_volume().await;
     report.and_then(|report| removed.and(cleared).map(|()| report))
 }
 
-async fn compare(scene: &Scene, options: &Options, name: &str, model: &Path) -> Result<Table> {
+async fn compare(runner: &Runner, options: &Options, name: &str, model: &Path) -> Result<Table> {
     announce(&format!("Starting both servers with the {name} model"));
-    let uri = scene.put(model, &format!("{name}.gguf"))?;
+    let uri = runner.put(model, &format!("{name}.gguf"))?;
     let through_warmset = async |round: u32, bodies: &[Value]| {
         let lines = bodies.iter().enumerate().map(|(index, body)| {
             json!({"custom_id": index.to_string(), "url": "/v1/completions", "body": body})
@@ -72,12 +73,12 @@ async fn compare(scene: &Scene, options: &Options, name: &str, model: &Path) -> 
         });
         let input = lines.collect::<Vec<_>>().join("\n");
         let spec = json!({"runtime": "llama-cpp", "model": {"uri": uri}});
-        let (job, gpus) = (format!("{name}-{round}"), &scene.gpus[..1]);
-        let run = scene.run_as(spec, &job, &input, gpus).await?;
+        let (job, gpus) = (format!("{name}-{round}"), &runner.gpus[..1]);
+        let run = runner.run_as(spec, &job, &input, gpus).await?;
         anyhow::Ok((run.seconds, run.completion_tokens))
     };
     through_warmset(0, &bodies(0, WARM_UP_REQUESTS)).await?;
-    let direct = Direct::like_the_workers(scene, &options.server, model).await?;
+    let direct = Direct::like_the_workers(runner, &options.server, model).await?;
     let requests = requests_within(options.seconds.into(), &direct).await?;
 
     let title = format!(

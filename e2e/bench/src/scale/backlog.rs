@@ -21,7 +21,7 @@ use crate::process::Service;
 use crate::writes::{Metrics, Writes};
 
 /// How long a controller may place nothing before it is taken to be stuck.
-const PATIENCE: Duration = Duration::from_mins(2);
+const TIMEOUT: Duration = Duration::from_mins(2);
 
 /// What must exist for a job to count as placed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,10 +74,10 @@ impl Backlog {
     ) -> Result<Drained> {
         let (mut placed, mut started) = (HashSet::new(), None);
         while placed.len() < count as usize {
-            let Ok(sighting) = timeout(PATIENCE, self.sightings.try_next()).await else {
+            let Ok(sighting) = timeout(TIMEOUT, self.sightings.try_next()).await else {
                 controller.check()?;
-                let (placed, said) = (placed.len(), controller.last_words());
-                bail!("only {placed} of {count} were placed; {said}");
+                let (placed, output) = (placed.len(), controller.log_tail());
+                bail!("only {placed} of {count} were placed; {output}");
             };
             let (step, uid) = sighting?.context("a watch ended")?;
             started.get_or_insert_with(Instant::now);

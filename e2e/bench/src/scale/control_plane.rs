@@ -22,11 +22,11 @@ use crate::process::Service;
 /// kube-scheduler's limit on its own requests a second. Its default of 50 would be all that was
 /// measured; this is far above what the API server can take.
 pub const SCHEDULER_QPS: u32 = 5000;
-const PATIENCE: Duration = Duration::from_mins(2);
+const TIMEOUT: Duration = Duration::from_mins(2);
 const POLL: Duration = Duration::from_millis(200);
 /// With no write for this long, a controller has done all that it will.
 const QUIET: Duration = Duration::from_secs(2);
-const QUIET_PATIENCE: Duration = Duration::from_mins(15);
+const QUIET_TIMEOUT: Duration = Duration::from_mins(15);
 
 /// What is run. etcd, kube-apiserver, kube-scheduler and helm come from `PATH`.
 #[derive(clap::Args)]
@@ -64,8 +64,8 @@ impl ControlPlane {
             api_server.check()?;
             match connect(folder.path()).await {
                 Ok(client) => break client,
-                Err(_) if started.elapsed() < PATIENCE => sleep(POLL).await,
-                Err(error) => return Err(error.context(api_server.last_words())),
+                Err(_) if started.elapsed() < TIMEOUT => sleep(POLL).await,
+                Err(error) => return Err(error.context(api_server.log_tail())),
             }
         };
         install(&product.chart, folder.path()).await?;
@@ -110,7 +110,7 @@ impl ControlPlane {
             if page.metadata.resource_version == last {
                 return Ok(());
             }
-            ensure!(started.elapsed() < QUIET_PATIENCE, "the writes never end");
+            ensure!(started.elapsed() < QUIET_TIMEOUT, "the writes never end");
             last = page.metadata.resource_version;
             sleep(QUIET).await;
         }
@@ -209,7 +209,10 @@ async fn install(chart: &Path, folder: &Path) -> Result<()> {
         .kill_on_drop(true)
         .output();
     let output = helm.await.context("cannot start helm")?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "cannot install the chart: {said}");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "cannot install the chart: {stderr}"
+    );
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod control_plane;
+mod costs;
 mod fleet;
 mod planner;
 mod shape;
@@ -11,8 +12,9 @@ use warmset_bench_report::{Report, Table};
 
 use self::backlog::{Backlog, Drained, Placed};
 use self::control_plane::{ControlPlane, Product, SCHEDULER_QPS};
+use self::costs::{Costs, growth};
 use self::shape::{GPUS_PER_NODE, JOBS_PER_GPU};
-use crate::announce;
+use crate::progress::announce;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -60,18 +62,6 @@ pub async fn run(options: &Options) -> Result<Report> {
         ),
         tables,
     })
-}
-
-/// Named figures, at one size.
-type Costs = Vec<(String, f64)>;
-
-fn growth(title: &str, sizes: [u32; 2], small: &Costs, large: &Costs) -> Table {
-    let [few, many] = sizes.map(|gpus| format!("{gpus} GPUs"));
-    let mut table = Table::new(title, &[&few, &many, "growth"]);
-    for ((name, small), (_, large)) in small.iter().zip(large) {
-        table.row(name, &[*small, *large, large / small]);
-    }
-    table
 }
 
 /// From its start until each GPU has a job and a bound worker, and it has nothing left to write.

@@ -15,7 +15,7 @@ use warmset_placement::{
     Scope, Snapshot, Time, Volumes, Worker, WorkerAge, plan,
 };
 
-use super::Costs;
+use super::costs::Costs;
 use super::shape::{self, GPUS_PER_NODE, JOBS_PER_GPU, MODEL_BYTES, NAMESPACES, RESIDENT_MODELS};
 use crate::sample::Sample;
 

@@ -1,6 +1,7 @@
 //! A warm one-token job against a `batch/v1` Job, and what the installation does when idle.
 
 mod installation;
+mod job;
 mod ours;
 mod peer;
 
@@ -14,13 +15,15 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 use warmset_bench_report::{Report, Table};
 
+use self::job::{MODEL, Timing};
 use self::ours::InferenceJobs;
 use self::peer::BatchJobs;
+use crate::api;
+use crate::interrupt::until_interrupted;
+use crate::progress::announce;
 use crate::sample::Sample;
 use crate::writes::{Metrics, Writes};
-use crate::{announce, api, until_interrupted};
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const SIDES: [&str; 3] = ["Warmset", "batch/v1 Job", "ratio"];
 /// A warm job is quick, so each round has several for its one `batch/v1` Job.
 const WARM_JOBS_PER_ROUND: u32 = 5;
@@ -28,9 +31,9 @@ const WARM_JOBS_PER_ROUND: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(500);
 /// kubelet goes on writing to a pod for a moment after its Job is complete.
 const LONG_PAUSE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_mins(2);
+const TIMEOUT: Duration = Duration::from_mins(2);
 /// The first job downloads 270 MB.
-const FIRST_PATIENCE: Duration = Duration::from_mins(20);
+const FIRST_TIMEOUT: Duration = Duration::from_mins(20);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,12 +43,6 @@ pub struct Options {
     /// How long to watch the idle installation
     #[arg(long, default_value_t = 60)]
     idle_seconds: u64,
-}
-
-/// From the moment before a job is created.
-struct Timing {
-    first_token: Duration,
-    end: Duration,
 }
 
 #[derive(Default)]
@@ -61,9 +58,7 @@ struct Side {
 impl Side {
     async fn time(&mut self, job: impl Future<Output = Result<Timing>>) -> Result<()> {
         sleep(PAUSE).await;
-        let timing = timeout(PATIENCE, job)
-            .await
-            .context("a job never ended")??;
+        let timing = timeout(TIMEOUT, job).await.context("a job never ended")??;
         self.jobs += 1;
         self.first_token.push(timing.first_token);
         self.end.push(timing.end);
@@ -95,7 +90,7 @@ async fn measure(client: &Client, namespace: &str, options: &Options) -> Result<
     installation::start_counting(client).await?;
     announce("Starting a worker, which fetches the model");
     let mut inference_jobs = InferenceJobs::watch(client, namespace).await?;
-    let first = timeout(FIRST_PATIENCE, inference_jobs.warm_up()).await;
+    let first = timeout(FIRST_TIMEOUT, inference_jobs.warm_up()).await;
     let first = first.context("the first job never ended")??;
     let mut batch_jobs = BatchJobs::beside(client, &first).await?;
 

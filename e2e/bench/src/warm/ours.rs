@@ -10,7 +10,7 @@ use kube::{Api, Client, ResourceExt};
 use warmset_core::Start;
 use warmset_crds::{InferenceJob, InferenceTask, Phase, condition};
 
-use super::{MODEL, Timing};
+use super::job::{MODEL, Timing};
 use crate::api;
 
 pub struct InferenceJobs {

@@ -13,8 +13,8 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use warmset_crds::InferenceJob;
 
+use super::job::{MODEL, Timing};
 use super::ours::first;
-use super::{MODEL, Timing};
 use crate::api;
 
 /// Where the plugin keeps each namespace's models, with the chart's default values.

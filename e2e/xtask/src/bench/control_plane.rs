@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::cluster::{self, Claim, Cluster, KUBERNETES_VERSION};
+use crate::cluster::{self, Cluster, ClusterLock, KUBERNETES_VERSION};
 use crate::process::{Run, cmd};
-use crate::{conda, paths, release};
+use crate::{conda, paths, release, workspace};
 
 pub(super) fn warm(json: bool) -> Result<()> {
     on_kind("warm", json, |_, mut bench| bench.run())
@@ -55,15 +55,15 @@ fn on_kind(
     json: bool,
     run: impl FnOnce(&Cluster, Command) -> Result<()>,
 ) -> Result<()> {
-    let mut claim = Claim::take()?;
+    let mut lock = ClusterLock::take()?;
     let [bench, ..] = release::build([
         "warmset-bench",
         "warmset-operator",
         "warmset-device-plugin",
         "warmset-worker",
     ])?;
-    cluster::build_workspace(&["--bin=warmset-test-hub", "--bin=warmset-mocks"])?;
-    let cluster = claim.start()?;
+    workspace::build(&["--bin=warmset-test-hub", "--bin=warmset-mocks"])?;
+    let cluster = lock.start()?;
     cluster.deploy_from(&release::folder())?;
     let mut bench = cluster.command(bench);
     bench.arg(name).args(json.then_some("--json"));

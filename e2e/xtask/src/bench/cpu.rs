@@ -7,7 +7,7 @@ use std::{fmt, path, thread};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use super::engine::Workload;
+use super::workload::Workload;
 use crate::release;
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -108,7 +108,7 @@ impl Options {
         sizes.iter().flat_map(of_size).collect()
     }
 
-    pub fn suit_json(&self) -> Result<()> {
+    pub fn check_for_json(&self) -> Result<()> {
         ensure!(
             self.workloads.is_empty() && self.slots.is_none() && self.server_flags.is_empty(),
             "--workloads, --slots and --server-flags are for the benchmarks against llama.cpp"
@@ -120,15 +120,15 @@ impl Options {
         Ok(())
     }
 
-    pub fn suit_embed(&self) -> Result<()> {
+    pub fn check_for_embed(&self) -> Result<()> {
         ensure!(
             self.models.is_empty() && self.formats.is_empty(),
             "the embed benchmark has one model in one format; leave out --models and --formats"
         );
-        self.suit_json()
+        self.check_for_json()
     }
 
-    pub fn suit_limits(&self) -> Result<()> {
+    pub fn check_for_limits(&self) -> Result<()> {
         let suitable = Self {
             threads: self.threads,
             binaries: self.binaries.clone(),

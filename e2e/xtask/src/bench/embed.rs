@@ -9,11 +9,12 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
+use warmset_bench_report::{Report, Table};
 
 use super::cpu::Options;
-use super::lone_worker::{Answered, LoneWorker};
+use super::figures::{median, number};
 use super::python::Python;
-use super::{PROSE, Report, Table, median, number};
+use super::standalone_worker::{Answered, PROSE, StandaloneWorker};
 use crate::progress;
 
 const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
@@ -83,9 +84,9 @@ impl Corpus {
 
 pub(super) fn run(options: &Options) -> Result<Report> {
     let python = Python::fetch()?;
-    let race = Race {
+    let comparison = Comparison {
         model: python.model(MODEL, &FILES)?,
-        worker: LoneWorker::new(options, "embed")?,
+        worker: StandaloneWorker::new(options, "embed")?,
         python,
     };
     let columns = [
@@ -101,7 +102,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
     for corpus in &CORPORA {
         let texts = corpus.texts(options.count);
         let rounds = progress::silent_step(&format!("Embedding {}", corpus.name), || {
-            race.run(&texts, options.rounds.map_or(ROUNDS, NonZeroUsize::get))
+            comparison.run(&texts, options.rounds.map_or(ROUNDS, NonZeroUsize::get))
         })?;
         let count = f64::from(u32::try_from(texts.len())?);
         let speed =
@@ -122,14 +123,14 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         "{MODEL} in F32 on {} threads, against {peer}. Warmset's time is its whole process, from \
          one text a line to the published file. The peer's is `encode` alone, warmed up and at its \
          fastest batch size. No two vectors' cosine is under 1 by more than {farthest:.0e}",
-        race.worker.threads
+        comparison.worker.threads
     );
     let tables = tables.into();
     Ok(Report { setting, tables })
 }
 
-struct Race {
-    worker: LoneWorker,
+struct Comparison {
+    worker: StandaloneWorker,
     python: Python,
     model: PathBuf,
 }
@@ -143,7 +144,7 @@ struct Round {
     peer: String,
 }
 
-impl Race {
+impl Comparison {
     /// The sides take turns, so that a noisy moment falls on both.
     fn run(&self, texts: &[String], rounds: usize) -> Result<Vec<Round>> {
         let bodies: Vec<_> = texts.iter().map(|text| json!({"input": text})).collect();

@@ -6,46 +6,20 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::Value;
+use warmset_bench_report::{Report, Table};
 
 use super::cpu::{Format, Options, Size, chosen_or};
+use super::figures::{median, number};
 use super::llama_cpp::{self, LlamaCpp, Model, SETTINGS};
-use super::{Report, Table, median, number};
+use super::workload::Workload;
 use crate::process::{Run, cmd};
 use crate::progress;
 
 const ROUNDS: usize = 3;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum Workload {
-    Prefill,
-    #[value(name = "decode-1")]
-    DecodeOne,
-    #[value(name = "decode-16")]
-    DecodeSixteen,
-}
-
-impl Workload {
-    fn title(self) -> &'static str {
-        match self {
-            Self::Prefill => "prefill of 512",
-            Self::DecodeOne => "decode, 1 sequence",
-            Self::DecodeSixteen => "decode, 16 sequences",
-        }
-    }
-
-    /// The sequences, and the tokens in each one's prompt and answer.
-    fn sizes(self) -> [u32; 3] {
-        match self {
-            Self::Prefill => [1, 512, 0],
-            Self::DecodeOne => [1, 32, 64],
-            Self::DecodeSixteen => [16, 32, 24],
-        }
-    }
-}
-
 pub(super) fn run(options: &Options) -> Result<Report> {
     let peer = LlamaCpp::fetch()?;
-    let mut race = Race {
+    let mut comparison = Comparison {
         probe: options.binary("warmset-probe")?,
         batched_bench: peer.program("llama-batched-bench")?,
         threads: options.threads()?,
@@ -61,7 +35,9 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         for &workload in chosen_or(&options.workloads, Workload::value_variants()) {
             let title = format!("{variant}, {}", workload.title());
             let ([ours, theirs], bandwidth) =
-                progress::silent_step(&format!("Timing {title}"), || race.run(&model, workload))?;
+                progress::silent_step(&format!("Timing {title}"), || {
+                    comparison.run(&model, workload)
+                })?;
             speeds.row(title, &[ours, theirs, ours / theirs]);
             all.push([ours, theirs]);
             if let Some(bandwidth) = bandwidth {
@@ -74,7 +50,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
     }
     let [ours, theirs] = [0, 1].map(|side| geometric_mean(all.iter().map(|rates| rates[side])));
     speeds.row("geometric mean", &[ours, theirs, ours / theirs]);
-    let (device, source) = (race.device, llama_cpp::SOURCE);
+    let (device, source) = (comparison.device, llama_cpp::SOURCE);
     Ok(Report {
         setting: format!("SmolLM2 on {device}; llama.cpp from {source}, at its fastest setting"),
         tables: vec![speeds, shares],
@@ -86,7 +62,7 @@ fn geometric_mean(values: impl Iterator<Item = f64>) -> f64 {
     f64::exp(sum / count)
 }
 
-struct Race {
+struct Comparison {
     probe: PathBuf,
     batched_bench: PathBuf,
     threads: usize,
@@ -95,7 +71,7 @@ struct Race {
     device: String,
 }
 
-impl Race {
+impl Comparison {
     /// Each side's median, and for one sequence's decode the most bytes a second that memory gave.
     /// The sides take turns, so that a noisy moment falls on both.
     fn run(&mut self, model: &Model, workload: Workload) -> Result<([f64; 2], Option<f64>)> {

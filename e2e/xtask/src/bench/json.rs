@@ -4,11 +4,12 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use warmset_bench_report::{Report, Table};
 
 use super::cpu::{Format, Options, Size, name};
-use super::lone_worker::{Answered, CHAT, LoneWorker};
+use super::figures::median;
 use super::python::Python;
-use super::{Report, Table, median};
+use super::standalone_worker::{Answered, CHAT, StandaloneWorker};
 use crate::progress;
 
 /// Each has a name, a prompt and a schema.
@@ -27,7 +28,7 @@ const MAX_TOKENS: u32 = 1024;
 
 pub(super) fn run(options: &Options, as_json: bool) -> Result<()> {
     let python = Python::fetch()?;
-    let mut worker = LoneWorker::new(options, "json")?;
+    let mut worker = StandaloneWorker::new(options, "json")?;
     let tasks: Vec<Value> = serde_json::from_str(TASKS)?;
     let count = options.count.map_or(ANSWERS, NonZeroUsize::get);
     let rounds = options.rounds.map_or(ROUNDS, NonZeroUsize::get);
@@ -39,7 +40,7 @@ pub(super) fn run(options: &Options, as_json: bool) -> Result<()> {
     for variant in options.variants(&[Size::Small], &[Format::Bf16, Format::Q8_0]) {
         let model = python.model(&variant.repository(), &FILES)?;
         worker.quantization = (variant.format != Format::Bf16).then(|| name(&variant.format));
-        let round = |_| race(&tasks, |bodies| worker.answer(&model, CHAT, bodies));
+        let round = |_| compare(&tasks, |bodies| worker.answer(&model, CHAT, bodies));
         let rounds: Vec<_> = progress::silent_step(&format!("Answering with {variant}"), || {
             (0..rounds).map(round).collect()
         })?;
@@ -74,7 +75,10 @@ pub(super) fn run(options: &Options, as_json: bool) -> Result<()> {
 }
 
 /// With the schemas, and then without: the model does the same work in both.
-fn race(tasks: &[&Value], answer: impl Fn(&[Value]) -> Result<Answered>) -> Result<[Answered; 2]> {
+fn compare(
+    tasks: &[&Value],
+    answer: impl Fn(&[Value]) -> Result<Answered>,
+) -> Result<[Answered; 2]> {
     let free = |(seed, task): (usize, &&Value)| {
         // The number keeps the prefix cache from holding whole prompts.
         let prompt = format!("{seed}. {}", task["prompt"].as_str().unwrap_or_default());

@@ -41,8 +41,8 @@ impl LlamaServer {
         {
             interrupt::check()?;
             if let Some(status) = server.process.try_wait()? {
-                let said = tail(&fs::read_to_string(log)?);
-                bail!("llama-server ended with {status}\n{said}");
+                let stderr = tail(&fs::read_to_string(log)?);
+                bail!("llama-server ended with {status}\n{stderr}");
             }
             thread::sleep(POLL);
         }

@@ -7,8 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use warmset_bench_report::{Report, Table};
 
-use super::{Report, Table, peak};
+use super::peak;
 use crate::process::{Run, cmd};
 use crate::{paths, progress, release};
 
@@ -100,9 +101,9 @@ impl Bench {
         let mut batch = self.batch(model, "cuda:0", 1 << 20)?;
         fs::write(&peak, "")?;
         // With no line answered, its exit status says nothing.
-        let said = batch.env("CUDA_MOCK_PEAK_FILE", &peak).output()?.stderr;
+        let stderr = batch.env("CUDA_MOCK_PEAK_FILE", &peak).output()?.stderr;
         let peak_bytes = (fs::read_to_string(peak)?.parse())
-            .with_context(|| String::from_utf8_lossy(&said).into_owned())?;
+            .with_context(|| String::from_utf8_lossy(&stderr).into_owned())?;
         Ok([need_bytes, peak_bytes])
     }
 

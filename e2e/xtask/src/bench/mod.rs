@@ -4,27 +4,24 @@ mod control_plane;
 mod cpu;
 mod embed;
 mod engine;
+mod figures;
 mod json;
 mod limits;
 mod llama_cpp;
 mod llama_server;
-mod lone_worker;
 mod memory;
 mod million;
 mod peak;
 mod perplexity;
 mod prefix;
 mod python;
+mod standalone_worker;
 mod trace;
+mod workload;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-use warmset_bench_report::{Report, Table};
-
-/// A help desk's instruction. It is 500 tokens to `SmolLM2`.
-const PROSE: &str = include_str!("../../assets/instruction.txt");
+use anyhow::{Result, ensure};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -97,9 +94,9 @@ impl Options {
         );
         match self.name {
             Benchmark::Engine | Benchmark::Prefix | Benchmark::Perplexity => {}
-            Benchmark::Json => self.cpu.suit_json()?,
-            Benchmark::Limits => self.cpu.suit_limits()?,
-            Benchmark::Embed => self.cpu.suit_embed()?,
+            Benchmark::Json => self.cpu.check_for_json()?,
+            Benchmark::Limits => self.cpu.check_for_limits()?,
+            Benchmark::Embed => self.cpu.check_for_embed()?,
             _ => ensure!(
                 self.cpu == cpu::Options::default(),
                 "only the benchmarks of the CPU engine take these flags; see --help"
@@ -126,14 +123,4 @@ impl Options {
         report.print(self.json);
         Ok(())
     }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-fn number(report: &Value, pointer: &str) -> Result<f64> {
-    let number = report.pointer(pointer).and_then(Value::as_f64);
-    number.with_context(|| format!("no {pointer} in {report}"))
 }

@@ -16,7 +16,7 @@ pub(super) struct Ended {
     pub peak_bytes: u64,
     pub time: Duration,
     /// The end of its standard error.
-    pub said: String,
+    pub stderr: String,
 }
 
 /// Runs a command that says little, and returns its peak in bytes.
@@ -24,10 +24,13 @@ pub(super) fn run(command: &mut Command) -> Result<u64> {
     let Ended {
         status,
         peak_bytes,
-        said,
+        stderr,
         ..
     } = run_capped(command, u64::MAX, Duration::MAX)?;
-    ensure!(status.success(), "{command:?} ended with {status}\n{said}");
+    ensure!(
+        status.success(),
+        "{command:?} ended with {status}\n{stderr}"
+    );
     Ok(peak_bytes)
 }
 
@@ -50,12 +53,12 @@ pub(super) fn run_capped(
             None => thread::sleep(POLL),
         }
     };
-    let said = process.stderr.map(io::read_to_string).transpose()?;
+    let stderr = process.stderr.map(io::read_to_string).transpose()?;
     Ok(Ended {
         status,
         peak_bytes,
         time: started.elapsed(),
-        said: tail(&said.unwrap_or_default()),
+        stderr: tail(&stderr.unwrap_or_default()),
     })
 }
 

@@ -5,10 +5,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use warmset_bench_report::{Report, Table};
 
 use super::cpu::{Format, Options, Size};
+use super::figures::number;
 use super::llama_cpp::{self, LlamaCpp};
-use super::{Report, Table, number};
 use crate::process::{Run, cmd};
 use crate::{paths, progress};
 

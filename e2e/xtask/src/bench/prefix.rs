@@ -7,12 +7,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use warmset_bench_report::{Report, Table};
 
 use super::cpu::{Format, Options, Size};
+use super::figures::{median, number};
 use super::llama_cpp::{self, LlamaCpp, SETTINGS};
 use super::llama_server::LlamaServer;
-use super::lone_worker::{CHAT, LoneWorker};
-use super::{PROSE, Report, Table, median, number, peak};
+use super::peak;
+use super::standalone_worker::{CHAT, PROSE, StandaloneWorker};
 use crate::{paths, progress};
 
 const QUESTIONS: usize = 500;
@@ -45,8 +47,8 @@ const TROUBLES: [&str; 5] = [
 
 pub(super) fn run(options: &Options) -> Result<Report> {
     let peer = LlamaCpp::fetch()?;
-    let mut race = Race {
-        worker: LoneWorker::new(options, "prefix")?,
+    let mut comparison = Comparison {
+        worker: StandaloneWorker::new(options, "prefix")?,
         server: peer.program("llama-server")?,
         setting: SETTINGS[0],
         server_flags: &options.server_flags,
@@ -61,18 +63,18 @@ pub(super) fn run(options: &Options) -> Result<Report> {
     for variant in options.variants(&[Size::Small], &[Format::Q8_0]) {
         let model = peer.model(variant)?.gguf;
         progress::silent_step("Trying llama-server's settings", || {
-            race.tune(&model, &batch[..TRIAL_QUESTIONS.min(count)], slots)
+            comparison.tune(&model, &batch[..TRIAL_QUESTIONS.min(count)], slots)
         })?;
         let starts = progress::silent_step(&format!("Starting {variant}"), || {
-            race.run(&model, &lone, 1, START_ROUNDS)
+            comparison.run(&model, &lone, 1, START_ROUNDS)
         })?;
         let batches = progress::silent_step(&format!("Answering with {variant}"), || {
-            race.run(&model, &batch, slots, rounds)
+            comparison.run(&model, &batch, slots, rounds)
         })?;
         prompt_tokens = batches[0][0].tokens[0];
         let columns = ["Warmset", "llama-server", "ratio"];
-        let mut flags = race.setting.to_vec();
-        flags.extend(race.server_flags.iter().map(String::as_str));
+        let mut flags = comparison.setting.to_vec();
+        flags.extend(comparison.server_flags.iter().map(String::as_str));
         let mut table = Table::new(format!("{variant}, `{}`", flags.join(" ")), &columns);
         let mut row = |name, rounds: &[[Outcome; 2]], figure: fn(&Outcome) -> f64| {
             let side = |side: usize| median(rounds.iter().map(|r| figure(&r[side])).collect());
@@ -89,7 +91,7 @@ pub(super) fn run(options: &Options) -> Result<Report> {
         "{count} requests to SmolLM2 with {prompt_tokens} prompt tokens in all and {ANSWER_TOKENS} \
          in each answer, from the same GGUF file on {} threads. llama-server, from {}, has {slots} \
          slots that each keep their prompt. Times are from the process's start",
-        race.worker.threads,
+        comparison.worker.threads,
         llama_cpp::SOURCE
     );
     Ok(Report { setting, tables })
@@ -113,8 +115,8 @@ fn request(instruction: &str, index: usize, answer_tokens: u32) -> Value {
     })
 }
 
-struct Race<'a> {
-    worker: LoneWorker,
+struct Comparison<'a> {
+    worker: StandaloneWorker,
     server: PathBuf,
     setting: [&'static str; 3],
     server_flags: &'a [String],
@@ -146,7 +148,7 @@ impl Outcome {
     }
 }
 
-impl Race<'_> {
+impl Comparison<'_> {
     fn tune(&mut self, model: &Path, requests: &[Value], slots: usize) -> Result<()> {
         paths::empty(&self.worker.folder)?;
         let mut fastest = (f64::INFINITY, self.setting);
@@ -190,7 +192,7 @@ impl Race<'_> {
 
     /// Its time runs until the last reply has come.
     fn theirs(&self, model: &Path, requests: &[Value], slots: usize) -> Result<Outcome> {
-        let LoneWorker {
+        let StandaloneWorker {
             threads, folder, ..
         } = &self.worker;
         let mut command = Command::new(&self.server);

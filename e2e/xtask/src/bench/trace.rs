@@ -5,8 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use warmset_bench_report::{Report, Table};
 
-use super::{Report, Table};
 use crate::process::Run;
 use crate::{progress, release};
 

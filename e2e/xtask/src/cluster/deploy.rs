@@ -1,18 +1,21 @@
 //! Installs the chart, with a CPU slot on each node.
 
+use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::engines::LLAMA_IMAGE;
-use super::{Cluster, hub, images};
+use super::handle::Cluster;
+use super::state::values_file;
+use super::{hub, images};
 use crate::process::Run;
 use crate::{interrupt, paths, progress};
 
 const RELEASE: &str = "warmset";
 const NAMESPACE: &str = "--namespace=warmset-system";
-const PATIENCE: Duration = Duration::from_mins(3);
+const TIMEOUT: Duration = Duration::from_mins(3);
 
 impl Cluster {
     /// Puts the binaries as they were last built on the cluster, and waits until it takes work.
@@ -28,7 +31,7 @@ impl Cluster {
             let installed = self
                 .install(&tag, &hub)
                 .and_then(|()| self.wait_for_slots());
-            installed.inspect_err(|_| self.show_why())
+            installed.inspect_err(|_| self.print_diagnostics())
         })
     }
 
@@ -67,7 +70,7 @@ impl Cluster {
             ])
             .arg(paths::root().join("charts/warmset"))
             .args(["--force-conflicts", "--wait"])
-            .arg(format!("--timeout={}s", PATIENCE.as_secs()))
+            .arg(format!("--timeout={}s", TIMEOUT.as_secs()))
             .arg(format!(
                 "--set=image.registry={},image.tag={tag}",
                 images::REGISTRY
@@ -80,11 +83,14 @@ impl Cluster {
             .arg("--set=runtimes.llama-cpp.enabled=true")
             .arg(format!("--set=runtimes.llama-cpp.image={LLAMA_IMAGE}"))
             .arg(format!("--set=hub.endpoint={hub}"))
-            .quietly()
+            .quietly()?;
+        let get = ["get", "values", RELEASE, NAMESPACE, "--output=json"];
+        let values = self.command("helm").args(get).read()?;
+        Ok(fs::write(values_file(), values)?)
     }
 
     fn wait_for_slots(&self) -> Result<()> {
-        interrupt::wait_for("a CPU slot on each node", PATIENCE, || {
+        interrupt::wait_for("a CPU slot on each node", TIMEOUT, || {
             let slots = self
                 .command("kubectl")
                 .args(["get", "nodes", "--output"])
@@ -100,17 +106,17 @@ impl Cluster {
         })
     }
 
-    fn show_why(&self) {
+    fn print_diagnostics(&self) {
         let selector = format!("--selector=app.kubernetes.io/instance={RELEASE}");
-        let questions: [&[&str]; 3] = [
+        let commands: [&[&str]; 3] = [
             &["get", "pods", "--output=wide"],
             &["events", "--types=Warning"],
             &["logs", "--prefix", "--tail=20", &selector],
         ];
-        for question in questions {
+        for command in commands {
             self.command("kubectl")
                 .arg(NAMESPACE)
-                .args(question)
+                .args(command)
                 .run()
                 .ok();
         }

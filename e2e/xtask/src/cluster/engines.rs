@@ -8,7 +8,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Cluster, state};
+use super::handle::Cluster;
+use super::state::state;
 use crate::process::{Run, cmd};
 use crate::{conda, paths, progress};
 

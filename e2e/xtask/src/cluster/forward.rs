@@ -34,17 +34,17 @@ pub fn serve() -> Result<()> {
         thread::spawn(move || -> io::Result<()> {
             let server = TcpStream::connect(address)?;
             thread::scope(|scope| {
-                scope.spawn(|| pour(&client, &server));
-                pour(&server, &client)
+                scope.spawn(|| copy(&client, &server));
+                copy(&server, &client)
             })
         });
     }
     Ok(())
 }
 
-fn pour(mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
+fn copy(mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
     to.set_nodelay(true)?;
-    let poured = io::copy(&mut from, &mut to);
+    let copied = io::copy(&mut from, &mut to);
     to.shutdown(Shutdown::Write)?;
-    poured.map(drop)
+    copied.map(drop)
 }

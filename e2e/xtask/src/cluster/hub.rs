@@ -4,22 +4,17 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{Cluster, state};
+use super::handle::Cluster;
+use super::state::{local_models, state};
 use crate::daemon::Daemon;
 use crate::paths;
 use crate::process::{Run, cmd};
 
 pub const DAEMON: Daemon = Daemon("hub");
-
-/// A folder put here as `ORG/NAME` is the model `hf://ORG/NAME`.
-pub fn local_models() -> PathBuf {
-    state("models")
-}
 
 /// Starts the hub, at the address that it had before if any, and returns its URL.
 pub fn restart(cluster: &Cluster) -> Result<String> {

@@ -10,7 +10,9 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Claim, Cluster, state};
+use super::handle::Cluster;
+use super::lock::ClusterLock;
+use super::state::state;
 use crate::process::{Run, cmd};
 use crate::{paths, progress, release};
 
@@ -49,10 +51,10 @@ pub fn load(cluster: &Cluster, binaries: &Path) -> Result<String> {
 
 /// Builds the images from release binaries, prints their sizes, and fails if one is too large.
 pub fn check_sizes() -> Result<()> {
-    let mut claim = Claim::take()?;
+    let mut lock = ClusterLock::take()?;
     let names = PROGRAMS.map(|program| format!("warmset-{program}"));
     release::build(names.each_ref().map(String::as_str))?;
-    let cluster = claim.start()?;
+    let cluster = lock.start()?;
     gather_product(&release::folder())?;
     let mut largest_bytes = 0;
     for (program, name) in PROGRAMS.into_iter().zip(names) {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{KUBERNETES_VERSION, state};
+use super::state::{KUBERNETES_VERSION, state};
 use crate::process::{Run, cmd, is_installed};
 use crate::{offline, paths, progress};
 
@@ -38,11 +38,11 @@ impl Provider {
     pub fn recorded() -> Option<Self> {
         let recorded = fs::read_to_string(state("provider")).ok()?;
         let mut all = [Self::Host, Self::Private].into_iter();
-        all.find(|provider| provider.word() == recorded)
+        all.find(|provider| provider.name() == recorded)
     }
 
     pub fn record(self) -> Result<()> {
-        Ok(fs::write(state("provider"), self.word())?)
+        Ok(fs::write(state("provider"), self.name())?)
     }
 
     /// In a shared engine the name keeps checkouts apart, and clear of the user's own clusters.
@@ -69,7 +69,7 @@ impl Provider {
         }
     }
 
-    fn word(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Private => "private",

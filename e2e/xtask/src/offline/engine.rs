@@ -15,8 +15,8 @@ use anyhow::{Context, Result};
 use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::Packages;
 use super::cgroups::{self, Hierarchy};
+use super::debian::Packages;
 use crate::daemon::Daemon;
 use crate::process::{Run, cmd};
 use crate::{interrupt, paths};

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::Packages;
+use super::debian::Packages;
 use super::engine::Engine;
 use crate::process::{Run, cmd};
 use crate::{conda, paths, progress};

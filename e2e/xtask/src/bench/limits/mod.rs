@@ -1,5 +1,6 @@
 //! The memory and time that the most demanding lines take, over those of an ordinary line.
 
+mod case;
 mod requests;
 mod schemas;
 
@@ -8,12 +9,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
+use warmset_bench_report::{Report, Table};
 
+use self::case::chat;
 use super::cpu::Options;
-use super::lone_worker::{CHAT, LoneWorker};
 use super::peak::{self, Ended};
-use super::{Report, Table};
+use super::standalone_worker::{CHAT, StandaloneWorker};
 use crate::process::{Run, cmd};
 use crate::{interrupt, paths, progress};
 
@@ -24,17 +26,14 @@ const CAP_BYTES: u64 = 2 << 30;
 const CAP_TIME: Duration = Duration::from_mins(2);
 const CONTEXT_LENGTH: u32 = 131_072;
 
-/// A name, and the bodies of a batch's lines.
-type Case = (&'static str, Vec<Value>);
-
 pub(super) fn run(options: &Options, as_json: bool) -> Result<()> {
-    let worker = LoneWorker::new(options, "limits")?;
+    let worker = StandaloneWorker::new(options, "limits")?;
     let model = write_model(options)?;
     let (ordinary, refused) = answer(&worker, &model, Vec::new())?;
     ensure!(
         refused == Some(0),
         "an ordinary line failed\n{}",
-        ordinary.said
+        ordinary.stderr
     );
 
     let mut table = Table::new("case", &["lines", "refused", "added MiB", "added seconds"]);
@@ -99,7 +98,7 @@ fn write_model(options: &Options) -> Result<PathBuf> {
 /// Runs `bodies` and then an ordinary line. The count of refused lines is `None` if the worker
 /// wrote no output.
 fn answer(
-    worker: &LoneWorker,
+    worker: &StandaloneWorker,
     model: &Path,
     mut bodies: Vec<Value>,
 ) -> Result<(Ended, Option<u32>)> {
@@ -117,8 +116,4 @@ fn answer(
     ensure!(!last, "the ordinary line was refused");
     let count = refused.into_iter().map(u32::from).sum();
     Ok((ended, Some(count)))
-}
-
-fn chat(prompt: &str) -> Value {
-    json!({"messages": [{"role": "user", "content": prompt}], "max_tokens": 16, "seed": 1})
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Case, chat};
+use super::case::{Case, chat};
 
 /// A little under the limit on a line.
 const LINE_BYTES: usize = 8_280_000;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Case, chat};
+use super::case::{Case, chat};
 
 pub(super) fn cases() -> Vec<Case> {
     let schemas = combinations().into_iter().chain(sizes()).chain(patterns());

@@ -28,9 +28,9 @@ const PEER_FOLDER: &str = "/var/lib/warmset-bench";
 const PAUSE: Duration = Duration::from_secs(2);
 
 /// A node with one emulated GPU.
-pub struct Scene {
+pub struct Injector {
     pub client: Client,
-    /// How often the node's kubelet looks at its devices.
+    /// How often the node's kubelet checks its devices.
     pub status_period: Duration,
     namespace: String,
     node: String,
@@ -41,8 +41,8 @@ pub struct Scene {
     kubelet_looked: Instant,
 }
 
-impl Scene {
-    pub async fn set(client: Client, namespace: &str) -> Result<Self> {
+impl Injector {
+    pub async fn new(client: Client, namespace: &str) -> Result<Self> {
         let nodes = Api::<Node>::all(client.clone());
         let node = nodes.list(&ListParams::default()).await?.items.pop();
         let node = node.context("the cluster has no node")?.name_any();
@@ -53,7 +53,7 @@ impl Scene {
             format!("printf %s '{card}' >{NVML_CONFIG}.new && mv {NVML_CONFIG}.new {NVML_CONFIG}");
         shell.run(&fit).await?;
         shell.run(&format!("mkdir -p -m 777 {PEER_FOLDER}")).await?;
-        let scene = Self {
+        let injector = Self {
             status_period: status_period(&client, &node).await?,
             client,
             namespace: namespace.to_owned(),
@@ -64,10 +64,10 @@ impl Scene {
             kubelet_looked: Instant::now(),
         };
         let is_found = |gpu: &Gpu| {
-            (gpu.status.as_ref()).is_some_and(|status| status.uuid.as_ref() == Some(&scene.uuid))
+            (gpu.status.as_ref()).is_some_and(|status| status.uuid.as_ref() == Some(&injector.uuid))
         };
-        once(scene.all(), &scene.gpu(), is_found).await?;
-        Ok(scene)
+        once(injector.all(), &injector.gpu(), is_found).await?;
+        Ok(injector)
     }
 
     fn gpu(&self) -> String {
@@ -132,7 +132,7 @@ impl Scene {
         Ok((shown.await? - struck, worker))
     }
 
-    /// The XID comes `offset` after one of kubelet's looks at its devices.
+    /// The XID comes `offset` after kubelet has checked its devices.
     pub async fn time_xid(&mut self, offset: Duration) -> Result<(Duration, Duration)> {
         let job = self.hold().await?.name_any();
         let since_look = self.kubelet_looked.elapsed().as_secs_f64();

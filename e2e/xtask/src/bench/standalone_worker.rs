@@ -9,12 +9,15 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::cpu::Options;
-use super::{number, peak};
+use super::figures::number;
+use super::peak;
 use crate::paths;
 
+/// A help desk's instruction. It is 500 tokens to `SmolLM2`.
+pub(super) const PROSE: &str = include_str!("../../assets/instruction.txt");
 pub(super) const CHAT: &str = "/v1/chat/completions";
 
-pub(super) struct LoneWorker {
+pub(super) struct StandaloneWorker {
     program: PathBuf,
     pub threads: String,
     pub quantization: Option<String>,
@@ -37,7 +40,7 @@ impl Answered {
     }
 }
 
-impl LoneWorker {
+impl StandaloneWorker {
     pub(super) fn new(options: &Options, benchmark: &str) -> Result<Self> {
         Ok(Self {
             program: options.binary("warmset-worker")?,

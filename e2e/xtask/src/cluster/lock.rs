@@ -1,7 +1,7 @@
-//! One run's hold on the cluster, which sees to it that nothing is left behind by accident.
+//! Gives one run of xtask the cluster, and makes sure that nothing is left behind by accident.
 //!
 //! A cluster is *temporary* from before its first process starts until `up` says to keep it. A
-//! temporary cluster is removed by whichever comes first: the claim's drop, which follows an error
+//! temporary cluster is removed by whichever comes first: dropping the lock, which follows an error
 //! or Ctrl-C; the reaper, which wakes if the run is killed; or the next run.
 
 use std::fs::{self, File, TryLockError};
@@ -12,7 +12,10 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::fs::Mode;
 
-use super::{Cluster, Provider, destroy, state};
+use super::handle::Cluster;
+use super::lifecycle::destroy;
+use super::provider::Provider;
+use super::state::state;
 use crate::daemon::Daemon;
 use crate::process::cmd;
 use crate::{background, interrupt, paths, progress};
@@ -21,7 +24,7 @@ const REAPER: Daemon = Daemon("reaper");
 /// The file whose presence marks the cluster as temporary.
 const TEMPORARY: &str = "temporary";
 
-pub struct Claim {
+pub struct ClusterLock {
     /// Where to start a cluster. `None` if a kept one is running.
     provider: Option<Provider>,
     /// Its standard input closes when this process ends, in any way.
@@ -29,10 +32,10 @@ pub struct Claim {
     _lock: File,
 }
 
-impl Claim {
+impl ClusterLock {
     /// Fails at once, before anything is built, on a machine that cannot have a cluster.
     pub fn take() -> Result<Self> {
-        let lock = lock()?;
+        let lock = lock_file()?;
         // What goes into the images must be readable by the users that they run as.
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
         let is_kept = !is_temporary() && Cluster::find()?.is_some_and(|kept| kept.is_ready());
@@ -78,22 +81,22 @@ impl Claim {
         if is_temporary() {
             fs::remove_file(state(TEMPORARY))?;
         }
-        self.dismiss_reaper();
+        self.stop_reaper();
         Ok(())
     }
 
-    fn dismiss_reaper(&mut self) {
+    fn stop_reaper(&mut self) {
         if let Some(mut reaper) = self.reaper.take() {
             reaper.kill().and_then(|()| reaper.wait()).ok();
         }
     }
 }
 
-impl Drop for Claim {
+impl Drop for ClusterLock {
     fn drop(&mut self) {
         interrupt::clear();
         match destroy_if_temporary() {
-            Ok(()) => self.dismiss_reaper(),
+            Ok(()) => self.stop_reaper(),
             Err(error) => progress::say(&format!("{error:#}\nRun `cargo xtask down` to finish.")),
         }
     }
@@ -102,12 +105,12 @@ impl Drop for Claim {
 /// What the reaper does.
 pub fn reap() -> Result<()> {
     io::copy(&mut io::stdin(), &mut io::sink())?;
-    let _lock = lock()?;
+    let _lock = lock_file()?;
     destroy_if_temporary()
 }
 
 /// Waits until no other run is changing the cluster.
-pub fn lock() -> Result<File> {
+pub(super) fn lock_file() -> Result<File> {
     fs::create_dir_all(paths::work(""))?;
     let file = File::create(paths::work("cluster.lock"))?;
     let try_lock = || match file.try_lock() {

@@ -1,4 +1,4 @@
-//! A namespace with a claim that both of kind's nodes reach, and the jobs that run in it.
+//! A namespace with a PVC that both of kind's nodes reach, and the jobs that run in it.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,13 +15,14 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use warmset_crds::{Gpu, InferenceJob, Phase, condition};
 
+use super::input::input;
 use crate::api;
 
 const NAME: &str = "data";
 /// The API server's admission reads limit ranges from a cache.
 const ADMISSION_LAG: Duration = Duration::from_secs(1);
 
-pub struct Scene {
+pub struct Runner {
     client: Client,
     namespace: String,
     node: String,
@@ -38,7 +39,7 @@ pub struct Run {
     pub workers: BTreeSet<String>,
 }
 
-impl Scene {
+impl Runner {
     pub async fn new(client: Client, namespace: &str) -> Result<Self> {
         let gpus = Api::<Gpu>::all(client.clone());
         let gpus = gpus.list(&ListParams::default()).await?.items;
@@ -51,7 +52,7 @@ impl Scene {
         })
     }
 
-    pub async fn create_claim(&self) -> Result<()> {
+    pub async fn create_pvc(&self) -> Result<()> {
         self.on_node(r#"mkdir --mode=777 "$1""#, "")?;
         let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
         let volume = json!({
@@ -64,7 +65,7 @@ impl Scene {
             },
         });
         api::create(&Api::<PersistentVolume>::all(self.client.clone()), volume).await?;
-        let claim = json!({
+        let pvc = json!({
             "metadata": {"name": NAME},
             "spec": {
                 "accessModes": modes,
@@ -73,8 +74,8 @@ impl Scene {
                 "resources": {"requests": size},
             },
         });
-        let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &self.namespace);
-        api::create(&claims, claim).await.map(drop)
+        let pvcs = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &self.namespace);
+        api::create(&pvcs, pvc).await.map(drop)
     }
 
     pub async fn remove_volume(&self) -> Result<()> {
@@ -100,7 +101,7 @@ impl Scene {
         Ok(())
     }
 
-    /// Copies a file of this machine to the claim, and returns its URI.
+    /// Copies a file of this machine to the PVC, and returns its URI.
     pub fn put(&self, file: &Path, name: &str) -> Result<String> {
         self.on_node(&format!(r#"cat >"$1/{name}""#), fs::read(file)?)?;
         Ok(format!("pvc://{NAME}/{name}"))
@@ -109,7 +110,7 @@ impl Scene {
     /// Runs a batch of the tiny model on these GPUs.
     pub async fn run(&self, name: &str, requests: u32, gpus: &[String]) -> Result<Run> {
         let spec = json!({"model": {"uri": format!("hf://{}/tiny", self.namespace)}});
-        self.run_as(spec, name, &super::input(requests), gpus).await
+        self.run_as(spec, name, &input(requests), gpus).await
     }
 
     /// Completes the spec, and runs it. Every request must be answered, with no failure on the way.

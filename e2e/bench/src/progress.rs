@@ -1,0 +1,5 @@
+//! Says what is going on, as xtask does.
+
+pub fn announce(step: &str) {
+    eprintln!("==> {step}");
+}
