@@ -1,128 +1,215 @@
-//! The cluster suite: Warmset on kind, used through kubectl as a person would use it.
+//! The cluster suite: Warmset on kind, used as a person would use it.
 //!
-//! Scenarios share one cluster and run one at a time, in the order listed here. Each gets a new
-//! namespace at the `restricted` Pod Security level, and so a cold start and an empty disk cache.
+//! Each scenario gets a new namespace at the `restricted` Pod Security level, and so a cold start
+//! and an empty disk cache. Scenarios are grouped into stages, which run one after another and each
+//! configure the chart once. The tracks of a stage run at the same time, on separate GPUs.
 
 mod harness;
 mod scenarios;
 
 use std::process::ExitCode;
 
-use harness::{Devices, Scenario};
+use harness::Devices::{CpuSlots, EmulatedGpus, NoDriver};
+use harness::Scope::{Cluster, ControlPlaneNode, FirstSlots, SpareSlots, WorkerNode};
+use harness::{Scenario, Stage};
 use scenarios::{
     admission, batches, devices, diffusion, examples, failures, faults, isolation, jobs,
-    monitoring, outages, placement, plugin, priority, quality, release, residency, runtimes,
+    monitoring, outages, placement, plugin, priority, quality, release, residency, reuse, runtimes,
     startup, weights,
 };
 
-/// Lists scenarios, with the devices that they need the chart to offer.
-macro_rules! scenarios {
-    ($($devices:ident: [$($module:ident::$name:ident,)+])+) => {
-        vec![$($(Scenario {
+/// Adds a track to a stage for each `SCOPE: [SCENARIO, …]`.
+macro_rules! stage {
+    ($devices:expr, $settings:expr, $($scope:ident: [$($module:ident::$name:ident,)+])+) => {
+        Stage::new($devices, $settings)$(.track($scope, vec![$(Scenario {
             name: concat!(stringify!($module), "::", stringify!($name)),
-            devices: Devices::$devices,
-            play: $module::$name,
-        },)+)+]
+            run: $module::$name,
+        },)+]))+
     };
 }
 
 fn main() -> ExitCode {
     if diffusion::is_asked_for() {
-        return harness::run(scenarios! {
-            CpuSlots: [
+        return harness::run(vec![stage! {
+            CpuSlots(1), "",
+            Cluster: [
                 diffusion::images_are_those_of_diffusers_itself,
                 diffusion::a_video_plays_and_shows_the_frames_of_diffusers_itself,
             ]
-        });
+        }]);
     }
-    harness::run(scenarios! {
-        CpuSlots: [
-            jobs::hello_succeeds_cold_then_warm_in_the_same_pod,
-            jobs::kubectl_shows_a_job_and_its_events,
-            jobs::the_real_model_answers_each_prompt_in_order,
-            jobs::jobs_beyond_the_slots_wait_with_a_reason_and_then_run,
-            jobs::a_second_namespace_gets_its_own_worker,
-            jobs::deleting_a_job_stops_its_work,
-            failures::a_bad_spec_is_refused_with_its_fix,
-            failures::a_misspelt_model_is_not_found,
-            failures::an_unsupported_architecture_is_named,
-            failures::a_cut_off_weights_file_is_named,
-            failures::an_over_long_prompt_is_too_long,
-            devices::the_node_shows_its_slot_and_its_resident_model,
-            devices::a_resident_model_cannot_be_allocated,
-            isolation::an_editor_runs_jobs_but_cannot_make_or_change_a_worker,
-            isolation::a_job_cannot_use_another_namespaces_secret_claim_or_cache,
+    // The busiest stage comes last. The others mostly wait, so xtask runs the other tests beside them.
+    let stages = [as_installed(), with_limits(), on_gpus(), vec![shared()]];
+    harness::run(stages.into_iter().flatten().collect())
+}
+
+/// Stages that need no upgrade of the chart that xtask installed.
+fn as_installed() -> Vec<Stage> {
+    vec![
+        stage! {
+            CpuSlots(1), "",
+            Cluster: [
+                jobs::hello_succeeds_cold_then_warm_in_the_same_pod,
+            ]
+        },
+        stage! {
+            CpuSlots(1), "",
+            ControlPlaneNode: [
+                devices::the_node_shows_its_slot_and_its_resident_model,
+                devices::a_resident_model_cannot_be_allocated,
+                residency::two_models_share_a_device_and_both_are_warm,
+                residency::a_namespace_that_is_recreated_while_the_plugin_is_down_loses_its_cache,
+                outages::a_cached_model_works_with_the_hub_down,
+            ]
+            WorkerNode: [
+                outages::work_goes_on_while_the_plugin_is_down_or_is_killed,
+                outages::work_goes_on_when_kubelet_is_killed,
+            ]
+        },
+        stage! {
+            CpuSlots(1), "",
+            Cluster: [
+                placement::a_pending_jobs_placement_can_be_fixed,
+                plugin::a_job_is_run_explained_and_stopped_and_a_gpu_is_cordoned,
+                placement::an_idle_worker_and_a_finished_job_go_in_time,
+                outages::work_goes_on_while_the_api_server_is_paused,
+                release::the_packaged_chart_is_uninstalled_installed_tested_and_upgraded,
+                placement::the_default_policy_changes_with_no_restart,
+            ]
+        },
+    ]
+}
+
+/// Tight limits on workers and caches. Those scenarios are only delayed by an operator's outage, so
+/// the outages run beside them.
+fn with_limits() -> Vec<Stage> {
+    let limits = "worker.resources.limits.memory=200Mi,operator.leaseSeconds=6";
+    vec![
+        stage! {
+            CpuSlots(1), &format!("{limits},devicePlugin.cacheBudget={}", residency::cache_budget()),
+            ControlPlaneNode: [
+                residency::a_model_past_the_containers_limit_is_refused_and_evicts_nothing,
+                residency::the_cache_keeps_to_its_budget_and_spares_what_is_in_use,
+            ]
+            WorkerNode: [
+                outages::work_goes_on_while_the_operator_is_down,
+            ]
+        },
+        stage! {
+            CpuSlots(1), &format!("{limits},worker.maxResidentModels=1"),
+            ControlPlaneNode: [
+                residency::past_the_limit_a_model_is_evicted_to_disk,
+            ]
+            WorkerNode: [
+                outages::a_standby_takes_over_from_a_leader_that_hangs_or_is_killed,
+            ]
+        },
+    ]
+}
+
+fn on_gpus() -> Vec<Stage> {
+    let limits = "worker.resources.limits.memory=512Mi,worker.maxResidentModels=1,\
+        placement.oomCooldownSeconds=3600";
+    vec![
+        stage! {
+            NoDriver, "",
+            Cluster: [
+                devices::with_no_driver_the_plugin_says_so_and_advertises_nothing,
+            ]
+        },
+        stage! {
+            EmulatedGpus, "",
+            ControlPlaneNode: [
+                admission::a_model_that_fits_no_gpu_waits_with_its_arithmetic_and_harms_nobody,
+                quality::a_job_that_cannot_fit_runs_its_fallback_and_its_usage_is_scraped,
+                faults::out_of_memory_on_one_gpu_ends_in_success_on_another,
+                faults::a_poisoned_context_costs_its_own_worker_only,
+            ]
+            WorkerNode: [
+                faults::an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes,
+                faults::an_ecc_error_keeps_a_job_waiting_until_an_admin_clears_it,
+                faults::a_lost_gpu_that_sends_no_events_is_found_by_polling,
+            ]
+        },
+        stage! {
+            EmulatedGpus, "",
+            Cluster: [
+                devices::a_job_runs_through_cuda_on_the_gpu_that_was_chosen,
+                monitoring::prometheus_answers_every_query_of_the_dashboard_and_the_alerts,
+                isolation::beside_nvidias_plugin_only_named_gpus_are_offered,
+                faults::three_failures_degrade_a_gpu_and_one_after_the_cooldown_does_not,
+                faults::a_hung_worker_loses_its_task_and_is_replaced,
+            ]
+        },
+        stage! {
+            EmulatedGpus, limits,
+            ControlPlaneNode: [
+                faults::a_worker_that_is_killed_for_its_memory_is_host_out_of_memory,
+            ]
+            WorkerNode: [
+                residency::a_gpu_parks_a_model_in_host_memory_and_wakes_it,
+            ]
+        },
+        stage! {
+            EmulatedGpus, limits,
+            Cluster: [
+                faults::out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart,
+            ]
+        },
+    ]
+}
+
+/// Most scenarios belong here. Those on the first slots may break the worker node. Those on the
+/// spare slots may break only what is in their own namespace, and the longest are listed first.
+fn shared() -> Stage {
+    // With a limit of one core, a worker has no second thread to spin while others need the CPU.
+    let settings = "worker.resources.limits.cpu=1,worker.resources.limits.memory=2Gi,\
+        operator.nodeSelector.node-role\\.kubernetes\\.io/control-plane=";
+    stage! {
+        CpuSlots(7), settings,
+        FirstSlots: [
             isolation::a_plugins_token_writes_only_for_its_own_node,
-            placement::a_pending_jobs_placement_can_be_fixed,
-            placement::a_bad_expression_fails_its_own_job_only,
             placement::a_jobs_tolerations_reach_its_worker,
+            batches::a_job_waits_for_its_pvc_and_for_space_on_it_and_loses_no_line,
+            batches::a_job_on_a_pvc_outlives_a_killed_worker_and_a_node_that_comes_back_late,
+            batches::a_job_on_s3_outlives_a_killed_worker_a_cut_off_node_and_the_servers_restart,
+            outages::a_drain_moves_a_job_at_no_cost_in_retries,
+            priority::a_teams_limits_show_in_its_jobs_and_change_with_no_restart,
+            outages::a_stopped_nodes_job_moves_and_leaves_nothing_behind,
+        ]
+        SpareSlots: [
+            batches::suspend_a_denied_write_cancel_and_a_deadline_lose_and_repeat_no_line,
+            priority::a_critical_job_overtakes_another_namespaces_batch_which_ends_whole,
+            runtimes::llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up,
+            examples::every_example_succeeds,
+            startup::stuck_jobs_give_up_every_gpu_and_run_once_their_secret_exists,
+            priority::a_critical_job_overtakes_a_background_one_in_its_worker,
+            outages::a_force_deleted_worker_is_replaced_on_its_own_gpu,
+            outages::a_killed_worker_is_replaced,
+            reuse::a_worker_runs_the_jobs_that_it_covers_and_shares_no_secret,
+            plugin::answers_stream_across_a_suspension_and_no_reader_holds_the_job_up,
+            admission::a_model_is_loaded_from_a_bucket_and_from_a_pvc,
+            startup::a_warm_worker_survives_a_job_that_its_quota_refuses,
+            residency::a_deleted_namespace_loses_its_cache,
+            isolation::a_job_cannot_use_another_namespaces_secret_pvc_or_cache,
+            isolation::an_editor_runs_jobs_but_cannot_make_or_change_a_worker,
+            failures::each_mistake_is_named_and_leaves_the_worker_fit_for_the_next_job,
+            failures::a_bad_spec_is_refused_with_its_fix,
+            jobs::deleting_a_job_stops_its_work,
+            jobs::the_real_model_answers_each_prompt_in_order,
+            jobs::a_second_namespace_gets_its_own_worker,
+            jobs::jobs_beyond_the_slots_wait_with_a_reason_and_then_run,
+            jobs::kubectl_shows_a_job_and_its_events,
             placement::a_job_queues_behind_the_warm_gpu,
-            placement::an_idle_worker_and_a_finished_job_go_in_time,
-            admission::a_model_is_loaded_from_a_bucket_and_from_a_claim,
-            residency::two_models_share_a_device_and_both_are_warm,
-            residency::a_deleted_namespace_loses_its_cache_even_while_the_plugin_is_down,
+            batches::deleting_a_running_job_removes_its_answers,
             weights::five_adapters_cause_one_base_load_and_a_bad_one_harms_none,
             weights::a_new_revision_is_written_over_the_old_and_a_bad_one_is_not,
-            examples::every_example_succeeds,
+            placement::a_bad_expression_fails_its_own_job_only,
             runtimes::a_missing_runtime_and_an_unserved_workload_say_so,
-            runtimes::llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up,
-            plugin::a_job_is_run_explained_and_stopped_and_a_gpu_is_cordoned,
-            plugin::answers_stream_across_a_suspension_and_no_reader_holds_the_job_up,
             batches::a_bad_batch_is_refused_with_its_fix,
-            batches::a_job_waits_for_its_claim_and_for_room_on_it_and_loses_no_line,
-            batches::deleting_a_running_job_removes_its_answers,
-            batches::suspend_a_denied_write_cancel_and_a_deadline_lose_and_repeat_no_line,
-            batches::a_job_on_a_claim_outlives_a_killed_worker_and_a_node_that_comes_back_late,
-            batches::a_job_on_s3_outlives_a_killed_worker_a_cut_off_node_and_the_servers_restart,
-            startup::stuck_jobs_give_up_every_gpu_and_run_once_their_secret_exists,
-            startup::a_warm_worker_survives_a_job_that_its_quota_refuses,
-            priority::a_critical_job_overtakes_a_background_one_in_its_worker,
-            priority::a_critical_job_overtakes_another_namespaces_batch_which_ends_whole,
-            priority::a_teams_limits_show_in_its_jobs_and_change_with_no_restart,
-            outages::a_cached_model_works_with_the_hub_down,
-            outages::work_goes_on_while_the_operator_is_down,
-            outages::a_standby_takes_over_from_a_leader_that_hangs_or_is_killed,
-            outages::work_goes_on_while_the_plugin_is_down_or_is_killed,
-            outages::work_goes_on_when_kubelet_is_killed,
-            outages::work_goes_on_while_the_api_server_is_paused,
-            outages::a_drain_moves_a_job_at_no_cost_in_retries,
-            outages::a_killed_worker_is_replaced,
-            outages::a_force_deleted_worker_is_replaced_on_its_own_gpu,
-            placement::the_default_policy_changes_with_no_restart,
-        ]
-        Any: [
-            outages::a_stopped_nodes_job_moves_and_leaves_nothing_behind,
-            residency::past_the_limit_a_model_is_evicted_to_disk,
-            residency::a_model_past_the_containers_limit_is_refused_and_evicts_nothing,
-            residency::the_cache_keeps_to_its_budget_and_spares_what_is_in_use,
-            quality::a_bad_fallback_is_refused_with_its_fix,
-            placement::a_bad_placement_is_refused_with_its_fix,
             weights::a_bad_adapter_blend_or_format_is_refused_with_its_fix,
+            placement::a_bad_placement_is_refused_with_its_fix,
+            quality::a_bad_fallback_is_refused_with_its_fix,
         ]
-        NoDriver: [
-            devices::with_no_driver_the_plugin_says_so_and_advertises_nothing,
-        ]
-        EmulatedGpus: [
-            devices::a_job_runs_through_cuda_on_the_gpu_that_was_chosen,
-            admission::a_model_that_fits_no_gpu_waits_with_its_arithmetic_and_harms_nobody,
-            quality::a_job_that_cannot_fit_runs_its_fallback_and_its_usage_is_scraped,
-            monitoring::prometheus_answers_every_query_of_the_dashboard_and_the_alerts,
-            isolation::beside_nvidias_plugin_only_named_gpus_are_offered,
-            faults::out_of_memory_on_one_gpu_ends_in_success_on_another,
-            faults::three_failures_rest_a_gpu_and_one_after_the_cooldown_does_not,
-            faults::a_poisoned_context_costs_its_own_worker_only,
-            faults::a_hung_worker_loses_its_task_and_is_replaced,
-            faults::an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes,
-            faults::an_ecc_error_keeps_a_job_waiting_until_an_admin_clears_it,
-            faults::a_lost_gpu_that_sends_no_events_is_found_by_looking,
-        ]
-        Any: [
-            faults::out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart,
-            residency::a_gpu_parks_a_model_in_host_memory_and_wakes_it,
-            faults::a_worker_that_is_killed_for_its_memory_is_host_out_of_memory,
-        ]
-        CpuSlots: [
-            release::the_packaged_chart_is_uninstalled_installed_tested_and_upgraded,
-        ]
-    })
+    }
 }

@@ -1,36 +1,39 @@
-//! Reads objects over one lasting connection. Scenarios read thousands of times as they wait, and
-//! starting kubectl costs many times what a read does.
+//! Sends the most frequent requests over one lasting connection, because starting kubectl costs many
+//! times what a request does. Each returns `None` if it fails, and kubectl then says why.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use kube::Client;
-use kube::api::{GetParams, ListParams};
+use kube::api::{DeleteParams, GetParams, ListParams, Patch, PatchParams};
 use kube::core::Request;
 use serde_json::{Value, json};
 use tokio::runtime::{self, Runtime};
 use tokio::time::timeout;
 
 /// A connection can die unnoticed while the server is paused.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 const CORE: &str = "v1";
 const LEASES: &str = "coordination.k8s.io/v1";
 const WARMSET: &str = "warmset.dev/v1alpha1";
 
-const RESOURCES: [Resource; 8] = [
+const RESOURCES: [Resource; 12] = [
     Resource::namespaced(CORE, "Event"),
+    Resource::namespaced(CORE, "PersistentVolumeClaim"),
+    Resource::namespaced(CORE, "Secret"),
     Resource::namespaced(CORE, "Pod"),
     Resource::namespaced(CORE, "ServiceAccount"),
     Resource::namespaced(LEASES, "Lease"),
     Resource::namespaced(WARMSET, "InferenceJob"),
     Resource::namespaced(WARMSET, "InferenceTask"),
+    Resource::of_cluster(CORE, "Namespace"),
     Resource::of_cluster(CORE, "Node"),
+    Resource::of_cluster(CORE, "PersistentVolume"),
     Resource::of_cluster(WARMSET, "Gpu"),
 ];
 
-/// What `kubectl get WHAT --output=json` prints. `None` if the read fails, or `what` is more than a
-/// common resource with a name or selectors: kubectl can then do it, or say what is wrong.
+/// What `kubectl get WHAT --output=json` prints, if `what` is a common resource with a name or selectors.
 pub fn get(namespace: &str, what: &[&str]) -> Option<Value> {
     let (target, rest) = what.split_first()?;
     let (resources, mut name) = match target.split_once('/') {
@@ -52,6 +55,31 @@ pub fn get(namespace: &str, what: &[&str]) -> Option<Value> {
     }
     let lists = (resources.split(',')).map(|it| Resource::named(it)?.list(namespace, &selectors));
     Some(json!({"items": lists.collect::<Option<Vec<_>>>()?.concat()}))
+}
+
+/// Applies a manifest on the server's side.
+pub fn apply(namespace: &str, manifest: &Value) -> Option<Value> {
+    let requests = Resource::named(manifest["kind"].as_str()?)?.requests(Some(namespace));
+    let name = manifest["metadata"]["name"].as_str()?;
+    let options = PatchParams::apply("cluster-suite").force();
+    send((requests.patch(name, &options, &Patch::Apply(manifest))).ok()?)
+}
+
+pub fn patch(namespace: &str, resource: &str, name: &str, patch: &Value) -> Option<Value> {
+    let requests = Resource::named(resource)?.requests(Some(namespace));
+    let options = PatchParams::default().validation_strict();
+    send(requests.patch(name, &options, &Patch::Merge(patch)).ok()?)
+}
+
+/// Deletes one object, or with no name every such object of the namespace. It does not wait.
+pub fn delete(namespace: &str, resource: &str, name: Option<&str>) -> Option<Value> {
+    let requests = Resource::named(resource)?.requests(Some(namespace));
+    let options = DeleteParams::background();
+    let request = match name {
+        Some(name) => requests.delete(name, &options),
+        None => requests.delete_collection(&options, &ListParams::default()),
+    };
+    send(request.ok()?)
 }
 
 #[derive(Clone, Copy)]
@@ -120,6 +148,6 @@ fn send(request: http::Request<Vec<u8>>) -> Option<Value> {
         (runtime, client.expect("KUBECONFIG names the cluster"))
     });
     let (runtime, client) = &*CONNECTION;
-    let reply = runtime.block_on(async { timeout(PATIENCE, client.request(request)).await });
+    let reply = runtime.block_on(async { timeout(TIMEOUT, client.request(request)).await });
     reply.ok()?.ok()
 }

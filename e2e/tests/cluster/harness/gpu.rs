@@ -1,4 +1,4 @@
-//! An emulated GPU, and what can go wrong with it under running pods.
+//! `Gpu` objects, and the faults of emulated GPUs.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -6,18 +6,20 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use warmset_mocks::{cuda, nvml};
 
-use super::node::NVML_CONFIG;
-use super::{Fault, Kubectl, Node, emulated_gpus, eventually};
+use super::assertions::{eventually, text};
+use super::fault::Fault;
+use super::kubectl::Kubectl;
+use super::node::{NVML_CONFIG, Node};
 
 /// The test images have the mock of CUDA read a GPU's fault from its lock file, in this folder.
-pub(super) const LOCKS: &str = "/var/lib/warmset/v1/locks";
+const LOCKS: &str = "/var/lib/warmset/v1/locks";
 
 #[derive(Clone)]
 pub struct Gpu {
     pub name: String,
     pub node: Node,
     slot: usize,
-    /// All of its node's, when they are sound.
+    /// All of its node's GPUs, as they are when healthy.
     cards: Vec<nvml::Gpu>,
 }
 
@@ -26,7 +28,7 @@ impl Gpu {
     pub fn all() -> [Self; 5] {
         let gpus = emulated_gpus().into_iter().flat_map(|(node, cards)| {
             (0..cards.len()).map(move |slot| Self {
-                name: format!("{}.{slot}", node.name),
+                name: node.gpu(slot),
                 node: node.clone(),
                 slot,
                 cards: cards.clone(),
@@ -40,31 +42,31 @@ impl Gpu {
         &self.cards[self.slot].uuid
     }
 
-    /// Has CUDA's calls on it meet `fault` from now on, in place of any other.
+    /// Makes CUDA's calls on this GPU fail with `fault`, in place of any earlier fault.
     pub fn inject(&self, fault: cuda::Fault) -> Fault {
-        // Over the old name in one write, so that a held launch never finds the file empty.
+        // One write replaces the old fault, so that a held launch never finds the file empty.
         let write = r#"printf '%-31s' "$1" 1<>"$2""#;
         let (node, path) = (self.node.clone(), format!("{LOCKS}/{}", self.uuid()));
         node.run(&["sh", "-c", write, "sh", &fault.text(), &path]);
         Fault::until_dropped(move || drop(node.run(&["sh", "-c", write, "sh", "", &path])))
     }
 
-    /// Has NVML tell of an event on it.
+    /// Has NVML report an event on this GPU.
     pub fn send(&self, event: nvml::Event) {
         let path = format!("{NVML_CONFIG}{}", nvml::EVENTS_SUFFIX);
         let (append, line) = (r#"printf %s "$1" >>"$2""#, event.line(self.uuid()));
         self.node.run(&["sh", "-c", append, "sh", &line, &path]);
     }
 
-    /// Changes what NVML says of it, and has its node's other GPUs sound.
+    /// Changes what NVML says of it, and makes its node's other GPUs healthy.
     pub fn describe(&self, edit: impl FnOnce(&mut nvml::Gpu)) {
-        self.node.fit_gpus(&self.edited(edit));
+        self.node.describe_gpus(&self.edited(edit));
     }
 
     /// The same, with the node's GPUs listed last to first.
     pub fn describe_reordered(&self, edit: impl FnOnce(&mut nvml::Gpu)) {
         let reversed: Vec<_> = self.edited(edit).into_iter().rev().collect();
-        self.node.fit_gpus(&reversed);
+        self.node.describe_gpus(&reversed);
     }
 
     fn edited(&self, edit: impl FnOnce(&mut nvml::Gpu)) -> Vec<nvml::Gpu> {
@@ -99,10 +101,10 @@ impl Gpu {
     }
 
     /// Keeps new work off it. Work that it has goes on.
-    pub fn close(&self) -> Fault {
+    pub fn cordon(&self) -> Fault {
         let names = [self.name.clone()];
-        super::node::set_unschedulable(&names, true);
-        Fault::until_dropped(move || super::node::set_unschedulable(&names, false))
+        set_unschedulable(&names, true);
+        Fault::until_dropped(move || set_unschedulable(&names, false))
     }
 
     pub fn clear_faults(&self) {
@@ -111,11 +113,62 @@ impl Gpu {
 }
 
 /// Sets `clearFaultsBefore`, as an admin would.
-pub(super) fn clear_faults(gpus: &[&str]) {
+fn clear_faults(gpus: &[&str]) {
     // Each value acts once, and a node's clock is this machine's.
     static AHEAD_SECONDS: AtomicI64 = AtomicI64::new(0);
     let second = Timestamp::now().as_second() + AHEAD_SECONDS.fetch_add(1, Ordering::Relaxed);
     let time = Timestamp::from_second(second).unwrap();
-    let patch = json!({"spec": {"clearFaultsBefore": time}}).to_string();
-    Kubectl::system().run(&[&["patch", "--type=merge", "--patch", &patch, "gpu"], gpus].concat());
+    for gpu in gpus {
+        patch_spec(gpu, &json!({"clearFaultsBefore": time}));
+    }
+}
+
+/// The GPUs that the mock of NVML shows on each node, in slot order.
+pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
+    let serials = [1..=2, 3..=5];
+    let mut gpus: [Vec<_>; 2] = serials.map(|serials| serials.map(nvml::Gpu::new).collect());
+    // An old consumer card, between two whose events must still arrive.
+    (gpus[1][1].event_types, gpus[1][1].ecc_errors) = (0, None);
+    Node::all().into_iter().zip(gpus).collect()
+}
+
+/// Undoes what the last scenario did to the emulated GPUs of these nodes, even if it was interrupted.
+pub(super) fn repair(gpus: &[String]) {
+    let empty_locks = r#"for lock in "$1"/GPU-*; do [ ! -s "$lock" ] || : >"$lock"; done"#;
+    for (node, cards) in emulated_gpus() {
+        if gpus.contains(&node.gpu(0)) {
+            node.describe_gpus(&cards);
+            node.run(&["sh", "-c", empty_locks, "sh", LOCKS]);
+        }
+    }
+    for gpu in gpus {
+        let uuid = || Kubectl::system().get(&["gpu", gpu])["status"]["uuid"].take();
+        eventually(&format!("{gpu} has a UUID"), uuid, Value::is_string);
+    }
+    clear_faults(&gpus.iter().map(String::as_str).collect::<Vec<_>>());
+}
+
+/// Leaves placement one choice, as an admin would, with `spec.unschedulable`.
+pub fn cordon_all_gpus_but(chosen: &str) -> Fault {
+    let mut others = names();
+    others.retain(|gpu| gpu != chosen);
+    set_unschedulable(&others, true);
+    Fault::until_dropped(move || set_unschedulable(&others, false))
+}
+
+/// The name of every `Gpu`, in order.
+pub(super) fn names() -> Vec<String> {
+    let gpus = Kubectl::system().list(&["gpus"]);
+    let names = gpus.iter().map(|gpu| text(&gpu["metadata"]["name"]));
+    names.map(String::from).collect()
+}
+
+pub(super) fn set_unschedulable(gpus: &[String], unschedulable: bool) {
+    for gpu in gpus {
+        patch_spec(gpu, &json!({"unschedulable": unschedulable}));
+    }
+}
+
+fn patch_spec(gpu: &str, spec: &Value) {
+    (Kubectl::system().patch("gpu", gpu, &json!({"spec": spec}))).unwrap();
 }

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Kubectl, eventually, text};
+use super::assertions::{eventually, text};
+use super::kubectl::Kubectl;
 
 /// A job whose answers are short. Scenarios change what they need to.
 pub fn manifest(name: &str, model: &str, prompts: &[&str]) -> Value {
@@ -34,8 +35,8 @@ impl Job {
     #[track_caller]
     pub fn once(kubectl: &Kubectl, name: &str, what: &str, is_so: impl Fn(&Self) -> bool) -> Self {
         let what = format!("the job {name} {what}");
-        let look = || Self::get(kubectl, name);
-        let job = eventually(&what, look, |job| is_so(job) || job.has_ended());
+        let poll = || Self::get(kubectl, name);
+        let job = eventually(&what, poll, |job| is_so(job) || job.has_ended());
         assert!(is_so(&job), "expected that {what}: {:#}", job.status);
         job
     }
@@ -54,18 +55,19 @@ impl Job {
         found.unwrap_or(&Value::Null)
     }
 
-    /// Its attempts, but for any whose pod kubelet turned away, as it may just after another's.
+    /// Its attempts, except those whose pod kubelet rejected. That can happen just after another pod
+    /// has left the GPU.
     pub fn begun(&self) -> Vec<&Value> {
         let attempts = self.status["attempts"].as_array().into_iter().flatten();
         (attempts.filter(|attempt| attempt["reason"] != "WorkerNotStarted")).collect()
     }
 
-    /// The reason for which the first of them ended.
+    /// The reason for which the first of those attempts ended.
     pub fn first_end(&self) -> Option<&str> {
         self.begun().first()?["reason"].as_str()
     }
 
-    /// The only one of them.
+    /// The only one of those attempts.
     #[track_caller]
     pub fn attempt(&self) -> &Value {
         let begun = self.begun();

@@ -1,22 +1,28 @@
 //! A kind node, which is a container: what an admin would do to it over ssh.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use serde_json::{Value, json};
 use warmset_mocks::nvml;
 
-use super::{Fault, Kubectl, install, shell, text};
+use super::assertions::{eventually, text};
+use super::component::Component;
+use super::environment::hub_address;
+use super::fault::Fault;
+use super::kubectl::{self, Kubectl};
+use super::shell;
 
 /// Where the test images tell the mock of NVML to look.
 pub(super) const NVML_CONFIG: &str = "/var/lib/warmset/nvml.conf";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub name: String,
 }
 
 impl Node {
+    /// The control plane's node comes first.
     pub fn all() -> Vec<Self> {
         static ALL: LazyLock<Vec<Node>> = LazyLock::new(|| {
             let nodes = Kubectl::system().list(&["nodes"]);
@@ -24,6 +30,16 @@ impl Node {
             names.map(|name| Node { name: name.into() }).collect()
         });
         ALL.clone()
+    }
+
+    /// A scenario can neither stop nor drain this one.
+    pub fn control_plane() -> Self {
+        Self::all().remove(0)
+    }
+
+    /// The name of one of its `Gpu` objects.
+    pub fn gpu(&self, slot: usize) -> String {
+        format!("{}.{slot}", self.name)
     }
 
     /// The node that has a `Gpu`.
@@ -68,7 +84,7 @@ impl Node {
         shell::attempt("docker", &[&ctr[..], &kill].concat(), "")
     }
 
-    /// Holds a container still, so that its work cannot end before the scenario is ready.
+    /// Stops a container with SIGSTOP, so that its work cannot end before the scenario is ready.
     pub fn freeze(&self, container: &str) -> Fault {
         self.signal(container, "SIGSTOP");
         let (node, container) = (self.clone(), container.to_owned());
@@ -80,6 +96,31 @@ impl Node {
     pub fn nudge(&self, container: &str) {
         let nudge = "kill -CONT $1 && sleep 0.02 && kill -STOP $1";
         self.run(&["sh", "-c", nudge, "sh", &self.pid(container)]);
+    }
+
+    /// Its device plugin's pod, if it has one.
+    pub fn plugin(&self) -> Option<Value> {
+        let mut plugins = Component::Plugin.pods().into_iter();
+        plugins.find(|pod| pod["spec"]["nodeName"] == self.name)
+    }
+
+    /// Removes its device plugin, by removing the label that the `DaemonSet` selects.
+    pub fn stop_plugin(&self) -> Fault {
+        self.set_enabled(false);
+        let node = self.clone();
+        let stopped = Fault::until_dropped(move || {
+            node.set_enabled(true);
+            let is_ready = || node.plugin().as_ref().is_some_and(kubectl::is_ready);
+            eventually("the node's plugin is ready", is_ready, |&is| is);
+        });
+        eventually("the node has no plugin", || self.plugin(), Option::is_none);
+        stopped
+    }
+
+    pub(super) fn set_enabled(&self, is_enabled: bool) {
+        let labels = json!({"warmset.dev/enabled": is_enabled.then_some("true")});
+        let patch = json!({"metadata": {"labels": labels}});
+        Kubectl::system().patch("node", &self.name, &patch).unwrap();
     }
 
     /// Cuts its power.
@@ -100,17 +141,24 @@ impl Node {
     }
 
     /// Whether a container sees a file or a folder.
-    pub fn shows(&self, container: &str, path: &str) -> bool {
+    pub fn has_path(&self, container: &str, path: &str) -> bool {
         let path = format!("/proc/{}/root{path}", self.pid(container));
-        let look = r#"if [ -e "$1" ]; then echo yes; fi"#;
-        self.run(&["sh", "-c", look, "sh", &path]) == "yes"
+        let test = r#"if [ -e "$1" ]; then echo yes; fi"#;
+        self.run(&["sh", "-c", test, "sh", &path]) == "yes"
     }
 
     fn pid(&self, container: &str) -> String {
+        // A container that restarts has a new id, so its process never changes.
+        static PIDS: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
+        if let Some(pid) = PIDS.lock().unwrap().get(container) {
+            return pid.clone();
+        }
         let tasks = self.run(&["ctr", "-n", "k8s.io", "tasks", "list"]);
         let task = tasks.lines().find(|task| task.starts_with(container));
         let pid = task.and_then(|task| task.split_whitespace().nth(1));
-        pid.expect("the container is running").to_owned()
+        let pid = pid.expect("the container is running").to_owned();
+        PIDS.lock().unwrap().insert(container.into(), pid.clone());
+        pid
     }
 
     /// Lists `nvidia.com/gpu` on the Node, as kubelet does for NVIDIA's device plugin.
@@ -138,47 +186,16 @@ impl Node {
     }
 
     fn hub_rule(&self, action: &str) -> Result<String, String> {
-        let hub = install::hub_address();
+        let hub = hub_address();
         let (address, port) = (&hub.ip().to_string(), &hub.port().to_string());
         let iptables = ["exec", &self.name, "iptables", "--wait", action, "FORWARD"];
         let rule = ["-p", "tcp", "-d", address, "--dport", port, "-j", "REJECT"];
         shell::attempt("docker", &[&iptables[..], &rule].concat(), "")
     }
 
-    pub(super) fn fit_gpus(&self, gpus: &[nvml::Gpu]) {
+    /// Has the mock of NVML list these GPUs.
+    pub(super) fn describe_gpus(&self, gpus: &[nvml::Gpu]) {
         let write = r#"printf %s "$1" >"$2.new" && mv "$2.new" "$2""#;
         self.run(&["sh", "-c", write, "sh", &nvml::config(gpus), NVML_CONFIG]);
-    }
-}
-
-/// The GPUs that the mock of NVML shows on each node, in slot order.
-pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
-    let serials = [1..=2, 3..=5];
-    let mut gpus: [Vec<_>; 2] = serials.map(|serials| serials.map(nvml::Gpu::new).collect());
-    // An old consumer card, between two that must be heard all the same.
-    (gpus[1][1].event_types, gpus[1][1].ecc_errors) = (0, None);
-    Node::all().into_iter().zip(gpus).collect()
-}
-
-/// Leaves placement one choice, as an admin would, with `spec.unschedulable`.
-pub fn close_all_gpus_but(chosen: &str) -> Fault {
-    let mut others = gpu_names();
-    others.retain(|gpu| gpu != chosen);
-    set_unschedulable(&others, true);
-    Fault::until_dropped(move || set_unschedulable(&others, false))
-}
-
-pub(super) fn gpu_names() -> Vec<String> {
-    let gpus = Kubectl::system().list(&["gpus"]);
-    let names = gpus.iter().map(|gpu| text(&gpu["metadata"]["name"]));
-    names.map(String::from).collect()
-}
-
-pub(super) fn set_unschedulable(gpus: &[String], unschedulable: bool) {
-    let patch = json!({"spec": {"unschedulable": unschedulable}}).to_string();
-    let mut command = vec!["patch", "--type=merge", "--patch", &patch, "gpu"];
-    command.extend(gpus.iter().map(String::as_str));
-    if !gpus.is_empty() {
-        Kubectl::system().run(&command);
     }
 }

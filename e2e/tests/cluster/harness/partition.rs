@@ -1,16 +1,19 @@
 //! A node that the control plane cannot reach, while its workers still reach their storage.
 
-use super::{Component, Fault, Kubectl, Node, eventually, shell, text};
+use super::assertions::{eventually, text};
+use super::fault::Fault;
+use super::kubectl::Kubectl;
+use super::node::Node;
+use super::shell;
 
 const CHAIN: &str = "WARMSET-PARTITION";
 const API_PORT: &str = "6443";
 
 impl Node {
-    /// Drops what its kubelet and its device plugin say to the API server, and what they are told.
+    /// Drops the packets between the API server and this node's kubelet and device plugin.
     /// An operator that happens to run there is spared.
     pub fn partition(&self) -> Fault {
-        let on_node = format!("--field-selector=spec.nodeName={}", self.name);
-        let plugins = Kubectl::system().list(&["pods", Component::Plugin.selector(), &on_node]);
+        let plugin = self.plugin().expect("the node has a plugin");
         let node = self.clone();
         let partitioned = Fault::until_dropped(move || {
             node.end_partition();
@@ -26,10 +29,8 @@ impl Node {
             let rule = [&["--append", CHAIN], &api[..], whose, &["-j", "DROP"]];
             self.iptables(&rule.concat()).unwrap();
         };
-        for plugin in &plugins {
-            drop(&["--source", text(&plugin["status"]["podIP"])]);
-            drop(&["--destination", text(&plugin["status"]["podIP"])]);
-        }
+        drop(&["--source", text(&plugin["status"]["podIP"])]);
+        drop(&["--destination", text(&plugin["status"]["podIP"])]);
         drop(&["-m", "addrtype", "--src-type", "LOCAL"]);
         drop(&["-m", "addrtype", "--dst-type", "LOCAL"]);
         partitioned

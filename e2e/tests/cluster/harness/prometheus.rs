@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use warmset_test_tools::program;
 
-use super::{Kubectl, shell, text};
+use super::assertions::text;
+use super::kubectl::Kubectl;
+use super::shell;
 
 pub struct Prometheus {
     url: String,

@@ -9,7 +9,8 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::{Map, json};
 use warmset_test_s3::{Keys, Server};
 
-use super::{Tenant, install};
+use super::environment::hub_address;
+use super::tenant::Tenant;
 
 /// Names the nodes' network namespace, unless it is this process's own.
 const NETWORK_VARIABLE: &str = "WARMSET_TEST_NODE_NETWORK";
@@ -48,7 +49,7 @@ impl S3 {
 
 /// Leaves the calling thread in the nodes' network.
 fn listen_on_gateway() -> TcpListener {
-    let gateway = install::hub_address().ip();
+    let gateway = hub_address().ip();
     if let Some(network) = env::var_os(NETWORK_VARIABLE) {
         let network = File::open(network).unwrap();
         move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
@@ -57,15 +58,15 @@ fn listen_on_gateway() -> TcpListener {
 }
 
 fn relay(client: &TcpStream, upstream: SocketAddr) -> io::Result<()> {
-    let pour = |mut from: &TcpStream, mut to: &TcpStream| {
+    let copy = |mut from: &TcpStream, mut to: &TcpStream| {
         to.set_nodelay(true).ok();
         io::copy(&mut from, &mut to).ok();
         to.shutdown(Shutdown::Write).ok();
     };
     let server = TcpStream::connect(upstream)?;
     thread::scope(|scope| {
-        scope.spawn(|| pour(client, &server));
-        pour(&server, client);
+        scope.spawn(|| copy(client, &server));
+        copy(&server, client);
     });
     Ok(())
 }

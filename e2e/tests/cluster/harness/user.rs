@@ -5,7 +5,11 @@ use std::fs;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use super::{Component, Kubectl, Node, Tenant, eventually, shell, text};
+use super::assertions::{eventually, text};
+use super::kubectl::Kubectl;
+use super::node::Node;
+use super::shell;
+use super::tenant::Tenant;
 
 const PLUGIN: &str = "warmset-device-plugin";
 
@@ -33,9 +37,7 @@ impl User {
     /// With a token like that of the node's plugin. With no node, the token is bound to no pod.
     pub fn plugin(node: Option<&Node>) -> Self {
         let binding = node.map(|node| {
-            let mut plugins = Component::Plugin.pods().into_iter();
-            let pod = plugins.find(|pod| pod["spec"]["nodeName"] == node.name);
-            let pod = pod.expect("the node has a plugin");
+            let pod = node.plugin().expect("the node has a plugin");
             let name = format!("--bound-object-name={}", text(&pod["metadata"]["name"]));
             ["--bound-object-kind=Pod".to_owned(), name]
         });

@@ -1,4 +1,4 @@
-//! What is let onto a GPU, and where a model may come from.
+//! Which models are admitted to a GPU, and where a model may come from.
 
 use std::fs;
 
@@ -6,14 +6,14 @@ use serde_json::json;
 use warmset_test_models::{SeededLlama, Shape};
 use warmset_test_s3::Keys;
 
-use super::assert_unharmed;
-use super::residency::{CACHES, await_tiers, first_gpu, run_on};
-use crate::harness::{Claim, Job, Node, S3, Tenant, assert_mentions, manifest, text};
+use super::common::assert_unharmed;
+use super::residency::{CACHES, await_tiers, run_on};
+use crate::harness::{Job, Node, Pvc, S3, Tenant, assert_mentions, manifest, text};
 
 pub fn a_model_that_fits_no_gpu_waits_with_its_arithmetic_and_harms_nobody(tenant: &Tenant) {
-    let gpu = first_gpu();
+    let gpu = tenant.first_gpu();
     let (tiny, _) = tenant.publish("tiny");
-    let first = run_on(tenant, &gpu, &tiny);
+    let first = run_on(tenant, gpu, &tiny);
 
     // Its weights are small, and its KV cache takes 64 KiB a token.
     let shape = Shape {
@@ -41,31 +41,31 @@ pub fn a_model_that_fits_no_gpu_waits_with_its_arithmetic_and_harms_nobody(tenan
     assert_mentions(message, "KV cache 147456 MiB for 2097152 tokens");
     assert_eq!(large.status["model"]["footprint"]["kvBytesPerToken"], 65536);
 
-    let next = run_on(tenant, &gpu, &tiny);
+    let next = run_on(tenant, gpu, &tiny);
     assert_eq!(next.attempt()["start"], "Warm");
     assert_eq!(next.worker(), first.worker());
     assert_unharmed(tenant, &next);
-    await_tiers(tenant, &gpu, &["tiny Gpu"]);
+    await_tiers(tenant, gpu, &["tiny Gpu"]);
     let fetched = format!(
         "ls {CACHES}/{0}.*/v1/{0}/large/snapshots/*",
         tenant.kubectl.namespace
     );
-    assert_eq!(Node::of(&gpu).run(&["sh", "-c", &fetched]), "config.json");
+    assert_eq!(Node::of(gpu).run(&["sh", "-c", &fetched]), "config.json");
     Job::once(&tenant.kubectl, "large", "still waits", waits);
 }
 
-pub fn a_model_is_loaded_from_a_bucket_and_from_a_claim(tenant: &Tenant) {
-    let (s3, claim) = (S3::start(), Claim::shared(tenant, "models"));
+pub fn a_model_is_loaded_from_a_bucket_and_from_a_pvc(tenant: &Tenant) {
+    let (s3, pvc) = (S3::start(), Pvc::shared(tenant, "models"));
     s3.grant(tenant, "keys", Keys::READER);
     let (_, folder) = tenant.publish("tiny");
     for file in fs::read_dir(&folder).unwrap().map(Result::unwrap) {
         let path = format!("tiny/{}", file.file_name().display());
         s3.server.put(&path, fs::read(file.path()).unwrap());
     }
-    claim.copy(&folder, "tiny");
+    pvc.copy(&folder, "tiny");
 
-    let gpu = first_gpu();
-    let [from_bucket, from_claim] = ["s3://data/tiny", "pvc://models/tiny"].map(|uri| {
+    let gpu = tenant.first_gpu();
+    let [from_bucket, from_pvc] = ["s3://data/tiny", "pvc://models/tiny"].map(|uri| {
         let name = &uri[..2];
         let mut job = manifest(name, uri, &["Hello"]);
         job["spec"]["secretName"] = "keys".into();
@@ -73,9 +73,9 @@ pub fn a_model_is_loaded_from_a_bucket_and_from_a_claim(tenant: &Tenant) {
         tenant.submit(&job);
         tenant.succeeded(name)
     });
-    assert_eq!(from_bucket.answer(0), from_claim.answer(0));
+    assert_eq!(from_bucket.answer(0), from_pvc.answer(0));
 
     let pods = ["delete", "pods", "--all"];
     tenant.kubectl.run(&pods);
-    await_tiers(tenant, &gpu, &["tiny Disk"]);
+    await_tiers(tenant, gpu, &["tiny Disk"]);
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::assert_unharmed;
+use super::common::assert_unharmed;
 use crate::harness::{
-    Component, Job, Kubectl, Node, Tenant, User, assert_mentions, close_all_gpus_but,
+    Component, Job, Kubectl, Node, Tenant, User, assert_mentions, cordon_all_gpus_but,
     emulated_gpus, eventually, manifest, text,
 };
 
@@ -113,7 +113,7 @@ pub fn a_job_runs_through_cuda_on_the_gpu_that_was_chosen(tenant: &Tenant) {
             tenant.kubectl.get(&["gpu", &chosen])["status"]["uuid"],
             *uuid
         );
-        let _others_closed = close_all_gpus_but(&chosen);
+        let _others_cordoned = cordon_all_gpus_but(&chosen);
 
         let job = tenant.run(&node.name, &model);
 

@@ -1,6 +1,6 @@
 //! `examples/diffusers` as it is written, on real pipelines with small seeded weights.
 //!
-//! Only `cargo xtask diffusion` plays these.
+//! Only `cargo xtask diffusion` runs these.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::harness::{
-    Claim, Fault, Kubectl, Tenant, assert_mentions, repository_file, run_program, text,
+    Fault, Kubectl, Pvc, Tenant, assert_mentions, repository_file, run_program, text,
 };
 
 const SCRIPT: &str = "e2e/xtask/assets/diffusion.py";
@@ -20,13 +20,13 @@ pub fn is_asked_for() -> bool {
 }
 
 pub fn images_are_those_of_diffusers_itself(tenant: &Tenant) {
-    let studio = Studio::open(tenant);
-    let models = Claim::shared(tenant, "models");
-    models.copy(&studio.path("image"), "stable-diffusion-v1-5");
+    let setup = Setup::create(tenant);
+    let models = Pvc::shared(tenant, "models");
+    models.copy(&setup.path("image"), "stable-diffusion-v1-5");
     let small = json!({"num_inference_steps": 3, "size": "96x64"});
     let mut bodies = example_bodies("images", &small);
     bodies.push(json!({"prompt": "A cat", "size": "100x100"}));
-    let lines = studio.run("images", &example("images.yaml"), &bodies);
+    let lines = setup.run("images", &example("images.yaml"), &bodies);
 
     let arguments = [
         json!({"prompt": "A lighthouse at dawn", "num_images_per_prompt": 2}),
@@ -35,16 +35,13 @@ pub fn images_are_those_of_diffusers_itself(tenant: &Tenant) {
     for (seed, (mut arguments, line)) in (1..).zip(arguments.into_iter().zip(&lines)) {
         let images = line["body"]["data"].as_array().unwrap();
         assert!(images.iter().all(|image| image["b64_json"].is_null()));
-        let files: Vec<_> = images.iter().map(|image| studio.fetch(image)).collect();
+        let files: Vec<_> = images.iter().map(|image| setup.fetch(image)).collect();
         extend(
             &mut arguments,
             &json!({"width": 96, "height": 64, "num_inference_steps": 3}),
         );
-        assert_eq!(studio.distance("image", &arguments, seed, &files), "0.0");
-        assert_ne!(
-            studio.distance("image", &arguments, seed + 1, &files),
-            "0.0"
-        );
+        assert_eq!(setup.distance("image", &arguments, seed, &files), "0.0");
+        assert_ne!(setup.distance("image", &arguments, seed + 1, &files), "0.0");
     }
     assert_eq!(lines[2]["status_code"], 400);
     assert_mentions(
@@ -52,30 +49,30 @@ pub fn images_are_those_of_diffusers_itself(tenant: &Tenant) {
         "multiples of 8",
     );
 
-    let log = studio.log();
+    let log = setup.log();
     assert_mentions(&log, "step 3 of 3");
     assert!(!log.contains("lighthouse"), "{log}");
 }
 
 pub fn a_video_plays_and_shows_the_frames_of_diffusers_itself(tenant: &Tenant) {
-    let studio = Studio::open(tenant);
+    let setup = Setup::create(tenant);
     let (model, folder) = tenant.repository("video");
     fs::remove_dir(&folder).unwrap();
-    let copy = studio.path("video");
-    run_program("cp", &["-r", spell(&copy), spell(&folder)]);
+    let copy = setup.path("video");
+    run_program("cp", &["-r", as_str(&copy), as_str(&folder)]);
     let job = example("video.yaml").replace("hf://Wan-AI/Wan2.1-T2V-1.3B-Diffusers", &model);
     let small = json!({"num_inference_steps": 3, "size": "64x48", "fps": 4});
     let mut bodies = example_bodies("video", &small);
     // Only the pipeline knows that this is wrong, and so the video fails after it was accepted.
     bodies.push(json!({"prompt": "A cat", "size": "40x40"}));
-    let lines = studio.run("video", &job, &bodies);
+    let lines = setup.run("video", &job, &bodies);
 
     assert_eq!(lines[0]["body"]["status"], "completed");
-    let file = studio.fetch(&lines[0]["body"]);
+    let file = setup.fetch(&lines[0]["body"]);
     let entries = "stream=codec_name,width,height,r_frame_rate,nb_read_frames";
     let options = ["-count_frames", "-of", "csv=p=0", "-show_entries", entries];
     let ffprobe = python().with_file_name("ffprobe");
-    let stream = run_program(spell(&ffprobe), &[&options[..], &[&file]].concat());
+    let stream = run_program(as_str(&ffprobe), &[&options[..], &[&file]].concat());
     assert_eq!(stream, "h264,64,48,4/1,17");
 
     let arguments = json!({
@@ -83,7 +80,7 @@ pub fn a_video_plays_and_shows_the_frames_of_diffusers_itself(tenant: &Tenant) {
         "width": 64, "height": 48, "num_frames": 17, "num_inference_steps": 3,
     });
     let files = [file];
-    let [own, other] = [1, 2].map(|seed| studio.distance("video", &arguments, seed, &files));
+    let [own, other] = [1, 2].map(|seed| setup.distance("video", &arguments, seed, &files));
     let [own, other]: [f64; 2] = [own, other].map(|distance| distance.parse().unwrap());
     assert!(
         own < other / 3.0,
@@ -92,16 +89,16 @@ pub fn a_video_plays_and_shows_the_frames_of_diffusers_itself(tenant: &Tenant) {
     assert_mentions(&lines[1].to_string(), "divisible by 16");
 }
 
-/// The example's runtime, a claim for its jobs' files, and the seeded pipelines on this machine.
-struct Studio<'a> {
+/// The example's runtime, a PVC for its jobs' files, and the seeded pipelines on this machine.
+struct Setup<'a> {
     tenant: &'a Tenant,
-    data: Claim,
+    data: Pvc,
     folder: TempDir,
     _runtime: Fault,
 }
 
-impl<'a> Studio<'a> {
-    fn open(tenant: &'a Tenant) -> Self {
+impl<'a> Setup<'a> {
+    fn create(tenant: &'a Tenant) -> Self {
         let runtime = example("runtime.yaml")
             .replace(
                 "example.com/diffusers-server:1",
@@ -110,14 +107,14 @@ impl<'a> Studio<'a> {
             .replace("memory: 32Gi", "memory: 3Gi");
         tenant.kubectl.apply_text(&runtime).unwrap();
         let delete = || drop(Kubectl::system().run(&["delete", "inferenceruntime", "diffusers"]));
-        let studio = Self {
+        let setup = Self {
             tenant,
             _runtime: Fault::until_dropped(delete),
-            data: Claim::shared(tenant, "data"),
+            data: Pvc::shared(tenant, "data"),
             folder: tempfile::tempdir().unwrap(),
         };
-        script(&["make", spell(studio.folder.path())]);
-        studio
+        script(&["make", as_str(setup.folder.path())]);
+        setup
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -150,14 +147,14 @@ impl<'a> Studio<'a> {
         let path = text(&made["url"]).strip_prefix("pvc://data/").unwrap();
         let copy = self.path(&path.replace('/', "-"));
         self.data.fetch(path, &copy);
-        spell(&copy).to_owned()
+        as_str(&copy).to_owned()
     }
 
     /// How far the files are from what diffusers makes on this machine, in levels of a pixel.
     fn distance(&self, pipeline: &str, arguments: &Value, seed: u32, files: &[String]) -> String {
         let (pipeline, arguments, seed) =
             (self.path(pipeline), arguments.to_string(), seed.to_string());
-        let mut words = vec!["compare", spell(&pipeline), &arguments, &seed];
+        let mut words = vec!["compare", as_str(&pipeline), &arguments, &seed];
         words.extend(files.iter().map(String::as_str));
         script(&words)
     }
@@ -196,7 +193,7 @@ fn extend(object: &mut Value, fields: &Value) {
 
 fn script(arguments: &[&str]) -> String {
     let script = repository_file(SCRIPT);
-    run_program(spell(&python()), &[&[&script[..]], arguments].concat())
+    run_program(as_str(&python()), &[&[&script[..]], arguments].concat())
 }
 
 fn python() -> PathBuf {
@@ -204,6 +201,6 @@ fn python() -> PathBuf {
     python.expect("run `cargo xtask diffusion`").into()
 }
 
-fn spell(path: &Path) -> &str {
+fn as_str(path: &Path) -> &str {
     path.to_str().unwrap()
 }

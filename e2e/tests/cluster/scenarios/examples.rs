@@ -9,14 +9,14 @@ use serde_json::Value;
 use warmset_test_models::{Family, SeededAdapter, SeededLlama, Shape, gguf};
 use warmset_test_s3::{BUCKET, Keys};
 
-use crate::harness::{Claim, Job, S3, Tenant, repository_file, text};
+use crate::harness::{Job, Pvc, S3, Tenant, repository_file, text};
 
 pub fn every_example_succeeds(tenant: &Tenant) {
     let folder = PathBuf::from(repository_file("examples"));
     let as_written = ["--dry-run=server", "--filename", folder.to_str().unwrap()];
     tenant.kubectl.run(&[&["apply"], &as_written[..]].concat());
 
-    let (s3, data) = (S3::start(), Claim::shared(tenant, "data"));
+    let (s3, data) = (S3::start(), Pvc::shared(tenant, "data"));
     s3.grant(tenant, "s3-keys", Keys::WRITER);
     for (name, requests) in files(&folder, "jsonl") {
         data.write(&name, &requests);
@@ -31,8 +31,9 @@ pub fn every_example_succeeds(tenant: &Tenant) {
         manifest.replace("s3://my-bucket/", &format!("s3://{BUCKET}/"))
     });
     let manifests: Vec<_> = manifests.collect();
-    let applied = tenant.kubectl.apply_text(&manifests.join("---\n"));
-    applied.expect("the examples are accepted");
+    for manifest in &manifests {
+        tenant.submit(&serde_yaml::from_str(manifest).unwrap());
+    }
     let jobs = tenant.kubectl.list(&["inferencejobs"]);
     assert_eq!(jobs.len(), manifests.len());
     for job in jobs {
@@ -71,8 +72,8 @@ fn files(folder: &Path, extension: &str) -> Vec<(String, String)> {
         .collect()
 }
 
-/// Puts a model wherever an example looks for one, and returns the claim that holds some.
-fn provide_models(tenant: &Tenant) -> Claim {
+/// Puts a model wherever an example looks for one, and returns the PVC that holds some.
+fn provide_models(tenant: &Tenant) -> Pvc {
     for name in [
         "SmolLM2-135M-Instruct",
         "SmolLM2-360M-Instruct",
@@ -92,11 +93,11 @@ fn provide_models(tenant: &Tenant) -> Claim {
     adapter.write(&at("support-lora")).unwrap();
     fs::copy(gguf::path("bf16.gguf"), at("smollm2-135m-Q4_K_M.gguf")).unwrap();
 
-    let claim = Claim::shared(tenant, "models");
+    let pvc = Pvc::shared(tenant, "models");
     for entry in fs::read_dir(&staged).unwrap().map(Result::unwrap) {
-        claim.copy(&entry.path(), entry.file_name().to_str().unwrap());
+        pvc.copy(&entry.path(), entry.file_name().to_str().unwrap());
     }
-    claim
+    pvc
 }
 
 /// The model is the real one, and its first two prompts ask for the same thing.

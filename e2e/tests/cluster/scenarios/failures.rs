@@ -1,13 +1,12 @@
 //! A user's mistakes: each is named, and none harms the worker.
 
-use std::fs::{self, File};
+use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{SMOLLM2, assert_unharmed};
-use crate::harness::{
-    Job, Tenant, assert_mentions, close_all_gpus_but, eventually, manifest, text,
-};
+use super::common::{SMOLLM2, assert_unharmed, pinned};
+use super::residency::run_on;
+use crate::harness::{Job, Tenant, assert_mentions, eventually, manifest, text};
 
 pub fn a_bad_spec_is_refused_with_its_fix(tenant: &Tenant) {
     let mistakes = [
@@ -74,67 +73,65 @@ pub fn a_bad_spec_is_refused_with_its_fix(tenant: &Tenant) {
     assert_mentions(&changed.unwrap_err(), "delete the job, or use a new name");
 }
 
-pub fn a_misspelt_model_is_not_found(tenant: &Tenant) {
-    let (model, _) = tenant.publish("tiny");
-    let job = manifest("doomed", &model.replace("tiny", "tinny"), &["Hello"]);
-    assert_fails(tenant, &job, "ModelNotFound", "tinny");
+pub fn each_mistake_is_named_and_leaves_the_worker_fit_for_the_next_job(tenant: &Tenant) {
+    let (good, _) = tenant.publish("tiny");
+    let job = |name, model: &str| pinned(name, model, tenant.first_gpu());
+
+    let misspelt = job("misspelt", &good.replace("tiny", "tinny"));
+    let mamba = job("mamba", &unsupported_model(tenant));
+    let cut_off = job("cut-off", &cut_off_model(tenant));
+    let mut too_long = job("too-long", &good);
+    too_long["spec"]["input"]["prompts"] = json!(["word ".repeat(1000)]);
+    let context_length = "512";
+
+    for (doomed, reason, cause) in [
+        (misspelt, "ModelNotFound", "tinny"),
+        (mamba, "UnsupportedModel", "MambaForCausalLM"),
+        (cut_off, "CorruptModel", "model.safetensors"),
+        (too_long, "PromptTooLong", context_length),
+    ] {
+        let failed = assert_fails(tenant, &doomed, reason, cause);
+        assert_eq!(
+            run_on(tenant, failed.gpu(), &good).worker(),
+            failed.worker()
+        );
+        assert_unharmed(tenant, &failed);
+    }
 }
 
-pub fn an_unsupported_architecture_is_named(tenant: &Tenant) {
+fn unsupported_model(tenant: &Tenant) -> String {
     let (model, folder) = tenant.publish("mamba");
     let path = folder.join("config.json");
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     config["model_type"] = json!("mamba");
     config["architectures"] = json!(["MambaForCausalLM"]);
     fs::write(path, config.to_string()).unwrap();
-
-    let job = manifest("doomed", &model, &["Hello"]);
-    assert_fails(tenant, &job, "UnsupportedModel", "MambaForCausalLM");
+    model
 }
 
-pub fn a_cut_off_weights_file_is_named(tenant: &Tenant) {
+fn cut_off_model(tenant: &Tenant) -> String {
     let (model, folder) = tenant.publish("cut-off");
-    let weights = File::options()
-        .write(true)
-        .open(folder.join("model.safetensors"))
-        .unwrap();
-    weights
-        .set_len(weights.metadata().unwrap().len() / 2)
-        .unwrap();
-
-    let job = manifest("doomed", &model, &["Hello"]);
-    assert_fails(tenant, &job, "CorruptModel", "model.safetensors");
+    let path = folder.join("model.safetensors");
+    let weights = fs::read(&path).unwrap();
+    fs::write(path, &weights[..weights.len() / 2]).unwrap();
+    model
 }
 
-pub fn an_over_long_prompt_is_too_long(tenant: &Tenant) {
-    let (model, _) = tenant.publish("tiny");
-    let job = manifest("doomed", &model, &[&"word ".repeat(1000)]);
-    let context_length = "512";
-    assert_fails(tenant, &job, "PromptTooLong", context_length);
-}
-
-/// The job fails at its first attempt, says why, and leaves its worker fit for the next job.
+/// The job fails at its first attempt, and its status, `kubectl get` and an Event say why.
 #[track_caller]
-fn assert_fails(tenant: &Tenant, doomed: &Value, reason: &str, cause: &str) {
+fn assert_fails(tenant: &Tenant, doomed: &Value, reason: &str, cause: &str) -> Job {
+    let (kubectl, name) = (&tenant.kubectl, text(&doomed["metadata"]["name"]));
     tenant.submit(doomed);
-    let job = Job::once(&tenant.kubectl, "doomed", "fails", |job| job.is("Failed"));
+    let job = Job::once(kubectl, name, "fails", |job| job.is("Failed"));
 
     let failed = job.condition("Failed");
     assert_eq!(failed["reason"], reason, "{failed:#}");
     assert_mentions(text(&failed["message"]), cause);
-    assert_mentions(&tenant.kubectl.run(&["get", "ij"]), reason);
-    eventually(
-        "a warning gives the reason",
-        || {
-            tenant
-                .kubectl
-                .run(&["events", "--types=Warning", "--for=inferencejob/doomed"])
-        },
-        |warnings| warnings.contains(reason),
-    );
-
-    let _others_closed = close_all_gpus_but(job.gpu());
-    let (sound, _) = tenant.publish("sound");
-    assert_eq!(tenant.run("next", &sound).worker(), job.worker());
-    assert_unharmed(tenant, &job);
+    assert_mentions(&kubectl.run(&["get", "ij", name]), reason);
+    let of_job = format!("--for=inferencejob/{name}");
+    let warnings = || kubectl.run(&["events", "--types=Warning", &of_job]);
+    eventually("a warning gives the reason", warnings, |it| {
+        it.contains(reason)
+    });
+    job
 }

@@ -8,14 +8,14 @@ use warmset_mocks::cuda::Fault::{
 };
 use warmset_mocks::nvml::{Event, Repair};
 
-use super::assert_unharmed;
+use super::common::assert_unharmed;
 use crate::harness::{
-    Component, Devices, Fault, Gpu, Job, Kubectl, Tenant, assert_mentions, eventually, manifest,
-    override_values, text,
+    Component, Fault, Gpu, Job, Kubectl, Tenant, assert_mentions, change_values, eventually,
+    manifest, override_values, text,
 };
 
 pub fn out_of_memory_on_one_gpu_ends_in_success_on_another(tenant: &Tenant) {
-    let (jobs, [full, roomy, ..]) = (Jobs::of(tenant), Gpu::all());
+    let (jobs, [full, spare, ..]) = (Jobs::of(tenant), Gpu::all());
     // With its worker up, nothing but the fault can turn the job away from its first choice.
     let other_model = Jobs {
         tenant,
@@ -23,10 +23,10 @@ pub fn out_of_memory_on_one_gpu_ends_in_success_on_another(tenant: &Tenant) {
     };
     other_model.succeeds("before", &full);
     let no_memory = full.inject(OutOfMemory);
-    jobs.submit("moved", &[&full, &roomy]);
+    jobs.submit("moved", &[&full, &spare]);
 
     let job = tenant.succeeded("moved");
-    let attempts = [(&full, "CudaOutOfMemory"), (&roomy, "Succeeded")];
+    let attempts = [(&full, "CudaOutOfMemory"), (&spare, "Succeeded")];
     assert_attempts(&job, &attempts);
     assert_condition(&job, "OutOfMemory", "False", "Recovered", "CudaOutOfMemory");
     jobs.await_warning("moved", "CudaOutOfMemory");
@@ -49,7 +49,6 @@ pub fn out_of_memory_on_one_gpu_ends_in_success_on_another(tenant: &Tenant) {
 
 pub fn out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart(tenant: &Tenant) {
     let (jobs, [first, _, second, ..]) = (Jobs::of(tenant), Gpu::all());
-    Devices::EmulatedGpus.install_with("placement.oomCooldownSeconds=3600");
     let no_memory = [&first, &second].map(|gpu| gpu.inject(OutOfMemory));
     let cools_down = |name| {
         jobs.submit(name, &[&first, &second]);
@@ -87,7 +86,7 @@ pub fn out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart(tenant: &
     }
 }
 
-pub fn three_failures_rest_a_gpu_and_one_after_the_cooldown_does_not(tenant: &Tenant) {
+pub fn three_failures_degrade_a_gpu_and_one_after_the_cooldown_does_not(tenant: &Tenant) {
     let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
     let failing = gpu.inject(LaunchFailure);
     jobs.fails("first", &gpu, "DeviceError");
@@ -108,7 +107,7 @@ pub fn three_failures_rest_a_gpu_and_one_after_the_cooldown_does_not(tenant: &Te
     jobs.await_warning("waiting", "GpuDegraded");
     gpu.await_unhealthy_to_kubelet();
 
-    // Its success would reset the count by itself.
+    // If the waiting job succeeded, that alone would reset the count of failures.
     tenant.kubectl.run(&["delete", "ij", "waiting"]);
     let short_cooldown = override_values("health.degradedSeconds=1");
     gpu.becomes("Idle");
@@ -123,10 +122,10 @@ pub fn a_poisoned_context_costs_its_own_worker_only(tenant: &Tenant) {
     let bystander_held = jobs.hold("bystander", &[&neighbour]);
     let held = jobs.hold("poisoned", &[&gpu]);
 
-    let closed = gpu.close();
+    let cordon = gpu.cordon();
     let poison = gpu.inject(IllegalAddress);
     jobs.await_warning("poisoned", "CudaContextLost");
-    drop((poison, held, closed));
+    drop((poison, held, cordon));
 
     let job = tenant.succeeded("poisoned");
     assert_attempts(&job, &[(&gpu, "CudaContextLost"), (&gpu, "Succeeded")]);
@@ -140,14 +139,14 @@ pub fn a_poisoned_context_costs_its_own_worker_only(tenant: &Tenant) {
 pub fn a_hung_worker_loses_its_task_and_is_replaced(tenant: &Tenant) {
     let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
     let hang = gpu.inject(Hang);
-    let impatient = override_values("health.watchdogSeconds=2");
+    change_values("health.watchdogSeconds=5");
     jobs.submit("hung", &[&gpu]);
     jobs.await_warning("hung", "WorkerHung");
-    drop((hang, impatient));
+    drop(hang);
 
     let job = tenant.succeeded("hung");
     let attempts = job.begun();
-    assert_mentions(text(&attempts[0]["message"]), "no progress for 2 s");
+    assert_mentions(text(&attempts[0]["message"]), "no progress for 5 s");
     assert_ne!(
         attempts[0]["worker"],
         attempts[attempts.len() - 1]["worker"]
@@ -156,7 +155,6 @@ pub fn a_hung_worker_loses_its_task_and_is_replaced(tenant: &Tenant) {
 
 pub fn a_worker_that_is_killed_for_its_memory_is_host_out_of_memory(tenant: &Tenant) {
     let (jobs, [gpu, ..]) = (Jobs::of(tenant), Gpu::all());
-    Devices::EmulatedGpus.install_with("worker.resources.limits.memory=512Mi");
     let held = jobs.hold("greedy", &[&gpu]);
     let leak = gpu.inject(HostLeak);
 
@@ -173,10 +171,10 @@ pub fn a_worker_that_is_killed_for_its_memory_is_host_out_of_memory(tenant: &Ten
 }
 
 pub fn an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes(tenant: &Tenant) {
-    let (jobs, [spare, .., gpu]) = (Jobs::of(tenant), Gpu::all());
+    let (jobs, [.., spare, _, gpu]) = (Jobs::of(tenant), Gpu::all());
     let held = jobs.hold("moved", &[&gpu, &spare]);
     gpu.describe(|card| card.repair = Repair::RemapPending);
-    // The first is an application's. A GPU's status names the first that counts.
+    // XID 31 is an application's fault. A GPU's status names the first XID that counts.
     gpu.send(Event::Xid(31));
     gpu.send(Event::Xid(74));
 
@@ -188,7 +186,7 @@ pub fn an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes(tenant:
     gpu.await_unhealthy_to_kubelet();
 
     // As after a reboot, which may number the cards anew.
-    let stopped = Component::stop_plugin();
+    let stopped = gpu.node.stop_plugin();
     gpu.describe_reordered(|card| card.repair = Repair::RemapFailed);
     drop(stopped);
     let status = await_failed_probe(&gpu, "XidError", "replace it");
@@ -201,7 +199,7 @@ pub fn an_xid_moves_the_job_and_outlasts_the_plugin_until_a_probe_passes(tenant:
 
 pub fn an_ecc_error_keeps_a_job_waiting_until_an_admin_clears_it(tenant: &Tenant) {
     let (jobs, [_, _, gpu, ..]) = (Jobs::of(tenant), Gpu::all());
-    // With this, the plugin has surely acted on the clearing that each scenario starts with.
+    // Each scenario starts by clearing faults. After this job, the plugin has surely done so.
     jobs.succeeds("before", &gpu);
     gpu.describe(|card| card.repair = Repair::RetirementPending);
     gpu.send(Event::UncorrectableEcc);
@@ -216,7 +214,7 @@ pub fn an_ecc_error_keeps_a_job_waiting_until_an_admin_clears_it(tenant: &Tenant
     assert_attempts(&tenant.succeeded("waiting"), &[(&gpu, "Succeeded")]);
 }
 
-pub fn a_lost_gpu_that_sends_no_events_is_found_by_looking(tenant: &Tenant) {
+pub fn a_lost_gpu_that_sends_no_events_is_found_by_polling(tenant: &Tenant) {
     const TAKEN_BYTES: u64 = 3 << 30;
     let (jobs, [.., gpu, neighbour]) = (Jobs::of(tenant), Gpu::all());
     let held = jobs.hold("moved", &[&gpu, &neighbour]);
@@ -274,10 +272,7 @@ impl<'a> Jobs<'a> {
     /// Waits for the reason that `kubectl get` shows.
     #[track_caller]
     fn reaches(&self, name: &str, reason: &str) -> Job {
-        let kubectl = &self.tenant.kubectl;
-        Job::once(kubectl, name, &format!("says {reason}"), |job| {
-            job.condition("Complete")["reason"] == reason
-        })
+        self.tenant.showing(name, reason)
     }
 
     #[track_caller]

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Fault, Job, Node, Tenant, eventually, manifest, text};
+use super::common::pinned;
+use crate::harness::{Fault, Job, Node, Tenant, eventually, text};
 
 const PROMPTS: usize = 100;
-/// Not on the control plane's node, which a scenario can neither stop nor drain.
-const NODE_SUFFIX: &str = "-worker";
 
-/// A warm worker, and the jobs for it.
-pub struct Stage<'a> {
+/// A warm worker on the scenario's last GPU, and the jobs for it.
+pub struct WarmWorker<'a> {
     tenant: &'a Tenant,
     model: String,
     warm_up: Job,
@@ -19,11 +18,10 @@ pub struct Stage<'a> {
     pub container: String,
 }
 
-impl<'a> Stage<'a> {
-    pub fn set(tenant: &'a Tenant) -> Self {
+impl<'a> WarmWorker<'a> {
+    pub fn start(tenant: &'a Tenant) -> Self {
         let (model, _) = tenant.publish("tiny");
-        let node = (Node::all().into_iter()).find(|node| node.name.ends_with(NODE_SUFFIX));
-        tenant.submit(&pinned("warm-up", &model, &node.unwrap()));
+        tenant.submit(&pinned("warm-up", &model, tenant.last_gpu()));
         let warm_up = tenant.succeeded("warm-up");
         let (node, container) = tenant.container(&warm_up);
         Self {
@@ -35,12 +33,12 @@ impl<'a> Stage<'a> {
         }
     }
 
-    pub fn worker(&self) -> &str {
+    pub fn pod(&self) -> &str {
         self.warm_up.worker()
     }
 
     pub fn short_job(&self, name: &str) -> Value {
-        pinned(name, &self.model, &self.node)
+        pinned(name, &self.model, self.tenant.last_gpu())
     }
 
     /// Many nudges' worth of work.
@@ -70,7 +68,7 @@ impl<'a> Stage<'a> {
         };
         eventually("the job is begun", nudged, |reason| reason == "Generating");
         Held {
-            stage: self,
+            warm: self,
             name,
             frozen: Some(frozen),
         }
@@ -78,7 +76,7 @@ impl<'a> Stage<'a> {
 }
 
 pub struct Held<'a> {
-    stage: &'a Stage<'a>,
+    warm: &'a WarmWorker<'a>,
     name: String,
     frozen: Option<Fault>,
 }
@@ -88,23 +86,22 @@ impl Held<'_> {
         self.frozen = None;
     }
 
-    /// Lets its next attempt use any GPU.
+    /// Lets the job's next attempt use any of the scenario's GPUs.
     pub fn unpin(&self) {
-        let patch = r#"--patch={"spec": {"placement": {"gpus": null}}}"#;
-        let kubectl = &self.stage.tenant.kubectl;
-        kubectl.run(&["patch", "ij", &self.name, "--type=merge", patch]);
+        let placement = json!({"placement": {"gpus": self.warm.tenant.gpus}});
+        self.warm.tenant.patch(&self.name, &placement);
     }
 
-    /// It is released, and succeeds in its first attempt.
+    /// Releases the job, which must succeed in its first attempt.
     #[track_caller]
     pub fn succeeds_undisturbed(mut self) -> Job {
         self.release();
         let job = self.succeeds();
-        assert_eq!(job.worker(), self.stage.worker());
+        assert_eq!(job.worker(), self.warm.pod());
         job
     }
 
-    /// Its first attempt ends for `reason`, and another worker does the job.
+    /// The job's first attempt must end for `reason`, and another worker must finish it.
     #[track_caller]
     pub fn succeeds_after(self, reason: &str) -> Job {
         let job = self.succeeds();
@@ -114,15 +111,15 @@ impl Held<'_> {
             "{:#}",
             job.status["attempts"]
         );
-        assert_ne!(job.begun().pop().unwrap()["worker"], self.stage.worker());
+        assert_ne!(job.begun().pop().unwrap()["worker"], self.warm.pod());
         job
     }
 
-    /// With each answer once, and with nothing left but its last worker and that one's lease.
+    /// The job must have each answer once, and leave only its last worker and that worker's lease.
     #[track_caller]
     fn succeeds(&self) -> Job {
-        let kubectl = &self.stage.tenant.kubectl;
-        let job = self.stage.tenant.succeeded(&self.name);
+        let kubectl = &self.warm.tenant.kubectl;
+        let job = self.warm.tenant.succeeded(&self.name);
         let results = job.status["results"].as_array().unwrap();
         let answered = results.iter().filter(|result| result["text"].is_string());
         let indices: Vec<_> = answered.map(|result| result["index"].clone()).collect();
@@ -133,25 +130,18 @@ impl Held<'_> {
         let worker = text(&last["worker"]);
         let left = || -> BTreeSet<_> {
             let objects = kubectl.list(&["gpus,pods,inferencetasks"]);
-            let names = objects
-                .iter()
-                .filter_map(|object| match text(&object["kind"]) {
-                    "Gpu" => Some(format!(
-                        "lease {}",
-                        object["spec"]["holder"]["pod"].as_str()?
-                    )),
+            let names = objects.iter().filter_map(|object| {
+                let holder = &object["spec"]["holder"];
+                match text(&object["kind"]) {
+                    "Gpu" if holder["namespace"] != kubectl.namespace => None,
+                    "Gpu" => Some(format!("lease {}", text(&holder["pod"]))),
                     kind => Some(format!("{kind} {}", text(&object["metadata"]["name"]))),
-                });
+                }
+            });
             names.collect()
         };
         let wanted = BTreeSet::from([format!("lease {worker}"), format!("Pod {worker}")]);
         eventually("nothing else is left", left, |left| *left == wanted);
         job
     }
-}
-
-fn pinned(name: &str, model: &str, node: &Node) -> Value {
-    let mut job = manifest(name, model, &["Hello"]);
-    job["spec"]["placement"] = json!({"gpus": [format!("{}.0", node.name)]});
-    job
 }

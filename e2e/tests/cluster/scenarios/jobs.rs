@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{SMOLLM2, assert_unharmed, endless_job, running};
+use super::common::{SMOLLM2, assert_unharmed, endless_job, running};
 use crate::harness::{Job, Tenant, assert_mentions, eventually, manifest, repository_file, text};
 
 pub fn hello_succeeds_cold_then_warm_in_the_same_pod(tenant: &Tenant) {
@@ -122,7 +122,7 @@ pub fn jobs_beyond_the_slots_wait_with_a_reason_and_then_run(tenant: &Tenant) {
 
 pub fn a_second_namespace_gets_its_own_worker(first: &Tenant) {
     let (model, _) = first.publish("tiny");
-    let second = Tenant::create();
+    let second = first.neighbour();
 
     let ours = first.run("ours", &model);
     let theirs = second.run("theirs", &model);

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::residency::first_gpu;
 use crate::harness::{
     Component, Kubectl, Prometheus, Tenant, emulated_gpus, eventually, manifest, render_chart, text,
 };
@@ -31,14 +30,14 @@ pub fn prometheus_answers_every_query_of_the_dashboard_and_the_alerts(tenant: &T
     };
     submit("waiting", json!({"nodeSelector": {"pool": "empty"}}));
     let [_, last] = ["cold", "warm"].map(|name| {
-        submit(name, json!({"gpus": [first_gpu()]}));
+        submit(name, json!({"gpus": [tenant.first_gpu()]}));
         tenant.succeeded(name)
     });
 
-    let (namespace, gpu) = (&tenant.kubectl.namespace, first_gpu());
+    let (namespace, gpu) = (&tenant.kubectl.namespace, tenant.first_gpu());
     let gpus: usize = emulated_gpus().iter().map(|(_, gpus)| gpus.len()).sum();
     let tokens = &last.status["usage"]["promptTokens"];
-    for fact in [
+    for query in [
         format!(
             "count(count_over_time(warmset_build_info[1m]) > 1) == {}",
             prometheus.targets
@@ -54,7 +53,7 @@ pub fn prometheus_answers_every_query_of_the_dashboard_and_the_alerts(tenant: &T
         format!("warmset_gpu_resident_models{{gpu='{gpu}', tier='Gpu'}} == 1"),
         "max(warmset_node_cache_bytes) > 0".to_owned(),
     ] {
-        expect(&fact);
+        expect(&query);
     }
 
     let series = prometheus.query("{__name__=~'warmset_.+'}").unwrap();
@@ -123,7 +122,7 @@ fn assert_names_exist(query: &str, series: &[Value]) {
         (query.split("by (").skip(1)).flat_map(|rest| words(&rest[..rest.find(')').unwrap()]));
     let matched =
         (query.match_indices(['=', '!'])).filter_map(|(at, _)| words(&query[..at]).next_back());
-    // Only a sick GPU's state has a reason, and the plugin's own tests have one.
+    // Only an unhealthy GPU's state has a reason, and the plugin's own tests have one.
     let labels: Vec<_> = (grouped.chain(matched).filter(|label| !label.is_empty()))
         .filter(|&label| !(label == "reason" && query.contains("warmset_gpu_state")))
         .collect();

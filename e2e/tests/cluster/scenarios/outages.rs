@@ -5,37 +5,36 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::assert_unharmed;
-use super::held::{Held, Stage};
+use super::common::{assert_unharmed, pinned};
+use super::held::{Held, WarmWorker};
+use super::residency::run_on;
 use crate::harness::{
-    Component, Devices, Fault, Job, Kubectl, Node, Tenant, close_all_gpus_but, eventually,
-    manifest, text,
+    Component, Fault, Job, Kubectl, Node, Tenant, change_values, eventually, text,
 };
 
 pub fn a_cached_model_works_with_the_hub_down(tenant: &Tenant) {
     let (cached, _) = tenant.publish("cached");
     let (uncached, _) = tenant.publish("uncached");
-    let online = tenant.run("online", &cached);
     // The cache is on the disk of one node, and must serve a new worker there.
-    let _others_closed = close_all_gpus_but(online.gpu());
+    let online = run_on(tenant, tenant.first_gpu(), &cached);
     tenant.kubectl.run(&["delete", "pod", online.worker()]);
 
     let _hub_down = Node::of(online.gpu()).cut_off_hub();
-    let offline = tenant.run("offline", &cached);
+    let offline = run_on(tenant, online.gpu(), &cached);
 
     assert_eq!(offline.attempt()["start"], "Cold");
     assert_eq!(offline.status["model"], online.status["model"]);
     assert_eq!(offline.answer(0), online.answer(0));
 
-    tenant.submit(&manifest("uncached", &uncached, &["Hello"]));
+    tenant.submit(&pinned("uncached", &uncached, online.gpu()));
     Job::once(&tenant.kubectl, "uncached", "misses the hub", |job| {
         job.first_end() == Some("HubUnavailable")
     });
 }
 
 pub fn work_goes_on_while_the_operator_is_down(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let mut job = stage.hold("long");
+    let warm = WarmWorker::start(tenant);
+    let mut job = warm.hold("long");
     let operator_down = Component::stop_operator();
 
     job.release();
@@ -51,8 +50,8 @@ pub fn work_goes_on_while_the_operator_is_down(tenant: &Tenant) {
 }
 
 pub fn a_standby_takes_over_from_a_leader_that_hangs_or_is_killed(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let job = stage.hold("hung");
+    let warm = WarmWorker::start(tenant);
+    let job = warm.hold("hung");
     let first = leader();
     let (node, container) = Node::running(&first);
     let hung = node.freeze(&container);
@@ -66,25 +65,25 @@ pub fn a_standby_takes_over_from_a_leader_that_hangs_or_is_killed(tenant: &Tenan
         log.rfind("standing by") > log.rfind("leading")
     });
 
-    let job = stage.hold("killed");
+    let job = warm.hold("killed");
     let (node, container) = Node::running(&second);
     node.signal(&container, "SIGKILL");
     job.succeeds_undisturbed();
 }
 
 pub fn work_goes_on_while_the_plugin_is_down_or_is_killed(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let mut job = stage.hold("down");
+    let warm = WarmWorker::start(tenant);
+    let mut job = warm.hold("down");
     let finished = || {
-        let log = tenant.kubectl.run(&["logs", stage.worker()]);
+        let log = tenant.kubectl.run(&["logs", warm.pod()]);
         log.matches("finished").count()
     };
     let at_first = finished();
-    let plugin_down = Component::stop_plugin();
+    let plugin_down = warm.node.stop_plugin();
 
     job.release();
     eventually("the worker has finished", finished, |&now| now > at_first);
-    tenant.submit(&stage.short_job("new"));
+    tenant.submit(&warm.short_job("new"));
     Job::once(&tenant.kubectl, "new", "waits for the plugin", |job| {
         let why = job.condition("Complete")["message"].as_str();
         why.is_some_and(|why| why.contains("device plugin"))
@@ -95,16 +94,16 @@ pub fn work_goes_on_while_the_plugin_is_down_or_is_killed(tenant: &Tenant) {
     assert_eq!(tenant.succeeded("new").attempt()["start"], "Warm");
     job.succeeds_undisturbed();
 
-    let job = stage.hold("killed");
-    let (node, container) = Node::running(&plugin_on(&stage.node));
+    let job = warm.hold("killed");
+    let (node, container) = Node::running(&plugin_on(&warm.node));
     node.signal(&container, "SIGKILL");
     assert_unharmed(tenant, &job.succeeds_undisturbed());
 }
 
 pub fn work_goes_on_when_kubelet_is_killed(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let job = stage.hold("long");
-    let plugin = plugin_on(&stage.node);
+    let warm = WarmWorker::start(tenant);
+    let job = warm.hold("long");
+    let plugin = plugin_on(&warm.node);
     let registrations = || {
         let log = Kubectl::system().attempt(&["logs", name(&plugin)]);
         let is_registration = |line: &&str| line.contains("registered") && line.contains("gpu-0");
@@ -113,22 +112,22 @@ pub fn work_goes_on_when_kubelet_is_killed(tenant: &Tenant) {
     let at_first = registrations().unwrap();
 
     let kill = ["systemctl", "kill", "--signal=KILL", "kubelet"];
-    stage.node.run(&kill);
+    warm.node.run(&kill);
 
     job.succeeds_undisturbed();
     eventually("the plugin has registered again", registrations, |now| {
         *now > Some(at_first)
     });
     // Only a new pod makes the new kubelet ask the plugin for the device.
-    tenant.kubectl.run(&["delete", "pod", stage.worker()]);
-    tenant.submit(&stage.short_job("new-pod"));
+    tenant.kubectl.run(&["delete", "pod", warm.pod()]);
+    tenant.submit(&warm.short_job("new-pod"));
     tenant.succeeded("new-pod");
-    assert_eq!(restarts(&plugin_on(&stage.node)), restarts(&plugin));
+    assert_eq!(restarts(&plugin_on(&warm.node)), restarts(&plugin));
 }
 
 pub fn work_goes_on_while_the_api_server_is_paused(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let mut job = stage.hold("long");
+    let warm = WarmWorker::start(tenant);
+    let mut job = warm.hold("long");
     let kube_system = Kubectl {
         namespace: "kube-system".to_owned(),
     };
@@ -144,36 +143,36 @@ pub fn work_goes_on_while_the_api_server_is_paused(tenant: &Tenant) {
 }
 
 pub fn a_killed_worker_is_replaced(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let job = stage.hold("long");
+    let warm = WarmWorker::start(tenant);
+    let job = warm.hold("long");
 
-    stage.node.signal(&stage.container, "SIGKILL");
+    warm.node.signal(&warm.container, "SIGKILL");
 
     job.succeeds_after("WorkerLost");
 }
 
 pub fn a_force_deleted_worker_is_replaced_on_its_own_gpu(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let job = stage.hold("long");
+    let warm = WarmWorker::start(tenant);
+    let job = warm.hold("long");
 
     // Frozen, its process outlives its pod until kubelet kills it.
     let force = ["--force", "--grace-period=0"];
-    (tenant.kubectl).run(&[&["delete", "pod", stage.worker()], &force[..]].concat());
+    (tenant.kubectl).run(&[&["delete", "pod", warm.pod()], &force[..]].concat());
 
     job.succeeds_after("WorkerLost");
 }
 
 pub fn a_drain_moves_a_job_at_no_cost_in_retries(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let mut manifest = stage.long_job("long");
+    let warm = WarmWorker::start(tenant);
+    let mut manifest = warm.long_job("long");
     manifest["spec"]["retryLimit"] = 0.into();
-    let mut job = stage.hold_as(&manifest);
+    let mut job = warm.hold_as(&manifest);
     job.unpin();
-    let node = stage.node.name.clone();
+    let node = warm.node.name.clone();
     let _drained = Fault::until_dropped(move || drop(Kubectl::system().run(&["uncordon", &node])));
 
     thread::scope(|scope| {
-        let drain = ["drain", &stage.node.name, "--ignore-daemonsets"];
+        let drain = ["drain", &warm.node.name, "--ignore-daemonsets"];
         let draining = scope.spawn(move || Kubectl::system().run(&drain));
         Job::once(&tenant.kubectl, "long", "is evicted", |job| {
             job.first_end().is_some()
@@ -182,48 +181,45 @@ pub fn a_drain_moves_a_job_at_no_cost_in_retries(tenant: &Tenant) {
         draining.join().unwrap();
     });
 
-    assert_moved(&stage, job, "WorkerEvicted");
+    assert_moved(&warm, job, "WorkerEvicted");
 }
 
 pub fn a_stopped_nodes_job_moves_and_leaves_nothing_behind(tenant: &Tenant) {
-    Devices::CpuSlots.install_with("placement.lostNodeSeconds=1");
-    let stage = Stage::set(tenant);
-    let job = stage.hold("long");
+    change_values("placement.lostNodeSeconds=1");
+    let warm = WarmWorker::start(tenant);
+    let job = warm.hold("long");
     job.unpin();
 
-    let stopped = stage.node.stop();
+    let stopped = warm.node.stop();
     tenant.succeeded("long");
     drop(stopped);
 
-    assert_moved(&stage, job, "NodeLost");
-    tenant.submit(&stage.short_job("back"));
+    assert_moved(&warm, job, "NodeLost");
+    tenant.submit(&warm.short_job("back"));
     tenant.succeeded("back");
 }
 
 #[track_caller]
-fn assert_moved(stage: &Stage, job: Held, reason: &str) {
+fn assert_moved(warm: &WarmWorker, job: Held, reason: &str) {
     let status = job.succeeds_after(reason).status;
     let last = status["attempts"].as_array().unwrap().last().unwrap();
-    assert_ne!(Node::of(text(&last["gpus"][0])).name, stage.node.name);
+    assert_ne!(Node::of(text(&last["gpus"][0])).name, warm.node.name);
 }
 
 /// The pod of the operator that holds the lease, once kubelet reports it as running.
 fn leader() -> Value {
-    let look = || {
+    let poll = || {
         let lease = Kubectl::system().get(&["lease", "warmset-operator"]);
         let mut operators = Component::Operator.pods().into_iter();
         operators.find(|pod| pod["metadata"]["name"] == lease["spec"]["holderIdentity"])
     };
     let is_up = |pod: &Option<Value>| pod.as_ref().is_some_and(is_running);
-    eventually("an operator leads", look, is_up).unwrap()
+    eventually("an operator leads", poll, is_up).unwrap()
 }
 
 fn plugin_on(node: &Node) -> Value {
-    let look = || {
-        let mut plugins = Component::Plugin.pods().into_iter();
-        plugins.find(|pod| pod["spec"]["nodeName"] == node.name && is_running(pod))
-    };
-    eventually("the node's plugin runs", look, Option::is_some).unwrap()
+    let poll = || node.plugin().filter(is_running);
+    eventually("the node's plugin runs", poll, Option::is_some).unwrap()
 }
 
 fn is_running(pod: &Value) -> bool {

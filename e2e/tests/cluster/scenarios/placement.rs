@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{SMOLLM2, endless_job, running};
+use super::common::{SMOLLM2, endless_job, running};
 use crate::harness::{
-    Component, Devices, Fault, Job, Kubectl, Node, Tenant, assert_mentions, eventually, manifest,
-    override_values, text,
+    Component, Fault, Job, Kubectl, Node, Tenant, assert_mentions, change_values, eventually,
+    manifest, override_values, text,
 };
 
 pub fn a_bad_placement_is_refused_with_its_fix(tenant: &Tenant) {
@@ -33,9 +33,9 @@ pub fn a_bad_placement_is_refused_with_its_fix(tenant: &Tenant) {
 
 pub fn a_pending_jobs_placement_can_be_fixed(tenant: &Tenant) {
     let (model, _) = tenant.publish("tiny");
-    let gpu = format!("{}.0", Node::all()[1].name);
+    let gpu = tenant.last_gpu();
     tenant.submit(&placed("job", &model, json!({"gpus": ["nowhere.0"]})));
-    await_message(tenant, "job", &gpu);
+    await_message(tenant, "job", gpu);
     tenant.submit(&placed("job", &model, json!({"nodeSelector": {"a": "b"}})));
     await_message(tenant, "job", "2 on a node that placement.nodeSelector");
     tenant.submit(&placed("job", &model, json!({"gpus": [gpu]})));
@@ -44,22 +44,23 @@ pub fn a_pending_jobs_placement_can_be_fixed(tenant: &Tenant) {
 
 pub fn a_bad_expression_fails_its_own_job_only(tenant: &Tenant) {
     let (model, _) = tenant.publish("tiny");
-    let node = Node::all().remove(1).name;
+    let gpu = tenant.last_gpu();
     let custom = |expression: &str| json!({"policy": "Custom", "expression": expression});
-    let prefer = format!("gpu.node == '{node}' ? 1 : 0");
+    let node = Node::of(gpu).name;
+    let prefer = format!("gpu.node == '{node}' && gpu.name == '{gpu}' ? 1 : 0");
     tenant.submit(&placed("bad", &model, custom("gpu.colour")));
     tenant.submit(&placed("good", &model, custom(&prefer)));
 
     let bad = Job::once(&tenant.kubectl, "bad", "fails", |job| job.is("Failed"));
     assert_eq!(bad.condition("Failed")["reason"], "InvalidExpression");
-    assert_eq!(tenant.succeeded("good").gpu(), format!("{node}.0"));
+    assert_eq!(tenant.succeeded("good").gpu(), gpu);
 }
 
 pub fn the_default_policy_changes_with_no_restart(tenant: &Tenant) {
     let (model, _) = tenant.publish("tiny");
     let operator = || Component::Operator.pods()[0]["status"]["containerStatuses"].take();
     let before = operator();
-    Devices::CpuSlots.install_with("placement.defaultPolicy=RoundRobin");
+    change_values("placement.defaultPolicy=RoundRobin");
     let system = Kubectl::system();
     let typo = json!({"data": {"defaultPolicy": tenant.kubectl.namespace}}).to_string();
     system.run(&["patch", "configmap/warmset-operator", "--patch", &typo]);
@@ -77,8 +78,8 @@ pub fn the_default_policy_changes_with_no_restart(tenant: &Tenant) {
 
 pub fn a_jobs_tolerations_reach_its_worker(tenant: &Tenant) {
     let (model, _) = tenant.publish("tiny");
-    let node = Node::all().remove(1).name;
-    let gpu = format!("{node}.0");
+    let gpu = tenant.last_gpu();
+    let node = Node::of(gpu).name;
     Kubectl::system().run(&["taint", "node", &node, "spot:NoSchedule", "--overwrite"]);
     let _taint = Fault::until_dropped(move || {
         Kubectl::system().run(&["taint", "node", &node, "spot-"]);

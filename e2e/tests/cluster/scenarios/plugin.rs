@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use super::held::Stage;
+use super::held::WarmWorker;
 use crate::harness::{
     Fault, Job, Kubectl, Tenant, User, assert_mentions, eventually, manifest, text,
 };
@@ -196,7 +196,7 @@ fn completions(tenant: &Tenant, verb: &str) -> String {
 }
 
 pub fn answers_stream_across_a_suspension_and_no_reader_holds_the_job_up(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
+    let warm = WarmWorker::start(tenant);
     User::with_role(tenant, "view");
     let streamer = User::with_role(tenant, "warmset-view");
     let binding = [
@@ -209,16 +209,16 @@ pub fn answers_stream_across_a_suspension_and_no_reader_holds_the_job_up(tenant:
     tenant.kubectl.run(&binding);
     streamer.await_right(&["get", "pods", "--subresource=portforward"]);
 
-    let mut manifest = stage.long_job("story");
+    let mut manifest = warm.long_job("story");
     // With no seed, each attempt writes other answers.
     manifest["spec"]["parameters"]["temperature"] = json!(2);
-    let mut held = stage.hold_as(&manifest);
+    let mut held = warm.hold_as(&manifest);
     let reader = Plugin::start(tenant, "results -f story --as warmset-view");
     let viewer = Plugin::start(tenant, "results -f story --as view");
     let mut stuck = Plugin::start_with(tenant, "results -f story -o json", |_| Stdio::piped());
     viewer.await_note("you may not port-forward");
     let nudged = || {
-        stage.node.nudge(&stage.container);
+        warm.node.nudge(&warm.container);
         reader.printed()
     };
     let early = eventually("an answer has begun", nudged, |it| {

@@ -2,39 +2,39 @@
 
 use serde_json::{Value, json};
 
-use super::batches::files::{CLAIM, Store, assert_kept, is_answer};
-use super::batches::{pair, patch, showing};
-use super::held::Stage;
+use super::batches::files::{PVC, Store, assert_kept, is_answer};
+use super::batches::pair;
+use super::held::WarmWorker;
 use crate::harness::{
-    Claim, Component, Job, Tenant, assert_mentions, eventually, manifest, override_values, text,
+    Component, Job, Pvc, Tenant, assert_mentions, eventually, manifest, override_values, text,
 };
 
 /// Many nudges' worth of work.
 const PROMPTS: usize = 400;
-/// It leaves the tiny model's context room for a short answer only.
+/// A prompt this long leaves space in the tiny model's context for a short answer only.
 const LONG_PROMPT_BYTES: usize = 440;
 
 pub fn a_critical_job_overtakes_a_background_one_in_its_worker(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let mut slow = stage.short_job("slow");
+    let warm = WarmWorker::start(tenant);
+    let mut slow = warm.short_job("slow");
     slow["spec"]["priority"] = json!("Background");
     slow["spec"]["retryLimit"] = json!(0);
     slow["spec"]["input"]["prompts"] = (0..PROMPTS).map(|n| format!("Story {n}")).collect();
     slow["spec"]["input"]["prompts"][0] = json!("a".repeat(LONG_PROMPT_BYTES));
     // With no seed, a prompt that is answered twice gets two different answers.
     slow["spec"]["parameters"] = json!({"temperature": 1});
-    let mut held = stage.hold_as(&slow);
+    let mut held = warm.hold_as(&slow);
     let nudged = || {
-        stage.node.nudge(&stage.container);
+        warm.node.nudge(&warm.container);
         Job::get(&tenant.kubectl, "slow").status
     };
     let has_answered = |status: &Value| status["requests"]["completed"] != 0;
     eventually("the slow job has an answer", nudged, has_answered);
 
-    let mut urgent = stage.short_job("urgent");
+    let mut urgent = warm.short_job("urgent");
     urgent["spec"]["priority"] = json!("Critical");
     tenant.submit(&urgent);
-    // Each nudge spends some of the slow job's work, so none is given until the order is out.
+    // Each nudge spends some of the slow job's work, so none is given until the urgent job is placed.
     let is_placed = |job: &Job| !job.begun().is_empty();
     Job::once(&tenant.kubectl, "urgent", "is placed", is_placed);
     let stopped = eventually("it is preempted", nudged, |s| s["preemptions"] == 1);
@@ -43,7 +43,7 @@ pub fn a_critical_job_overtakes_a_background_one_in_its_worker(tenant: &Tenant) 
     held.release();
 
     let urgent = tenant.succeeded("urgent");
-    assert_eq!(urgent.worker(), stage.worker());
+    assert_eq!(urgent.worker(), warm.pod());
     assert_eq!(urgent.attempt()["start"], "Warm");
     assert_mentions(text(&urgent.attempt()["why"]), "preempts Background work");
     let slow = tenant.succeeded("slow");
@@ -59,10 +59,10 @@ pub fn a_critical_job_overtakes_a_background_one_in_its_worker(tenant: &Tenant) 
 }
 
 pub fn a_critical_job_overtakes_another_namespaces_batch_which_ends_whole(tenant: &Tenant) {
-    let other = Tenant::create();
-    let store = Store::Claim(Claim::shared(tenant, CLAIM));
+    let other = tenant.neighbour();
+    let store = Store::Pvc(Pvc::shared(tenant, PVC));
     let [near, mut far] = pair::hold(tenant, &store);
-    patch(tenant, pair::JOB, &json!({"priority": "Background"}));
+    tenant.patch(pair::JOB, &json!({"priority": "Background"}));
     far.await_range(tenant);
     let committed = store.committed(pair::JOB);
 
@@ -71,7 +71,7 @@ pub fn a_critical_job_overtakes_another_namespaces_batch_which_ends_whole(tenant
     urgent["spec"]["model"]["gpuMemory"] = json!("64Mi");
     urgent["spec"]["placement"] = json!({"gpus": [far.gpu]});
     other.submit(&urgent);
-    showing(&other, "urgent", "StartingWorker");
+    other.showing("urgent", "StartingWorker");
     far.thaw();
     let urgent = other.succeeded("urgent");
     let why = text(&urgent.status["attempts"][0]["why"]);
@@ -100,8 +100,8 @@ pub fn a_teams_limits_show_in_its_jobs_and_change_with_no_restart(tenant: &Tenan
     let capped = Job::once(&tenant.kubectl, "eager", "is capped", is_capped);
     let message = text(&capped.condition("PriorityCapped")["message"]);
     assert_mentions(message, "runs at Low, not Critical");
-    patch(tenant, "eager", &json!({"suspend": false}));
-    showing(tenant, "eager", "AtGpuLimit");
+    tenant.patch("eager", &json!({"suspend": false}));
+    tenant.showing("eager", "AtGpuLimit");
 
     drop(limits);
     assert!(!is_capped(&tenant.succeeded("eager")));

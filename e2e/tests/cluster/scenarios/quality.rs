@@ -3,9 +3,8 @@
 use serde_json::{Value, json};
 use warmset_test_models::{SeededLlama, Shape};
 
-use super::SMOLLM2;
-use super::residency::first_gpu;
-use crate::harness::{Claim, Component, Tenant, assert_mentions, eventually, manifest, text};
+use super::common::SMOLLM2;
+use crate::harness::{Component, Pvc, Tenant, assert_mentions, eventually, manifest, text};
 
 const CONTEXT_LENGTH: usize = 1 << 18;
 
@@ -56,10 +55,10 @@ pub fn a_job_that_cannot_fit_runs_its_fallback_and_its_usage_is_scraped(tenant: 
     let (fallback, folder) = tenant.publish("small");
     SeededLlama::new(small).write(&folder).unwrap();
 
-    let claim = Claim::shared(tenant, "data");
+    let pvc = Pvc::shared(tenant, "data");
     let body = json!({"prompt": "Once", "max_tokens": 2, "ignore_eos": true});
     let line = |id| json!({"custom_id": id, "url": "/v1/completions", "body": body});
-    claim.write("in.jsonl", &format!("{}\n{}\n", line("a"), line("b")));
+    pvc.write("in.jsonl", &format!("{}\n{}\n", line("a"), line("b")));
     let mut job = manifest("job", &large, &[]);
     job["spec"] = json!({
         "model": {
@@ -69,7 +68,7 @@ pub fn a_job_that_cannot_fit_runs_its_fallback_and_its_usage_is_scraped(tenant: 
         },
         "input": {"uri": "pvc://data/in.jsonl"},
         "output": {"uri": "pvc://data/out.jsonl"},
-        "placement": {"gpus": [first_gpu()]},
+        "placement": {"gpus": [tenant.first_gpu()]},
     });
     tenant.submit(&job);
     let status = tenant.succeeded("job").status;
@@ -78,13 +77,13 @@ pub fn a_job_that_cannot_fit_runs_its_fallback_and_its_usage_is_scraped(tenant: 
     let variant = json!({"uri": fallback, "quantization": "Q8_0", "quality": 0.5, "why": why});
     assert_eq!(status["model"]["variant"], variant);
     let namespace = &tenant.kubectl.namespace;
-    let output = claim.read("out.jsonl").unwrap();
+    let output = pvc.read("out.jsonl").unwrap();
     let lines = output.lines().map(|l| serde_json::from_str(l).unwrap());
     let models = lines.map(|line: Value| text(&line["response"]["body"]["model"]).to_owned());
     let name = format!("{namespace}/small:Q8_0");
     assert_eq!(models.collect::<Vec<_>>(), [&*name; 2]);
     let events = || tenant.kubectl.run(&["events"]);
-    eventually("an Event says why", events, |said| said.contains(&why));
+    eventually("an Event says why", events, |events| events.contains(&why));
 
     assert_eq!(status["usage"]["completionTokens"], 4);
     let counted = |name| {

@@ -6,12 +6,12 @@ use std::process::Command;
 use serde_json::{Value, json};
 use warmset_test_tools::program;
 
-use super::batches::files::{CLAIM, Store, assert_kept, is_answer};
+use super::batches::files::{PVC, Store, assert_kept, is_answer};
 use super::batches::pair::{self, JOB, REQUESTS};
-use super::held::Stage;
+use super::held::WarmWorker;
 use crate::harness::{
-    Claim, Component, Job, Kubectl, Node, Package, Tenant, assert_mentions, eventually,
-    hub_address, repository_file,
+    Component, Job, Kubectl, Node, Package, Pvc, Tenant, assert_mentions, eventually, hub_address,
+    repository_file,
 };
 
 const CRD: &str = "crd/inferencejobs.warmset.dev";
@@ -40,12 +40,12 @@ pub fn the_packaged_chart_is_uninstalled_installed_tested_and_upgraded(tenant: &
     let hello = tenant.succeeded("hello");
     assert_mentions(hello.answer(0), "Paris");
     assert_eq!(health(&hello), "Healthy");
-    let said = Package::helm_3(&["test", "warmset", "--logs"]);
-    assert_mentions(&said, "answered");
+    let logs = Package::helm_3(&["test", "warmset", "--logs"]);
+    assert_mentions(&logs, "answered");
     system.run(&["delete", "pod", "warmset-test", "--wait=false"]);
     system.run(&["delete", "pods", Component::Worker.selector()]);
 
-    let store = Store::Claim(Claim::shared(tenant, CLAIM));
+    let store = Store::Pvc(Pvc::shared(tenant, PVC));
     let old_workers = pair::hold(tenant, &store);
     assert_has_the_values(&tenant.kubectl.get(&["pod", &old_workers[0].pod]));
     assert_eq!(health(&Job::get(&tenant.kubectl, JOB)), "Progressing");
@@ -74,10 +74,10 @@ pub fn the_packaged_chart_is_uninstalled_installed_tested_and_upgraded(tenant: &
 
 /// The job has no retry to spend.
 fn uninstall_under_a_running_job(tenant: &Tenant) {
-    let stage = Stage::set(tenant);
-    let mut job = stage.long_job("kept");
+    let warm = WarmWorker::start(tenant);
+    let mut job = warm.long_job("kept");
     job["spec"]["retryLimit"] = json!(0);
-    let _held = stage.hold_as(&job);
+    let _held = warm.hold_as(&job);
     Package::helm_4(&["uninstall", "warmset"]);
 
     let left = tenant.kubectl.list(&["pods,gpus,inferencetasks"]);

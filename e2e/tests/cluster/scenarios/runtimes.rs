@@ -5,10 +5,10 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::assert_unharmed;
-use super::batches::files::{CLAIM, Store, assert_kept, is_answer, job_at};
+use super::batches::files::{PVC, Store, assert_kept, is_answer, job_at};
+use super::common::assert_unharmed;
 use crate::harness::{
-    Claim, Job, Node, Tenant, assert_mentions, eventually, manifest, repository_file, text,
+    Job, Node, Pvc, Tenant, assert_mentions, eventually, manifest, repository_file, text,
 };
 
 const RUNTIME: &str = "llama-cpp";
@@ -18,16 +18,16 @@ const FIRST_REQUESTS: usize = 32;
 const REQUESTS: usize = FIRST_REQUESTS + 8;
 
 pub fn llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up(tenant: &Tenant) {
-    let claim = Claim::shared(tenant, CLAIM);
+    let pvc = Pvc::shared(tenant, PVC);
     let made = Path::new(env!("CARGO_TARGET_TMPDIR")).join("../xtask/llama");
-    claim.copy(&made.join(GGUF), GGUF);
-    let model = format!("pvc://{CLAIM}/{GGUF}");
-    claim.write("batch/in.jsonl", &input());
-    let store = Store::Claim(claim);
+    pvc.copy(&made.join(GGUF), GGUF);
+    let model = format!("pvc://{PVC}/{GGUF}");
+    pvc.write("batch/in.jsonl", &input());
+    let store = Store::Pvc(pvc);
 
     let example = fs::read_to_string(repository_file("examples/runtimes/llama-cpp.yaml")).unwrap();
-    let example = example.replace("pvc://models/", &format!("pvc://{CLAIM}/"));
-    tenant.kubectl.apply_text(&example).unwrap();
+    let example = example.replace("pvc://models/", &format!("pvc://{PVC}/"));
+    tenant.submit(&serde_yaml::from_str(&example).unwrap());
     let cold = tenant.succeeded("llama-cpp");
     assert_eq!(cold.attempt()["start"], "Cold");
     assert_mentions(cold.answer(0), "Paris");
@@ -52,7 +52,7 @@ pub fn llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up(tenant: &Ten
     assert_unharmed(tenant, &cold);
 
     submit(
-        job_at(&format!("pvc://{CLAIM}"), "batch", &model),
+        job_at(&format!("pvc://{PVC}"), "batch", &model),
         Some(RUNTIME),
     );
     let committed = || store.committed("batch");
@@ -63,7 +63,7 @@ pub fn llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up(tenant: &Ten
     let output = store.published("batch", &done, REQUESTS);
     assert!(output.iter().all(is_answer), "{output:#?}");
     assert_kept(&committed, &output);
-    assert_crash_is_told(tenant, &done);
+    assert_crash_is_reported(tenant, &done);
     assert!(server(&node).is_some_and(|pid| pid != busy_server));
 
     let (tiny, _) = tenant.publish("tiny");
@@ -122,7 +122,7 @@ fn kill_at_work(node: &Node, pid: &str) {
     node.run(&["timeout", "3m", "sh", "-c", kill, "sh", pid]);
 }
 
-fn assert_crash_is_told(tenant: &Tenant, job: &Job) {
+fn assert_crash_is_reported(tenant: &Tenant, job: &Job) {
     let fault = &job.status["runtimeFault"];
     assert_eq!(fault["reason"], "RuntimeCrashed", "{:#}", job.status);
     assert_mentions(text(&fault["message"]), "SIGKILL");
@@ -131,7 +131,7 @@ fn assert_crash_is_told(tenant: &Tenant, job: &Job) {
     assert!(!job.begun().iter().any(is_lost), "{:#}", job.status);
     let warning = "--field-selector=type=Warning,reason=RuntimeCrashed";
     let events = || tenant.kubectl.list(&["events", warning]);
-    eventually("an Event tells of it", events, |events| !events.is_empty());
+    eventually("an Event reports it", events, |events| !events.is_empty());
 }
 
 fn in_memory(tenant: &Tenant, gpu: &str) -> Vec<Value> {

@@ -1,22 +1,16 @@
 //! A job whose worker cannot start takes nothing from another team.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::batches::{patch, showing};
-use crate::harness::{Job, Kubectl, Tenant, assert_mentions, manifest, text};
-
-fn pinned(name: &str, model: &str, gpu: &str) -> Value {
-    let mut job = manifest(name, model, &["Hello"]);
-    job["spec"]["placement"] = json!({"gpus": [gpu]});
-    job
-}
+use super::common::pinned;
+use crate::harness::{Job, Tenant, assert_mentions, text};
 
 pub fn stuck_jobs_give_up_every_gpu_and_run_once_their_secret_exists(tenant: &Tenant) {
-    let (other, model) = (Tenant::create(), tenant.publish("tiny").0);
-    let gpus = Kubectl::system().list(&["gpus"]);
+    let (other, model) = (tenant.neighbour(), tenant.publish("tiny").0);
+    let gpus = &tenant.gpus;
     let names: Vec<_> = (0..gpus.len()).map(|n| format!("keyless-{n}")).collect();
-    for (name, gpu) in names.iter().zip(&gpus) {
-        let mut job = pinned(name, &model, text(&gpu["metadata"]["name"]));
+    for (name, gpu) in names.iter().zip(gpus) {
+        let mut job = pinned(name, &model, gpu);
         job["spec"]["secretName"] = json!("forgotten");
         tenant.submit(&job);
     }
@@ -24,18 +18,18 @@ pub fn stuck_jobs_give_up_every_gpu_and_run_once_their_secret_exists(tenant: &Te
         let is_placed = |job: &Job| job.status["attempts"].is_array();
         Job::once(&tenant.kubectl, name, "is placed", is_placed);
     }
-    other.run("sound", &other.publish("tiny").0);
+    other.run("healthy", &other.publish("tiny").0);
 
-    let stuck = showing(tenant, &names[0], "WorkerStuck");
+    let stuck = tenant.showing(&names[0], "WorkerStuck");
     assert_mentions(text(&stuck.condition("Complete")["message"]), "forgotten");
-    patch(tenant, &names[1], &json!({"cancel": true}));
-    showing(tenant, &names[1], "Cancelled");
+    tenant.patch(&names[1], &json!({"cancel": true}));
+    tenant.showing(&names[1], "Cancelled");
     (tenant.kubectl).run(&["create", "secret", "generic", "forgotten"]);
     tenant.succeeded(&names[0]);
 }
 
 pub fn a_warm_worker_survives_a_job_that_its_quota_refuses(tenant: &Tenant) {
-    let other = Tenant::create();
+    let other = tenant.neighbour();
     let model = other.publish("tiny").0;
     let warm = other.run("cold", &model);
     (tenant.kubectl).run(&["create", "quota", "none", "--hard=pods=0"]);
@@ -43,7 +37,7 @@ pub fn a_warm_worker_survives_a_job_that_its_quota_refuses(tenant: &Tenant) {
     tenant.kubectl.run(&["wait", "quota/none", is_in_force]);
 
     tenant.submit(&pinned("refused", &tenant.publish("tiny").0, warm.gpu()));
-    let refused = showing(tenant, "refused", "WorkerRefused");
+    let refused = tenant.showing("refused", "WorkerRefused");
     let message = text(&refused.condition("Complete")["message"]);
     assert_mentions(message, "exceeded quota");
     other.submit(&pinned("warm", &model, warm.gpu()));

@@ -6,8 +6,8 @@ use std::fs;
 use serde_json::{Value, json};
 use warmset_test_models::{SeededAdapter, SeededLlama, Shape};
 
+use super::common::{SMOLLM2, assert_unharmed};
 use super::residency::await_tiers;
-use super::{SMOLLM2, assert_unharmed};
 use crate::harness::{Job, Tenant, assert_mentions, manifest, text};
 
 pub fn a_bad_adapter_blend_or_format_is_refused_with_its_fix(tenant: &Tenant) {

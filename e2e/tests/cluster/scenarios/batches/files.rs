@@ -6,16 +6,16 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 use warmset_test_s3::{BUCKET, Keys};
 
-use crate::harness::{Claim, Job, S3, Tenant, eventually, manifest, text};
+use crate::harness::{Job, Pvc, S3, Tenant, eventually, manifest, text};
 
-pub const CLAIM: &str = "data";
+pub const PVC: &str = "data";
 /// The first range of each of two workers.
 const SHORT_REQUESTS: usize = 64;
 const SECRET: &str = "s3-keys";
 
 pub enum Store {
     Bucket(Box<S3>),
-    Claim(Claim),
+    Pvc(Pvc),
 }
 
 impl Store {
@@ -28,7 +28,7 @@ impl Store {
     pub fn server(&mut self) -> &mut warmset_test_s3::Server {
         match self {
             Self::Bucket(s3) => &mut s3.server,
-            Self::Claim(_) => panic!("a claim has no server"),
+            Self::Pvc(_) => panic!("a PVC has no server"),
         }
     }
 
@@ -41,7 +41,7 @@ impl Store {
                 s3.server.put(&path, input);
                 job["spec"]["secretName"] = json!(SECRET);
             }
-            Self::Claim(claim) => claim.write(&path, &input),
+            Self::Pvc(pvc) => pvc.write(&path, &input),
         }
         job
     }
@@ -85,16 +85,16 @@ impl Store {
     fn root(&self) -> String {
         match self {
             Self::Bucket(_) => format!("s3://{BUCKET}"),
-            Self::Claim(_) => format!("pvc://{CLAIM}"),
+            Self::Pvc(_) => format!("pvc://{PVC}"),
         }
     }
 
     pub fn files(&self, folder: &str) -> Vec<String> {
         match self {
             Self::Bucket(s3) => s3.server.list(folder),
-            Self::Claim(claim) => {
+            Self::Pvc(pvc) => {
                 let is_inside = |path: &String| path.starts_with(&format!("{folder}/"));
-                claim.files().into_iter().filter(is_inside).collect()
+                pvc.files().into_iter().filter(is_inside).collect()
             }
         }
     }
@@ -102,7 +102,7 @@ impl Store {
     fn lines(&self, path: &str) -> Vec<Value> {
         let contents = match self {
             Self::Bucket(s3) => String::from_utf8(s3.server.get(path).unwrap()).unwrap(),
-            Self::Claim(claim) => claim.read(path).unwrap(),
+            Self::Pvc(pvc) => pvc.read(path).unwrap(),
         };
         let lines = contents.lines().map(serde_json::from_str);
         lines.collect::<Result<_, _>>().unwrap()

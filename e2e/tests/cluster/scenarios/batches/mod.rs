@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use self::files::{CLAIM, Store, assert_kept, is_answer, job_at};
+use self::files::{PVC, Store, assert_kept, is_answer, job_at};
 use self::pair::{JOB, REQUESTS};
-use super::SMOLLM2;
-use crate::harness::{Claim, Job, Node, Tenant, assert_mentions, eventually, manifest, text};
+use crate::harness::{Job, Node, Pvc, Tenant, assert_mentions, eventually, manifest, text};
+use crate::scenarios::common::SMOLLM2;
 
 /// With `ENDLESS_TOKENS` each, far more than any scenario waits for.
 const ENDLESS: usize = 10_000;
@@ -57,7 +57,7 @@ pub fn a_bad_batch_is_refused_with_its_fix(tenant: &Tenant) {
 
     tenant.submit(&job_at("pvc://data/a b@c/..d", "good", SMOLLM2));
     let changes = json!({"parallelism": 3, "activeDeadlineSeconds": 9999, "cancel": true});
-    patch(tenant, "good", &changes);
+    tenant.patch("good", &changes);
     for (change, fix) in [
         (json!({"cancel": false}), "cancel cannot be undone"),
         (json!({"cancel": null}), "cancel cannot be undone"),
@@ -70,7 +70,7 @@ pub fn a_bad_batch_is_refused_with_its_fix(tenant: &Tenant) {
             "Only suspend, cancel, priority, parallelism",
         ),
     ] {
-        assert_mentions(&try_patch(tenant, "good", &change).unwrap_err(), fix);
+        assert_mentions(&tenant.try_patch("good", &change).unwrap_err(), fix);
     }
     assert_eq!(
         failed(tenant, "good", "Cancelled").status["output"],
@@ -78,32 +78,32 @@ pub fn a_bad_batch_is_refused_with_its_fix(tenant: &Tenant) {
     );
 }
 
-pub fn a_job_waits_for_its_claim_and_for_room_on_it_and_loses_no_line(tenant: &Tenant) {
+pub fn a_job_waits_for_its_pvc_and_for_space_on_it_and_loses_no_line(tenant: &Tenant) {
     let (model, _) = tenant.publish("tiny");
-    let mut job = job_at(&format!("pvc://{CLAIM}"), JOB, &model);
+    let mut job = job_at(&format!("pvc://{PVC}"), JOB, &model);
     job["spec"]["parallelism"] = json!(2);
     job["spec"]["retryLimit"] = json!(0);
     tenant.submit(&job);
-    showing(tenant, JOB, "ClaimNotFound");
-    patch(tenant, JOB, &json!({"suspend": true}));
-    showing(tenant, JOB, "Suspended");
+    tenant.showing(JOB, "ClaimNotFound");
+    tenant.patch(JOB, &json!({"suspend": true}));
+    tenant.showing(JOB, "Suspended");
 
-    // A disk that belongs to root, with room for the input and about a third of the answers.
-    let node = Node::all().remove(1);
-    let store = Store::Claim(Claim::local(tenant, CLAIM, &node, 640));
+    // A disk that belongs to root, with space for the input and about a third of the answers.
+    let node = Node::of(tenant.last_gpu());
+    let store = Store::Pvc(Pvc::local(tenant, PVC, &node, 640));
     store.job(JOB, &model, 2000, 2);
-    patch(tenant, JOB, &json!({"suspend": false}));
+    tenant.patch(JOB, &json!({"suspend": false}));
     after_failure(tenant, JOB, "StorageFull");
     let committed = store.committed(JOB);
-    if let Store::Claim(claim) = &store {
-        claim.resize(16 * 1024);
+    if let Store::Pvc(pvc) = &store {
+        pvc.resize(16 * 1024);
     }
 
     let done = tenant.succeeded(JOB);
     let output = store.published(JOB, &done, 2000);
     assert!(output.iter().all(is_answer));
     assert_kept(&committed, &output);
-    let gpu = json!([format!("{}.0", node.name)]);
+    let gpu = json!([tenant.last_gpu()]);
     assert!(attempts(&done).iter().all(|attempt| attempt["gpus"] == gpu));
 
     job["metadata"]["name"] = json!("again");
@@ -112,10 +112,8 @@ pub fn a_job_waits_for_its_claim_and_for_room_on_it_and_loses_no_line(tenant: &T
         failed(tenant, "again", "OutputExists").attempt()["step"],
         "Prepare"
     );
-    // This waits until the idle worker has let go of it.
-    tenant
-        .kubectl
-        .run(&["delete", "pvc", CLAIM, "--timeout=3m"]);
+    // This waits until the idle worker has released the PVC.
+    tenant.kubectl.run(&["delete", "pvc", PVC, "--timeout=3m"]);
 }
 
 pub fn deleting_a_running_job_removes_its_answers(tenant: &Tenant) {
@@ -134,7 +132,7 @@ pub fn suspend_a_denied_write_cancel_and_a_deadline_lose_and_repeat_no_line(tena
     let mut store = Store::bucket(tenant);
     tenant.kubectl.run(&["create", "serviceaccount", "reader"]);
     // On one GPU, a range that is cut short has made its last commit before the next begins.
-    let gpu = format!("{}.0", Node::all()[0].name);
+    let gpu = tenant.first_gpu();
     let submit = |store: &Store, name| {
         let mut job = store.job(name, &model, ENDLESS, ENDLESS_TOKENS);
         job["spec"]["serviceAccountName"] = json!("reader");
@@ -146,27 +144,27 @@ pub fn suspend_a_denied_write_cancel_and_a_deadline_lose_and_repeat_no_line(tena
         Job::once(&tenant.kubectl, JOB, "answers more", |job| {
             answers(job) > completed
         });
-        patch(tenant, JOB, &json!({"suspend": true}));
-        showing(tenant, JOB, "Suspended")
+        tenant.patch(JOB, &json!({"suspend": true}));
+        tenant.showing(JOB, "Suspended")
     };
 
     submit(&store, JOB);
     assert!(suspend_past(0).is("Suspended"));
     store.server().restart_read_only();
-    patch(tenant, JOB, &json!({"suspend": false}));
+    tenant.patch(JOB, &json!({"suspend": false}));
     after_failure(tenant, JOB, "StorageAccessDenied");
     let before = store.committed(JOB).len() as u64;
     store.server().restart();
     suspend_past(before);
     let committed = store.committed(JOB);
-    patch(tenant, JOB, &json!({"cancel": true}));
+    tenant.patch(JOB, &json!({"cancel": true}));
     let output = store.published(JOB, &failed(tenant, JOB, "Cancelled"), ENDLESS);
     assert_kept(&committed, &output);
     assert_eq!(output[ENDLESS - 1]["error"]["code"], "batch_cancelled");
 
     submit(&store, "late");
     let begun = Job::once(&tenant.kubectl, "late", "answers", |job| answers(job) > 0);
-    patch(tenant, "late", &json!({"activeDeadlineSeconds": 1}));
+    tenant.patch("late", &json!({"activeDeadlineSeconds": 1}));
     let late = failed(tenant, "late", "DeadlineExceeded");
     let output = store.published("late", &late, ENDLESS);
     assert!(answers(&late) >= answers(&begun));
@@ -176,24 +174,24 @@ pub fn suspend_a_denied_write_cancel_and_a_deadline_lose_and_repeat_no_line(tena
     assert_eq!(pods[0]["spec"]["serviceAccountName"], "reader");
 }
 
-pub fn a_job_on_a_claim_outlives_a_killed_worker_and_a_node_that_comes_back_late(tenant: &Tenant) {
-    let store = Store::Claim(Claim::shared(tenant, CLAIM));
+pub fn a_job_on_a_pvc_outlives_a_killed_worker_and_a_node_that_comes_back_late(tenant: &Tenant) {
+    let store = Store::Pvc(Pvc::shared(tenant, PVC));
     let [near, mut far] = pair::hold(tenant, &store);
     far.await_range(tenant);
     let partition = far.node.partition();
-    // This takes the far worker's ranges away without a wait, and it does not hear of that.
-    patch(tenant, JOB, &json!({"suspend": true}));
-    showing(tenant, JOB, "Suspended");
+    // Suspending takes the far worker's ranges away at once, and that worker never learns of it.
+    tenant.patch(JOB, &json!({"suspend": true}));
+    tenant.showing(JOB, "Suspended");
     let tasks = || tenant.kubectl.list(&["inferencetasks"]);
     eventually("the job has no task", tasks, Vec::is_empty);
     let resumed = json!({"suspend": false, "placement": {"gpus": [near.gpu]}});
-    patch(tenant, JOB, &resumed);
+    tenant.patch(JOB, &resumed);
     near.kill(tenant);
     let done = tenant.succeeded(JOB);
     let output = store.published(JOB, &done, REQUESTS);
 
     far.thaw();
-    // Nothing shows from outside that it commits its old range. This gives it the chance.
+    // The far worker may now commit its old range. Nothing shows when it does, so give it time.
     thread::sleep(Duration::from_secs(3));
     drop(partition);
     assert_eq!(store.published(JOB, &done, REQUESTS), output);
@@ -209,7 +207,7 @@ pub fn a_job_on_s3_outlives_a_killed_worker_a_cut_off_node_and_the_servers_resta
     let partition = far.node.partition();
     store.server().stop();
     near.kill(tenant);
-    // It goes on with its ranges, which nobody hears of and the other node takes over.
+    // The far worker goes on with its ranges unreported, while the other node takes them over.
     far.thaw();
     store.server().restart();
 
@@ -236,13 +234,6 @@ fn answers(job: &Job) -> u64 {
 }
 
 #[track_caller]
-pub(super) fn showing(tenant: &Tenant, name: &str, reason: &str) -> Job {
-    let what = format!("shows {reason}");
-    let is_shown = |job: &Job| job.condition("Complete")["reason"] == reason;
-    Job::once(&tenant.kubectl, name, &what, is_shown)
-}
-
-#[track_caller]
 fn failed(tenant: &Tenant, name: &str, reason: &str) -> Job {
     let job = Job::once(&tenant.kubectl, name, "fails", |job| job.is("Failed"));
     assert_eq!(
@@ -261,14 +252,4 @@ fn after_failure(tenant: &Tenant, name: &str, reason: &str) {
             .iter()
             .any(|attempt| attempt["reason"] == reason)
     });
-}
-
-#[track_caller]
-pub(super) fn patch(tenant: &Tenant, name: &str, spec: &Value) {
-    try_patch(tenant, name, spec).expect("the change is accepted");
-}
-
-fn try_patch(tenant: &Tenant, name: &str, spec: &Value) -> Result<String, String> {
-    let patch = format!("--patch={}", json!({"spec": spec}));
-    (tenant.kubectl).attempt(&["patch", "ij", name, "--type=merge", &patch])
 }

@@ -1,4 +1,4 @@
-//! A batch that is held still while it runs on both nodes, however fast the machine is.
+//! A batch that is held still while it runs on two GPUs, however fast the machine is.
 
 use serde_json::{Value, json};
 
@@ -40,23 +40,22 @@ impl Worker {
     }
 }
 
-/// Returns the frozen workers: that of the control plane's node, and then the other.
+/// Returns the frozen workers of the scenario's first and last GPU.
 pub fn hold(tenant: &Tenant, store: &Store) -> [Worker; 2] {
     let (model, _) = tenant.publish("tiny");
-    let nodes: [Node; 2] = Node::all().try_into().unwrap();
-    assert!(nodes[0].name.ends_with("-control-plane"), "{nodes:?}");
-    for node in &nodes {
-        let mut warm_up = store.job(&node.name, &model, 1, 1);
-        warm_up["spec"]["placement"] = json!({"gpus": [format!("{}.0", node.name)]});
+    let gpus = [("first", tenant.first_gpu()), ("last", tenant.last_gpu())];
+    for (name, gpu) in gpus {
+        let mut warm_up = store.job(name, &model, 1, 1);
+        warm_up["spec"]["placement"] = json!({"gpus": [gpu]});
         tenant.submit(&warm_up);
     }
-    let workers = nodes.map(|node| {
-        let warm_up = tenant.succeeded(&node.name);
+    let workers = gpus.map(|(name, gpu)| {
+        let warm_up = tenant.succeeded(name);
         let pod = text(&warm_up.begun().last().unwrap()["worker"]).to_owned();
         tenant.kubectl.await_ready(&format!("pod/{pod}"));
-        let (_, container) = Node::running(&tenant.kubectl.get(&["pod", &pod]));
+        let (node, container) = Node::running(&tenant.kubectl.get(&["pod", &pod]));
         Worker {
-            gpu: format!("{}.0", node.name),
+            gpu: gpu.to_owned(),
             frozen: Some(node.freeze(&container)),
             node,
             pod,
@@ -78,7 +77,7 @@ pub fn hold(tenant: &Tenant, store: &Store) -> [Worker; 2] {
         reports.any(|report| report["requests"]["completed"].as_u64() > Some(1))
     };
     eventually("the first answers are committed", nudged, |&are| are);
-    Job::once(&tenant.kubectl, JOB, "has both nodes", |job| {
+    Job::once(&tenant.kubectl, JOB, "has both GPUs", |job| {
         job.status["progress"]["workers"] == 2 && job.status["requests"]["completed"] != 0
     });
     workers

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::assert_refused;
-use crate::harness::{Component, Job, Node, Tenant, User, assert_mentions, eventually, manifest};
+use crate::harness::{Job, Node, Tenant, User, assert_mentions, eventually, manifest};
+use crate::scenarios::common::assert_refused;
 
 const DRY: &str = "--dry-run=server";
 const USE_A_JOB: &str = "create an InferenceJob";
@@ -14,7 +14,9 @@ pub fn an_editor_runs_jobs_but_cannot_make_or_change_a_worker(tenant: &Tenant) {
     let editor = User::with_role(tenant, "edit");
     let (model, _) = tenant.publish("tiny");
     let manifest = manifest("job", &model, &["Hello"]);
-    editor.send(&["create"], &manifest).unwrap();
+    editor
+        .send(&["create"], &tenant.confine(&manifest))
+        .unwrap();
     roles_reach_only_jobs(tenant, &editor);
     let job = tenant.succeeded("job");
     the_worker_has_no_token(tenant, &job);
@@ -74,9 +76,9 @@ fn the_worker_has_no_token(tenant: &Tenant, job: &Job) {
     let token = "/var/run/secrets/kubernetes.io/serviceaccount";
     let (node, worker) = tenant.container(job);
     assert!(!node.process_file(&worker, "mounts").contains("secrets"));
-    assert!(!node.shows(&worker, token));
-    let (node, plugin) = Node::running(&Component::Plugin.pods()[0]);
-    assert!(node.shows(&plugin, token));
+    assert!(!node.has_path(&worker, token));
+    let (node, plugin) = Node::running(&node.plugin().unwrap());
+    assert!(node.has_path(&plugin, token));
 }
 
 fn no_worker_can_be_made(tenant: &Tenant, editor: &User, plain: &Value) {
@@ -93,8 +95,8 @@ fn no_worker_can_be_made(tenant: &Tenant, editor: &User, plain: &Value) {
     let with_gpu = variant(&|pod| pod["spec"]["containers"] = containers.clone());
     let with_init = variant(&|pod| pod["spec"]["initContainers"] = json!([asking]));
     let named = variant(&|pod| pod["metadata"]["name"] = json!(WORKERS_NAME));
-    let claim = json!({"warmset.dev/gpu": "any.0"});
-    let annotated = variant(&|pod| pod["metadata"]["annotations"] = claim.clone());
+    let annotation = json!({"warmset.dev/gpu": "any.0"});
+    let annotated = variant(&|pod| pod["metadata"]["annotations"] = annotation.clone());
     for (pod, why) in [
         (&with_gpu, USE_A_JOB),
         (&with_init, USE_A_JOB),
@@ -107,8 +109,8 @@ fn no_worker_can_be_made(tenant: &Tenant, editor: &User, plain: &Value) {
         .send(&["create", DRY], &with_gpu)
         .unwrap();
     assert_refused(tenant.kubectl.apply(&with_gpu), USE_A_JOB);
-    let pose = ["annotate", "pod/plain", "warmset.dev/gpu=any.0"];
-    assert_refused(editor.attempt(&pose), KEPT);
+    let annotate = ["annotate", "pod/plain", "warmset.dev/gpu=any.0"];
+    assert_refused(editor.attempt(&annotate), KEPT);
 
     let by_controller = json!({
         "apiVersion": "batch/v1",
@@ -140,7 +142,7 @@ fn no_worker_can_be_changed(tenant: &Tenant, editor: &User, worker: &str) {
     let own = json!({"labels": {"team": "a"}, "annotations": {"note": "b"}});
     patch(editor, worker, &metadata(own)).unwrap();
 
-    // As a worker with claims is before it has its lease.
+    // A worker with PVCs has this gate until it has its lease.
     let operator = User::operator(tenant);
     let mut gated = pod_like(&tenant.kubectl.get(&["pod", worker]));
     gated["metadata"]["name"] = json!(WORKERS_NAME);

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{assert_refused, await_missing_secret, pinned};
 use crate::harness::{Gpu, Kubectl, Node, Tenant, User, assert_mentions, eventually, text};
+use crate::scenarios::common::{assert_refused, await_missing_secret, pinned};
 
 const API: &str = "/apis/warmset.dev/v1alpha1";
 const DRY: &str = "--dry-run=server";
@@ -12,7 +12,7 @@ const OWN_NODE: &str = "only what belongs to its own node";
 /// The writes are dry runs, which pass through authorisation and admission like any other.
 pub fn a_plugins_token_writes_only_for_its_own_node(tenant: &Tenant) {
     let [here, there] = Node::all().try_into().unwrap();
-    let gpu = format!("{}.0", here.name);
+    let gpu = here.gpu(0);
     // With no such Secret its worker never starts, and so its task stays.
     let mut job = pinned("held", "hf://org/name", &gpu);
     job["spec"]["secretName"] = json!("missing");
@@ -58,7 +58,7 @@ pub fn a_plugins_token_writes_only_for_its_own_node(tenant: &Tenant) {
     let event = json!({
         "apiVersion": "events.k8s.io/v1",
         "kind": "Event",
-        "metadata": {"name": "said", "namespace": "default"},
+        "metadata": {"name": "note", "namespace": "default"},
         "regarding": {"kind": "Node", "name": here.name},
         "eventTime": "2026-01-01T00:00:00.000000Z",
         "type": "Warning", "reason": "Said", "action": "Say",
@@ -99,7 +99,7 @@ pub fn beside_nvidias_plugin_only_named_gpus_are_offered(tenant: &Tenant) {
     default.run(&["delete", "events", "--field-selector=reason=GpusWithheld"]);
     let events = || default.run(&["events", &format!("--for=node/{}", node.name)]);
 
-    let rival = node.advertise_nvidia_gpus();
+    let nvidia_plugin = node.advertise_nvidia_gpus();
     await_gpus(&gpus[1..]);
     let (model, _) = tenant.publish("tiny");
     tenant.submit(&pinned("included", &model, &included.name));
@@ -107,14 +107,14 @@ pub fn beside_nvidias_plugin_only_named_gpus_are_offered(tenant: &Tenant) {
     eventually("kubelet has the one GPU", offers, |offers| {
         !offers.contains_key("gpu-0") && offers.contains_key("gpu-1")
     });
-    let said = eventually("an Event says why", events, |it| {
+    let events = eventually("an Event says why", events, |it| {
         it.contains("GpusWithheld")
     });
-    assert_mentions(&said, "1 of the node's 2 GPUs are not offered");
-    assert_mentions(&said, "devices.include");
+    assert_mentions(&events, "1 of the node's 2 GPUs are not offered");
+    assert_mentions(&events, "devices.include");
     tenant.succeeded("included");
 
-    drop(rival);
+    drop(nvidia_plugin);
     await_gpus(&gpus);
     withheld.becomes("Idle");
 }

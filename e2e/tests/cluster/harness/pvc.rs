@@ -1,45 +1,48 @@
-//! A bound claim, and the files on its volume. kind has no provisioner here, so volumes are static.
+//! A bound PVC, and the files on its volume. kind has no provisioner here, so volumes are static.
 
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Kubectl, Node, Tenant, shell};
+use super::assertions::eventually;
+use super::node::Node;
+use super::tenant::Tenant;
+use super::{api, shell};
 
 /// Both nodes mount one folder here.
 const SHARED: &str = "/volumes";
 
-pub struct Claim {
+pub struct Pvc {
     /// A node that reaches the volume.
     node: Node,
     volume: String,
     folder: String,
 }
 
-impl Claim {
+impl Pvc {
     /// `ReadWriteMany`, and open to every user as a network share is.
     pub fn shared(tenant: &Tenant, name: &str) -> Self {
-        let claim = Self::new(tenant, name, Node::all().remove(0), SHARED);
-        claim.node.run(&["mkdir", "--mode=777", &claim.folder]);
-        let source = json!({"hostPath": {"path": claim.folder, "type": "Directory"}});
-        claim.bind(tenant, name, "ReadWriteMany", source);
-        claim
+        let pvc = Self::new(tenant, name, Node::control_plane(), SHARED);
+        pvc.node.run(&["mkdir", "--mode=777", &pvc.folder]);
+        let source = json!({"hostPath": {"path": pvc.folder, "type": "Directory"}});
+        pvc.bind(tenant, name, "ReadWriteMany", source);
+        pvc
     }
 
     /// `ReadWriteOnce`, on one node, of a real size and owned by root as a new disk is.
     pub fn local(tenant: &Tenant, name: &str, node: &Node, size_kib: u64) -> Self {
-        let claim = Self::new(tenant, name, node.clone(), "/mnt");
+        let pvc = Self::new(tenant, name, node.clone(), "/mnt");
         let options = format!("--options=size={size_kib}k,mode=755");
         let mount = ["mount", "--mkdir", "--types=tmpfs", &options, "tmpfs"];
-        node.run(&[&mount[..], &[&claim.folder]].concat());
+        node.run(&[&mount[..], &[&pvc.folder]].concat());
         let here =
             json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node.name]});
         let source = json!({
-            "local": {"path": claim.folder},
+            "local": {"path": pvc.folder},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
         });
-        claim.bind(tenant, name, "ReadWriteOnce", source);
-        claim
+        pvc.bind(tenant, name, "ReadWriteOnce", source);
+        pvc
     }
 
     /// Changes the size of a [`local`](Self::local) one, while it is in use too.
@@ -116,15 +119,13 @@ impl Claim {
                 "resources": {"requests": {"storage": "1Gi"}},
             },
         }));
-        let (claim, bound) = (
-            format!("pvc/{name}"),
-            "--for=jsonpath={.status.phase}=Bound",
-        );
-        tenant.kubectl.run(&["wait", &claim, bound, "--timeout=3m"]);
+        let phase =
+            || tenant.kubectl.get(&["persistentvolumeclaim", name])["status"]["phase"].take();
+        eventually("the PVC is bound", phase, |phase| phase == "Bound");
     }
 }
 
-impl Drop for Claim {
+impl Drop for Pvc {
     fn drop(&mut self) {
         let remove = r#"umount --lazy "$1"; rm -rf "$1""#;
         let command = [
@@ -137,7 +138,6 @@ impl Drop for Claim {
             &self.folder,
         ];
         shell::attempt("docker", &command, "").ok();
-        let delete = ["delete", "pv", &self.volume, "--wait=false"];
-        Kubectl::system().attempt(&delete).ok();
+        api::delete("", "persistentvolume", Some(&self.volume));
     }
 }
