@@ -32,17 +32,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    match Command::parse() {
         Command::Serve { options, log } => {
             log.start();
-            return log.exit(serve(*options));
+            log.exit(serve(*options))
         }
-        Command::Discover { json } => discover(json),
-        Command::Probe { uuid } => probe(&uuid),
-    };
-    if let Err(error) = outcome {
-        eprintln!("error: {error:#}");
-        return ExitCode::FAILURE;
+        Command::Discover { json } => Log::default().exit(discover(json)),
+        Command::Probe { uuid } => Log::default().exit(probe(&uuid)),
     }
-    ExitCode::SUCCESS
 }

@@ -1,4 +1,4 @@
-//! How Warmset's programs show themselves: every one has a [`Log`], and the operator and the device
+//! Logs, metrics and probes. Every Warmset program has a [`Log`]. The operator and the device
 //! plugin also have an `Endpoint`, which answers probes and serves a `Page` of metrics.
 
 #[cfg(feature = "endpoint")]

@@ -32,10 +32,6 @@ impl Occupant {
         }
     }
 
-    pub fn is_present(&self) -> bool {
-        matches!(self, Self::Cpu | Self::Gpu(_))
-    }
-
     pub fn card(&self) -> Option<&Card> {
         match self {
             Self::Gpu(card) => Some(card),

@@ -4,8 +4,6 @@
 //! resources, only the GPUs that an admin has included are offered. A count of zero is still a
 //! conflict, because kubelet shows zero after each restart until that plugin has registered again.
 
-use std::str::FromStr;
-
 use k8s_openapi::api::core::v1::Node;
 
 use super::inventory::Inventory;
@@ -14,32 +12,14 @@ use crate::nvml::Card;
 /// These prefixes also match time-sliced GPUs and MIG instances.
 const RESOURCE_PREFIXES: [&str; 2] = ["nvidia.com/gpu", "nvidia.com/mig-"];
 
-/// A GPU, as `discover` lists it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum CardName {
-    Index(u32),
-    Uuid(String),
+fn parse_gpu_name(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.starts_with("GPU-") || text.parse::<u32>().is_ok();
+    (is_valid.then(|| text.to_owned()))
+        .ok_or("name a GPU by its UUID or its index, as `discover` prints them")
 }
 
-impl FromStr for CardName {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.parse() {
-            Ok(index) => Ok(Self::Index(index)),
-            Err(_) if text.starts_with("GPU-") => Ok(Self::Uuid(text.to_owned())),
-            Err(_) => Err("name a GPU by its UUID or its index, as `discover` prints them"),
-        }
-    }
-}
-
-impl CardName {
-    fn names(&self, card: &Card) -> bool {
-        match self {
-            Self::Index(index) => *index == card.index,
-            Self::Uuid(uuid) => uuid.eq_ignore_ascii_case(&card.uuid),
-        }
-    }
+fn is_among(card: &Card, names: &[String]) -> bool {
+    (names.iter()).any(|it| it.parse() == Ok(card.index) || it.eq_ignore_ascii_case(&card.uuid))
 }
 
 /// The resource under which another device plugin offers the node's GPUs.
@@ -52,11 +32,11 @@ pub fn conflicting_resource(node: &Node) -> Option<String> {
 #[derive(clap::Args)]
 pub struct Selection {
     /// The GPUs to offer if the node also lists nvidia.com/gpu, by UUID or index, separated by commas.
-    #[arg(long, value_delimiter = ',')]
-    include: Vec<CardName>,
+    #[arg(long, value_delimiter = ',', value_parser = parse_gpu_name)]
+    include: Vec<String>,
     /// The GPUs never to offer, by UUID or index, separated by commas.
-    #[arg(long, value_delimiter = ',')]
-    exclude: Vec<CardName>,
+    #[arg(long, value_delimiter = ',', value_parser = parse_gpu_name)]
+    exclude: Vec<String>,
     #[arg(skip)]
     last_warning: Option<String>,
 }
@@ -67,9 +47,9 @@ impl Selection {
     pub fn apply(&mut self, inventory: &mut Inventory, conflict: Option<&str>) -> Option<String> {
         let last_warning = self.last_warning.take();
         let found = inventory.cards().count();
-        inventory.offer_only(|card| !self.exclude.iter().any(|name| name.names(card)));
+        inventory.offer_only(|card| !is_among(card, &self.exclude));
         let (resource, wanted) = (conflict?, inventory.cards().count());
-        inventory.offer_only(|card| self.include.iter().any(|name| name.names(card)));
+        inventory.offer_only(|card| is_among(card, &self.include));
         let withheld = wanted - inventory.cards().count();
         let warning = format!(
             "{withheld} of the node's {found} GPUs are not offered: the node also lists {resource}, \
@@ -93,7 +73,12 @@ mod tests {
     const CONFLICT: Option<&str> = Some("nvidia.com/gpu");
 
     fn selection(include: &[&str], exclude: &[&str]) -> Selection {
-        let parse = |names: &[&str]| names.iter().map(|name| name.parse().unwrap()).collect();
+        let parse = |names: &[&str]| {
+            names
+                .iter()
+                .map(|name| parse_gpu_name(name).unwrap())
+                .collect()
+        };
         Selection {
             include: parse(include),
             exclude: parse(exclude),
@@ -141,7 +126,7 @@ mod tests {
             assert_eq!(slots, expected, "{names:?}");
         }
         for mistake in ["", "all", "-1", "node-a.0"] {
-            assert!(mistake.parse::<CardName>().is_err(), "{mistake}");
+            assert!(parse_gpu_name(mistake).is_err(), "{mistake}");
         }
     }
 

@@ -35,7 +35,7 @@ pub struct Faults {
     pub(super) counters: Counters,
     /// The failures since the last success or cooldown. With enough of them, the device is Degraded.
     failures: Vec<FailedTask>,
-    ooms: Vec<Oom>,
+    pub(crate) ooms: Vec<Oom>,
     /// The UIDs of the last tasks that were counted. After a restart, a worker may report them again.
     counted_tasks: Vec<String>,
     /// The last `clearFaultsBefore` that was acted on.
@@ -131,10 +131,6 @@ impl Faults {
     fn degraded_until(&self, timeouts: Timeouts) -> Option<Timestamp> {
         let end = after(self.degrading_failure()?.time, timeouts.degraded);
         Some(floor(after(end, Duration::from_millis(999)), Unit::Second))
-    }
-
-    pub fn ooms(&self) -> &[Oom] {
-        &self.ooms
     }
 
     /// The times at which [`Self::advance`] will drop something.

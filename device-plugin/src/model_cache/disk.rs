@@ -193,7 +193,7 @@ impl Disk {
         removed.is_ok()
     }
 
-    /// As [`Self::open`], but `None` if a worker is using the repository.
+    /// Opens the repository as [`Self::open`] does, unless a worker is using it.
     fn lock(&self, repository: &Repository) -> Option<(Folder, Folder)> {
         (self.open(repository)).filter(|(_, folder)| folder.handle().try_lock().is_ok())
     }

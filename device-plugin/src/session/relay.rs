@@ -72,8 +72,6 @@ impl Task {
 pub struct EndedTask {
     pub task: Arc<InferenceTask>,
     pub finding: Finding,
-    /// Whether the worker has hung or lost its CUDA context.
-    pub breaks_worker: bool,
 }
 
 fn id_of(task: &InferenceTask) -> TaskId {
@@ -153,11 +151,9 @@ impl Relay {
             return None;
         }
         task.pace.hurry();
-        let reason = report.failure.as_ref().map(|failure| &failure.reason);
         Some(EndedTask {
             task: task.object.get().clone(),
             finding: Finding::of(&task.object.get().spec.work, report),
-            breaks_worker: matches!(reason, Some(Reason::CudaContextLost | Reason::WorkerHung)),
         })
     }
 

@@ -96,8 +96,10 @@ impl Session {
             }
             ToPlugin::Report { task, report } => {
                 self.watchdog.reset();
+                let reason = report.failure.as_ref().map(|failure| &failure.reason);
+                let is_fatal = matches!(reason, Some(Reason::CudaContextLost | Reason::WorkerHung));
                 let ended = self.relay.reported(&task, report)?;
-                self.is_broken |= ended.breaks_worker;
+                self.is_broken |= is_fatal;
                 return Some(ended);
             }
         }

@@ -153,7 +153,7 @@ impl DeviceState {
             // The object owns the former device's worker pod, which is deleted with it.
             (None, Some(former)) => Write::DeleteGpu(former.get().clone()),
             // kubelet would reject a pod that is bound to a device before it knows of that device.
-            (None, None) if self.view.is_registered && self.view.occupant.is_present() => {
+            (None, None) if self.view.is_registered && self.view.occupant.device().is_some() => {
                 Write::CreateGpu
             }
             (None, None) => return None,
@@ -212,7 +212,7 @@ impl DeviceState {
             Occupant::Unused => return None,
         };
         status.broken_worker = session.broken_worker().cloned();
-        status.recent_ooms = self.health.faults.ooms().to_vec();
+        status.recent_ooms.clone_from(&self.health.faults.ooms);
         if let Some(outage) = outage {
             status.state = (outage.until).map_or(GpuState::Unhealthy, |_| GpuState::Degraded);
             status.reason = Some(outage.reason.to_owned());

@@ -11,14 +11,14 @@ use crate::{Error, OLDEST_PROTOCOL, PROTOCOL, TaskId, ToPlugin, ToWorker, frame}
 /// How long a worker waits between two attempts to connect.
 pub const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// A plugin that is silent for this long, when it owes a greeting or a read, is taken for dead.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// A plugin that takes this long to answer `Hello`, or to read a message, is assumed to be dead.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Connects to the plugin and exchanges greetings. `tasks` are those that the worker holds.
 pub fn connect(socket: &Path, tasks: Vec<TaskId>) -> Result<(Sender, Receiver), Error> {
     let stream = UnixStream::connect(socket)?;
-    stream.set_write_timeout(Some(PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let mut receiver = Receiver(BufReader::new(stream.try_clone()?));
     let mut sender = Sender(stream);
 

@@ -38,15 +38,15 @@
 //!   that the next job is placed on what is true.
 //! - A worker with an unfinished task that sends neither a `Pulse` nor a report for minutes has hung.
 //!   So a pulse comes from the work itself, never from a timer: an engine step, a block that was
-//!   downloaded, hashed or copied, or a turn of a wait that has an end of its own. Starting or
-//!   ceasing to wait for the device is an advance too.
+//!   downloaded, hashed or copied, or one round of a wait that has its own timeout. Starting or
+//!   ending a wait for the device also counts as progress.
 //! - A worker that has hung, or has ended a task with `CudaContextLost`, is assigned nothing more.
 //! - After a `Stop` the task's finished report has that failure, unless it was done anyway, and the
 //!   results of the prompts that it had answered. A range first saves its lines, and the next task
 //!   does not wait for that.
 //! - `Cancel` has no reply. Reports that cross it on the way are dropped. A worker exits if the
 //!   task's requests do not stop after a `Cancel` or a `Stop`.
-//! - An isolated task is never in a worker's hands together with another unfinished one.
+//! - A worker never holds an isolated task together with another unfinished one.
 //! - `Discard` follows a `Cancel` once the API server has said that the task's job is deleted. It
 //!   has no reply either. A `Cancel` alone never removes a file.
 //!

@@ -3,7 +3,7 @@
 //!
 //! Only the plugin can evict from every namespace's cache. So a worker whose download does not fit
 //! creates the empty file `<cache>/space-requests/<bytes>.<anything>`, and waits. The plugin evicts
-//! if that can make the room, and then removes the file whether it could or not.
+//! if that can free enough space, and then removes the file whether it could or not.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -52,7 +52,8 @@ impl Run {
         };
         let working = (own.iter().filter(|task| task.range().is_some_and(is_open)))
             .filter(|other| other.spec.work.variant() == task.spec.work.variant())
-            .filter(|other| !other.is_finished() && !is_preempted(other) && !has_hung(other));
+            .filter(|other| !other.is_finished() && !is_preempted(other) && !has_hung(other))
+            .filter(|other| !self.is_given_up(other));
         let gpus: HashSet<_> = working.map(|task| &task.spec.gpus).collect();
         // When parallelism is lowered, one GPU goes on while the others finish what they have.
         let has_room = own.iter().any(|other| other.spec.gpus == task.spec.gpus)

@@ -66,7 +66,7 @@ impl Run {
     }
 
     /// Whether the operator, by its own rules, has stopped counting on the task.
-    fn is_given_up(&self, task: &InferenceTask) -> bool {
+    pub fn is_given_up(&self, task: &InferenceTask) -> bool {
         let (state, clock) = (&self.cluster.operator.state, Clock::new(self.cluster.now));
         let view = state.view(&self.cluster.template, &clock);
         let cached = state.cache.tasks.cached(id(task)).unwrap();
