@@ -1,8 +1,8 @@
 //! The protocol by which a worker streams answers while it generates them.
 //!
 //! The worker listens on its pod's loopback, which only the API server's `pods/portforward` reaches. A reader
-//! sends one [`Request`], and gets [`Piece`]s until the task ends. Each is a line of JSON, and an empty
-//! line is ignored. The feed is a preview: the answers that count are in the job's status.
+//! sends an HTTP GET request for a task's [`path`]. The response has a [`Piece`] on each line, as JSON, and ends
+//! with the task. The feed is a preview: the answers that count are in the job's status.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +17,9 @@ pub const MAX_LINE_BYTES: usize = 7 * MAX_PIECE_BYTES;
 /// The most bytes of text in one task's feed. The rest is not shown.
 pub const MAX_TEXT_BYTES: usize = 4 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
-    /// The UID of an `InferenceTask`. It need not have begun.
-    pub task: String,
+/// The path of the feed of the `InferenceTask` with this UID. The task need not have begun.
+pub fn path(task_uid: &str) -> String {
+    format!("/tasks/{task_uid}/answers")
 }
 
 /// More of one answer.

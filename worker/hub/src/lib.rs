@@ -53,11 +53,6 @@ pub struct ModelStore {
 }
 
 impl ModelStore {
-    /// For a worker pod.
-    pub fn from_env(cache_dir: PathBuf) -> anyhow::Result<Self> {
-        Self::new(cache_dir, Storage::from_env())
-    }
-
     pub fn new(cache_dir: PathBuf, storage: Storage) -> anyhow::Result<Self> {
         Ok(Self {
             hub: Rc::new(Hub::from_env()?),

@@ -29,7 +29,7 @@ impl Envelope {
         json::parse(text).map_or_else(|damage| Self::repair(text, damage), Self::of)
     }
 
-    fn of(line: Value) -> Result<Self, Rejection> {
+    pub fn of(line: Value) -> Result<Self, Rejection> {
         let Value::Object(mut fields) = line else {
             return Err(json::invalid(
                 "not a JSON object; write one request object on each line",

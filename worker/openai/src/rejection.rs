@@ -55,6 +55,11 @@ impl Rejection {
         }
     }
 
+    /// Whether the model's chat template wrote it. Its message may then quote the request.
+    pub fn is_from_template(&self) -> bool {
+        self.message().starts_with(TEMPLATE_REFUSAL)
+    }
+
     pub fn timed_out(limit: Duration) -> Self {
         Self::line("request_timeout", too_slow(limit))
     }

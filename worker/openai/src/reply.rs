@@ -14,6 +14,7 @@ use super::logprobs::{self, Logprobs};
 use super::{Endpoint, Rejection};
 
 /// How replies name the model that made them.
+#[derive(Default)]
 pub struct ModelName {
     pub name: String,
     /// Given as `system_fingerprint`.

@@ -1,3 +1,7 @@
+use warmset_core::{Failure, Footprint, Reason, Sizing};
+use warmset_engine::DeviceMemory;
+
+use super::demand::PROCESS_BYTES;
 use super::host_memory::Source;
 use super::*;
 
@@ -168,4 +172,42 @@ fn a_stated_context_is_never_cut_and_stated_memory_overrides_the_sum() {
     assert_eq!(with(Some(8193), None, 7000), Err(Reason::InvalidRequest));
     assert_eq!(with(None, Some(7301 * MIB), 7000), too_small);
     assert_eq!(with(None, Some(MIB), 500), Ok((1024, 1024)));
+}
+
+/// A server with 500 MiB of overhead, for a job that states a context length.
+fn server(weight_mib: u64, may_offload: bool) -> Demand {
+    let mut footprint = Footprint {
+        weight_bytes: weight_mib * MIB,
+        workspace_bytes: 500 * MIB,
+        ..Footprint::default()
+    };
+    footprint.sizing.context_length = Some(64);
+    Demand::external(Some(footprint), may_offload)
+}
+
+#[test]
+fn a_server_gets_90_percent_of_its_gpu_or_its_need_and_may_offload_half_of_the_hosts_memory() {
+    // 1,000 MiB are usable.
+    let budget = |demand| {
+        let verdict = Verdict::new(&demand, gpu(700 * MIB));
+        let budget = verdict.admit().ok().and(verdict.budget())?;
+        Some((budget.bytes / MIB, budget.offload_bytes / MIB))
+    };
+    assert_eq!(budget(Demand::external(None, false)), Some((900, 0)));
+    assert_eq!(budget(server(100, false)), Some((900, 0)));
+    assert_eq!(budget(server(450, false)), Some((950, 0)));
+    assert_eq!(budget(server(501, false)), None);
+    assert_eq!(budget(server(2448, true)), Some((900, 2048)));
+    assert_eq!(budget(server(2449, true)), None);
+}
+
+#[test]
+fn a_server_on_the_cpu_needs_memory_for_its_weights() {
+    assert!(admit(&server(900, false), host(1000 * MIB)).is_ok());
+    let refusal = admit(&server(901, false), host(1000 * MIB)).unwrap_err();
+    assert_eq!(refusal.reason, Reason::HostOutOfMemory);
+    assert!(
+        refusal.message.contains("901 MiB (its weights)"),
+        "{refusal}"
+    );
 }

@@ -9,16 +9,16 @@ use warmset_test_s3::{Keys, Server};
 
 use crate::plugin::{serve_command, start, start_on_cpu, work};
 use crate::residency::start_on_gpu;
-use crate::scene::{Scene, TINY, file_names, read_json_lines};
-use crate::stored_models::{date, start_with_claims};
+use crate::sandbox::{Sandbox, TINY, file_names, read_json_lines};
+use crate::stored_models::{date, start_with_pvcs};
 use crate::tasks::{Job, assert_fails, requests};
 
 fn tiny(seed: u64) -> SeededAdapter {
     SeededAdapter::new(Shape::TINY).seed(seed)
 }
 
-fn publish(scene: &Scene, name: &str, adapter: &SeededAdapter) -> String {
-    adapter.write(&scene.path("hub/test").join(name)).unwrap();
+fn publish(sandbox: &Sandbox, name: &str, adapter: &SeededAdapter) -> String {
+    adapter.write(&sandbox.path("hub/test").join(name)).unwrap();
     format!("hf://test/{name}")
 }
 
@@ -40,9 +40,9 @@ fn adapter_revision(report: &Report) -> &str {
 
 #[test]
 fn five_adapters_cause_one_load_of_their_base() {
-    let scene = Scene::new();
-    let adapters = [1, 2, 3, 4, 5].map(|seed| publish(&scene, &format!("a{seed}"), &tiny(seed)));
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let adapters = [1, 2, 3, 4, 5].map(|seed| publish(&sandbox, &format!("a{seed}"), &tiny(seed)));
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.max_resident_models = 1;
     let reports = adapters.each_ref().map(|uri| plugin.succeed(ask(uri)));
     assert_eq!(reports[0].start, Some(Start::Cold));
@@ -67,21 +67,21 @@ fn five_adapters_cause_one_load_of_their_base() {
             reports[0].results
         );
     }
-    let log = fs::read_to_string(scene.path("worker.log")).unwrap();
+    let log = fs::read_to_string(sandbox.path("worker.log")).unwrap();
     assert_eq!(log.matches("loaded an adapter").count(), 6);
     // The plugin would list it as a model on disk.
-    assert!(!scene.path("cache/v1/test/a1/refs").exists());
+    assert!(!sandbox.path("cache/v1/test/a1/refs").exists());
 }
 
 #[test]
 fn an_adapters_chat_template_is_fetched_though_its_weights_are_cached() {
-    let scene = Scene::new();
-    let adapter = publish(&scene, "chat", &tiny(1));
-    fs::write(scene.path("hub/test/chat/chat_template.jinja"), "ab").unwrap();
-    let run = || scene.batch(TINY).flag("--adapter", &adapter).succeeds();
+    let sandbox = Sandbox::new();
+    let adapter = publish(&sandbox, "chat", &tiny(1));
+    fs::write(sandbox.path("hub/test/chat/chat_template.jinja"), "ab").unwrap();
+    let run = || sandbox.batch(TINY).flag("--adapter", &adapter).succeeds();
     run();
 
-    let snapshots = scene.path("cache/v1/test/chat/snapshots");
+    let snapshots = sandbox.path("cache/v1/test/chat/snapshots");
     let template = (snapshots.join(&file_names(&snapshots)[0])).join("chat_template.jinja");
     fs::remove_file(fs::canonicalize(&template).unwrap()).unwrap();
     fs::remove_file(&template).unwrap();
@@ -91,11 +91,11 @@ fn an_adapters_chat_template_is_fetched_though_its_weights_are_cached() {
 
 #[test]
 fn a_job_that_pinned_only_an_adapters_weights_and_config_goes_on() {
-    let scene = Scene::new();
-    let folder = scene.path("claims/data/adapter");
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("pvcs/data/adapter");
     tiny(1).write(&folder).unwrap();
-    fs::write(scene.path("claims/data/in.jsonl"), requests(1)).unwrap();
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    fs::write(sandbox.path("pvcs/data/in.jsonl"), requests(1)).unwrap();
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     let mut job = Job::new("pvc://data");
     job.work = with("pvc://data/adapter", job.work);
     let job = job.prepared(&mut plugin);
@@ -108,11 +108,11 @@ fn a_job_that_pinned_only_an_adapters_weights_and_config_goes_on() {
 
 #[test]
 fn a_bad_adapter_is_the_jobs_mistake_and_costs_no_download_and_no_warmth() {
-    let scene = Scene::new();
-    let dora = publish(&scene, "dora", &tiny(0).with(&json!({"use_dora": true})));
-    let foreign = publish(&scene, "foreign", &SeededAdapter::of(Family::Phi3));
-    let infinite = publish(&scene, "inf", &tiny(0).with(&json!({"lora_alpha": 1e60})));
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let dora = publish(&sandbox, "dora", &tiny(0).with(&json!({"use_dora": true})));
+    let foreign = publish(&sandbox, "foreign", &SeededAdapter::of(Family::Phi3));
+    let infinite = publish(&sandbox, "inf", &tiny(0).with(&json!({"lora_alpha": 1e60})));
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let refusals = [
         (&*dora, "DoRA"),
         (&foreign, "the model that it was trained on"),
@@ -123,7 +123,7 @@ fn a_bad_adapter_is_the_jobs_mistake_and_costs_no_download_and_no_warmth() {
     for (uri, cause) in &refusals[..4] {
         assert_fails(plugin.run("t", ask(uri)), &Reason::InvalidAdapter, cause);
     }
-    assert_eq!(scene.weight_downloads(), [0; 0]);
+    assert_eq!(sandbox.weight_downloads(), [0; 0]);
 
     let before = plugin.succeed(work(TINY, &["hi"]));
     for (uri, cause) in refusals {
@@ -141,23 +141,23 @@ fn a_bad_adapter_is_the_jobs_mistake_and_costs_no_download_and_no_warmth() {
 
 #[test]
 fn an_adapter_counts_in_admission_and_does_not_follow_its_base_off_the_gpu() {
-    let scene = Scene::new();
-    scene.publish("other", &SeededLlama::tiny().seed(1));
-    let uri = publish(&scene, "a", &tiny(0));
+    let sandbox = Sandbox::new();
+    sandbox.publish("other", &SeededLlama::tiny().seed(1));
+    let uri = publish(&sandbox, "a", &tiny(0));
     let load = || with(&uri, work(TINY, &[]));
-    let (worker, mut plugin) = start_on_gpu(&scene, 1024);
+    let (worker, mut plugin) = start_on_gpu(&sandbox, 1024);
     plugin.max_resident_models = 1;
     let alone = plugin.load("tiny").footprint.unwrap();
     let adapted = plugin.succeed(load()).footprint.unwrap();
     plugin.load("other");
     assert_eq!(plugin.holds(Tier::Host), ["tiny"]);
     assert_eq!(plugin.succeed(load()).footprint, Some(adapted));
-    let log = fs::read_to_string(scene.path("worker.log")).unwrap();
+    let log = fs::read_to_string(sandbox.path("worker.log")).unwrap();
     assert_eq!(log.matches("loaded an adapter").count(), 2);
     drop(worker);
 
     let between = alone.least_bytes().midpoint(adapted.least_bytes());
-    let (_worker, mut plugin) = start_on_gpu(&scene, between >> 20);
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, between >> 20);
     plugin.load("tiny");
     let refused = plugin.run("t", load());
     assert_fails(refused, &Reason::InsufficientGpuMemory, "with its adapter");
@@ -166,17 +166,17 @@ fn an_adapter_counts_in_admission_and_does_not_follow_its_base_off_the_gpu() {
 
 #[test]
 fn a_job_keeps_the_adapter_that_it_began_with_and_names_it_in_each_line() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let save = |seed| {
-        tiny(seed).write(&scene.path("claims/data/lora")).unwrap();
+        tiny(seed).write(&sandbox.path("pvcs/data/lora")).unwrap();
         date(
-            &scene.path("claims/data/lora/adapter_model.safetensors"),
+            &sandbox.path("pvcs/data/lora/adapter_model.safetensors"),
             seed,
         );
     };
     save(1);
-    fs::write(scene.path("claims/data/in.jsonl"), requests(2)).unwrap();
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    fs::write(sandbox.path("pvcs/data/in.jsonl"), requests(2)).unwrap();
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     let uri = "pvc://data/lora";
     let mut job = Job::new("pvc://data");
     job.work = with(uri, job.work);
@@ -192,7 +192,7 @@ fn a_job_keeps_the_adapter_that_it_began_with_and_names_it_in_each_line() {
     plugin.succeed(job.finalize(None));
     let base = &first.model.as_ref().unwrap().revision;
     let named = format!("{base}+adapter:{}", adapter_revision(&first));
-    let lines = read_json_lines(&scene.path("claims/data/out.jsonl"));
+    let lines = read_json_lines(&sandbox.path("pvcs/data/out.jsonl"));
     let fingerprint = |line: &Value| line["response"]["body"]["system_fingerprint"].clone();
     assert_eq!(
         lines.iter().map(fingerprint).collect::<Vec<_>>(),
@@ -202,9 +202,9 @@ fn a_job_keeps_the_adapter_that_it_began_with_and_names_it_in_each_line() {
 
 #[test]
 fn a_resumed_job_gets_its_adapter_from_the_cache_once_the_bucket_has_another() {
-    let (scene, server) = (Scene::new(), Server::start());
+    let (sandbox, server) = (Sandbox::new(), Server::start());
     let upload = |seed| {
-        let folder = scene.path("upload");
+        let folder = sandbox.path("upload");
         tiny(seed).write(&folder).unwrap();
         for name in file_names(&folder) {
             server.put(
@@ -214,7 +214,7 @@ fn a_resumed_job_gets_its_adapter_from_the_cache_once_the_bucket_has_another() {
         }
     };
     let keys = Keys::READER.environment(&server.endpoint());
-    let (_worker, mut plugin) = start(&scene, serve_command(&scene, "cpu").envs(keys));
+    let (_worker, mut plugin) = start(&sandbox, serve_command(&sandbox, "cpu").envs(keys));
     upload(1);
     let first = plugin.succeed(ask("s3://data/lora"));
     upload(2);
@@ -226,23 +226,23 @@ fn a_resumed_job_gets_its_adapter_from_the_cache_once_the_bucket_has_another() {
     assert_eq!(plugin.succeed(resumed.clone()).results, first.results);
 
     plugin.succeed(work(TINY, &["hi"]));
-    for repository in file_names(&scene.path("cache/v1/s3:")) {
-        fs::remove_dir_all(scene.path(&format!("cache/v1/s3:/{repository}/blobs"))).unwrap();
+    for repository in file_names(&sandbox.path("cache/v1/s3:")) {
+        fs::remove_dir_all(sandbox.path(&format!("cache/v1/s3:/{repository}/blobs"))).unwrap();
     }
     assert_fails(plugin.run("t", resumed), &Reason::ModelChanged, "adapter");
 }
 
 #[test]
 fn the_commands_take_an_adapter_from_the_hub_or_a_folder() {
-    let scene = Scene::new();
-    let uri = publish(&scene, "a", &tiny(0));
-    let batch = |adapter| scene.batch(TINY).flag("--adapter", adapter);
-    let (base, adapted) = (scene.batch(TINY).succeeds(), batch(&uri).succeeds());
+    let sandbox = Sandbox::new();
+    let uri = publish(&sandbox, "a", &tiny(0));
+    let batch = |adapter| sandbox.batch(TINY).flag("--adapter", adapter);
+    let (base, adapted) = (sandbox.batch(TINY).succeeds(), batch(&uri).succeeds());
     assert_ne!(adapted.text(0), base.text(0));
     assert_eq!(batch("../hub/test/a").succeeds().text(0), adapted.text(0));
     batch(".").fails_with("its adapter .: there is no adapter_config.json");
 
-    let mut inspect = scene.worker();
+    let mut inspect = sandbox.worker();
     inspect.args([
         "inspect",
         "--json",
@@ -262,11 +262,11 @@ fn the_commands_take_an_adapter_from_the_hub_or_a_folder() {
 
 #[test]
 fn an_embedding_model_comes_whole_from_anywhere_and_only_for_its_workload() {
-    let (scene, server) = (Scene::new(), Server::start());
-    for folder in ["hub/test/bert", "claims/data/bert"] {
-        Family::Bert.write(&scene.path(folder)).unwrap();
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    for folder in ["hub/test/bert", "pvcs/data/bert"] {
+        Family::Bert.write(&sandbox.path(folder)).unwrap();
     }
-    let folder = scene.path("claims/data/bert");
+    let folder = sandbox.path("pvcs/data/bert");
     let names = file_names(&folder).into_iter();
     for name in names.map(|name| name.replace("1_Pooling", "1_Pooling/config.json")) {
         server.put(
@@ -274,25 +274,25 @@ fn an_embedding_model_comes_whole_from_anywhere_and_only_for_its_workload() {
             fs::read(folder.join(&name)).unwrap(),
         );
     }
-    let mut command = serve_command(&scene, "cpu");
+    let mut command = serve_command(&sandbox, "cpu");
     command.envs(Keys::READER.environment(&server.endpoint()));
     let (_worker, mut plugin) = start(
-        &scene,
-        command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims")),
+        &sandbox,
+        command.env("WARMSET_PVC_MOUNT_DIR", sandbox.path("pvcs")),
     );
     let embed = |uri| Work {
         workload: Workload::Embedding,
         ..work(uri, &["hi"])
     };
     let wrong = Reason::UnsupportedModel;
-    let on_claim = plugin.succeed(embed("pvc://data/bert"));
+    let on_pvc = plugin.succeed(embed("pvc://data/bert"));
     for uri in ["hf://test/bert", "s3://data/bert"] {
         assert_fails(
             plugin.run("t", work(uri, &["hi"])),
             &wrong,
             "set spec.workload",
         );
-        assert_eq!(plugin.succeed(embed(uri)).results, on_claim.results);
+        assert_eq!(plugin.succeed(embed(uri)).results, on_pvc.results);
         assert_fails(
             plugin.run("t", work(uri, &["hi"])),
             &wrong,
@@ -306,6 +306,6 @@ fn an_embedding_model_comes_whole_from_anywhere_and_only_for_its_workload() {
     fs::write(folder.join("1_Pooling/config.json"), pooling.to_string()).unwrap();
     assert_ne!(
         plugin.succeed(embed("pvc://data/bert")).results,
-        on_claim.results
+        on_pvc.results
     );
 }

@@ -11,8 +11,8 @@ use warmset_test_models::{Dtype, SeededLlama, Shape};
 
 use crate::gpu::{OURS, serve_with_gpus};
 use crate::plugin::{serve_command, start, start_on_cpu, work};
-use crate::residency::{loading, scene_with, start_on_gpu};
-use crate::scene::{Scene, TINY, completion};
+use crate::residency::{loading, sandbox_with, start_on_gpu};
+use crate::sandbox::{Sandbox, TINY, completion};
 
 const MIB: u64 = 1 << 20;
 
@@ -29,8 +29,8 @@ const LONG: Shape = Shape {
 };
 
 /// The verdict, and the error if it is a refusal.
-fn inspect(scene: &Scene, gpu_mib: u64, arguments: &[&str]) -> (String, Option<String>) {
-    let output = (scene.worker().arg("inspect").args(arguments))
+fn inspect(sandbox: &Sandbox, gpu_mib: u64, arguments: &[&str]) -> (String, Option<String>) {
+    let output = (sandbox.worker().arg("inspect").args(arguments))
         .env("LD_LIBRARY_PATH", library_dir())
         .env(cuda::MEMORY_BYTES, (gpu_mib * MIB).to_string())
         .output()
@@ -40,8 +40,8 @@ fn inspect(scene: &Scene, gpu_mib: u64, arguments: &[&str]) -> (String, Option<S
     (stdout, (!output.status.success()).then_some(stderr))
 }
 
-fn verdict(scene: &Scene, gpu_mib: u64, arguments: &[&str]) -> Value {
-    let (verdict, refusal) = inspect(scene, gpu_mib, &[arguments, &["--json"]].concat());
+fn verdict(sandbox: &Sandbox, gpu_mib: u64, arguments: &[&str]) -> Value {
+    let (verdict, refusal) = inspect(sandbox, gpu_mib, &[arguments, &["--json"]].concat());
     let verdict: Value = serde_json::from_str(&verdict).unwrap_or_else(|_| panic!("{refusal:?}"));
     assert_eq!(verdict["admitted"], refusal.is_none());
     verdict
@@ -58,9 +58,9 @@ fn sized(name: &str, context_length: Option<u64>, gpu_memory_bytes: Option<u64>)
     }
 }
 
-fn set_available(scene: &Scene, bytes: u64) {
+fn set_available(sandbox: &Sandbox, bytes: u64) {
     let meminfo = format!("MemAvailable: {} kB\n", bytes >> 10);
-    fs::write(scene.path("meminfo"), meminfo).unwrap();
+    fs::write(sandbox.path("meminfo"), meminfo).unwrap();
 }
 
 /// Some systems keep namespaces from ordinary users. CI must not.
@@ -78,13 +78,13 @@ fn must_skip_for_lack_of_namespaces() -> bool {
 }
 
 /// `worker` in a mount namespace of its own, where [`set_available`] writes `/proc/meminfo`.
-fn with_own_meminfo(scene: &Scene, worker: &Command, available_bytes: u64) -> Command {
-    set_available(scene, available_bytes);
+fn with_own_meminfo(sandbox: &Sandbox, worker: &Command, available_bytes: u64) -> Command {
+    set_available(sandbox, available_bytes);
     let script = r#"mount --bind "$0" /proc/meminfo && exec "$@""#;
     let mut command = Command::new("unshare");
     command
         .args(["--map-root-user", "--mount", "sh", "-c", script])
-        .arg(scene.path("meminfo"))
+        .arg(sandbox.path("meminfo"))
         .arg(worker.get_program())
         .args(worker.get_args())
         .env_clear()
@@ -95,33 +95,33 @@ fn with_own_meminfo(scene: &Scene, worker: &Command, available_bytes: u64) -> Co
 
 #[test]
 fn inspect_shows_every_term_and_fetches_no_weights() {
-    let scene = scene_with(&["wide"], WIDE);
+    let sandbox = sandbox_with(&["wide"], WIDE);
     let model = "--model=hf://test/wide";
-    let (shown, refusal) = inspect(&scene, 1024, &[model, "--device=cpu"]);
+    let (shown, refusal) = inspect(&sandbox, 1024, &[model, "--device=cpu"]);
     assert_eq!(refusal, None);
     for term in ["512 of the model's 512", "110% of its files", "admitted"] {
         assert!(shown.contains(term), "{shown}");
     }
 
-    let (shown, refusal) = inspect(&scene, 48, &[model]);
+    let (shown, refusal) = inspect(&sandbox, 48, &[model]);
     assert!(shown.contains("refused: InsufficientGpuMemory"), "{shown}");
     let refusal = refusal.unwrap();
     for term in ["weights", "KV cache", "workspace", "context", "take 48 MiB"] {
         assert!(refusal.contains(term), "{refusal}");
     }
-    let admitted = |gpu_mib, size| verdict(&scene, gpu_mib, &[model, size])["admitted"] == true;
+    let admitted = |gpu_mib, size| verdict(&sandbox, gpu_mib, &[model, size])["admitted"] == true;
     assert!(admitted(48, "--gpu-memory=48Mi") && !admitted(1024, "--gpu-memory=1.5Gi"));
 
-    let batch = (scene.batch("hf://test/wide").flag("--device", "cuda:0"))
+    let batch = (sandbox.batch("hf://test/wide").flag("--device", "cuda:0"))
         .env("LD_LIBRARY_PATH", library_dir())
         .env(cuda::MEMORY_BYTES, (48 * MIB).to_string());
     batch.fails_with("may take 48 MiB");
-    assert_eq!(scene.weight_downloads(), [0; 0]);
+    assert_eq!(sandbox.weight_downloads(), [0; 0]);
 }
 
 #[test]
 fn headers_are_read_from_any_hub_and_give_the_footprint_of_the_files() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     // So many tensors that a header takes a second request.
     let deep = Shape {
         layers: 200,
@@ -130,40 +130,42 @@ fn headers_are_read_from_any_hub_and_give_the_footprint_of_the_files() {
         head_dim: 8,
         ..Shape::TINY
     };
-    let folder = scene.publish("deep", &SeededLlama::new(deep).shards(2));
-    let footprint = |model| verdict(&scene, 1024, &["--model", model])["footprint"].take();
+    let folder = sandbox.publish("deep", &SeededLlama::new(deep).shards(2));
+    let footprint = |model| verdict(&sandbox, 1024, &["--model", model])["footprint"].take();
     let expected = footprint(folder.to_str().unwrap());
     for (fault, times) in [
         (Fault::Cut { after_bytes: 9 }, 1),
         (Fault::WrongBytes, 1),
         (Fault::IgnoreRange, 4),
     ] {
-        scene.hub.inject_in_parts("/cdn/", fault, times);
+        sandbox.hub.inject_in_parts("/cdn/", fault, times);
         assert_eq!(footprint("hf://test/deep"), expected, "{fault:?}");
     }
-    let parts = scene.requests_to("/cdn/");
+    let parts = sandbox.requests_to("/cdn/");
     assert!(parts.iter().any(|part| part.first_byte > Some(0)));
-    assert_eq!(scene.weight_downloads(), [0; 0]);
+    assert_eq!(sandbox.weight_downloads(), [0; 0]);
 }
 
 #[test]
 fn a_config_that_claims_more_than_its_files_hold_is_damaged_and_not_too_large() {
-    let scene = Scene::new();
-    let path = scene.path("hub/test/tiny/config.json");
+    let sandbox = Sandbox::new();
+    let path = sandbox.path("hub/test/tiny/config.json");
     let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     config["num_hidden_layers"] = 1000.into();
     fs::write(path, config.to_string()).unwrap();
-    scene.batch(TINY).fails_with("is damaged: it has no tensor");
+    sandbox
+        .batch(TINY)
+        .fails_with("is damaged: it has no tensor");
 }
 
 #[test]
 fn the_need_for_gpu_memory_is_1_to_1_35_times_the_peak() {
-    let scene = Scene::new();
-    let peak = scene.path("peak");
+    let sandbox = Sandbox::new();
+    let peak = sandbox.path("peak");
     for (dtype, gpu_mib) in [(Dtype::Bf16, 1024), (Dtype::F16, 32), (Dtype::F32, 1024)] {
-        scene.publish("tiny", &SeededLlama::tiny().dtype(dtype));
-        let need = verdict(&scene, gpu_mib, &["--model", TINY])["gpu"]["needBytes"].take();
-        (scene.batch(TINY).flag("--device", "cuda:0"))
+        sandbox.publish("tiny", &SeededLlama::tiny().dtype(dtype));
+        let need = verdict(&sandbox, gpu_mib, &["--model", TINY])["gpu"]["needBytes"].take();
+        (sandbox.batch(TINY).flag("--device", "cuda:0"))
             .lines(&[completion("a", &json!({"prompt": "a", "max_tokens": 1}))])
             .env("LD_LIBRARY_PATH", library_dir())
             .env(cuda::MEMORY_BYTES, (gpu_mib * MIB).to_string())
@@ -177,8 +179,8 @@ fn the_need_for_gpu_memory_is_1_to_1_35_times_the_peak() {
 
 #[test]
 fn a_context_is_the_one_asked_for_or_is_cut_to_what_fits() {
-    let scene = scene_with(&["long"], LONG);
-    let (_worker, mut plugin) = start_on_gpu(&scene, 64);
+    let sandbox = sandbox_with(&["long"], LONG);
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, 64);
     let mut with = |context_length| plugin.run("task", sized("long", context_length, None));
     let cut = with(None).model.unwrap().context_length;
     assert!((64 << 10..128 << 10).contains(&cut), "{cut}");
@@ -197,8 +199,8 @@ fn a_context_is_the_one_asked_for_or_is_cut_to_what_fits() {
 
 #[test]
 fn a_stated_context_limits_a_prompt() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let short = Work {
         sizing: sized("tiny", Some(64), None).sizing,
         ..work(TINY, &["hi", &"long ".repeat(20)])
@@ -211,13 +213,13 @@ fn a_stated_context_limits_a_prompt() {
 
 #[test]
 fn a_gpu_that_runs_out_frees_idle_models_then_shrinks_its_batch_and_only_then_fails() {
-    let scene = scene_with(&["wide"], WIDE);
+    let sandbox = sandbox_with(&["wide"], WIDE);
     let huge = Shape {
         intermediate: 32_768,
         ..WIDE
     };
-    scene.publish("huge", &SeededLlama::new(huge));
-    let (_worker, mut plugin) = start_on_gpu(&scene, 48);
+    sandbox.publish("huge", &SeededLlama::new(huge));
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, 48);
     let before = plugin.ask("tiny");
     assert_eq!(before.shrunk_batch, None);
 
@@ -235,12 +237,12 @@ fn a_gpu_that_runs_out_frees_idle_models_then_shrinks_its_batch_and_only_then_fa
 
 #[test]
 fn running_out_in_mid_answer_loses_no_request() {
-    let scene = scene_with(&["idle"], Shape::TINY);
-    let expected = start_on_gpu(&scene, 1024).1.ask("tiny").results;
+    let sandbox = sandbox_with(&["idle"], Shape::TINY);
+    let expected = start_on_gpu(&sandbox, 1024).1.ask("tiny").results;
     // A step of this model is about 20 launches, so this one is in the second.
     let start = || {
-        let mut command = serve_with_gpus(&scene, OURS);
-        start(&scene, command.env(cuda::OOM_AT_LAUNCH, "30"))
+        let mut command = serve_with_gpus(&sandbox, OURS);
+        start(&sandbox, command.env(cuda::OOM_AT_LAUNCH, "30"))
     };
 
     let (worker, mut plugin) = start();
@@ -261,23 +263,23 @@ fn a_model_past_the_hosts_memory_is_not_fetched_and_evicts_nothing() {
     if must_skip_for_lack_of_namespaces() {
         return;
     }
-    let scene = scene_with(&["wide"], WIDE);
-    let worker = serve_command(&scene, "cpu");
-    let (_worker, mut plugin) = start(&scene, &mut with_own_meminfo(&scene, &worker, 25 * MIB));
+    let sandbox = sandbox_with(&["wide"], WIDE);
+    let worker = serve_command(&sandbox, "cpu");
+    let (_worker, mut plugin) = start(&sandbox, &mut with_own_meminfo(&sandbox, &worker, 25 * MIB));
     plugin.load("tiny");
 
     let failure = plugin.run("wide", loading("wide")).failure.unwrap();
     assert_eq!(failure.reason, Reason::HostOutOfMemory);
     assert!(failure.message.contains("90% of 25 MiB"), "{failure}");
-    assert_eq!(scene.weight_downloads().len(), 1);
+    assert_eq!(sandbox.weight_downloads().len(), 1);
     assert_eq!(plugin.ask("tiny").start, Some(Start::Warm));
 
-    set_available(&scene, 100 * MIB);
+    set_available(&sandbox, 100 * MIB);
     plugin.load("wide");
     assert_eq!(plugin.holds(Tier::Gpu), ["tiny", "wide"]);
 
     // Its context is cut only once there is nothing left to evict.
-    scene.publish("long", &SeededLlama::new(LONG));
+    sandbox.publish("long", &SeededLlama::new(LONG));
     let context_length = plugin.load("long").model.unwrap().context_length;
     assert!((128 << 10..180 << 10).contains(&context_length));
     assert_eq!(plugin.holds(Tier::Gpu), ["long"]);
@@ -288,30 +290,33 @@ fn under_host_pressure_parked_models_go_but_only_if_that_is_enough() {
     if must_skip_for_lack_of_namespaces() {
         return;
     }
-    let scene = scene_with(&["a", "b", "c", "d"], WIDE);
-    let worker = serve_with_gpus(&scene, OURS);
-    let (_worker, mut plugin) = start(&scene, &mut with_own_meminfo(&scene, &worker, 1024 * MIB));
+    let sandbox = sandbox_with(&["a", "b", "c", "d"], WIDE);
+    let worker = serve_with_gpus(&sandbox, OURS);
+    let (_worker, mut plugin) = start(
+        &sandbox,
+        &mut with_own_meminfo(&sandbox, &worker, 1024 * MIB),
+    );
     plugin.max_resident_models = 1;
     let [weight_bytes, ..] =
         ["a", "b", "c"].map(|name| plugin.load(name).footprint.unwrap().weight_bytes);
     assert_eq!(plugin.holds(Tier::Host), ["a", "b"]);
 
     let enough_to_park = (512 * MIB + weight_bytes) / 9 * 10;
-    set_available(&scene, enough_to_park - weight_bytes / 2);
+    set_available(&sandbox, enough_to_park - weight_bytes / 2);
     plugin.load("d");
     assert_eq!(plugin.holds(Tier::Host), ["b", "c"]);
 
-    set_available(&scene, enough_to_park - weight_bytes * 3);
+    set_available(&sandbox, enough_to_park - weight_bytes * 3);
     assert_eq!(plugin.load("a").loaded_from, Some(Tier::Disk));
     assert_eq!(plugin.holds(Tier::Host), ["b", "c"]);
     assert_eq!(plugin.holds(Tier::Gpu), ["a"]);
 }
 
 #[test]
-fn a_worker_that_waits_for_the_hub_gives_signs_of_life() {
-    let scene = Scene::new();
-    (scene.hub).inject("/cdn/", Fault::RateLimit { seconds: 300 }, 1);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+fn a_worker_that_waits_for_the_hub_sends_pulses() {
+    let sandbox = Sandbox::new();
+    (sandbox.hub).inject("/cdn/", Fault::RateLimit { seconds: 300 }, 1);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("task", loading("tiny"));
     for _ in 0..3 {
         plugin.wait_for_pulse();

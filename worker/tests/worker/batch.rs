@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, TINY, chat, completion, json_lines};
+use crate::sandbox::{Sandbox, TINY, chat, completion, json_lines};
 
 fn keys(object: &Value) -> String {
     object
@@ -20,7 +20,7 @@ fn replies_have_openais_shapes() {
         chat("a", &json!({})),
         completion("b", &json!({"max_tokens": null})),
     ];
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     for (index, object, tokens) in [(0, "chat.completion", 8), (1, "text_completion", 16)] {
         let (line, body) = (&outcome.lines[index], outcome.body(index));
@@ -65,7 +65,7 @@ fn logprobs_come_in_each_endpoints_shape() {
         chat("a", &json!({"logprobs": true, "top_logprobs": 3})),
         completion("b", &json!({"logprobs": 0})),
     ];
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     let steps = outcome.choice(0)["logprobs"]["content"].as_array().unwrap();
     assert_eq!(steps.len(), 8);
@@ -101,7 +101,7 @@ fn logprobs_come_in_each_endpoints_shape() {
 
 #[test]
 fn sampling_fields_reach_the_engine() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let requests = [
         json!({}),
         json!({"temperature": 2, "seed": 1}),
@@ -115,7 +115,7 @@ fn sampling_fields_reach_the_engine() {
         request
     };
     let requests: Vec<_> = requests.iter().enumerate().map(long).collect();
-    let outcome = scene.batch(TINY).lines(&requests).succeeds();
+    let outcome = sandbox.batch(TINY).lines(&requests).succeeds();
     let greedy = outcome.text(0);
     assert_ne!(outcome.text(1), greedy);
     assert_eq!(outcome.text(1), outcome.text(2));
@@ -124,7 +124,7 @@ fn sampling_fields_reach_the_engine() {
 
     let (at, stop) = greedy.char_indices().find(|(_, c)| c.is_ascii()).unwrap();
     let request = chat("a", &json!({"max_tokens": 40, "stop": stop}));
-    let stopped = scene.batch(TINY).lines(&[request]).succeeds();
+    let stopped = sandbox.batch(TINY).lines(&[request]).succeeds();
     assert_eq!(stopped.text(0), &greedy[..at]);
     assert_eq!(stopped.choice(0)["finish_reason"], "stop");
 }
@@ -141,7 +141,7 @@ fn answers_keep_the_order_of_their_requests_whenever_they_finish() {
     let requests: Vec<_> = (0..600)
         .map(|index| completion(&format!("r{index}"), &json!({"max_tokens": tokens(index)})))
         .collect();
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     assert_eq!(outcome.lines.len(), requests.len());
     for (index, line) in outcome.lines.iter().enumerate() {
@@ -198,7 +198,7 @@ fn a_malformed_line_gets_an_error_with_its_number_and_the_rest_go_on() {
     let mut input = vec![good("a"), Vec::new()];
     input.extend(malformed.iter().map(|(line, ..)| line.clone()));
     input.push(good("z"));
-    let outcome = Scene::new()
+    let outcome = Sandbox::new()
         .batch(TINY)
         .bytes(input.join(&b'\n'))
         .succeeds();
@@ -242,7 +242,7 @@ fn a_refused_request_gets_a_400_and_the_rest_go_on() {
         .map(|(index, (body, _))| completion(&index.to_string(), body))
         .collect();
     requests.push(completion("good", &json!({})));
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     assert_eq!(outcome.choice(refused.len())["finish_reason"], "length");
     for (index, (_, code)) in refused.into_iter().enumerate() {
@@ -260,10 +260,10 @@ fn a_refused_request_gets_a_400_and_the_rest_go_on() {
 
 #[test]
 fn a_file_from_windows_or_in_gzip_gives_the_answers_of_a_clean_one() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let clean = json_lines(&[chat("a", &json!({})), completion("b", &json!({}))]);
     let answers = |input: &[u8]| {
-        let mut lines = scene.batch(TINY).bytes(input).succeeds().lines;
+        let mut lines = sandbox.batch(TINY).bytes(input).succeeds().lines;
         for line in &mut lines {
             line["response"]["body"]["created"].take();
         }
@@ -279,13 +279,13 @@ fn a_file_from_windows_or_in_gzip_gives_the_answers_of_a_clean_one() {
     std::io::Write::write_all(&mut gzip, clean.as_bytes()).unwrap();
     let gzip = gzip.finish().unwrap();
     assert_eq!(answers(&gzip), expected);
-    (scene.batch(TINY).bytes(&gzip[..gzip.len() - 1])).fails_with("cut off");
+    (sandbox.batch(TINY).bytes(&gzip[..gzip.len() - 1])).fails_with("cut off");
 }
 
 #[test]
 fn a_folder_gives_the_answers_of_the_same_model_on_the_hub() {
-    let scene = Scene::new();
-    let local = scene.batch("../hub/test/tiny").succeeds();
-    assert!(scene.hub.requests().is_empty());
-    assert_eq!(local.text(0), scene.batch(TINY).succeeds().text(0));
+    let sandbox = Sandbox::new();
+    let local = sandbox.batch("../hub/test/tiny").succeeds();
+    assert!(sandbox.hub.requests().is_empty());
+    assert_eq!(local.text(0), sandbox.batch(TINY).succeeds().text(0));
 }

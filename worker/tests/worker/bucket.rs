@@ -11,9 +11,9 @@ use serde_json::json;
 use warmset_core::{IfExists, Reason, Report};
 use warmset_test_s3::{Keys, Server};
 
-use crate::gate::Gate;
 use crate::plugin::{Plugin, serve_command, start, work};
-use crate::scene::{Batch, Process, Scene, TINY, eventually};
+use crate::s3_proxy::S3Proxy;
+use crate::sandbox::{Batch, Process, Sandbox, TINY, eventually};
 use crate::tasks::{
     Job, assert_fails, assert_keeps, assert_whole, padded_requests, requests, success,
 };
@@ -22,7 +22,7 @@ use crate::tasks::{
 struct Pod {
     worker: Process,
     plugin: Plugin,
-    scene: Scene,
+    sandbox: Sandbox,
 }
 
 impl Pod {
@@ -31,14 +31,14 @@ impl Pod {
     }
 
     fn with_variables(variables: &[(&str, String)]) -> Self {
-        let scene = Scene::new();
-        fs::create_dir(scene.path("cache")).unwrap();
-        let mut command = serve_command(&scene, "cpu");
-        let (worker, plugin) = start(&scene, command.envs(variables.iter().cloned()));
+        let sandbox = Sandbox::new();
+        fs::create_dir(sandbox.path("cache")).unwrap();
+        let mut command = serve_command(&sandbox, "cpu");
+        let (worker, plugin) = start(&sandbox, command.envs(variables.iter().cloned()));
         Self {
             worker,
             plugin,
-            scene,
+            sandbox,
         }
     }
 
@@ -49,7 +49,7 @@ impl Pod {
     }
 
     fn log(&self) -> String {
-        fs::read_to_string(self.scene.path("worker.log")).unwrap()
+        fs::read_to_string(self.sandbox.path("worker.log")).unwrap()
     }
 }
 
@@ -75,46 +75,54 @@ fn assert_published(server: &Server, folder: &str, count: usize) -> Vec<u8> {
 #[test]
 fn tasks_keep_their_promises_in_a_bucket() {
     let server = Server::start();
-    let gate = Gate::before(server.address());
-    let mut gated = Pod::new(&gate.endpoint(), Keys::WRITER);
+    let proxy = S3Proxy::in_front_of(server.address());
+    let mut proxied = Pod::new(&proxy.endpoint(), Keys::WRITER);
     let mut other = Pod::new(&server.endpoint(), Keys::WRITER);
-    the_next_range_does_not_wait_for_the_one_before(&server, &gate, &mut gated);
-    a_stopped_range_makes_way_while_it_saves(&server, &gate, &mut gated);
-    a_zombies_late_chunk_is_removed_by_its_writer(&server, &gate, &mut gated, &mut other);
-    an_output_that_appears_at_the_last_moment_is_kept(&server, &gate, &mut gated);
-    a_finalize_that_is_killed_after_publishing_is_repeated(&server, &gate, gated, &mut other);
+    the_next_range_does_not_wait_for_the_one_before(&server, &proxy, &mut proxied);
+    a_stopped_range_frees_the_device_while_it_saves(&server, &proxy, &mut proxied);
+    a_zombies_late_chunk_is_removed_by_its_writer(&server, &proxy, &mut proxied, &mut other);
+    an_output_that_appears_at_the_last_moment_is_kept(&server, &proxy, &mut proxied);
+    a_finalize_that_is_killed_after_publishing_is_repeated(&server, &proxy, proxied, &mut other);
     a_replaced_input_is_noticed(&server, &mut other);
-    a_server_needs_no_conditional_writes_or_bulk_deletes(&server, &gate);
+    a_server_needs_no_conditional_writes_or_bulk_deletes(&server, &proxy);
     an_output_does_not_replace_a_models_file(&server, &mut other);
     the_nodes_role_is_used_only_if_the_admin_allows_it(&server);
     a_refusal_has_its_reason_and_shows_no_key(&server, &mut other);
 }
 
-fn the_next_range_does_not_wait_for_the_one_before(server: &Server, gate: &Gate, pod: &mut Pod) {
+fn the_next_range_does_not_wait_for_the_one_before(
+    server: &Server,
+    proxy: &S3Proxy,
+    pod: &mut Pod,
+) {
     let job = pod.prepare(server, "a b%2F+é", requests(6));
-    gate.close_to("PUT", "/000000000000-");
+    proxy.hold("PUT", "/000000000000-");
     pod.plugin.assign("first", job.range(0, 3));
-    gate.wait_for_request();
+    proxy.wait_for_request();
     let second = success(pod.plugin.run("second", job.range(3, 6)));
     assert_eq!(second.requests.completed, 3);
     assert!(second.usage.gpu_seconds <= 0.0, "the time is the first's");
-    gate.open();
+    proxy.release();
     success(pod.plugin.wait_for("first", Report::is_finished));
     pod.plugin.acknowledge("first");
     success(pod.plugin.run("finalize", job.finalize(None)));
     assert_published(server, "a b%2F+é", 6);
 }
 
-fn a_stopped_range_makes_way_while_it_saves(server: &Server, gate: &Gate, pod: &mut Pod) {
+fn a_stopped_range_frees_the_device_while_it_saves(
+    server: &Server,
+    proxy: &S3Proxy,
+    pod: &mut Pod,
+) {
     let job = pod.prepare(server, "stopped", requests(6));
-    gate.close_to("PUT", "/chunks/");
+    proxy.hold("PUT", "/chunks/");
     pod.plugin.assign("victim", job.range(0, 6));
-    gate.wait_for_request();
+    proxy.wait_for_request();
     pod.plugin.stop("victim");
     pod.plugin.assign("urgent", work(TINY, &["hello"]));
     // Storage is given only seconds, so on a slow machine the victim may give up first.
     let (first, report) = pod.plugin.next_finished();
-    gate.open();
+    proxy.release();
     let mut reports = HashMap::from([(first, report), pod.plugin.next_finished()]);
     for task in reports.keys() {
         pod.plugin.acknowledge(task);
@@ -123,7 +131,7 @@ fn a_stopped_range_makes_way_while_it_saves(server: &Server, gate: &Gate, pod: &
     let victim = reports.remove("victim").unwrap();
     let saved = victim.requests.completed;
     assert!(saved > 0 || pod.log().contains("not saved in time"));
-    assert_fails(victim, &Reason::Preempted, "made way");
+    assert_fails(victim, &Reason::Preempted, "preempted");
 
     let resumed = success(pod.plugin.run("resumed", job.range(0, 6)));
     assert!(resumed.batch.unwrap().skipped >= saved);
@@ -131,38 +139,42 @@ fn a_stopped_range_makes_way_while_it_saves(server: &Server, gate: &Gate, pod: &
 
 fn a_zombies_late_chunk_is_removed_by_its_writer(
     server: &Server,
-    gate: &Gate,
+    proxy: &S3Proxy,
     zombie: &mut Pod,
     other: &mut Pod,
 ) {
     let job = other.prepare(server, "zombie", requests(6));
-    gate.close_to("PUT", "/chunks/");
+    proxy.hold("PUT", "/chunks/");
     zombie.plugin.assign("old", job.range(0, 4));
-    gate.wait_for_request();
+    proxy.wait_for_request();
     success(other.plugin.run("recut", job.range(0, 6)));
     success(other.plugin.run("finalize", job.finalize(None)));
     let output = assert_published(server, "zombie", 6);
 
-    gate.open();
+    proxy.release();
     let end = zombie.plugin.wait_for("old", Report::is_finished);
     zombie.plugin.acknowledge("old");
     assert_fails(end, &Reason::ResultsMissing, "was removed");
     assert_eq!(assert_published(server, "zombie", 6), output);
 }
 
-fn an_output_that_appears_at_the_last_moment_is_kept(server: &Server, gate: &Gate, pod: &mut Pod) {
+fn an_output_that_appears_at_the_last_moment_is_kept(
+    server: &Server,
+    proxy: &S3Proxy,
+    pod: &mut Pod,
+) {
     for (folder, padding_bytes, method, url_part) in [
         ("small", 0, "PUT", "/out.jsonl"),
         ("multipart", 3 << 20, "POST", "/out.jsonl?uploadId="),
     ] {
         let mut job = pod.prepare(server, folder, padded_requests(3, padding_bytes));
         success(pod.plugin.run("run", job.range(0, 3)));
-        gate.close_to(method, url_part);
+        proxy.hold(method, url_part);
         pod.plugin.assign("finalize", job.finalize(None));
-        gate.wait_for_request();
+        proxy.wait_for_request();
         let output = format!("{folder}/out.jsonl");
         server.put(&output, "theirs");
-        gate.open();
+        proxy.release();
         let end = pod.plugin.wait_for("finalize", Report::is_finished);
         pod.plugin.acknowledge("finalize");
         assert_fails(end, &Reason::OutputExists, &output);
@@ -176,22 +188,22 @@ fn an_output_that_appears_at_the_last_moment_is_kept(server: &Server, gate: &Gat
 
 fn a_finalize_that_is_killed_after_publishing_is_repeated(
     server: &Server,
-    gate: &Gate,
+    proxy: &S3Proxy,
     mut killed: Pod,
     other: &mut Pod,
 ) {
     let job = other.prepare(server, "killed", requests(3));
     success(other.plugin.run("run", job.range(0, 3)));
-    gate.close_to("DELETE", "/index");
+    proxy.hold("DELETE", "/index");
     killed.plugin.assign("finalize", job.finalize(None));
-    gate.wait_for_request();
+    proxy.wait_for_request();
     // A wait for the server is no hang. One pulse may be left over from the work before it.
     for _ in 0..2 {
         killed.plugin.wait_for_pulse();
     }
     killed.worker.signal(Signal::KILL);
     killed.worker.exit_status();
-    gate.drop_requests();
+    proxy.drop_requests();
     assert!(server.get("killed/out.jsonl").is_some() && !chunks(server, "killed").is_empty());
 
     let again = success(other.plugin.run("finalize", job.finalize(None)));
@@ -199,10 +211,10 @@ fn a_finalize_that_is_killed_after_publishing_is_repeated(
     assert_published(server, "killed", 3);
 }
 
-fn a_server_needs_no_conditional_writes_or_bulk_deletes(server: &Server, gate: &Gate) {
+fn a_server_needs_no_conditional_writes_or_bulk_deletes(server: &Server, proxy: &S3Proxy) {
     for (status, setting) in [(501, "etag"), (400, "etag"), (400, "disabled")] {
-        gate.refuse(&[("if-none-match", status), ("?delete", 400)]);
-        let mut variables = Keys::WRITER.environment(&gate.endpoint()).to_vec();
+        proxy.refuse(&[("if-none-match", status), ("?delete", 400)]);
+        let mut variables = Keys::WRITER.environment(&proxy.endpoint()).to_vec();
         variables.push(("AWS_CONDITIONAL_PUT", setting.into()));
         let mut pod = Pod::with_variables(&variables);
         let folder = format!("plain-{status}-{setting}");
@@ -210,7 +222,7 @@ fn a_server_needs_no_conditional_writes_or_bulk_deletes(server: &Server, gate: &
         success(pod.plugin.run("run", job.range(0, 2)));
         success(pod.plugin.run("finalize", job.finalize(None)));
         assert_published(server, &folder, 2);
-        assert_eq!(gate.refusals() == 0, setting == "disabled");
+        assert_eq!(proxy.refusals() == 0, setting == "disabled");
     }
 }
 
@@ -286,14 +298,14 @@ fn a_refusal_has_its_reason_and_shows_no_key(server: &Server, writer: &mut Pod) 
 #[test]
 fn a_range_rides_out_a_restart_and_a_denied_write_loses_no_chunk() {
     let mut server = Server::start();
-    let gate = Gate::before(server.address());
-    let mut pod = Pod::new(&gate.endpoint(), Keys::WRITER);
+    let proxy = S3Proxy::in_front_of(server.address());
+    let mut pod = Pod::new(&proxy.endpoint(), Keys::WRITER);
     let job = pod.prepare(&server, "job", requests(6));
-    gate.close_to("PUT", "/chunks/");
+    proxy.hold("PUT", "/chunks/");
     pod.plugin.assign("restarted", job.range(0, 3));
-    gate.wait_for_request();
+    proxy.wait_for_request();
     server.stop();
-    gate.open();
+    proxy.release();
     eventually(|| pod.log().find("trying again"));
     server.restart();
     success(pod.plugin.wait_for("restarted", Report::is_finished));
@@ -343,8 +355,8 @@ fn role_service() -> String {
 }
 
 /// The command with no keys, and with a machine's metadata service that knows no role.
-fn keyless_command(scene: &Scene, endpoint: &str) -> Batch {
-    (scene.batch(TINY).flag("--input", "s3://data/in.jsonl"))
+fn keyless_command(sandbox: &Sandbox, endpoint: &str) -> Batch {
+    (sandbox.batch(TINY).flag("--input", "s3://data/in.jsonl"))
         .env("AWS_ENDPOINT_URL", endpoint)
         .env(
             "AWS_METADATA_ENDPOINT",
@@ -354,29 +366,29 @@ fn keyless_command(scene: &Scene, endpoint: &str) -> Batch {
 
 #[test]
 fn the_command_resumes_in_a_bucket_with_a_cloud_identity() {
-    let (server, scene) = (Server::start(), Scene::new());
-    let gate = Gate::before(server.address());
+    let (server, sandbox) = (Server::start(), Sandbox::new());
+    let proxy = S3Proxy::in_front_of(server.address());
     server.put("in.jsonl", requests(5));
-    keyless_command(&scene, &gate.endpoint()).fails_with("no S3 credentials");
-    (keyless_command(&scene, &gate.endpoint()).env("AWS_METADATA_ENDPOINT", role_service()))
+    keyless_command(&sandbox, &proxy.endpoint()).fails_with("no S3 credentials");
+    (keyless_command(&sandbox, &proxy.endpoint()).env("AWS_METADATA_ENDPOINT", role_service()))
         .succeeds();
 
-    fs::write(scene.path("token"), "the service account's").unwrap();
+    fs::write(sandbox.path("token"), "the service account's").unwrap();
     let identity = role_service();
     let command = || {
-        (keyless_command(&scene, &gate.endpoint()).flag("--output", "s3://data/out.jsonl"))
+        (keyless_command(&sandbox, &proxy.endpoint()).flag("--output", "s3://data/out.jsonl"))
             .env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &identity)
             .env(
                 "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-                scene.path("token"),
+                sandbox.path("token"),
             )
     };
-    gate.close_to("PUT", "/data/out.jsonl");
+    proxy.hold("PUT", "/data/out.jsonl");
     let killed = command().spawn();
-    gate.wait_for_request();
+    proxy.wait_for_request();
     command().fails_with("another command is writing the output s3://data/out.jsonl");
     drop(killed);
-    gate.drop_requests();
+    proxy.drop_requests();
     let committed = chunks(&server, "");
 
     assert!(command().spawn().exit_status().success());

@@ -6,15 +6,15 @@ use serde_json::Value;
 use warmset_core::{Parameters, Work};
 
 use crate::plugin::{start_on_cpu, work};
-use crate::reference::{MODEL, scene_with_real_hub};
+use crate::reference::{MODEL, sandbox_with_real_hub};
 
 const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/cases.jsonl");
 
 #[test]
 fn every_case_has_its_right_result() {
     let input = fs::read_to_string(CASES).unwrap();
-    let scene = scene_with_real_hub();
-    let batch = scene.batch(MODEL).flag("--threads", "2");
+    let sandbox = sandbox_with_real_hub();
+    let batch = sandbox.batch(MODEL).flag("--threads", "2");
     let lines = batch.bytes(&input).succeeds().lines;
     assert_eq!(lines.len(), input.lines().count());
 
@@ -66,8 +66,8 @@ fn every_case_has_its_right_result() {
 
 #[test]
 fn the_demos_job_gets_a_sensible_answer_with_no_parameters() {
-    let scene = scene_with_real_hub();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = sandbox_with_real_hub();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let report = plugin.succeed(Work {
         parameters: Parameters::default(),
         ..work(MODEL, &["What is the capital of France?"; 8])

@@ -7,11 +7,11 @@ use warmset_core::{Parameters, Work};
 use warmset_test_models::{SeededAdapter, SeededLlama, Shape};
 
 use crate::plugin::{start_on_cpu, work};
-use crate::scene::{Scene, TINY, chat, completion};
+use crate::sandbox::{Sandbox, TINY, chat, completion};
 
 /// Publishes the tiny model with `settings` in the file `name`.
-fn tiny_with(scene: &Scene, name: &str, settings: &Value) -> &'static str {
-    let folder = scene.publish("tuned", &SeededLlama::tiny());
+fn tiny_with(sandbox: &Sandbox, name: &str, settings: &Value) -> &'static str {
+    let folder = sandbox.publish("tuned", &SeededLlama::tiny());
     fs::write(folder.join(name), settings.to_string()).unwrap();
     "hf://test/tuned"
 }
@@ -39,11 +39,11 @@ fn a_line_takes_from_the_generation_config_only_what_it_does_not_set() {
         chat("unlimited", &json!({"max_tokens": null})),
         completion("usual", &json!({"max_tokens": null})),
     ];
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let mut config = recommended.clone();
     config["max_new_tokens"] = json!(5);
-    let model = tiny_with(&scene, "generation_config.json", &config);
-    let [plain, tuned] = [TINY, model].map(|model| scene.batch(model).lines(&lines).succeeds());
+    let model = tiny_with(&sandbox, "generation_config.json", &config);
+    let [plain, tuned] = [TINY, model].map(|model| sandbox.batch(model).lines(&lines).succeeds());
 
     assert_ne!(plain.text(0), plain.text(1));
     assert_eq!(plain.text(0), plain.text(2));
@@ -56,12 +56,16 @@ fn a_line_takes_from_the_generation_config_only_what_it_does_not_set() {
 
 #[test]
 fn inline_prompts_are_greedy_unless_the_job_or_the_model_asks_for_sampling() {
-    let scene = Scene::new();
-    let hot = tiny_with(&scene, "generation_config.json", &json!({"temperature": 2}));
-    let cold = scene.publish("cold", &SeededLlama::tiny());
+    let sandbox = Sandbox::new();
+    let hot = tiny_with(
+        &sandbox,
+        "generation_config.json",
+        &json!({"temperature": 2}),
+    );
+    let cold = sandbox.publish("cold", &SeededLlama::tiny());
     let config = json!({"temperature": 2, "do_sample": false}).to_string();
     fs::write(cold.join("generation_config.json"), config).unwrap();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let mut answer = |model, temperature, top_p| {
         let parameters = Parameters {
             max_tokens: Some(40),
@@ -88,10 +92,10 @@ fn inline_prompts_are_greedy_unless_the_job_or_the_model_asks_for_sampling() {
 
 #[test]
 fn a_models_setting_that_is_out_of_range_is_blamed_on_the_model() {
-    let scene = Scene::new();
-    let model = tiny_with(&scene, "generation_config.json", &json!({"top_p": 7}));
+    let sandbox = Sandbox::new();
+    let model = tiny_with(&sandbox, "generation_config.json", &json!({"top_p": 7}));
     let lines = [chat("own", &json!({"top_p": 1})), chat("unset", &json!({}))];
-    let outcome = scene.batch(model).lines(&lines).succeeds();
+    let outcome = sandbox.batch(model).lines(&lines).succeeds();
     assert_eq!(outcome.choice(0)["finish_reason"], "length");
     let message = outcome.body(1)["error"]["message"].as_str().unwrap();
     assert!(message.contains("top_p is 7 in the model's"), "{message}");
@@ -99,12 +103,12 @@ fn a_models_setting_that_is_out_of_range_is_blamed_on_the_model() {
 
 #[test]
 fn an_adapters_chat_template_is_used_only_while_it_is_loaded() {
-    let scene = Scene::new();
-    let folder = scene.path("hub/test/terse");
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("hub/test/terse");
     SeededAdapter::new(Shape::TINY).write(&folder).unwrap();
     let template = "{{ bos_token }}{{ messages[0].content }}";
     fs::write(folder.join("chat_template.jinja"), template).unwrap();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let prompt_tokens = [None, Some("hf://test/terse"), None].map(|adapter| {
         let work = Work {
             adapter: adapter.map(|uri| uri.parse().unwrap()),
@@ -117,13 +121,13 @@ fn an_adapters_chat_template_is_used_only_while_it_is_loaded() {
 
 #[test]
 fn an_adapter_adds_no_token_to_a_text_and_may_not_name_one_that_its_base_lacks() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let batch = |name: &str, end: &str| {
-        let folder = scene.path("hub/test").join(name);
+        let folder = sandbox.path("hub/test").join(name);
         SeededAdapter::new(Shape::TINY).write(&folder).unwrap();
         let config = json!({"eos_token": end, "add_eos_token": true}).to_string();
         fs::write(folder.join("tokenizer_config.json"), config).unwrap();
-        let batch = scene
+        let batch = sandbox
             .batch(TINY)
             .flag("--adapter", &format!("hf://test/{name}"));
         batch.lines(&[completion("text", &json!({"prompt": "hi"}))])
@@ -140,13 +144,13 @@ fn the_tokenizer_config_may_add_a_start_token_to_a_text() {
         chat("chat", &json!({})),
     ];
     let prompt_tokens = |class: &str, adds: bool| {
-        let scene = Scene::new();
-        let path = (scene.publish("start", &SeededLlama::tiny())).join("tokenizer_config.json");
+        let sandbox = Sandbox::new();
+        let path = (sandbox.publish("start", &SeededLlama::tiny())).join("tokenizer_config.json");
         let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         config["tokenizer_class"] = json!(class);
         config["add_bos_token"] = json!(adds);
         fs::write(path, config.to_string()).unwrap();
-        let outcome = scene.batch("hf://test/start").lines(&lines).succeeds();
+        let outcome = sandbox.batch("hf://test/start").lines(&lines).succeeds();
         [0, 1].map(|line| {
             outcome.body(line)["usage"]["prompt_tokens"]
                 .as_u64()
@@ -162,8 +166,8 @@ fn the_tokenizer_config_may_add_a_start_token_to_a_text() {
 
 #[test]
 fn a_request_whose_choices_would_take_too_much_memory_is_refused() {
-    let scene = Scene::new();
-    let folder = scene.publish("long", &SeededLlama::tiny());
+    let sandbox = Sandbox::new();
+    let folder = sandbox.publish("long", &SeededLlama::tiny());
     let mut config: Value =
         serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
     config["max_position_embeddings"] = json!(70_000);
@@ -172,7 +176,7 @@ fn a_request_whose_choices_would_take_too_much_memory_is_refused() {
         completion("long", &json!({"prompt": vec![97; 65_000], "n": 128})),
         completion("short", &json!({"n": 128, "max_tokens": 1})),
     ];
-    let outcome = scene.batch("hf://test/long").lines(&lines).succeeds();
+    let outcome = sandbox.batch("hf://test/long").lines(&lines).succeeds();
     let message = outcome.body(0)["error"]["message"].as_str().unwrap();
     assert!(message.contains("n must be at most 123"), "{message}");
     assert_eq!(outcome.body(1)["usage"]["completion_tokens"], 128);

@@ -7,8 +7,8 @@ use warmset_core::{Reason, Workload};
 
 use crate::openai::openai_types;
 use crate::plugin::{start_on_cpu, work};
-use crate::reference::{fixture, scene_with_real_hub};
-use crate::scene::{Outcome, Scene, TINY, chat};
+use crate::reference::{fixture, sandbox_with_real_hub};
+use crate::sandbox::{Outcome, Sandbox, TINY, chat};
 use crate::tasks::assert_fails;
 
 const MINILM: &str = "hf://sentence-transformers/all-MiniLM-L6-v2";
@@ -68,8 +68,8 @@ fn vectors_agree_with_sentence_transformers_in_every_form() {
         json!({"input": texts[0].replace(' ', &" ".repeat(9000))}),
     ];
     requests.extend(bodies.iter().map(embedding));
-    let scene = scene_with_real_hub();
-    let outcome = scene.batch(MINILM).lines(&requests).succeeds();
+    let sandbox = sandbox_with_real_hub();
+    let outcome = sandbox.batch(MINILM).lines(&requests).succeeds();
 
     for (line, of) in (0..5).zip(0..).chain([(9, 4), (10, 4), (11, 5), (12, 0)]) {
         assert_agrees(&vectors(&outcome, line)[0], &expected[of]);
@@ -95,7 +95,7 @@ fn vectors_agree_with_sentence_transformers_in_every_form() {
 
     // OpenAI's own reply does not say which revision made it.
     assert_eq!(
-        openai_types(&scene, &outcome.lines[6..8]),
+        openai_types(&sandbox, &outcome.lines[6..8]),
         "CreateEmbeddingResponse system_fingerprint\n".repeat(2)
     );
     assert_eq!(outcome.commit().len(), 40);
@@ -114,8 +114,8 @@ fn a_request_that_the_model_cannot_embed_costs_only_its_line() {
     ];
     let mut requests: Vec<_> = refused.iter().map(|(body, _)| embedding(body)).collect();
     requests.extend([chat("a", &json!({})), embedding(&json!({"input": "x"}))]);
-    let scene = scene_with_real_hub();
-    let outcome = scene.batch(MINILM).lines(&requests).succeeds();
+    let sandbox = sandbox_with_real_hub();
+    let outcome = sandbox.batch(MINILM).lines(&requests).succeeds();
 
     for (line, (_, cause)) in refused.iter().enumerate() {
         let message = outcome.body(line)["error"]["message"].as_str().unwrap();
@@ -124,7 +124,7 @@ fn a_request_that_the_model_cannot_embed_costs_only_its_line() {
     assert_eq!(outcome.lines[7]["error"]["code"], "invalid_url");
     assert_agrees(&vectors(&outcome, 8)[0], &expected()[4]);
 
-    let decoder = Scene::new()
+    let decoder = Sandbox::new()
         .batch(TINY)
         .lines(&requests[8..])
         .answers_nothing();
@@ -133,8 +133,8 @@ fn a_request_that_the_model_cannot_embed_costs_only_its_line() {
 
 #[test]
 fn inline_prompts_are_embedded_as_far_as_a_status_holds_them() {
-    let scene = scene_with_real_hub();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = sandbox_with_real_hub();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let task = |prompts: &[&str]| {
         let mut work = work(MINILM, prompts);
         work.workload = Workload::Embedding;

@@ -7,11 +7,11 @@ use rustix::process::Signal;
 use serde_json::json;
 use warmset_test_hub::Fault;
 
-use crate::scene::{Scene, TINY, chat, eventually, file_names, json_lines};
+use crate::sandbox::{Sandbox, TINY, chat, eventually, file_names, json_lines};
 
 #[test]
 fn a_slip_on_the_command_line_is_named_before_any_download() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     for (flag, value, cause) in [
         ("--model", "test/tiny", "write hf://org/name"),
         ("--model", "hf://tiny", "hf://org/name"),
@@ -23,28 +23,28 @@ fn a_slip_on_the_command_line_is_named_before_any_download() {
         ("--device", "gpu", "cuda:N"),
         ("--threads", "0", "from 1"),
     ] {
-        scene.batch(TINY).flag(flag, value).fails_with(cause);
+        sandbox.batch(TINY).flag(flag, value).fails_with(cause);
     }
-    scene
+    sandbox
         .batch(TINY)
         .bytes(json!([chat("a", &json!({}))]).to_string())
         .fails_with("JSON array");
-    assert!(scene.hub.requests().is_empty());
-    assert_eq!(file_names(&scene.path("work")), ["in.jsonl"]);
+    assert!(sandbox.hub.requests().is_empty());
+    assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl"]);
 }
 
 #[test]
 fn the_input_is_not_overwritten_under_any_of_its_names() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let (input, requests) = (
-        scene.path("work/in.jsonl"),
+        sandbox.path("work/in.jsonl"),
         json_lines(&[chat("a", &json!({}))]),
     );
     fs::write(&input, &requests).unwrap();
-    symlink(&input, scene.path("work/soft")).unwrap();
-    fs::hard_link(&input, scene.path("work/hard")).unwrap();
+    symlink(&input, sandbox.path("work/soft")).unwrap();
+    fs::hard_link(&input, sandbox.path("work/hard")).unwrap();
     for name in ["in.jsonl", "../work/in.jsonl", "soft", "hard"] {
-        scene
+        sandbox
             .batch(TINY)
             .flag("--output", name)
             .fails_with("it is the input");
@@ -54,35 +54,39 @@ fn the_input_is_not_overwritten_under_any_of_its_names() {
 
 #[test]
 fn the_output_has_the_permissions_of_a_new_file_or_of_the_one_it_replaces() {
-    let scene = Scene::new();
-    let permissions = |name| fs::metadata(scene.path(name)).unwrap().permissions();
-    scene.batch(TINY).succeeds();
+    let sandbox = Sandbox::new();
+    let permissions = |name| fs::metadata(sandbox.path(name)).unwrap().permissions();
+    sandbox.batch(TINY).succeeds();
     assert_eq!(permissions("work/out.jsonl"), permissions("work/in.jsonl"));
 
-    fs::write(scene.path("work/out.jsonl"), "old").unwrap();
-    fs::set_permissions(scene.path("work/out.jsonl"), Permissions::from_mode(0o640)).unwrap();
-    assert_eq!(scene.batch(TINY).succeeds().lines.len(), 1);
+    fs::write(sandbox.path("work/out.jsonl"), "old").unwrap();
+    fs::set_permissions(
+        sandbox.path("work/out.jsonl"),
+        Permissions::from_mode(0o640),
+    )
+    .unwrap();
+    assert_eq!(sandbox.batch(TINY).succeeds().lines.len(), 1);
     assert_eq!(permissions("work/out.jsonl").mode() & 0o777, 0o640);
-    assert_eq!(file_names(&scene.path("work")), ["in.jsonl", "out.jsonl"]);
+    assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl", "out.jsonl"]);
 }
 
 #[test]
 fn a_run_that_is_stopped_leaves_the_old_output_and_nothing_else() {
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
-        let scene = Scene::new();
-        fs::write(scene.path("work/out.jsonl"), "old").unwrap();
-        scene
+        let sandbox = Sandbox::new();
+        fs::write(sandbox.path("work/out.jsonl"), "old").unwrap();
+        sandbox
             .hub
             .inject("/cdn/", Fault::Stall { after_bytes: 0 }, 1);
-        let mut process = scene.batch(TINY).spawn();
-        eventually(|| scene.weight_downloads().pop());
+        let mut process = sandbox.batch(TINY).spawn();
+        eventually(|| sandbox.weight_downloads().pop());
 
         process.signal(signal);
         assert!(!process.exit_status().success());
         assert_eq!(
-            fs::read_to_string(scene.path("work/out.jsonl")).unwrap(),
+            fs::read_to_string(sandbox.path("work/out.jsonl")).unwrap(),
             "old"
         );
-        assert_eq!(file_names(&scene.path("work")), ["in.jsonl", "out.jsonl"]);
+        assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl", "out.jsonl"]);
     }
 }

@@ -10,7 +10,7 @@ use warmset_test_models::{SeededLlama, Shape, gguf};
 use warmset_test_s3::{Keys, Server};
 
 use crate::plugin::{serve_command, start, start_on_cpu, work};
-use crate::scene::{Scene, TINY, completion, cut_in_half, file_names};
+use crate::sandbox::{Sandbox, TINY, completion, cut_in_half, file_names};
 
 const ON_HUB: &str = "hf://test/gguf/every-type.gguf";
 
@@ -22,10 +22,10 @@ fn copy_fixtures(folder: &Path) {
     fs::write(folder.join("config.json"), r#"{"model_type": "llama"}"#).unwrap();
 }
 
-fn scene() -> Scene {
-    let scene = Scene::new();
-    copy_fixtures(&scene.path("hub/test/gguf"));
-    scene
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    copy_fixtures(&sandbox.path("hub/test/gguf"));
+    sandbox
 }
 
 fn quantized(model: &str, quantization: &str) -> Work {
@@ -35,23 +35,23 @@ fn quantized(model: &str, quantization: &str) -> Work {
     }
 }
 
-fn inspect(scene: &Scene, arguments: &[&str]) -> Value {
-    let mut command = scene.worker();
+fn inspect(sandbox: &Sandbox, arguments: &[&str]) -> Value {
+    let mut command = sandbox.worker();
     command.args(["inspect", "--json", "--device", "cpu", "--model"]);
     serde_json::from_slice(&command.args(arguments).output().unwrap().stdout).unwrap()
 }
 
 #[test]
-fn a_gguf_file_answers_alike_from_the_hub_a_claim_a_bucket_and_a_path() {
-    let (scene, server) = (scene(), Server::start());
-    copy_fixtures(&scene.path("claims/data"));
+fn a_gguf_file_answers_alike_from_the_hub_a_pvc_a_bucket_and_a_path() {
+    let (sandbox, server) = (sandbox(), Server::start());
+    copy_fixtures(&sandbox.path("pvcs/data"));
     let file = gguf::path("every-type.gguf");
     server.put("models/a b.gguf", fs::read(&file).unwrap());
-    let mut command = serve_command(&scene, "cpu");
+    let mut command = serve_command(&sandbox, "cpu");
     command
-        .env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"))
+        .env("WARMSET_PVC_MOUNT_DIR", sandbox.path("pvcs"))
         .envs(Keys::READER.environment(&server.endpoint()));
-    let (_worker, mut plugin) = start(&scene, &mut command);
+    let (_worker, mut plugin) = start(&sandbox, &mut command);
     let first = plugin.succeed(work(ON_HUB, &["hi"]));
     for uri in ["pvc://data/every-type.gguf", "s3://data/models/a b.gguf"] {
         assert_eq!(plugin.succeed(work(uri, &["hi"])).results, first.results);
@@ -59,28 +59,28 @@ fn a_gguf_file_answers_alike_from_the_hub_a_claim_a_bucket_and_a_path() {
     let other = plugin.succeed(work("hf://test/gguf/bf16.gguf", &["hi"]));
     assert_ne!(other.results, first.results);
     assert_eq!(
-        file_names(&scene.path("cache/v1/test")),
+        file_names(&sandbox.path("cache/v1/test")),
         ["gguf+bf16.gguf", "gguf+every-type.gguf"]
     );
 
     // As in the hub's own cache, where a name is a link to a blob.
-    fs::copy(&file, scene.path("work/blob")).unwrap();
-    symlink("blob", scene.path("work/model.gguf")).unwrap();
-    let [local, cached] = ["model.gguf", ON_HUB].map(|model| scene.batch(model).succeeds());
+    fs::copy(&file, sandbox.path("work/blob")).unwrap();
+    symlink("blob", sandbox.path("work/model.gguf")).unwrap();
+    let [local, cached] = ["model.gguf", ON_HUB].map(|model| sandbox.batch(model).succeeds());
     assert_eq!(local.text(0), cached.text(0));
     assert_eq!(cached.body(0)["model"], "test/gguf/every-type.gguf");
-    assert_eq!(scene.weight_downloads().len(), 2);
+    assert_eq!(sandbox.weight_downloads().len(), 2);
 }
 
 #[test]
-fn a_gguf_file_that_is_unnamed_misspelt_cut_off_or_out_of_its_claim_is_refused_unfetched() {
-    let scene = scene();
-    copy_fixtures(&scene.path("claims/data"));
-    symlink(gguf::path("bf16.gguf"), scene.path("claims/data/link.gguf")).unwrap();
-    cut_in_half(&scene.path("hub/test/gguf/bf16.gguf"));
-    let mut command = serve_command(&scene, "cpu");
-    command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
-    let (_worker, mut plugin) = start(&scene, &mut command);
+fn a_gguf_file_that_is_unnamed_misspelt_cut_off_or_out_of_its_pvc_is_refused_unfetched() {
+    let sandbox = sandbox();
+    copy_fixtures(&sandbox.path("pvcs/data"));
+    symlink(gguf::path("bf16.gguf"), sandbox.path("pvcs/data/link.gguf")).unwrap();
+    cut_in_half(&sandbox.path("hub/test/gguf/bf16.gguf"));
+    let mut command = serve_command(&sandbox, "cpu");
+    command.env("WARMSET_PVC_MOUNT_DIR", sandbox.path("pvcs"));
+    let (_worker, mut plugin) = start(&sandbox, &mut command);
     let listed = "bf16.gguf, every-type.gguf";
     for (uri, reason, cause) in [
         ("hf://test/gguf", Reason::UnsupportedModel, listed),
@@ -94,13 +94,13 @@ fn a_gguf_file_that_is_unnamed_misspelt_cut_off_or_out_of_its_claim_is_refused_u
         assert_eq!(failure.reason, reason, "{uri}");
         assert!(failure.message.contains(cause), "{}", failure.message);
     }
-    assert!(scene.weight_downloads().is_empty());
+    assert!(sandbox.weight_downloads().is_empty());
 }
 
 #[test]
 fn two_quantizations_are_two_resident_models_and_one_download() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let eight = plugin.succeed(quantized(TINY, "Q8_0"));
     let four = plugin.succeed(quantized(TINY, "Q4_0"));
     assert_eq!(four.loaded_from, Some(Tier::Disk));
@@ -111,7 +111,7 @@ fn two_quantizations_are_two_resident_models_and_one_download() {
     let held = plugin.residency.iter();
     assert_eq!(held.filter(|model| model.quantization.is_some()).count(), 2);
     assert_eq!(plugin.succeed(work(TINY, &["hi"])).start, Some(Start::Cold));
-    assert_eq!(scene.weight_downloads().len(), 1);
+    assert_eq!(sandbox.weight_downloads().len(), 1);
 
     let failure = plugin.run("task", quantized(TINY, "AWQ")).failure.unwrap();
     assert_eq!(failure.reason, Reason::UnsupportedModel);
@@ -120,30 +120,30 @@ fn two_quantizations_are_two_resident_models_and_one_download() {
 
 #[test]
 fn a_footprint_is_known_from_the_header_and_follows_the_quantization() {
-    let scene = scene();
-    assert_eq!(inspect(&scene, &[ON_HUB])["weightTypes"][10], "Q6_K");
+    let sandbox = sandbox();
+    assert_eq!(inspect(&sandbox, &[ON_HUB])["weightTypes"][10], "Q6_K");
     let shape = Shape {
         intermediate: 8192,
         ..Shape::TINY
     };
-    scene.publish("wide", &SeededLlama::new(shape));
-    let stored = inspect(&scene, &["hf://test/wide"]);
-    let eight = inspect(&scene, &["hf://test/wide", "--quantization", "Q8_0"]);
+    sandbox.publish("wide", &SeededLlama::new(shape));
+    let stored = inspect(&sandbox, &["hf://test/wide"]);
+    let eight = inspect(&sandbox, &["hf://test/wide", "--quantization", "Q8_0"]);
     assert_eq!(eight["weightTypes"], json!(["Q8_0"]));
     for term in ["/footprint/host/fileBytes", "/footprint/weightBytes"] {
         let bytes = |verdict: &Value| verdict.pointer(term).unwrap().as_u64().unwrap();
         // 34 bytes in place of 64.
         assert_eq!(100 * bytes(&eight) / bytes(&stored), 53, "{term}");
     }
-    assert!(scene.weight_downloads().is_empty());
+    assert!(sandbox.weight_downloads().is_empty());
 }
 
 #[test]
 fn a_batch_is_quantized_as_its_flag_says() {
-    let scene = scene();
+    let sandbox = sandbox();
     let batch = |model, quantization| {
         let line = completion("a", &json!({"logprobs": 1}));
-        (scene.batch(model).lines(&[line])).flag("--quantization", quantization)
+        (sandbox.batch(model).lines(&[line])).flag("--quantization", quantization)
     };
     let [eight, four] = ["Q8_0", "Q4_0"].map(|to| batch(TINY, to).succeeds());
     assert_eq!(four.body(0)["model"], "test/tiny:Q4_0");

@@ -8,21 +8,21 @@ use warmset_core::{Reason, Report};
 use warmset_mocks::{cuda, library_dir};
 
 use crate::plugin::{serve_command, start, work};
-use crate::scene::{Batch, Scene, TINY, completion};
+use crate::sandbox::{Batch, Sandbox, TINY, completion};
 
 pub const OURS: &str = "GPU-0a0a0a0a-0a0a-0a0a-0a0a-0a0a0a0a0a0a";
 pub const OTHER: &str = "GPU-1b1b1b1b-1b1b-1b1b-1b1b-1b1b1b1b1b1b";
 
 /// One short request, since emulated kernels are slow.
-fn batch_with_gpus(scene: &Scene, visible: &str, device: &str) -> Batch {
-    (scene.batch(TINY).flag("--device", device))
+fn batch_with_gpus(sandbox: &Sandbox, visible: &str, device: &str) -> Batch {
+    (sandbox.batch(TINY).flag("--device", device))
         .lines(&[completion("a", &json!({"max_tokens": 2}))])
         .env("LD_LIBRARY_PATH", library_dir())
         .env(cuda::VISIBLE_DEVICES, visible)
 }
 
-pub fn serve_with_gpus(scene: &Scene, visible: &str) -> Command {
-    let mut command = serve_command(scene, OURS);
+pub fn serve_with_gpus(sandbox: &Sandbox, visible: &str) -> Command {
+    let mut command = serve_command(sandbox, OURS);
     command
         .env("LD_LIBRARY_PATH", library_dir())
         .env(cuda::VISIBLE_DEVICES, visible);
@@ -31,10 +31,10 @@ pub fn serve_with_gpus(scene: &Scene, visible: &str) -> Command {
 
 #[test]
 fn auto_takes_a_gpu_if_there_is_one_and_says_what_it_took() {
-    let scene = Scene::new();
-    let launches = scene.path("launches");
+    let sandbox = Sandbox::new();
+    let launches = sandbox.path("launches");
     let auto = |visible| {
-        batch_with_gpus(&scene, visible, "auto")
+        batch_with_gpus(&sandbox, visible, "auto")
             .env(cuda::LAUNCH_LOG, &launches)
             .succeeds()
     };
@@ -53,23 +53,23 @@ fn auto_takes_a_gpu_if_there_is_one_and_says_what_it_took() {
 
 #[test]
 fn a_gpu_that_was_asked_for_is_never_swapped_for_the_cpu() {
-    let scene = Scene::new();
-    batch_with_gpus(&scene, "none", "cuda:0").fails_with("cannot use cuda:0");
-    batch_with_gpus(&scene, OURS, "cuda:1").fails_with("there is no GPU 1");
+    let sandbox = Sandbox::new();
+    batch_with_gpus(&sandbox, "none", "cuda:0").fails_with("cannot use cuda:0");
+    batch_with_gpus(&sandbox, OURS, "cuda:1").fails_with("there is no GPU 1");
 }
 
 #[test]
 fn a_batch_whose_gpu_fails_has_no_output() {
-    let scene = Scene::new();
-    (batch_with_gpus(&scene, OURS, "cuda:0").env(cuda::FAULT_AT_LAUNCH, "5"))
+    let sandbox = Sandbox::new();
+    (batch_with_gpus(&sandbox, OURS, "cuda:0").env(cuda::FAULT_AT_LAUNCH, "5"))
         .fails_with("context is lost");
-    assert!(!scene.path("work/out.jsonl").exists());
+    assert!(!sandbox.path("work/out.jsonl").exists());
 }
 
 #[test]
 fn a_worker_whose_gpu_is_not_in_its_container_says_so_in_its_task_and_exits() {
-    let scene = Scene::new();
-    let (mut worker, mut plugin) = start(&scene, &mut serve_with_gpus(&scene, OTHER));
+    let sandbox = Sandbox::new();
+    let (mut worker, mut plugin) = start(&sandbox, &mut serve_with_gpus(&sandbox, OTHER));
     let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
     assert_eq!(failure.reason, Reason::WorkerNotStarted);
     assert!(
@@ -81,9 +81,9 @@ fn a_worker_whose_gpu_is_not_in_its_container_says_so_in_its_task_and_exits() {
 
 #[test]
 fn a_poisoned_context_is_reported_and_then_the_worker_exits() {
-    let scene = Scene::new();
-    let mut command = serve_with_gpus(&scene, OURS);
-    let (mut worker, mut plugin) = start(&scene, command.env(cuda::FAULT_AT_LAUNCH, "5"));
+    let sandbox = Sandbox::new();
+    let mut command = serve_with_gpus(&sandbox, OURS);
+    let (mut worker, mut plugin) = start(&sandbox, command.env(cuda::FAULT_AT_LAUNCH, "5"));
     plugin.assign("task", work(TINY, &["hello"]));
     let failure = plugin
         .wait_for("task", Report::is_finished)
@@ -98,14 +98,14 @@ fn a_poisoned_context_is_reported_and_then_the_worker_exits() {
 
 #[test]
 fn a_gpu_that_hangs_as_it_is_opened_is_named_and_one_that_is_full_is_not_blamed() {
-    let scene = Scene::new();
-    let fault = scene.path("fault");
+    let sandbox = Sandbox::new();
+    let fault = sandbox.path("fault");
     std::fs::write(&fault, cuda::Fault::Wedged.text()).unwrap();
-    let mut command = serve_with_gpus(&scene, OURS);
-    let (_worker, mut plugin) = start(&scene, command.env(cuda::FAULT_FILES, &fault));
+    let mut command = serve_with_gpus(&sandbox, OURS);
+    let (_worker, mut plugin) = start(&sandbox, command.env(cuda::FAULT_FILES, &fault));
     assert!(plugin.next_pulse());
 
-    let full = scene.path("full");
+    let full = sandbox.path("full");
     std::fs::write(&full, cuda::Fault::Full.text()).unwrap();
     std::fs::rename(full, fault).unwrap();
     let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
@@ -114,11 +114,11 @@ fn a_gpu_that_hangs_as_it_is_opened_is_named_and_one_that_is_full_is_not_blamed(
 
 #[test]
 fn a_worker_says_while_it_waits_for_a_kernel_and_when_it_no_longer_does() {
-    let scene = Scene::new();
-    let fault = scene.path("fault");
+    let sandbox = Sandbox::new();
+    let fault = sandbox.path("fault");
     std::fs::write(&fault, cuda::Fault::Hang.text()).unwrap();
-    let mut command = serve_with_gpus(&scene, OURS);
-    let (_worker, mut plugin) = start(&scene, command.env(cuda::FAULT_FILES, &fault));
+    let mut command = serve_with_gpus(&sandbox, OURS);
+    let (_worker, mut plugin) = start(&sandbox, command.env(cuda::FAULT_FILES, &fault));
     plugin.assign("task", work(TINY, &["hello"]));
     while !plugin.next_pulse() {}
     std::fs::remove_file(fault).unwrap();
@@ -127,11 +127,11 @@ fn a_worker_says_while_it_waits_for_a_kernel_and_when_it_no_longer_does() {
 
 #[test]
 fn a_worker_whose_cancelled_work_does_not_stop_exits_and_costs_the_next_job_no_retry() {
-    let scene = Scene::new();
-    let fault = scene.path("fault");
+    let sandbox = Sandbox::new();
+    let fault = sandbox.path("fault");
     fs::write(&fault, cuda::Fault::Hang.text()).unwrap();
-    let mut command = serve_with_gpus(&scene, OURS);
-    let (mut worker, mut plugin) = start(&scene, command.env(cuda::FAULT_FILES, &fault));
+    let mut command = serve_with_gpus(&sandbox, OURS);
+    let (mut worker, mut plugin) = start(&sandbox, command.env(cuda::FAULT_FILES, &fault));
     plugin.assign("deleted", work(TINY, &["hello"]));
     plugin.wait_for("deleted", |report| report.load_seconds.is_some());
     while !plugin.next_pulse() {}

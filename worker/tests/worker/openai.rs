@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use warmset_core::Reason;
 
 use crate::plugin::{start_on_cpu, work};
-use crate::scene::{Scene, TINY, chat, completion, json_lines};
+use crate::sandbox::{Sandbox, TINY, chat, completion, json_lines};
 
 /// For each line, the type that its body parses as, and the fields that the type does not have.
-pub fn openai_types(scene: &Scene, lines: &[Value]) -> String {
-    let replies = scene.path("replies.jsonl");
+pub fn openai_types(sandbox: &Sandbox, lines: &[Value]) -> String {
+    let replies = sandbox.path("replies.jsonl");
     fs::write(&replies, json_lines(lines)).unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/openai_types.py");
     let mut python = Command::new(warmset_test_tools::program("python3"));
@@ -39,22 +39,22 @@ fn every_body_parses_with_the_openai_packages_types() {
         chat("g", &json!({"max_tokens": 512})),
         chat("h", &json!({"temprature": 1})),
     ];
-    let scene = Scene::new();
-    let outcome = scene.batch(TINY).lines(&requests).succeeds();
+    let sandbox = Sandbox::new();
+    let outcome = sandbox.batch(TINY).lines(&requests).succeeds();
     let types = [
         ("ChatCompletion\n", 3),
         ("Completion\n", 3),
         ("ErrorObject\n", 2),
     ];
     let types = types.map(|(name, count)| name.repeat(count)).concat();
-    assert_eq!(openai_types(&scene, &outcome.lines), types);
+    assert_eq!(openai_types(&sandbox, &outcome.lines), types);
 }
 
 #[test]
 fn n_gives_numbered_choices_and_counts_the_prompt_once() {
     let sampled = |n: u32| json!({"n": n, "temperature": 2, "seed": 7});
     let requests = [chat("one", &sampled(1)), chat("three", &sampled(3))];
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     let (one, three) = (outcome.body(0), outcome.body(1));
     let choices = three["choices"].as_array().unwrap();
@@ -81,7 +81,7 @@ fn cuts_and_biases_reach_the_engine() {
     let requests: Vec<_> = numbered
         .map(|(index, body)| completion(&index.to_string(), body))
         .collect();
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     assert_eq!([outcome.text(1), outcome.text(2)], [outcome.text(0); 2]);
     assert_eq!(outcome.text(3), "AAAAAAAA");
@@ -98,7 +98,7 @@ fn a_format_is_enforced_or_its_line_is_refused() {
         formatted("b", json!({"type": "json_object"})),
         formatted("c", obeying(&json!({"const": "é"}))),
     ];
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
 
     let refusal = &outcome.body(0)["error"];
     assert_eq!(refusal["code"], "invalid_json_schema");
@@ -109,16 +109,16 @@ fn a_format_is_enforced_or_its_line_is_refused() {
 
 #[test]
 fn a_jobs_format_holds_for_its_inline_prompts() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let mut result = |name, schema| {
         let mut task = work(TINY, &["Is it?"]);
         task.parameters.response_format = serde_json::from_value(obeying(&schema)).unwrap();
         plugin.run(name, task).results.remove(0)
     };
-    let sound = result("sound", json!({"const": "yes"}));
-    assert_eq!(sound.text.as_deref(), Some("\"yes\""));
-    let refusal = result("unsound", json!({"not": {}})).error.unwrap();
+    let valid = result("valid", json!({"const": "yes"}));
+    assert_eq!(valid.text.as_deref(), Some("\"yes\""));
+    let refusal = result("invalid", json!({"not": {}})).error.unwrap();
     assert_eq!(refusal.reason, Reason::InvalidRequest);
 }
 
@@ -141,7 +141,7 @@ fn an_echo_puts_the_prompt_and_its_scores_before_each_answer() {
         completion("silent", &json!({"max_tokens": 0})),
         completion("too many", &too_many),
     ];
-    let outcome = Scene::new().batch(TINY).lines(&requests).succeeds();
+    let outcome = Sandbox::new().batch(TINY).lines(&requests).succeeds();
     let texts = [0, 1, 2].map(|line| outcome.text(line));
     assert_eq!(texts, ["aé<|end|>b", "aé<|end|>b!", "a"]);
     assert_eq!(outcome.body(0)["usage"]["completion_tokens"], 0);

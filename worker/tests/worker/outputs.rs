@@ -5,32 +5,32 @@ use std::os::unix::fs::symlink;
 
 use warmset_test_models::{SeededAdapter, SeededLlama, Shape};
 
-use crate::scene::{Scene, TINY, file_names};
+use crate::sandbox::{Sandbox, TINY, file_names};
 use crate::tasks::requests;
 
 #[test]
 fn swapped_files_keep_the_requests_and_fail() {
-    let scene = Scene::new();
-    scene.batch(TINY).bytes(requests(2)).succeeds();
-    let swapped = (scene.batch(TINY).bytes(requests(2)))
+    let sandbox = Sandbox::new();
+    sandbox.batch(TINY).bytes(requests(2)).succeeds();
+    let swapped = (sandbox.batch(TINY).bytes(requests(2)))
         .flag("--input", "out.jsonl")
         .flag("--output", "in.jsonl")
         .answers_nothing();
 
-    let kept = fs::read_to_string(scene.path("work/in.jsonl")).unwrap();
+    let kept = fs::read_to_string(sandbox.path("work/in.jsonl")).unwrap();
     assert_eq!(kept, requests(2));
     assert_eq!(swapped.lines.len(), 2);
     let log = swapped.stderr;
     assert!(log.contains("the first is on line 1: "), "{log}");
-    let left = file_names(&scene.path("work/.warmset-in.jsonl"));
+    let left = file_names(&sandbox.path("work/.warmset-in.jsonl"));
     assert_eq!(left, ["errors.jsonl"]);
 }
 
 #[test]
 fn more_than_a_tenth_of_failed_lines_writes_the_output_and_exits_with_3() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let batch = |good| {
-        let batch = scene.batch(TINY).without_flag("--max-failed-percent");
+        let batch = sandbox.batch(TINY).without_flag("--max-failed-percent");
         batch.bytes(requests(good) + "{}\n")
     };
     batch(9).succeeds();
@@ -38,15 +38,15 @@ fn more_than_a_tenth_of_failed_lines_writes_the_output_and_exits_with_3() {
     assert_eq!(outcome.lines.len(), 9);
     let log = outcome.stderr;
     assert!(log.contains("error: 1 of 9 requests failed"), "{log}");
-    assert_eq!(file_names(&scene.path("work")), ["in.jsonl", "out.jsonl"]);
+    assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl", "out.jsonl"]);
     batch(8).flag("--max-failed-percent", "12").succeeds();
     (batch(8).flag("--max-failed-percent", "101")).fails_with("0..=100");
 }
 
 #[test]
 fn no_file_of_a_model_an_adapter_or_a_blend_is_overwritten() {
-    let scene = Scene::new();
-    let path = |name: &str| scene.path("work").join(name);
+    let sandbox = Sandbox::new();
+    let path = |name: &str| sandbox.path("work").join(name);
     for name in ["model", "blend"] {
         SeededLlama::tiny().write(&path(name)).unwrap();
     }
@@ -58,11 +58,11 @@ fn no_file_of_a_model_an_adapter_or_a_blend_is_overwritten() {
     // The hub's own client lays a model out like this.
     fs::rename(path("model/tokenizer.json"), path("blob")).unwrap();
     symlink("../blob", path("model/tokenizer.json")).unwrap();
-    let commit = scene.batch(TINY).succeeds().commit().to_owned();
+    let commit = sandbox.batch(TINY).succeeds().commit().to_owned();
     let cached = format!("../cache/v1/test/tiny/snapshots/{commit}/config.json");
 
     let batch = |model, output: &str| {
-        (scene.batch(model).flag("--output", output))
+        (sandbox.batch(model).flag("--output", output))
             .flag("--adapter", "adapter")
             .flag("--blend", "blend")
             .flag("--blend-alpha", "0.5")
@@ -88,7 +88,7 @@ fn no_file_of_a_model_an_adapter_or_a_blend_is_overwritten() {
 
 #[test]
 fn an_output_named_as_another_format_is_refused_before_any_download() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     for (name, format) in [
         ("out.parquet", "a Parquet table"),
         ("OUT.CSV", "a CSV table"),
@@ -96,8 +96,11 @@ fn an_output_named_as_another_format_is_refused_before_any_download() {
         ("out.xlsx", "a spreadsheet"),
         ("out.jsonl.gz", "a compressed file"),
     ] {
-        scene.batch(TINY).flag("--output", name).fails_with(format);
+        sandbox
+            .batch(TINY)
+            .flag("--output", name)
+            .fails_with(format);
     }
-    assert!(scene.hub.requests().is_empty());
-    assert_eq!(file_names(&scene.path("work")), ["in.jsonl"]);
+    assert!(sandbox.hub.requests().is_empty());
+    assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl"]);
 }

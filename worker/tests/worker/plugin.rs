@@ -8,30 +8,30 @@ use std::process::Command;
 use warmset_core::{Failure, ModelUri, Parameters, Reason, Report, ResidentModel, Work};
 use warmset_wire::{Environment, PROTOCOL, TaskId, ToPlugin, ToWorker};
 
-use crate::scene::{DEADLINE, Process, Scene, eventually};
+use crate::sandbox::{DEADLINE, Process, Sandbox, eventually};
 
 /// `warmset-worker serve`, as kubelet starts it on `device`.
-pub fn serve_command(scene: &Scene, device: &str) -> Command {
+pub fn serve_command(sandbox: &Sandbox, device: &str) -> Command {
     let environment = Environment {
         device: device.parse().unwrap(),
-        socket: scene.path("plugin.sock"),
-        cache_dir: scene.path("cache"),
-        lock_file: scene.path("device.lock"),
+        socket: sandbox.path("plugin.sock"),
+        cache_dir: sandbox.path("cache"),
+        lock_file: sandbox.path("device.lock"),
     };
     File::create(&environment.lock_file).unwrap();
-    let mut command = scene.worker();
+    let mut command = sandbox.worker();
     command.arg("serve").envs(environment.variables());
-    command.stderr(File::create(scene.path("worker.log")).unwrap());
+    command.stderr(File::create(sandbox.path("worker.log")).unwrap());
     command
 }
 
 /// Starts a worker and waits for it to connect.
-pub fn start(scene: &Scene, command: &mut Command) -> (Process, Plugin) {
-    (Process(command.spawn().unwrap()), Plugin::accept(scene))
+pub fn start(sandbox: &Sandbox, command: &mut Command) -> (Process, Plugin) {
+    (Process(command.spawn().unwrap()), Plugin::accept(sandbox))
 }
 
-pub fn start_on_cpu(scene: &Scene) -> (Process, Plugin) {
-    start(scene, &mut serve_command(scene, "cpu"))
+pub fn start_on_cpu(sandbox: &Sandbox) -> (Process, Plugin) {
+    start(sandbox, &mut serve_command(sandbox, "cpu"))
 }
 
 /// Greedy answers of at most 8 tokens.
@@ -59,8 +59,8 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub fn accept(scene: &Scene) -> Self {
-        let socket = scene.path("plugin.sock");
+    pub fn accept(sandbox: &Sandbox) -> Self {
+        let socket = sandbox.path("plugin.sock");
         let listener = UnixListener::bind(&socket).unwrap();
         listener.set_nonblocking(true).unwrap();
         let (stream, _) = eventually(|| listener.accept().ok());
@@ -99,7 +99,7 @@ impl Plugin {
     pub fn stop(&mut self, task: &str) {
         self.send(&ToWorker::Stop {
             task: TaskId(task.into()),
-            failure: Failure::new(Reason::Preempted, "made way"),
+            failure: Failure::new(Reason::Preempted, "preempted"),
         });
     }
 

@@ -17,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use warmset_test_s3::{Keys, Server};
 use warmset_test_tools::program;
 
-use crate::scene::{Scene, TINY};
+use crate::sandbox::{Sandbox, TINY};
 use crate::tasks::requests;
 
 const CREDENTIALS: &str = "warmset:hunter2";
@@ -60,8 +60,8 @@ async fn tunnel(client: TcpStream, tls: TlsAcceptor) -> io::Result<()> {
 
 #[test]
 fn the_hub_and_s3_are_reached_through_a_proxy_once_its_authority_is_trusted() {
-    let (server, scene, runtime) = (Server::start(), Scene::new(), Runtime::new().unwrap());
-    let tls = certify(&scene.path(""));
+    let (server, sandbox, runtime) = (Server::start(), Sandbox::new(), Runtime::new().unwrap());
+    let tls = certify(&sandbox.path(""));
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
     let listener = listener.unwrap();
     let proxy = format!("http://{CREDENTIALS}@{}", listener.local_addr().unwrap());
@@ -74,9 +74,9 @@ fn the_hub_and_s3_are_reached_through_a_proxy_once_its_authority_is_trusted() {
     server.put("in.jsonl", requests(2));
     let with_tls = |url: &str| url.replace("http://", "https://");
     let batch = || {
-        (scene.batch(TINY).flag("--input", "s3://data/in.jsonl"))
+        (sandbox.batch(TINY).flag("--input", "s3://data/in.jsonl"))
             .env("HTTPS_PROXY", &proxy)
-            .env("HF_ENDPOINT", with_tls(scene.hub.endpoint()))
+            .env("HF_ENDPOINT", with_tls(sandbox.hub.endpoint()))
             .env("WARMSET_S3_ENDPOINT", with_tls(&server.endpoint()))
             .env("AWS_ACCESS_KEY_ID", Keys::READER.id)
             .env("AWS_SECRET_ACCESS_KEY", Keys::READER.secret)
@@ -84,7 +84,7 @@ fn the_hub_and_s3_are_reached_through_a_proxy_once_its_authority_is_trusted() {
     let refusal = batch().fails_with("caBundle");
     assert!(!refusal.contains("hunter2"), "{refusal}");
 
-    let folders = format!("/etc/ssl/certs:{}", scene.path("trusted").display());
+    let folders = format!("/etc/ssl/certs:{}", sandbox.path("trusted").display());
     let outcome = batch().env("SSL_CERT_DIR", folders).succeeds();
     assert_eq!(outcome.lines.len(), 2);
     assert!(!outcome.stderr.contains("hunter2"), "{}", outcome.stderr);

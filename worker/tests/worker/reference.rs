@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::scene::{Outcome, Scene, read_json_lines};
+use crate::sandbox::{Outcome, Sandbox, read_json_lines};
 
 pub const MODEL: &str = "hf://HuggingFaceTB/SmolLM2-135M-Instruct";
 const SURE_MARGIN: f64 = 0.25;
@@ -16,11 +16,11 @@ pub fn fixture(name: &str) -> Vec<Value> {
     read_json_lines(&fixtures.join(name))
 }
 
-pub fn scene_with_real_hub() -> Scene {
+pub fn sandbox_with_real_hub() -> Sandbox {
     // The cluster suite's relay keeps its downloads here too, so a model is fetched once.
     let downloads = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("xtask/hub-cache");
     let upstream = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
-    Scene::with_hub(|hub| hub.relay(&upstream, downloads).unwrap())
+    Sandbox::with_hub(|hub| hub.relay(&upstream, downloads).unwrap())
 }
 
 #[test]
@@ -31,9 +31,9 @@ fn answers_and_scores_agree_with_transformers_alone_and_batched() {
         let is_chat = request["url"] == "/v1/chat/completions";
         request["body"]["logprobs"] = if is_chat { json!(true) } else { json!(0) };
     }
-    let scene = scene_with_real_hub();
+    let sandbox = sandbox_with_real_hub();
     let run = |requests| {
-        scene
+        sandbox
             .batch(MODEL)
             .flag("--threads", "2")
             .lines(requests)

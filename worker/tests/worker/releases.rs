@@ -8,35 +8,35 @@ use warmset_test_models::Family;
 use warmset_test_releases::{CACHE, MODEL, MODEL_COMMIT, path, resources, restore};
 
 use crate::plugin::{Plugin, serve_command, start, work};
-use crate::scene::{Process, Scene, chunk_paths, chunks_in, file_names, json_lines};
+use crate::sandbox::{Process, Sandbox, chunk_paths, chunks_in, file_names, json_lines};
 use crate::tasks::{Job, assert_fails, assert_keeps, assert_whole, success};
 
-/// Returns a scene with the release's cache, and with the cached model on its hub.
-fn scene() -> Scene {
-    let scene = Scene::new();
-    restore(CACHE, &scene.path("cache"));
+/// Returns a sandbox with the release's cache, and with the cached model on its hub.
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    restore(CACHE, &sandbox.path("cache"));
     let snapshot = path(CACHE).join("v1/test/micro/snapshots");
-    let (snapshot, repository) = (snapshot.join(MODEL_COMMIT), scene.path("hub/test/micro"));
+    let (snapshot, repository) = (snapshot.join(MODEL_COMMIT), sandbox.path("hub/test/micro"));
     fs::create_dir(&repository).unwrap();
     for name in file_names(&snapshot) {
         fs::copy(snapshot.join(&name), repository.join(&name)).unwrap();
     }
-    scene
+    sandbox
 }
 
-fn start_with_volumes(scene: &Scene) -> (Process, Plugin) {
-    let mut command = serve_command(scene, "cpu");
-    command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
-    start(scene, &mut command)
+fn start_with_volumes(sandbox: &Sandbox) -> (Process, Plugin) {
+    let mut command = serve_command(sandbox, "cpu");
+    command.env("WARMSET_PVC_MOUNT_DIR", sandbox.path("pvcs"));
+    start(sandbox, &mut command)
 }
 
 #[test]
 fn a_running_task_finishes_with_the_stored_answers_and_the_cached_model() {
-    let scene = scene();
-    let volume = scene.path("claims/data");
+    let sandbox = sandbox();
+    let volume = sandbox.path("pvcs/data");
     restore("volume", &volume);
     let committed = chunks_in(&volume);
-    let (_worker, mut plugin) = start_with_volumes(&scene);
+    let (_worker, mut plugin) = start_with_volumes(&sandbox);
 
     let mut task: Value = resources("inferencetasks").remove(0);
     let mut work: Work = from_value(task["spec"]["work"].take()).unwrap();
@@ -58,13 +58,13 @@ fn a_running_task_finishes_with_the_stored_answers_and_the_cached_model() {
     assert_whole(&output, 96);
     assert_keeps(&output, &committed);
     assert_eq!(file_names(&volume), ["in.jsonl", "out.jsonl"]);
-    assert!(scene.weight_downloads().is_empty());
+    assert!(sandbox.weight_downloads().is_empty());
 }
 
 #[test]
 fn an_interrupted_command_resumes_with_the_stored_answers_and_the_cached_model() {
-    let scene = scene();
-    let (command, folder) = (scene.batch(MODEL), scene.path("work"));
+    let sandbox = sandbox();
+    let (command, folder) = (sandbox.batch(MODEL), sandbox.path("work"));
     restore("command", &folder);
     let committed = chunks_in(&folder);
 
@@ -73,20 +73,20 @@ fn an_interrupted_command_resumes_with_the_stored_answers_and_the_cached_model()
     assert_whole(&output, 24);
     assert_keeps(&output, &committed);
     assert_eq!(file_names(&folder), ["in.jsonl", "out.jsonl"]);
-    assert!(scene.weight_downloads().is_empty());
+    assert!(sandbox.weight_downloads().is_empty());
 }
 
 #[test]
 fn a_job_does_not_add_shortened_vectors_to_those_that_ignored_truncate_dim() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let settings = json!({"config_sentence_transformers.json": {"truncate_dim": 8}});
     let model = Family::Bert.seeded(0).with_files(&settings);
-    model.write(&scene.path("hub/test/bert")).unwrap();
-    let volume = scene.path("claims/data");
+    model.write(&sandbox.path("hub/test/bert")).unwrap();
+    let volume = sandbox.path("pvcs/data");
     fs::create_dir_all(&volume).unwrap();
     let line = |id| json!({"custom_id": id, "url": "/v1/embeddings", "body": {"input": id}});
     fs::write(volume.join("in.jsonl"), json_lines(&["a", "b"].map(line))).unwrap();
-    let (_worker, mut plugin) = start_with_volumes(&scene);
+    let (_worker, mut plugin) = start_with_volumes(&sandbox);
     let mut job = Job::new("pvc://data");
     job.work = work("hf://test/bert", &[]);
     job.work.workload = Workload::Embedding;

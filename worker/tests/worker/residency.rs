@@ -10,21 +10,21 @@ use warmset_test_models::{SeededLlama, Shape};
 
 use crate::gpu::{OTHER, OURS, serve_with_gpus};
 use crate::plugin::{Plugin, start, start_on_cpu, work};
-use crate::scene::{Process, Scene};
+use crate::sandbox::{Process, Sandbox};
 
-/// A scene whose hub has these models, each with its own weights.
-pub fn scene_with(names: &[&str], shape: Shape) -> Scene {
-    let scene = Scene::new();
+/// A sandbox whose hub has these models, each with its own weights.
+pub fn sandbox_with(names: &[&str], shape: Shape) -> Sandbox {
+    let sandbox = Sandbox::new();
     for (seed, name) in (1..).zip(names) {
-        scene.publish(name, &SeededLlama::new(shape).seed(seed));
+        sandbox.publish(name, &SeededLlama::new(shape).seed(seed));
     }
-    scene
+    sandbox
 }
 
-pub fn start_on_gpu(scene: &Scene, memory_mib: u64) -> (Process, Plugin) {
-    let mut command = serve_with_gpus(scene, &format!("{OTHER},{OURS}"));
+pub fn start_on_gpu(sandbox: &Sandbox, memory_mib: u64) -> (Process, Plugin) {
+    let mut command = serve_with_gpus(sandbox, &format!("{OTHER},{OURS}"));
     let memory_bytes = (memory_mib << 20).to_string();
-    start(scene, command.env(cuda::MEMORY_BYTES, memory_bytes))
+    start(sandbox, command.env(cuda::MEMORY_BYTES, memory_bytes))
 }
 
 pub fn loading(name: &str) -> Work {
@@ -59,8 +59,8 @@ impl Plugin {
 
 #[test]
 fn two_models_stay_warm_and_keep_their_own_answers() {
-    let scene = scene_with(&["a", "b"], Shape::TINY);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = sandbox_with(&["a", "b"], Shape::TINY);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let cold = ["a", "b"].map(|name| plugin.ask(name));
     assert_ne!(cold[0].results, cold[1].results);
     assert_eq!(plugin.holds(Tier::Gpu), ["a", "b"]);
@@ -76,8 +76,8 @@ fn two_models_stay_warm_and_keep_their_own_answers() {
 
 #[test]
 fn a_task_with_no_prompts_leaves_its_model_warm() {
-    let scene = scene_with(&["a"], Shape::TINY);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = sandbox_with(&["a"], Shape::TINY);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let ahead = plugin.load("a");
     assert_eq!((ahead.requests.total, ahead.usage.prompt_tokens), (0, 0));
     assert_eq!(
@@ -89,8 +89,8 @@ fn a_task_with_no_prompts_leaves_its_model_warm() {
 
 #[test]
 fn past_the_limit_the_tasks_order_decides_and_then_the_last_use() {
-    let scene = scene_with(&["a", "b", "c", "d"], Shape::TINY);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = sandbox_with(&["a", "b", "c", "d"], Shape::TINY);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     for name in ["a", "b", "c", "a", "d"] {
         plugin.load(name);
     }
@@ -111,14 +111,14 @@ fn past_the_limit_the_tasks_order_decides_and_then_the_last_use() {
 
 #[test]
 fn a_gpu_parks_what_it_evicts_and_wakes_it_without_the_disk() {
-    let scene = scene_with(&["a", "b"], Shape::TINY);
-    let (_worker, mut plugin) = start_on_gpu(&scene, 1024);
+    let sandbox = sandbox_with(&["a", "b"], Shape::TINY);
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, 1024);
     plugin.max_resident_models = 1;
     let first = plugin.ask("a");
     plugin.load("b");
     assert_eq!(plugin.holds(Tier::Host), ["a"]);
 
-    fs::remove_dir_all(scene.path("cache/v1/test/a/blobs")).unwrap();
+    fs::remove_dir_all(sandbox.path("cache/v1/test/a/blobs")).unwrap();
     let woken = plugin.ask("a");
     assert_eq!(woken.start, Some(Start::Cold));
     assert_eq!(woken.loaded_from, Some(Tier::Host));
@@ -131,8 +131,8 @@ fn a_gpu_parks_what_it_evicts_and_wakes_it_without_the_disk() {
 fn parked_models_are_bounded_in_number() {
     let names: Vec<_> = (0..=MAX_MODELS_IN_MEMORY).map(|n| n.to_string()).collect();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
-    let scene = scene_with(&names, Shape::TINY);
-    let (_worker, mut plugin) = start_on_gpu(&scene, 1024);
+    let sandbox = sandbox_with(&names, Shape::TINY);
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, 1024);
     for name in names {
         plugin.load(name);
     }
@@ -146,11 +146,11 @@ fn a_full_gpu_evicts_only_what_it_must_and_no_context_is_cut() {
         layers: 32,
         ..Shape::TINY
     };
-    let scene = scene_with(&["a", "b", "c"], shape);
-    let footprint = start_on_gpu(&scene, 1024).1.load("a").footprint.unwrap();
+    let sandbox = sandbox_with(&["a", "b", "c"], shape);
+    let footprint = start_on_gpu(&sandbox, 1024).1.load("a").footprint.unwrap();
     let two_and_a_half = footprint.full_bytes() + footprint.weight_bytes * 3 / 2;
 
-    let (_worker, mut plugin) = start_on_gpu(&scene, two_and_a_half >> 20);
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, two_and_a_half >> 20);
     for name in ["a", "b", "c", "b"] {
         assert_eq!(plugin.load(name).model.unwrap().context_length, 512);
     }
@@ -164,8 +164,8 @@ fn a_model_that_cannot_fit_shows_its_terms_and_evicts_nothing() {
         intermediate: 32_768,
         ..Shape::TINY
     };
-    let scene = scene_with(&["large"], shape);
-    let (_worker, mut plugin) = start_on_gpu(&scene, 64);
+    let sandbox = sandbox_with(&["large"], shape);
+    let (_worker, mut plugin) = start_on_gpu(&sandbox, 64);
     plugin.max_resident_models = 1;
     plugin.load("tiny");
 
@@ -173,19 +173,19 @@ fn a_model_that_cannot_fit_shows_its_terms_and_evicts_nothing() {
     let failure = refused.failure.unwrap();
     assert_eq!(failure.reason, Reason::InsufficientGpuMemory);
     assert!(failure.message.contains("weights 73 MiB"), "{failure}");
-    assert_eq!(scene.weight_downloads().len(), 1);
+    assert_eq!(sandbox.weight_downloads().len(), 1);
     assert!(refused.usable_bytes.unwrap().abs_diff(64 << 20) < 1 << 20);
     assert!(!refused.footprint.unwrap().fits(64 << 20));
     assert_eq!(plugin.ask("tiny").start, Some(Start::Warm));
 }
 
 #[test]
-fn a_model_is_claimed_in_the_cache_while_in_memory_and_dated_at_each_use() {
-    let scene = scene_with(&["a", "b"], Shape::TINY);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+fn a_model_is_locked_in_the_cache_while_in_memory_and_dated_at_each_use() {
+    let sandbox = sandbox_with(&["a", "b"], Shape::TINY);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.max_resident_models = 1;
     plugin.load("a");
-    let folder = File::open(scene.path("cache/v1/test/a")).unwrap();
+    let folder = File::open(sandbox.path("cache/v1/test/a")).unwrap();
     assert!(folder.try_lock().is_err());
 
     folder.set_modified(SystemTime::UNIX_EPOCH).unwrap();

@@ -10,8 +10,8 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use warmset_test_models::SeededLlama;
 
-use crate::scene::{
-    Batch, Scene, TINY, chat, chunk_paths, chunks_in, cut_in_half, file_names, json_lines,
+use crate::sandbox::{
+    Batch, Sandbox, TINY, chat, chunk_paths, chunks_in, cut_in_half, file_names, json_lines,
     read_json_lines,
 };
 use crate::tasks::{assert_keeps, assert_whole, padded_requests, requests};
@@ -28,49 +28,49 @@ fn pipe(command: Batch, input: &str, limit_bytes: Option<u64>) -> bool {
     process.exit_status().success()
 }
 
-/// Leaves the chunks of an input whose output had no room, and returns both.
-fn stopped_short(scene: &Scene) -> (String, Vec<Vec<u8>>) {
+/// Leaves the chunks of an input whose output did not fit, and returns both.
+fn stopped_short(sandbox: &Sandbox) -> (String, Vec<Vec<u8>>) {
     // An output line is longer than its request, and a chunk ends at 2 MiB.
     let input = padded_requests(REQUESTS, 400_000);
-    assert!(!pipe(scene.batch(TINY), &input, Some(input.len() as u64)));
-    assert!(!scene.path("work/out.jsonl").exists());
-    (input, chunks_in(&scene.path("work")))
+    assert!(!pipe(sandbox.batch(TINY), &input, Some(input.len() as u64)));
+    assert!(!sandbox.path("work/out.jsonl").exists());
+    (input, chunks_in(&sandbox.path("work")))
 }
 
 #[test]
 fn a_run_that_fails_is_resumed_and_repeats_no_committed_line() {
-    let scene = Scene::new();
-    let (input, chunks) = stopped_short(&scene);
-    assert!(pipe(scene.batch(TINY), &input, None));
-    let output = fs::read(scene.path("work/out.jsonl")).unwrap();
+    let sandbox = Sandbox::new();
+    let (input, chunks) = stopped_short(&sandbox);
+    assert!(pipe(sandbox.batch(TINY), &input, None));
+    let output = fs::read(sandbox.path("work/out.jsonl")).unwrap();
     assert_whole(&output, REQUESTS);
     assert_keeps(&output, &chunks);
-    assert_eq!(file_names(&scene.path("work")), ["in.jsonl", "out.jsonl"]);
+    assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl", "out.jsonl"]);
 }
 
 #[test]
 fn another_input_model_or_context_takes_no_old_answer() {
     for change in ["input", "model", "context"] {
-        let scene = Scene::new();
-        let (mut input, chunks) = stopped_short(&scene);
-        let mut command = scene.batch(TINY);
+        let sandbox = Sandbox::new();
+        let (mut input, chunks) = stopped_short(&sandbox);
+        let mut command = sandbox.batch(TINY);
         match change {
             "input" => input = input.replace("Once", "ONCE"),
-            "model" => drop(scene.publish("tiny", &SeededLlama::tiny().seed(9))),
+            "model" => drop(sandbox.publish("tiny", &SeededLlama::tiny().seed(9))),
             _ => command = command.flag("--context-length", "256"),
         }
         assert!(pipe(command, &input, None));
-        let output = fs::read_to_string(scene.path("work/out.jsonl")).unwrap();
+        let output = fs::read_to_string(sandbox.path("work/out.jsonl")).unwrap();
         assert_whole(output.as_bytes(), REQUESTS);
         let old_line = str::from_utf8(&chunks[0]).unwrap().lines().nth(1).unwrap();
         assert!(!output.contains(old_line));
-        assert_eq!(file_names(&scene.path("work")), ["in.jsonl", "out.jsonl"]);
+        assert_eq!(file_names(&sandbox.path("work")), ["in.jsonl", "out.jsonl"]);
     }
 }
 
 /// A batch with all its answers committed, and with no output.
 struct Stopped {
-    scene: Scene,
+    sandbox: Sandbox,
     input: Vec<u8>,
     chunks: Vec<Vec<u8>>,
     /// The folder that holds the index.
@@ -79,21 +79,21 @@ struct Stopped {
 
 impl Stopped {
     fn new(input: Vec<u8>) -> Self {
-        Self::in_scene(Scene::new(), input)
+        Self::in_sandbox(Sandbox::new(), input)
     }
 
-    fn in_scene(scene: Scene, input: Vec<u8>) -> Self {
+    fn in_sandbox(sandbox: Sandbox, input: Vec<u8>) -> Self {
         // A file in the place of the staging folder makes the last step fail.
-        let staging = scene.path("work/.warmset-out.jsonl/publishing");
+        let staging = sandbox.path("work/.warmset-out.jsonl/publishing");
         fs::create_dir(staging.parent().unwrap()).unwrap();
         fs::write(&staging, "").unwrap();
-        scene.batch(TINY).bytes(&input).fails_with("publishing");
+        sandbox.batch(TINY).bytes(&input).fails_with("publishing");
         fs::remove_file(staging).unwrap();
-        let chunk = chunk_paths(&scene.path("work")).remove(0);
+        let chunk = chunk_paths(&sandbox.path("work")).remove(0);
         Self {
-            chunks: chunks_in(&scene.path("work")),
+            chunks: chunks_in(&sandbox.path("work")),
             folder: chunk.ancestors().nth(3).unwrap().to_owned(),
-            scene,
+            sandbox,
             input,
         }
     }
@@ -128,12 +128,12 @@ impl Stopped {
 
     /// Runs on the input as it is in `self`, with its old time. Returns the output and the log.
     fn resume(&self) -> (Vec<u8>, String) {
-        let path = self.scene.path("work/in.jsonl");
+        let path = self.sandbox.path("work/in.jsonl");
         let modified = path.metadata().unwrap().modified().unwrap();
-        let command = self.scene.batch(TINY).bytes(&self.input);
+        let command = self.sandbox.batch(TINY).bytes(&self.input);
         File::open(path).unwrap().set_modified(modified).unwrap();
         let log = command.succeeds().stderr;
-        (fs::read(self.scene.path("work/out.jsonl")).unwrap(), log)
+        (fs::read(self.sandbox.path("work/out.jsonl")).unwrap(), log)
     }
 }
 
@@ -220,35 +220,35 @@ fn an_input_of_another_size_starts_again_and_says_so() {
 
 #[test]
 fn a_damaged_copy_of_a_pipe_is_not_answered() {
-    let scene = Scene::new();
-    let (input, _) = stopped_short(&scene);
-    let folder = scene.path("work/.warmset-out.jsonl");
+    let sandbox = Sandbox::new();
+    let (input, _) = stopped_short(&sandbox);
+    let folder = sandbox.path("work/.warmset-out.jsonl");
     cut_in_half(&folder.join(&file_names(&folder)[0]));
-    assert!(pipe(scene.batch(TINY), &input, None));
-    assert_whole(&fs::read(scene.path("work/out.jsonl")).unwrap(), REQUESTS);
+    assert!(pipe(sandbox.batch(TINY), &input, None));
+    assert_whole(&fs::read(sandbox.path("work/out.jsonl")).unwrap(), REQUESTS);
 }
 
 #[test]
 fn a_batch_that_began_under_the_name_of_another_format_is_finished() {
     let stopped = Stopped::new(requests(REQUESTS).into());
-    let work = stopped.scene.path("work");
+    let work = stopped.sandbox.path("work");
     fs::rename(work.join(".warmset-out.jsonl"), work.join(".warmset-a.csv")).unwrap();
-    let batch = || stopped.scene.batch(TINY).flag("--output", "a.csv");
+    let batch = || stopped.sandbox.batch(TINY).flag("--output", "a.csv");
     batch().succeeds();
     batch().fails_with("a CSV table");
 }
 
 #[test]
 fn a_resumed_batch_keeps_the_date_of_its_first_run() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let template = "{{ 'x' * 20 if strftime_now('%Y') == '1971' else 'x' }}";
-    fs::write(scene.path("hub/test/tiny/chat_template.jinja"), template).unwrap();
-    let stopped = Stopped::in_scene(scene, json_lines(&[chat("a", &json!({}))]).into());
+    fs::write(sandbox.path("hub/test/tiny/chat_template.jinja"), template).unwrap();
+    let stopped = Stopped::in_sandbox(sandbox, json_lines(&[chat("a", &json!({}))]).into());
     fs::remove_dir_all(stopped.folder.join("chunks")).unwrap();
     let date = stopped.folder.join("date");
     assert!(date.exists());
     fs::write(date, "40000000\n").unwrap();
     stopped.resume();
-    let lines = read_json_lines(&stopped.scene.path("work/out.jsonl"));
+    let lines = read_json_lines(&stopped.sandbox.path("work/out.jsonl"));
     assert_eq!(lines[0]["response"]["body"]["usage"]["prompt_tokens"], 20);
 }

@@ -11,7 +11,7 @@ use warmset_test_models::SeededLlama;
 use warmset_wire::space::{MIN_FREE_PERCENT_VARIABLE, REQUESTS_FOLDER, requested_bytes};
 
 use crate::plugin::{Plugin, serve_command, start, start_on_cpu, work};
-use crate::scene::{Process, Scene, TINY, chat, cut_in_half, eventually};
+use crate::sandbox::{Process, Sandbox, TINY, chat, cut_in_half, eventually};
 use crate::tasks::{assert_fails, success};
 
 /// Keeps the engine busy for far longer than a test waits.
@@ -23,8 +23,8 @@ fn endless() -> Work {
 
 #[test]
 fn a_model_is_cold_once_and_answers_as_a_batch_does() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let mut task = work(TINY, &["one", "two"]);
     task.parameters.system = Some("Be brief.".into());
     task.parameters.temperature = Some(1.5);
@@ -59,7 +59,7 @@ fn a_model_is_cold_once_and_answers_as_a_batch_does() {
         let messages = json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": prompt}]);
         chat(prompt, &json!({"messages": messages, "temperature": 1.5, "seed": -3, "ignore_eos": false}))
     });
-    let batch = scene.batch(TINY).lines(&requests).succeeds();
+    let batch = sandbox.batch(TINY).lines(&requests).succeeds();
     let total = |name| {
         (0..2)
             .map(|index| batch.body(index)["usage"][name].as_u64().unwrap())
@@ -75,10 +75,10 @@ fn a_model_is_cold_once_and_answers_as_a_batch_does() {
 
 #[test]
 fn warm_tasks_spare_the_hub_and_still_notice_a_push() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let old = plugin.run("first", work(TINY, &["hello"]));
-    scene.publish("tiny", &SeededLlama::tiny().seed(99));
+    sandbox.publish("tiny", &SeededLlama::tiny().seed(99));
 
     let mut tasks = 0;
     let new = eventually(|| {
@@ -90,22 +90,22 @@ fn warm_tasks_spare_the_hub_and_still_notice_a_push() {
     assert_ne!(new.results, old.results);
     assert_eq!(plugin.residency.len(), 1);
     assert_eq!(plugin.residency[0].revision, new.model.unwrap().revision);
-    assert!(tasks > 1 && scene.requests_to("/revision/").len() == 2);
+    assert!(tasks > 1 && sandbox.requests_to("/revision/").len() == 2);
 }
 
 #[test]
 fn a_model_that_cannot_be_had_gives_its_reason_and_evicts_nothing() {
-    let scene = Scene::new();
-    scene.publish_mamba();
-    scene.publish("gated", &SeededLlama::tiny());
-    scene.hub.inject("/gated/resolve/", Fault::Gated, 1);
-    scene
+    let sandbox = Sandbox::new();
+    sandbox.publish_mamba();
+    sandbox.publish("gated", &SeededLlama::tiny());
+    sandbox.hub.inject("/gated/resolve/", Fault::Gated, 1);
+    sandbox
         .hub
         .inject("/busy/", Fault::RetryAfter { seconds: 86_400 }, 1);
-    scene.publish("blocked", &SeededLlama::tiny());
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    sandbox.publish("blocked", &SeededLlama::tiny());
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.run("first", work(TINY, &["hello"]));
-    File::create(scene.path("cache/v1/test/blocked")).unwrap();
+    File::create(sandbox.path("cache/v1/test/blocked")).unwrap();
 
     for (name, reason, cause) in [
         ("tinny", Reason::ModelNotFound, "spelling"),
@@ -132,13 +132,13 @@ fn a_model_that_cannot_be_had_gives_its_reason_and_evicts_nothing() {
 
 #[test]
 fn weights_that_are_cut_off_at_the_hub_fail_the_task_and_not_the_worker() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     cut_in_half(
-        &scene
+        &sandbox
             .publish("cut", &SeededLlama::tiny())
             .join("model.safetensors"),
     );
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.run("first", work(TINY, &["hello"]));
 
     let failure = plugin
@@ -153,20 +153,20 @@ fn weights_that_are_cut_off_at_the_hub_fail_the_task_and_not_the_worker() {
 
 #[test]
 fn a_model_with_no_tokenizer_costs_no_weights() {
-    let scene = Scene::new();
-    fs::remove_file(scene.path("hub/test/tiny/tokenizer.json")).unwrap();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    fs::remove_file(sandbox.path("hub/test/tiny/tokenizer.json")).unwrap();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let failure = plugin.run("task", work(TINY, &["hello"])).failure.unwrap();
     assert_eq!(failure.reason, Reason::UnsupportedModel);
     assert!(failure.message.contains("tokenizer.json"), "{failure}");
-    assert!(scene.weight_downloads().is_empty());
+    assert!(sandbox.weight_downloads().is_empty());
 }
 
 #[test]
 fn a_task_is_reported_while_the_hub_keeps_it_waiting() {
-    let scene = Scene::new();
-    (scene.hub).inject("/revision/", Fault::RateLimit { seconds: 300 }, 1);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    (sandbox.hub).inject("/revision/", Fault::RateLimit { seconds: 300 }, 1);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("task", work(TINY, &["hello"]));
     let first = plugin.wait_for("task", |_| true);
     assert_eq!((first.stage, first.start), (Stage::Loading, None));
@@ -174,8 +174,8 @@ fn a_task_is_reported_while_the_hub_keeps_it_waiting() {
 
 #[test]
 fn a_task_past_the_queues_bound_is_refused_and_the_rest_keep_their_turn() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("0", endless());
     for task in 1..MAX_QUEUED_TASKS {
         plugin.assign(&task.to_string(), work(TINY, &["hello"]));
@@ -192,8 +192,8 @@ fn a_task_past_the_queues_bound_is_refused_and_the_rest_keep_their_turn() {
 
 #[test]
 fn a_long_prompt_fails_alone_and_only_the_default_limit_gives_way() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let template_tokens = plugin
         .run("measure", work(TINY, &["x"]))
         .usage
@@ -224,15 +224,15 @@ fn a_long_prompt_fails_alone_and_only_the_default_limit_gives_way() {
 
     let said = format!(
         "{default:?}{}",
-        fs::read_to_string(scene.path("worker.log")).unwrap()
+        fs::read_to_string(sandbox.path("worker.log")).unwrap()
     );
     assert!(!said.contains("secret"), "{said}");
 }
 
 #[test]
 fn cancelling_stops_a_task_whether_it_runs_or_waits() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("running", endless());
     plugin.assign("queued", endless());
     let progress = plugin.wait_for("running", |report| report.requests.completed > 0);
@@ -249,15 +249,15 @@ fn cancelling_stops_a_task_whether_it_runs_or_waits() {
 
 #[test]
 fn a_stopped_task_reports_the_prompts_that_it_has_answered() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("running", endless());
     plugin.assign("queued", endless());
     let progress = plugin.wait_for("running", |report| report.requests.completed > 0);
     let mut stop = |task| {
         plugin.stop(task);
         let report = plugin.wait_for(task, Report::is_finished);
-        assert_fails(report.clone(), &Reason::Preempted, "made way");
+        assert_fails(report.clone(), &Reason::Preempted, "preempted");
         report
     };
     assert_eq!(stop("queued").requests.done(), 0);
@@ -271,8 +271,8 @@ fn a_stopped_task_reports_the_prompts_that_it_has_answered() {
 
 #[test]
 fn a_prompt_past_its_time_limit_is_an_error_result() {
-    let scene = Scene::new();
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     let mut task = work(TINY, &["hello"]);
     task.request_timeout_seconds = Some(0);
     let report = success(plugin.run("hurried", task));
@@ -285,61 +285,61 @@ fn a_prompt_past_its_time_limit_is_an_error_result() {
 
 #[test]
 fn cancelling_stops_a_download() {
-    let scene = Scene::new();
-    scene.publish("slow", &SeededLlama::tiny());
-    scene
+    let sandbox = Sandbox::new();
+    sandbox.publish("slow", &SeededLlama::tiny());
+    sandbox
         .hub
         .inject("/cdn/test/slow/", Fault::RateLimit { seconds: 300 }, 1);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("slow", work("hf://test/slow", &["hello"]));
     assert_eq!(plugin.wait_for("slow", |_| true).stage, Stage::Loading);
-    eventually(|| scene.weight_downloads().pop());
+    eventually(|| sandbox.weight_downloads().pop());
     plugin.cancel("slow");
 
     assert_eq!(plugin.run("next", work(TINY, &["hello"])).verdict(), Ok(()));
-    assert_eq!(scene.weight_downloads().len(), 2);
+    assert_eq!(sandbox.weight_downloads().len(), 2);
 }
 
 #[test]
 fn work_goes_on_without_the_plugin_and_is_replayed_until_acknowledged() {
-    let scene = Scene::new();
-    scene
+    let sandbox = Sandbox::new();
+    sandbox
         .hub
         .inject("/cdn/", Fault::RetryAfter { seconds: 2 }, 1);
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("task", work(TINY, &["hello"]));
     plugin.wait_for("task", |_| true);
     drop(plugin);
     eventually(|| {
-        fs::read_to_string(scene.path("worker.log"))
+        fs::read_to_string(sandbox.path("worker.log"))
             .unwrap()
             .find("finished")
     });
 
-    let mut plugin = Plugin::accept(&scene);
+    let mut plugin = Plugin::accept(&sandbox);
     assert_eq!(plugin.held, ["task"]);
     let report = plugin.wait_for("task", Report::is_finished);
     assert_eq!((report.verdict(), plugin.residency.len()), (Ok(()), 1));
     plugin.assign("task", endless());
     drop(plugin);
 
-    let mut plugin = Plugin::accept(&scene);
+    let mut plugin = Plugin::accept(&sandbox);
     assert_eq!(plugin.wait_for("task", |_| true), report);
     plugin.acknowledge("task");
     drop(plugin);
-    assert!(Plugin::accept(&scene).held.is_empty());
+    assert!(Plugin::accept(&sandbox).held.is_empty());
 }
 
 #[test]
 fn a_second_worker_waits_for_the_device_until_sigterm_ends_the_first() {
-    let scene = Scene::new();
-    let (mut first, mut plugin) = start_on_cpu(&scene);
+    let sandbox = Sandbox::new();
+    let (mut first, mut plugin) = start_on_cpu(&sandbox);
     plugin.assign("running", endless());
     plugin.wait_for("running", |report| report.stage == Stage::Generating);
 
-    let log = scene.path("second.log");
+    let log = sandbox.path("second.log");
     let _second = Process(
-        serve_command(&scene, "cpu")
+        serve_command(&sandbox, "cpu")
             .stderr(File::create(&log).unwrap())
             .spawn()
             .unwrap(),
@@ -352,7 +352,7 @@ fn a_second_worker_waits_for_the_device_until_sigterm_ends_the_first() {
     first.signal(Signal::TERM);
     assert!(first.exit_status().success());
     assert_eq!(
-        Plugin::accept(&scene)
+        Plugin::accept(&sandbox)
             .run("next", work(TINY, &["hello"]))
             .verdict(),
         Ok(())
@@ -360,12 +360,12 @@ fn a_second_worker_waits_for_the_device_until_sigterm_ends_the_first() {
 }
 
 #[test]
-fn a_download_asks_the_plugin_for_room_and_never_takes_the_disks_reserve() {
-    let scene = Scene::new();
-    let mut command = serve_command(&scene, "cpu");
-    let (_worker, mut plugin) = start(&scene, command.env(MIN_FREE_PERCENT_VARIABLE, "100"));
+fn a_download_asks_the_plugin_for_space_and_never_takes_the_disks_reserve() {
+    let sandbox = Sandbox::new();
+    let mut command = serve_command(&sandbox, "cpu");
+    let (_worker, mut plugin) = start(&sandbox, command.env(MIN_FREE_PERCENT_VARIABLE, "100"));
     plugin.assign("full", work(TINY, &["hello"]));
-    let requests = scene.path("cache").join(REQUESTS_FOLDER);
+    let requests = sandbox.path("cache").join(REQUESTS_FOLDER);
     for _ in 0..3 {
         let request = eventually(|| fs::read_dir(&requests).ok()?.next()?.ok());
         assert!(requested_bytes(request.file_name().to_str().unwrap()) > Some(0));
@@ -377,5 +377,30 @@ fn a_download_asks_the_plugin_for_room_and_never_takes_the_disks_reserve() {
         &Reason::CacheUnavailable,
         "minFreeDiskPercent is 100",
     );
-    assert_eq!(scene.weight_downloads(), [0; 0]);
+    assert_eq!(sandbox.weight_downloads(), [0; 0]);
+}
+
+#[test]
+fn an_inline_prompts_error_has_none_of_the_chat_templates_words() {
+    let sandbox = Sandbox::new();
+    let template = "{{ raise_exception(messages[0].content) }}";
+    fs::write(sandbox.path("hub/test/tiny/chat_template.jinja"), template).unwrap();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
+    let mut report = success(plugin.run("task", work(TINY, &["a secret"])));
+    let error = report.results.remove(0).error.unwrap();
+    assert_eq!(error.reason, Reason::InvalidRequest);
+    assert!(error.message.contains("chat template"), "{error}");
+    assert!(!error.message.contains("secret"), "{error}");
+}
+
+#[test]
+fn a_response_format_that_no_prompt_could_use_fails_the_task() {
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
+    let mut task = work(TINY, &["a", "b"]);
+    let wrapped_twice = json!({"name": "n", "schema": {"schema": {"type": "object"}}});
+    let format = json!({"type": "json_schema", "json_schema": wrapped_twice});
+    task.parameters.response_format = serde_json::from_value(format).unwrap();
+    let report = plugin.run("task", task);
+    assert_fails(report, &Reason::InvalidRequest, "put the schema itself");
 }

@@ -1,4 +1,4 @@
-//! Models on a claim and in a bucket.
+//! Models on a PVC and in a bucket.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -13,16 +13,16 @@ use warmset_test_models::SeededLlama;
 use warmset_test_s3::{Keys, Server};
 
 use crate::plugin::{Plugin, serve_command, start, work};
-use crate::scene::{Process, Scene, chat, file_names, json_lines, read_json_lines};
+use crate::sandbox::{Process, Sandbox, chat, file_names, json_lines, read_json_lines};
 
-pub const ON_CLAIM: &str = "pvc://data/model";
+pub const ON_PVC: &str = "pvc://data/model";
 const IN_BUCKET: &str = "s3://data/models/tiny/";
 
-pub fn start_with_claims(scene: &Scene) -> (Process, Plugin) {
-    fs::create_dir_all(scene.path("cache")).unwrap();
-    let mut command = serve_command(scene, "cpu");
-    command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
-    start(scene, &mut command)
+pub fn start_with_pvcs(sandbox: &Sandbox) -> (Process, Plugin) {
+    fs::create_dir_all(sandbox.path("cache")).unwrap();
+    let mut command = serve_command(sandbox, "cpu");
+    command.env("WARMSET_PVC_MOUNT_DIR", sandbox.path("pvcs"));
+    start(sandbox, &mut command)
 }
 
 /// Each seed's files have a time of their own, however coarse the file system's clock.
@@ -36,8 +36,8 @@ pub fn date(file: &Path, seconds: u64) {
     File::open(file).unwrap().set_modified(time).unwrap();
 }
 
-fn upload(scene: &Scene, server: &Server, seed: u64) {
-    let folder = scene.path("upload");
+fn upload(sandbox: &Sandbox, server: &Server, seed: u64) {
+    let folder = sandbox.path("upload");
     let model = SeededLlama::tiny().seed(seed).shards(2);
     model.write(&folder).unwrap();
     for name in file_names(&folder) {
@@ -55,13 +55,13 @@ fn reason(plugin: &mut Plugin, work: Work) -> Reason {
 }
 
 #[test]
-fn a_model_on_a_claim_is_read_in_place_and_loaded_afresh_once_overwritten() {
-    let scene = Scene::new();
-    let folder = scene.path("claims/data/model");
+fn a_model_on_a_pvc_is_read_in_place_and_loaded_afresh_once_overwritten() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("pvcs/data/model");
     save(&folder, 1);
-    let (_worker, mut plugin) = start_with_claims(&scene);
-    let first = plugin.succeed(work(ON_CLAIM, &["hi"]));
-    assert!(!scene.path("cache/v1").exists());
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
+    let first = plugin.succeed(work(ON_PVC, &["hi"]));
+    assert!(!sandbox.path("cache/v1").exists());
 
     fs::write(folder.join("training.log"), "more").unwrap();
     let warm = plugin.succeed(work("pvc://data/model/", &["hi"]));
@@ -69,7 +69,7 @@ fn a_model_on_a_claim_is_read_in_place_and_loaded_afresh_once_overwritten() {
     assert_eq!(revision(&warm), revision(&first));
 
     save(&folder, 2);
-    let second = plugin.succeed(work(ON_CLAIM, &["hi"]));
+    let second = plugin.succeed(work(ON_PVC, &["hi"]));
     assert_eq!(second.start, Some(Start::Cold));
     assert_ne!(revision(&second), revision(&first));
     assert_ne!(second.results, first.results);
@@ -77,13 +77,13 @@ fn a_model_on_a_claim_is_read_in_place_and_loaded_afresh_once_overwritten() {
 }
 
 #[test]
-fn a_folder_with_no_model_or_with_a_link_out_of_its_claim_is_refused() {
-    let scene = Scene::new();
-    let outside = scene.publish("outside", &SeededLlama::tiny().shards(2));
+fn a_folder_with_no_model_or_with_a_link_out_of_its_pvc_is_refused() {
+    let sandbox = Sandbox::new();
+    let outside = sandbox.publish("outside", &SeededLlama::tiny().shards(2));
     let shard = "model-00001-of-00002.safetensors";
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     for name in [shard, "tokenizer_config.json"] {
-        let folder = scene.path("claims/data").join(name);
+        let folder = sandbox.path("pvcs/data").join(name);
         SeededLlama::tiny().shards(2).write(&folder).unwrap();
         fs::remove_file(folder.join(name)).unwrap();
         symlink(outside.join(name), folder.join(name)).unwrap();
@@ -96,11 +96,11 @@ fn a_folder_with_no_model_or_with_a_link_out_of_its_claim_is_refused() {
 
 #[test]
 fn a_range_runs_the_version_that_its_job_began_with_or_none() {
-    let scene = Scene::new();
-    let folder = scene.path("claims/data/model");
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("pvcs/data/model");
     save(&folder, 1);
     let lines = ["a", "b", "c"].map(|id| chat(id, &json!({})));
-    fs::write(scene.path("claims/data/in.jsonl"), json_lines(&lines)).unwrap();
+    fs::write(sandbox.path("pvcs/data/in.jsonl"), json_lines(&lines)).unwrap();
     let step = |step| Work {
         batch: Some(Box::new(Batch {
             job_uid: "job".into(),
@@ -109,14 +109,14 @@ fn a_range_runs_the_version_that_its_job_began_with_or_none() {
             if_exists: IfExists::Fail,
             step,
         })),
-        ..work(ON_CLAIM, &[])
+        ..work(ON_PVC, &[])
     };
     let run = |pinned: &Pinned, first| {
         let (pinned, end) = (pinned.clone(), first + 1);
         let range = Range { first, end };
         step(Step::Run { pinned, range })
     };
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     let prepared = plugin.succeed(step(Step::Prepare {}));
     assert!(prepared.footprint.is_some() && plugin.residency.is_empty());
     let pinned = prepared.batch.unwrap().pinned.unwrap();
@@ -126,16 +126,16 @@ fn a_range_runs_the_version_that_its_job_began_with_or_none() {
     let from_memory = plugin.succeed(run(&pinned, 1));
     assert_eq!(revision(&from_memory), pinned.model_revision);
     plugin.max_resident_models = 1;
-    plugin.succeed(work(ON_CLAIM, &["another job"]));
+    plugin.succeed(work(ON_PVC, &["another job"]));
     assert_eq!(reason(&mut plugin, run(&pinned, 2)), Reason::ModelChanged);
 }
 
 #[test]
 fn a_model_in_a_bucket_is_admitted_first_cached_and_loaded_afresh_once_overwritten() {
-    let (scene, server) = (Scene::new(), Server::start());
-    upload(&scene, &server, 1);
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    upload(&sandbox, &server, 1);
     let keys = Keys::READER.environment(&server.endpoint());
-    let start = |keys| start(&scene, serve_command(&scene, "cpu").envs(keys));
+    let start = |keys| start(&sandbox, serve_command(&sandbox, "cpu").envs(keys));
     let (worker, mut plugin) = start(keys.clone());
 
     let sizing = Sizing {
@@ -147,10 +147,10 @@ fn a_model_in_a_bucket_is_admitted_first_cached_and_loaded_afresh_once_overwritt
         ..work(IN_BUCKET, &[])
     };
     assert_eq!(reason(&mut plugin, too_long), Reason::InvalidRequest);
-    let [repository] = &file_names(&scene.path("cache/v1/s3:"))[..] else {
+    let [repository] = &file_names(&sandbox.path("cache/v1/s3:"))[..] else {
         panic!("there is not one repository");
     };
-    let repository = scene.path("cache/v1/s3:").join(repository);
+    let repository = sandbox.path("cache/v1/s3:").join(repository);
     assert_eq!(file_names(&repository.join("blobs")).len(), 2);
     let misspelt = work("s3://data/models/tin", &[]);
     assert_eq!(reason(&mut plugin, misspelt), Reason::ModelNotFound);
@@ -165,17 +165,17 @@ fn a_model_in_a_bucket_is_admitted_first_cached_and_loaded_afresh_once_overwritt
     let cached = plugin.succeed(work(IN_BUCKET, &["hi"]));
     assert_eq!(cached.loaded_from, Some(Tier::Disk));
     assert_eq!(cached.results, first.results);
-    upload(&scene, &server, 2);
+    upload(&sandbox, &server, 2);
     let second = plugin.succeed(work(IN_BUCKET, &["hi"]));
     assert_ne!(second.results, first.results);
     drop(worker);
 
     let with_keys = keys.iter();
-    let batch = with_keys.fold(scene.batch(IN_BUCKET), |batch, (name, value)| {
+    let batch = with_keys.fold(sandbox.batch(IN_BUCKET), |batch, (name, value)| {
         batch.env(name, value)
     });
     assert_eq!(batch.succeeds().commit(), revision(&second));
-    let output = read_json_lines(&scene.path("work/out.jsonl"));
+    let output = read_json_lines(&sandbox.path("work/out.jsonl"));
     assert_eq!(
         output[0]["response"]["body"]["model"],
         "s3://data/models/tiny"
@@ -192,14 +192,14 @@ fn a_model_in_a_bucket_is_admitted_first_cached_and_loaded_afresh_once_overwritt
 
 #[test]
 fn a_pod_uses_the_token_that_its_secret_gives_it() {
-    let scene = Scene::with_hub(|hub| hub.require_token("hf_secret"));
+    let sandbox = Sandbox::with_hub(|hub| hub.require_token("hf_secret"));
     for (token, expected) in [
         ("hf_secret\n", None),
         ("hf_other", Some(Reason::ModelNotFound)),
         ("hf_\u{1}", Some(Reason::ModelAccessDenied)),
     ] {
-        let mut command = serve_command(&scene, "cpu");
-        let (_worker, mut plugin) = start(&scene, command.env("HF_TOKEN", token));
+        let mut command = serve_command(&sandbox, "cpu");
+        let (_worker, mut plugin) = start(&sandbox, command.env("HF_TOKEN", token));
         let failure = plugin.run("task", work("hf://test/tiny", &[])).failure;
         assert!(failure.iter().all(|it| it.message.contains("secretName")));
         assert_eq!(failure.map(|failure| failure.reason), expected);

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use warmset_core::{Batch, Failure, IfExists, Pinned, Range, Reason, Report, Step, Work};
 
 use crate::plugin::{Plugin, work};
-use crate::scene::{TINY, completion, json_lines};
+use crate::sandbox::{TINY, completion, json_lines};
 
 #[derive(Clone)]
 pub struct Job {

@@ -6,13 +6,13 @@ use warmset_core::{Blend, Reason, Report, Start, Tier, Work};
 use warmset_test_models::{SeededLlama, Shape};
 
 use crate::plugin::{start_on_cpu, work};
-use crate::residency::scene_with;
-use crate::scene::{Scene, TINY, cut_in_half, read_json_lines};
-use crate::stored_models::{ON_CLAIM, date, revision, save, start_with_claims};
+use crate::residency::sandbox_with;
+use crate::sandbox::{Sandbox, TINY, cut_in_half, read_json_lines};
+use crate::stored_models::{ON_PVC, date, revision, save, start_with_pvcs};
 use crate::tasks::{Job, assert_fails, requests};
 
 fn ask() -> Work {
-    work(ON_CLAIM, &["hi"])
+    work(ON_PVC, &["hi"])
 }
 
 fn blend(other: &str, alpha: &str) -> Work {
@@ -36,10 +36,10 @@ fn resumed(first: &Report) -> Work {
 
 #[test]
 fn a_new_revision_takes_the_place_of_the_old_if_it_has_the_same_shapes() {
-    let scene = scene_with(&["one", "two"], Shape::TINY);
-    let folder = scene.path("claims/data/model");
+    let sandbox = sandbox_with(&["one", "two"], Shape::TINY);
+    let folder = sandbox.path("pvcs/data/model");
     save(&folder, 1);
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     assert!(!plugin.succeed(ask()).in_place);
     save(&folder, 2);
     let second = plugin.succeed(ask());
@@ -62,11 +62,11 @@ fn a_new_revision_takes_the_place_of_the_old_if_it_has_the_same_shapes() {
 
 #[test]
 fn a_bad_revision_leaves_the_old_one_serving() {
-    let scene = Scene::new();
-    let folder = scene.path("claims/data/model");
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("pvcs/data/model");
     let weights = folder.join("model.safetensors");
     save(&folder, 1);
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     plugin.max_resident_models = 1;
     let first = plugin.succeed(ask());
 
@@ -107,13 +107,13 @@ fn a_bad_revision_leaves_the_old_one_serving() {
 
 #[test]
 fn a_running_job_keeps_its_revision_beside_a_new_one_until_it_ends() {
-    let scene = Scene::new();
-    let folder = scene.path("claims/data/model");
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("pvcs/data/model");
     save(&folder, 1);
-    fs::write(scene.path("claims/data/in.jsonl"), requests(2)).unwrap();
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    fs::write(sandbox.path("pvcs/data/in.jsonl"), requests(2)).unwrap();
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     let mut job = Job::new("pvc://data");
-    job.work = work(ON_CLAIM, &[]);
+    job.work = work(ON_PVC, &[]);
     let job = job.prepared(&mut plugin);
     let first = plugin.succeed(job.range(0, 1));
 
@@ -133,7 +133,7 @@ fn a_running_job_keeps_its_revision_beside_a_new_one_until_it_ends() {
         "changed",
     );
     assert_eq!(plugin.succeed(ask()).start, Some(Start::Warm));
-    let lines = read_json_lines(&scene.path("claims/data/out.jsonl"));
+    let lines = read_json_lines(&sandbox.path("pvcs/data/out.jsonl"));
     let named = lines
         .iter()
         .map(|line| &line["response"]["body"]["system_fingerprint"]);
@@ -142,9 +142,9 @@ fn a_running_job_keeps_its_revision_beside_a_new_one_until_it_ends() {
 
 #[test]
 fn a_blend_is_loaded_beside_its_model_unless_it_is_told_or_has_to_replace_it() {
-    let scene = scene_with(&["other"], Shape::TINY);
+    let sandbox = sandbox_with(&["other"], Shape::TINY);
     let other = "hf://test/other";
-    let (_worker, mut plugin) = start_on_cpu(&scene);
+    let (_worker, mut plugin) = start_on_cpu(&sandbox);
     plugin.max_resident_models = 2;
     let alone = plugin.succeed(work(TINY, &["hi"]));
     let half = plugin.succeed(blend(other, "0.5"));
@@ -178,8 +178,8 @@ fn a_blend_follows_the_files_of_its_other_model_and_is_refused_before_any_downlo
         layers: 1,
         ..Shape::TINY
     };
-    let scene = scene_with(&["shallow"], shallow);
-    let (_worker, mut plugin) = start_with_claims(&scene);
+    let sandbox = sandbox_with(&["shallow"], shallow);
+    let (_worker, mut plugin) = start_with_pvcs(&sandbox);
     for (other, cause) in [
         ("hf://test/shallow", "and no model.layers.1"),
         ("hf://test/absent", "not found"),
@@ -187,23 +187,23 @@ fn a_blend_follows_the_files_of_its_other_model_and_is_refused_before_any_downlo
         let refused = plugin.run("t", blend(other, "0.5"));
         assert!(assert_fails(refused, &Reason::InvalidBlend, cause).contains(other));
     }
-    assert_eq!(scene.weight_downloads(), [0; 0]);
+    assert_eq!(sandbox.weight_downloads(), [0; 0]);
 
-    let folder = scene.path("claims/data/model");
+    let folder = sandbox.path("pvcs/data/model");
     save(&folder, 1);
-    plugin.succeed(blend(ON_CLAIM, "0.5"));
+    plugin.succeed(blend(ON_PVC, "0.5"));
     date(&folder.join("model.safetensors"), 2);
-    assert!(plugin.succeed(blend(ON_CLAIM, "0.5")).in_place);
+    assert!(plugin.succeed(blend(ON_PVC, "0.5")).in_place);
 }
 
 #[test]
 fn the_batch_command_blends_and_says_what() {
-    let scene = scene_with(&["other"], Shape::TINY);
-    let blend = || scene.batch(TINY).flag("--blend", "hf://test/other");
+    let sandbox = sandbox_with(&["other"], Shape::TINY);
+    let blend = || sandbox.batch(TINY).flag("--blend", "hf://test/other");
     blend().fails_with("--blend-alpha");
     (blend().flag("--blend-alpha", "-0.5")).fails_with("between 0");
     let whole = blend().flag("--blend-alpha", "1.0").succeeds();
-    let other = scene.batch("hf://test/other").succeeds();
+    let other = sandbox.batch("hf://test/other").succeeds();
     assert_eq!(whole.text(0), other.text(0));
     assert!(
         whole

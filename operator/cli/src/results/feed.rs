@@ -10,7 +10,7 @@ use kube::api::ListParams;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
 use warmset_core::Workload;
-use warmset_core::feed::{MAX_LINE_BYTES, MAX_TEXT_BYTES, PORT, Piece, Request};
+use warmset_core::feed::{MAX_LINE_BYTES, MAX_TEXT_BYTES, PORT, Piece, path};
 use warmset_crds::{InferenceJob, InferenceTask, Phase, on_node};
 
 use crate::cluster::{ApiError, Cluster, if_allowed};
@@ -82,7 +82,7 @@ impl Source {
         self.read(lines, sender).await
     }
 
-    /// Returns once the worker has sent its first byte.
+    /// Returns the body of the response, once its headers have arrived.
     async fn connect(
         &self,
         cluster: &Cluster,
@@ -94,10 +94,12 @@ impl Source {
             .await?;
         let no_feed = || format!("the worker {} does not answer on port {PORT}", self.worker);
         let mut stream = BufReader::new(forwarder.take_stream(PORT).with_context(no_feed)?);
-        let task = task.to_owned();
-        let request = serde_json::to_string(&Request { task })? + "\n";
+        // In HTTP/1.0 the body is not chunked, and ends with the connection.
+        let request = format!("GET {} HTTP/1.0\r\n\r\n", path(task));
         stream.write_all(request.as_bytes()).await?;
-        ensure!(!stream.fill_buf().await?.is_empty(), no_feed());
+        let (mut head, mut text) = ((&mut stream).take(MAX_LINE_BYTES as u64), String::new());
+        while !text.ends_with("\r\n\r\n") && head.read_line(&mut text).await? > 0 {}
+        ensure!(text.split(' ').nth(1) == Some("200"), no_feed());
         Ok(stream)
     }
 

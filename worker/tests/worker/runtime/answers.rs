@@ -8,15 +8,15 @@ use warmset_core::{FinishReason, PromptResult, Reason, Start, Tier, Workload};
 
 use super::Pod;
 use crate::plugin::serve_command;
-use crate::scene::{Scene, eventually, file_names};
+use crate::sandbox::{Sandbox, eventually, file_names};
 use crate::tasks::{assert_fails, success};
 
 #[test]
 fn a_server_stays_warm_and_is_shown_no_credential() {
-    let scene = Scene::new();
-    let mut command = serve_command(&scene, "cpu");
+    let sandbox = Sandbox::new();
+    let mut command = serve_command(&sandbox, "cpu");
     command.envs([("AWS_SECRET_ACCESS_KEY", "x"), ("OWN", "kept")]);
-    let mut pod = Pod::with_command(scene, command, &json!({"env": {"ON": "$(device)"}}));
+    let mut pod = Pod::with_command(sandbox, command, &json!({"env": {"ON": "$(device)"}}));
 
     let cold = success(pod.ask(&["où", "b"]));
     let answer = PromptResult::answered(0, "où".into(), FinishReason::Length);
@@ -49,7 +49,7 @@ fn a_refusal_is_quoted_in_its_output_line_only() {
 
     let error = pod.ask(&["a secret"]).results.remove(0).error.unwrap();
     assert!(error.message.contains("400, too_long"), "{error}");
-    let log = fs::read_to_string(pod.scene.path("worker.log")).unwrap();
+    let log = fs::read_to_string(pod.sandbox.path("worker.log")).unwrap();
     assert!(!format!("{log}{error}").contains("secret"), "{log}");
 }
 
@@ -132,7 +132,7 @@ fn a_video_is_waited_for_stored_and_removed_from_the_server() {
     assert_eq!(body["status"], "completed");
     assert_eq!(body["url"], "pvc://data/out-0a1b2c3d/000001-0.mp4");
     assert!(pod.file("out-0a1b2c3d/000001-0.mp4").is_file());
-    eventually(|| pod.scene.path("notes/deleted").exists().then_some(()));
+    eventually(|| pod.sandbox.path("notes/deleted").exists().then_some(()));
 }
 
 #[test]
@@ -144,9 +144,9 @@ fn a_line_for_another_workload_is_an_error_line() {
 
 #[test]
 fn an_installed_worker_needs_no_library_from_outside_its_folder() {
-    let scene = Scene::new();
-    let folder = scene.path("work");
-    let installed = scene.worker().arg("install").arg(&folder).status();
+    let sandbox = Sandbox::new();
+    let folder = sandbox.path("work");
+    let installed = sandbox.worker().arg("install").arg(&folder).status();
     assert!(installed.unwrap().success());
     let run = |options: &[&str], arguments: &[&str]| {
         let mut loader = Command::new(folder.join("loader"));

@@ -8,7 +8,7 @@ use warmset_core::{Reason, Report};
 use super::Pod;
 use crate::tasks::assert_fails;
 
-/// Runs `prompt` amid sound ones, checks those, and returns the range's report and its line.
+/// Runs `prompt` among valid ones, checks those, and returns the range's report and its line.
 #[track_caller]
 fn amid_others(pod: &mut Pod, prompt: &str) -> (Report, Value) {
     let numbers: Vec<_> = (0..20).map(|number| number.to_string()).collect();
@@ -42,7 +42,7 @@ fn a_server_that_fails_once_is_started_again_and_loses_nothing() {
         let (report, line) = amid_others(&mut pod, prompt);
         assert_eq!(text(&line), prompt);
         // The server prints each prompt after this word.
-        let log = fs::read_to_string(pod.scene.path("worker.log")).unwrap();
+        let log = fs::read_to_string(pod.sandbox.path("worker.log")).unwrap();
         assert!(!format!("{report:?}{log}").contains("asked"), "{report:?}");
         assert_eq!(report.runtime_fault.unwrap().reason, reason);
     }
@@ -76,13 +76,13 @@ fn a_server_that_answers_nothing_is_blamed_and_no_request_is() {
 
 #[test]
 fn a_busy_server_is_sent_less_and_one_that_takes_nothing_has_hung() {
-    let env = json!({"GATHER": "8", "ROOM": "2"});
+    let env = json!({"GATHER": "8", "CAPACITY": "2"});
     let mut pod = Pod::new(&json!({"concurrency": 8, "env": env}));
     let (report, _) = amid_others(&mut pod, "fine");
     assert_eq!((report.requests.failed, report.runtime_fault), (0, None));
-    assert!(pod.scene.path("notes/busy").exists());
+    assert!(pod.sandbox.path("notes/busy").exists());
 
-    let mut pod = Pod::new(&json!({"hangSeconds": 1, "env": {"ROOM": "0"}}));
+    let mut pod = Pod::new(&json!({"hangSeconds": 1, "env": {"CAPACITY": "0"}}));
     assert_fails(pod.ask(&["a"]), &Reason::RuntimeHung, "hangSeconds");
 }
 
@@ -179,7 +179,7 @@ fn a_preempted_task_keeps_its_answers_and_the_server_stays_warm() {
 fn a_server_that_hangs_up_on_each_reused_connection_loses_nothing() {
     let mut pod = Pod::new(&json!({"concurrency": 4, "env": {"HANG_UP": "1"}}));
     let (report, _) = pod.batch("/v1/completions", &["fine"; 40]);
-    assert!(pod.scene.path("notes/hung up").exists());
+    assert!(pod.sandbox.path("notes/hung up").exists());
     assert_eq!((report.requests.completed, report.requests.failed), (40, 0));
     assert_eq!((report.runtime_fault, pod.starts().len()), (None, 1));
 }

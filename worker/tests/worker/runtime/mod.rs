@@ -12,36 +12,39 @@ use serde_json::{Value, from_value, json};
 use warmset_core::{Report, Work};
 
 use crate::plugin::{Plugin, serve_command, start, work};
-use crate::scene::{Process, Scene, TINY, json_lines, read_json_lines};
+use crate::sandbox::{Process, Sandbox, TINY, json_lines, read_json_lines};
 use crate::tasks::{Job, success};
 
-const SERVER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/unruly_server.py");
+const SERVER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock_server.py");
 
 struct Pod {
     _worker: Process,
     plugin: Plugin,
     /// What its tasks share.
     work: Work,
-    scene: Scene,
+    sandbox: Sandbox,
 }
 
 impl Pod {
     /// `overrides` go in the runtime's spec.
     fn new(overrides: &Value) -> Self {
-        let scene = Scene::new();
-        let command = serve_command(&scene, "cpu");
-        Self::with_command(scene, command, overrides)
+        let sandbox = Sandbox::new();
+        let command = serve_command(&sandbox, "cpu");
+        Self::with_command(sandbox, command, overrides)
     }
 
-    fn with_command(scene: Scene, mut command: Command, overrides: &Value) -> Self {
-        for folder in ["claims/data", "cache", "notes"] {
-            fs::create_dir_all(scene.path(folder)).unwrap();
+    fn with_command(sandbox: Sandbox, mut command: Command, overrides: &Value) -> Self {
+        for folder in ["pvcs/data", "cache", "notes"] {
+            fs::create_dir_all(sandbox.path(folder)).unwrap();
         }
         command.arg("--runtime");
-        command.env("WARMSET_PVC_MOUNT_DIR", scene.path("claims"));
-        let (worker, plugin) = start(&scene, &mut command);
+        command.env("WARMSET_PVC_MOUNT_DIR", sandbox.path("pvcs"));
+        let (worker, plugin) = start(&sandbox, &mut command);
 
-        let (python, notes) = (warmset_test_tools::program("python3"), scene.path("notes"));
+        let (python, notes) = (
+            warmset_test_tools::program("python3"),
+            sandbox.path("notes"),
+        );
         let options = [
             "-c",
             "$(contextLength)",
@@ -52,7 +55,7 @@ impl Pod {
         (command.as_array_mut().unwrap()).extend(options.map(Value::from));
         let mut spec = json!({"image": "any", "command": command, "workloads": []});
         (spec.as_object_mut().unwrap()).extend(overrides.as_object().unwrap().clone());
-        let runtime = from_value(json!({"name": "unruly", "spec": spec})).unwrap();
+        let runtime = from_value(json!({"name": "mock", "spec": spec})).unwrap();
         Self {
             _worker: worker,
             plugin,
@@ -60,7 +63,7 @@ impl Pod {
                 runtime,
                 ..work(TINY, &[])
             },
-            scene,
+            sandbox,
         }
     }
 
@@ -92,11 +95,11 @@ impl Pod {
     }
 
     fn file(&self, name: &str) -> PathBuf {
-        self.scene.path("claims/data").join(name)
+        self.sandbox.path("pvcs/data").join(name)
     }
 
     /// What each of the server's processes was started with.
     fn starts(&self) -> Vec<Value> {
-        read_json_lines(&self.scene.path("notes/starts.jsonl"))
+        read_json_lines(&self.sandbox.path("notes/starts.jsonl"))
     }
 }

@@ -10,7 +10,7 @@ use warmset_test_s3::{Keys, Server};
 
 use super::Pod;
 use crate::plugin::serve_command;
-use crate::scene::Scene;
+use crate::sandbox::Sandbox;
 use crate::tasks::{assert_fails, success};
 
 const MIB: u64 = 1 << 20;
@@ -35,22 +35,22 @@ fn pod_with_gpu(mut overrides: Value) -> Pod {
         used_bytes: used_mib * MIB,
         ..nvml::Gpu::new(7)
     };
-    let scene = Scene::new();
-    let config = scene.path("nvml.conf");
+    let sandbox = Sandbox::new();
+    let config = sandbox.path("nvml.conf");
     nvml::write_config(&config, &[nvml::Gpu::new(1), gpu(100)]).unwrap();
-    let mut command = serve_command(&scene, &gpu(0).uuid);
+    let mut command = serve_command(&sandbox, &gpu(0).uuid);
     (command.env("LD_LIBRARY_PATH", library_dir())).env(nvml::CONFIG_VARIABLE, config);
     overrides["env"] = json!({"NVML_AFTER": nvml::config(&[gpu(400)])});
-    Pod::with_command(scene, command, &overrides)
+    Pod::with_command(sandbox, command, &overrides)
 }
 
 #[test]
-fn a_pipeline_comes_with_its_subfolders_from_the_hub_a_bucket_and_a_claim() {
-    let (scene, s3) = (Scene::new(), Server::start());
-    let mut command = serve_command(&scene, "cpu");
+fn a_pipeline_comes_with_its_subfolders_from_the_hub_a_bucket_and_a_pvc() {
+    let (sandbox, s3) = (Sandbox::new(), Server::start());
+    let mut command = serve_command(&sandbox, "cpu");
     command.envs(Keys::READER.environment(&s3.endpoint()));
-    let mut pod = Pod::with_command(scene, command, &json!({}));
-    write_pipeline(&pod.scene.path("hub/test/pipeline"));
+    let mut pod = Pod::with_command(sandbox, command, &json!({}));
+    write_pipeline(&pod.sandbox.path("hub/test/pipeline"));
     write_pipeline(&pod.file("pipeline"));
     for name in [WANTED, UNWANTED].concat() {
         s3.put(&format!("pipeline/{name}"), name.as_bytes());
@@ -107,7 +107,7 @@ fn too_large_a_model_is_not_fetched_unless_its_gpu_was_chosen_for_offloading() {
         "overhead 2000 MiB",
     );
     assert_eq!(report.usable_bytes, Some(900 * MIB));
-    assert_eq!(pod.scene.weight_downloads(), [0; 0]);
+    assert_eq!(pod.sandbox.weight_downloads(), [0; 0]);
 
     pod.work.runtime.as_mut().unwrap().offloads = true;
     success(pod.ask(&["a"]));
@@ -124,5 +124,5 @@ fn a_model_is_not_offloaded_to_a_pod_that_cannot_hold_it() {
     pod.work.runtime.as_mut().unwrap().offloads = true;
     let reason = Reason::InsufficientGpuMemory;
     assert_fails(pod.ask(&["a"]), &reason, "raise the runtime's memory");
-    assert_eq!(pod.scene.weight_downloads(), [0; 0]);
+    assert_eq!(pod.sandbox.weight_downloads(), [0; 0]);
 }

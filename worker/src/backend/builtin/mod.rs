@@ -1,0 +1,16 @@
+//! The built-in engine as a back end.
+//!
+//! ```text
+//! loader ─▶ weights (headers, download, load) ─▶ model_cache (what stays in memory) ─▶ Builtin
+//! ```
+
+mod engine;
+mod loader;
+mod model_cache;
+mod outline;
+mod resident;
+mod weights;
+
+pub use self::engine::Builtin;
+pub use self::loader::Loader;
+pub use self::weights::{Checkpoint, Measured};

@@ -1,0 +1,138 @@
+//! The command's input and output as the files of a job.
+
+use std::env;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Seek};
+use std::path::{self, Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use warmset_batch::{Digest, Job, Lines, digest_of, stored_digest};
+use warmset_core::{IfExists, StorageUri};
+use warmset_storage::{CancelToken, Location, Storage};
+
+/// A file as the command line names it.
+#[derive(Clone)]
+pub enum FileName {
+    Path(PathBuf),
+    Uri(StorageUri),
+}
+
+impl FromStr for FileName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() || text.ends_with('/') {
+            return Err("it names a folder; name a file".into());
+        } else if !text.contains("://") {
+            return Ok(Self::Path(text.into()));
+        }
+        match text.parse::<StorageUri>() {
+            Ok(uri) if uri.is_folder() => Err("it names a whole bucket; add a key".into()),
+            Ok(uri) => Ok(Self::Uri(uri)),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}
+
+/// Nothing is left beside the output until [`Self::into_job`].
+pub struct Files {
+    pub job: Job,
+    /// All that came through the pipe, if the input is one, and its digest.
+    piped: Option<(File, Digest)>,
+}
+
+impl Files {
+    /// Refuses an input that is clearly not a batch file.
+    pub fn open(input: &FileName, output: &FileName, storage: &Storage) -> Result<Self> {
+        // A signal ends the process, and the working folder is safe against that at every point.
+        let cancel = CancelToken::default();
+        let (output, name) = match output {
+            FileName::Uri(uri) => (storage.locate(uri, &cancel)?, uri.file_name().to_owned()),
+            FileName::Path(path) => {
+                let path = real_output(path)
+                    .with_context(|| format!("cannot write the output {}", path.display()))?;
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                (Location::local(&path, &cancel), name.into_owned())
+            }
+        };
+        let job = Job {
+            id: name.as_str().into(),
+            input: match input {
+                FileName::Uri(uri) => storage.locate(uri, &cancel)?,
+                FileName::Path(path) => Location::local(path, &cancel),
+            },
+            working_folder: output.parent().join(&working_folder_name(&name)),
+            output,
+            scratch: env::temp_dir(),
+            quantization: None,
+            cancel,
+        };
+        ensure!(
+            !job.working_folder.holds(&job.input),
+            "the input {} is in the working folder, which is removed at the end; move it",
+            job.input
+        );
+        let piped = match input {
+            FileName::Path(path) if path.exists() && !path.is_file() && !path.is_dir() => {
+                let cannot_read = || format!("cannot read the input {}", path.display());
+                Some(spool(path).with_context(cannot_read)?)
+            }
+            _ => job.check_input().map(|()| None)?,
+        };
+        Ok(Self { job, piped })
+    }
+
+    /// What came through a pipe is kept under its digest, so that the same again resumes.
+    pub fn into_job(self) -> Result<Job> {
+        let Self { mut job, piped } = self;
+        if let Some((mut spool, digest)) = piped {
+            let name = format!("piped-{}", hex::encode(&digest[..16]));
+            job.input = job.working_folder.join(&name);
+            if stored_digest(&job.input)? != Some(digest) {
+                let mut copy = job.input.write(&job.working_folder, IfExists::Replace)?;
+                spool.rewind()?;
+                io::copy(&mut spool, &mut copy)?;
+                copy.finish()?;
+            }
+        }
+        Ok(job)
+    }
+}
+
+/// The output's own name may be as long as a name can be.
+fn working_folder_name(output_name: &str) -> String {
+    const MAX_NAME_BYTES: usize = 240;
+    if output_name.len() <= MAX_NAME_BYTES {
+        format!(".warmset-{output_name}")
+    } else {
+        format!(".warmset-{}", warmset_batch::short_digest(output_name))
+    }
+}
+
+/// A link keeps pointing at the result, and the working folder is on the result's file system.
+fn real_output(path: &Path) -> Result<PathBuf> {
+    if path.exists() {
+        ensure!(
+            path.is_file(),
+            "it is a folder, a device or a pipe; name a regular file"
+        );
+        return Ok(fs::canonicalize(path)?);
+    }
+    let path = path::absolute(path)?;
+    ensure!(
+        path.parent().is_some_and(Path::is_dir),
+        "its folder must exist"
+    );
+    Ok(path)
+}
+
+fn spool(pipe: &Path) -> Result<(File, Digest)> {
+    let mut spool = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
+    io::copy(&mut File::open(pipe)?, &mut spool)?;
+    spool.rewind()?;
+    Lines::new(spool.try_clone()?)?;
+    spool.rewind()?;
+    let digest = digest_of(BufReader::new(&spool))?;
+    Ok((spool, digest))
+}

@@ -1,0 +1,207 @@
+//! `warmset-worker batch`: prepares, runs and publishes one batch file, with no cluster.
+
+mod files;
+mod lock;
+mod resume;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use warmset_batch::{BatchError, Job, Published};
+use warmset_core::{IfExists, Parameters, Pinned, Range, Report, Requests, Workload};
+use warmset_engine::Engine;
+use warmset_openai::ModelName;
+use warmset_storage::Storage;
+
+use self::files::{FileName, Files};
+use self::lock::Lock;
+use super::model::PinnedModel;
+use super::options::ModelOptions;
+use super::progress::request_bar;
+use crate::backend::Backend;
+use crate::backend::builtin::Builtin;
+use crate::requests::{ChunkSink, FileSource, RequestLoop, Run};
+use crate::task::RequestOptions;
+
+/// How long a run that has failed waits for its last answers to be saved.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    model: ModelOptions,
+    /// The requests: an OpenAI batch file, in JSON Lines. A path, or s3://bucket/key
+    #[arg(long, value_name = "FILE")]
+    input: FileName,
+    /// The answers. It appears, or is replaced, only once it is whole. A run that was stopped resumes
+    #[arg(long, value_name = "FILE")]
+    output: FileName,
+    /// If more of the lines than this fail, the output is written and the exit status is 3. If all
+    /// of them fail, no output is written and the exit status is 1
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(0..=100))]
+    #[arg(default_value_t = Requests::DEFAULT_MAX_FAILED_PERCENT)]
+    max_failed_percent: u32,
+}
+
+/// The output was written, with more error lines than the command allows.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{} of {} requests failed, which is more than --max-failed-percent ({}); the output has an \
+     error line for each of them", .0.failed, .0.total, .1
+)]
+pub struct TooManyFailed(Requests, u32);
+
+impl TooManyFailed {
+    pub const EXIT_STATUS: u8 = 3;
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    // The files come first, because a typo in their names should not cost a download.
+    let storage = Storage::standalone();
+    let files = Files::open(&options.input, &options.output, &storage)?;
+    let mut lock = Lock::take(&files.job)?;
+    (files.job).check_output(IfExists::Replace, &options.model.sources(&storage))?;
+    let model = PinnedModel::new(&options.model)?;
+    let mut engine = model.load()?;
+
+    lock.hold()?;
+    let mut job = files.into_job()?;
+    job.quantization = options.model.quantization();
+    let (pinned, revision) = resume::prepare(&job, &model, &engine)?;
+    let errors = job.working_folder.join("errors.jsonl");
+    let (started, mut skipped) = (Instant::now(), None);
+    let mut answer_and_publish = || -> Result<Published> {
+        let report = answer(
+            &job,
+            &pinned,
+            model.name(revision.clone()),
+            &mut engine,
+            &lock,
+        )?;
+        skipped.get_or_insert(report.batch.unwrap_or_default().skipped);
+        Ok(job.publish(&pinned, &errors).inspect_err(|error| {
+            if !matches!(error, BatchError::Gap { .. }) {
+                explain_resuming(&job);
+            }
+        })?)
+    };
+    let published = match answer_and_publish() {
+        // A chunk was damaged or removed after this run had counted it.
+        Err(error) if matches!(error.downcast_ref(), Some(BatchError::Gap { .. })) => {
+            answer_and_publish()?
+        }
+        published => published?,
+    };
+    drop(engine);
+
+    summarize(&published, skipped.unwrap_or_default(), started.elapsed());
+    if published.is_partial {
+        job.folder(&pinned).remove()?;
+        if job.working_folder.holds(&job.input) {
+            job.input.remove()?;
+        }
+        bail!(
+            "no request was answered, so nothing was written to {}; the error lines are in \
+             {errors}, and the first is on {}",
+            job.output,
+            published.first_error.unwrap_or_default()
+        );
+    }
+    if lock.release()
+        && let Err(error) = job.clean_up(&pinned)
+    {
+        tracing::warn!("{error}");
+    }
+    let (requests, percent) = (
+        published.tally.requests(pinned.requests),
+        options.max_failed_percent,
+    );
+    ensure!(
+        !requests.has_too_many_failed(percent),
+        TooManyFailed(requests, percent)
+    );
+    Ok(())
+}
+
+/// Runs the request loop over the whole input.
+fn answer(
+    job: &Job,
+    pinned: &Pinned,
+    model: ModelName,
+    engine: &mut Engine,
+    lock: &Lock,
+) -> Result<Box<Report>> {
+    let mut requests = RequestLoop::new(Builtin::new(engine));
+    let preprocessor = requests.backend.begin(&RequestOptions {
+        workload: Workload::default(),
+        parameters: Parameters::default(),
+        is_inline: false,
+        date: resume::date(job, pinned)?,
+        time_limit: None,
+        batch_job: None,
+    });
+    let (first, end) = (0, pinned.requests);
+    let source = FileSource::start(job, pinned, Range { first, end }, preprocessor.into(), None);
+    let sink = ChunkSink::start(job, pinned, Range { first, end }, model, SAVE_TIMEOUT);
+    let cancel = job.cancel.detached();
+    requests.add(Box::<Report>::default(), Run::new(source, sink, &cancel));
+
+    let (bar, mut skipped) = (request_bar(end), 0);
+    let (report, outcome) = loop {
+        if lock.check().is_err() {
+            cancel.cancel();
+        }
+        if let Some(ended) = requests.turn().ended.pop() {
+            break ended.close();
+        }
+        bar.set_position(requests.finished_requests());
+        // An earlier run's lines go by too fast to predict the rest.
+        if let Some(batch) = requests.oldest().and_then(|report| report.batch.as_ref())
+            && std::mem::replace(&mut skipped, batch.skipped) != batch.skipped
+        {
+            bar.reset_eta();
+        }
+    };
+    drop(bar);
+    let outcome = lock
+        .check()
+        .and(outcome.map_err(Into::into))
+        .and_then(|()| lock.confirm());
+    if outcome.is_err() && report.requests.done() > 0 {
+        explain_resuming(job);
+    }
+    outcome.map(|()| report)
+}
+
+fn explain_resuming(job: &Job) {
+    let folder = job
+        .working_folder
+        .to_string()
+        .replace(char::is_control, " ");
+    tracing::info!("the answers so far are kept in {folder}; the same command resumes");
+}
+
+fn summarize(
+    Published {
+        tally, first_error, ..
+    }: &Published,
+    skipped: u64,
+    time: Duration,
+) {
+    if skipped > 0 {
+        tracing::info!("an earlier run had done {skipped} of the requests");
+    }
+    tracing::info!(
+        "{} answered and {} failed in {:.1} s, with {} prompt tokens and {} completion tokens",
+        tally.completed,
+        tally.failed,
+        time.as_secs_f64(),
+        tally.prompt_tokens,
+        tally.completion_tokens,
+    );
+    // If nothing was answered, the command's own error names the first failure.
+    if let Some(failure) = first_error.as_ref().filter(|_| tally.completed > 0) {
+        let failure = failure.replace(char::is_control, " ");
+        tracing::warn!("the first failure is on {failure}");
+    }
+}

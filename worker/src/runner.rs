@@ -1,0 +1,259 @@
+//! Runs each task that the queue holds.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use warmset_batch::{BatchError, Ending, Job, Source};
+use warmset_core::{Failure, ModelUri, Pinned, Report};
+use warmset_hub::Part;
+use warmset_openai::ModelName;
+use warmset_storage::Storage;
+use warmset_wire::Device;
+
+use crate::backend::{Backend, Loader, fingerprint};
+use crate::requests::{
+    AnswerStreams, ChunkSink, Ended, FileSource, PromptSink, PromptSource, RequestLoop, Run,
+};
+use crate::task::{Attempt, BatchFiles, Task, TaskError, TaskKind, TaskQueue, Watchdog};
+
+/// How long a range that is stopped may take to save its last answers.
+pub const SAVE_TIMEOUT: Duration = Duration::from_secs(4);
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A method that returns a [`Failure`] does so only if the worker cannot go on. A task's own failure
+/// goes in its report.
+pub struct Runner {
+    pub device: Device,
+    pub queue: &'static TaskQueue,
+    pub watchdog: Option<Watchdog>,
+    pub streams: AnswerStreams,
+    pub storage: Storage,
+    /// For temporary files. A worker's pod can write nowhere else on its node.
+    pub cache_dir: PathBuf,
+}
+
+impl Runner {
+    pub fn run_tasks(&self, mut loader: Loader) -> Failure {
+        loop {
+            match self.queue.next_task(IDLE_INTERVAL, |_| true) {
+                None => loader.refresh(),
+                Some(task) => {
+                    if let Err(failure) = self.run(task, &mut loader) {
+                        return failure;
+                    }
+                }
+            }
+        }
+    }
+
+    fn run(&self, task: Task, loader: &mut Loader) -> Result<(), Failure> {
+        let mut attempt = Attempt::new(task, self.queue);
+        attempt.start_clock();
+        // The hub may take minutes to answer, and silence would look like a worker that is not up.
+        attempt.publish();
+        let (task, report) = (&attempt.task, &mut attempt.report);
+        let outcome = match &task.kind {
+            TaskKind::Prefetch | TaskKind::Prompts(..) | TaskKind::Run { .. } => {
+                return match loader {
+                    Loader::Builtin(loader) => self.answer(loader.load(task, report), attempt),
+                    Loader::External(loader) => self.answer(loader.load(task, report), attempt),
+                };
+            }
+            TaskKind::Prepare(files) => self.prepare(task, files, loader, report),
+            TaskKind::Finalize {
+                files,
+                pinned,
+                max_failed_percent,
+                stopped,
+            } => {
+                loader.end_job(&files.job_uid);
+                let partial_output = self.storage.locate(&files.partial_output, &task.cancel);
+                let published = partial_output
+                    .map_err(Into::into)
+                    .and_then(|partial_output| {
+                        let ending = Ending {
+                            if_exists: files.if_exists,
+                            partial_output: &partial_output,
+                            max_failed_percent: *max_failed_percent,
+                            stopped: stopped.as_ref(),
+                        };
+                        finalize(&self.job(task, files)?, pinned, &ending, report)
+                    });
+                published.map_err(Into::into)
+            }
+        };
+        attempt.finish(outcome, &self.device)
+    }
+
+    /// Runs the request loop for `first`, and for the queued tasks that can join it.
+    ///
+    /// A range's last requests would leave the engine's batch nearly empty. So the next range for
+    /// the same model is read ahead, and its requests take each place that becomes free.
+    fn answer<B: Backend>(
+        &self,
+        backend: Result<B, TaskError>,
+        mut first: Attempt,
+    ) -> Result<(), Failure> {
+        let mut requests = match backend {
+            Ok(backend) => RequestLoop::new(backend),
+            Err(error) => return first.finish(Err(error), &self.device),
+        };
+        first.publish_loaded();
+        let (model, loaded) = (first.task.model.clone(), first.report.clone());
+        let is_range = first.task.is_range();
+        let can_join =
+            |task: &Task| is_range && task.is_range() && task.model.is_same_model(&model);
+        let _unsaved = is_range.then(|| self.queue.delay_exit());
+
+        self.add(first, &mut requests)?;
+        while let Some(oldest) = requests.oldest() {
+            oldest.start_clock();
+            while let Some(task) = self.queue.next_task(Duration::ZERO, can_join) {
+                let mut next = Attempt::new(task, self.queue);
+                next.share_model(&loaded);
+                self.add(next, &mut requests)?;
+            }
+            let turn = requests.turn();
+            (turn.ended.into_iter()).try_for_each(|ended| self.finish(ended))?;
+            (requests.started()).for_each(|attempt| attempt.publish_progress(turn.has_stepped));
+        }
+        Ok(())
+    }
+
+    fn add<B: Backend>(
+        &self,
+        attempt: Attempt,
+        requests: &mut RequestLoop<B, Attempt>,
+    ) -> Result<(), Failure> {
+        match self.open(&attempt.task, &mut requests.backend) {
+            Ok(Some(run)) => requests.add(attempt, run),
+            outcome => attempt.finish(outcome.map(drop), &self.device)?,
+        }
+        Ok(())
+    }
+
+    /// Chooses the task's source and sink. It returns `None` for a task with no requests.
+    fn open<B: Backend>(
+        &self,
+        task: &Task,
+        backend: &mut B,
+    ) -> Result<Option<Run<B::Request>>, TaskError> {
+        let mut begin = |options| {
+            let preprocessor = Arc::new(backend.begin(options));
+            (self.watchdog.iter()).for_each(|it| it.watch(&task.cancel, &preprocessor));
+            preprocessor
+        };
+        Ok(Some(match &task.kind {
+            TaskKind::Prompts(prompts, options) => Run::new(
+                PromptSource::new(prompts, options.workload, begin(options)),
+                PromptSink::new(prompts.len(), self.streams.open(&task.id)),
+                &task.cancel,
+            ),
+            TaskKind::Run {
+                files,
+                pinned,
+                range,
+                options,
+                rejection,
+            } => {
+                let (job, preprocessor) = (self.job(task, files)?, begin(options));
+                if preprocessor.has_embedding_defaults {
+                    job.check_embedding_defaults(pinned)?;
+                }
+                let variant = &task.model.variant;
+                let alpha = variant.blend.as_ref().map(|blend| blend.alpha);
+                let model = ModelName {
+                    name: variant.name(),
+                    revision: fingerprint(&pinned.revisions(), alpha),
+                };
+                Run::new(
+                    FileSource::start(&job, pinned, *range, preprocessor, rejection.clone()),
+                    ChunkSink::start(&job, pinned, *range, model, SAVE_TIMEOUT),
+                    &task.cancel,
+                )
+            }
+            TaskKind::Prefetch | TaskKind::Prepare(_) | TaskKind::Finalize { .. } => {
+                return Ok(None);
+            }
+        }))
+    }
+
+    fn finish(&self, mut ended: Ended<Attempt>) -> Result<(), Failure> {
+        let task = &ended.owner.task;
+        let is_preempted = matches!(ended.outcome, Err(TaskError::Cancelled(_)))
+            && self.queue.stop_reason(&task.id).is_some();
+        if !(is_preempted && task.is_range()) {
+            let (attempt, outcome) = ended.close();
+            return attempt.finish(outcome, &self.device);
+        }
+        // The urgent task gets the device at once, while another thread saves the last answers.
+        ended.owner.stop_clock();
+        let (unsaved, device) = (self.queue.delay_exit(), self.device.clone());
+        thread::spawn(move || {
+            let (attempt, outcome) = ended.close();
+            drop((attempt.finish(outcome, &device), unsaved));
+        });
+        Ok(())
+    }
+
+    /// The quick checks come first, and nothing is stored until they have all passed.
+    fn prepare(
+        &self,
+        task: &Task,
+        files: &BatchFiles,
+        loader: &mut Loader,
+        report: &mut Report,
+    ) -> Result<(), TaskError> {
+        let job = self.job(task, files)?;
+        job.check_input()?;
+        // A URI that cannot be used is reported when the model is measured.
+        let source = |part: Part| {
+            let ModelUri::Stored(uri) = task.model.uri(part)? else {
+                return None;
+            };
+            let (role, location) = (part.role(), self.storage.locate(uri, &task.cancel).ok()?);
+            Some(Source { role, location })
+        };
+        let sources: Vec<_> = [Part::Model, Part::Adapter, Part::Blend]
+            .into_iter()
+            .filter_map(source)
+            .collect();
+        job.check_output(files.if_exists, &sources)?;
+        let model = loader.measure(task, report)?;
+        let pinned = job.prepare(report.model.insert(model).revisions())?;
+        report.batch.get_or_insert_default().pinned = Some(pinned);
+        Ok(())
+    }
+
+    fn job(&self, task: &Task, files: &BatchFiles) -> Result<Job, BatchError> {
+        let locate = |uri| self.storage.locate(uri, &task.cancel);
+        Ok(Job {
+            id: files.job_uid.as_str().into(),
+            input: locate(&files.input)?,
+            output: locate(&files.output)?,
+            working_folder: locate(&files.working_folder)?,
+            scratch: self.cache_dir.clone(),
+            quantization: task.model.variant.quantization.clone(),
+            cancel: task.cancel.clone(),
+        })
+    }
+}
+
+fn finalize(
+    job: &Job,
+    pinned: &Pinned,
+    ending: &Ending,
+    report: &mut Report,
+) -> Result<(), BatchError> {
+    let batch = report.batch.get_or_insert_default();
+    let published = job.finalize(pinned, ending).inspect_err(|error| {
+        if let BatchError::Gap { missing, .. } = error {
+            batch.missing.clone_from(missing);
+        }
+    })?;
+    (batch.partial, batch.first_error) = (published.is_partial, published.first_error);
+    published.tally.write_to(report);
+    Ok(())
+}

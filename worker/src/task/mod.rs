@@ -1,0 +1,19 @@
+//! The tasks that the device plugin assigns, from their arrival to their last report.
+//!
+//! ```text
+//! device plugin ◀─▶ connection ◀─▶ queue ─▶ Task ─▶ Attempt ─▶ reports, back through the queue
+//!                  (own threads)
+//! ```
+
+mod attempt;
+pub mod connection;
+mod error;
+mod queue;
+mod spec;
+mod watchdog;
+
+pub use self::attempt::Attempt;
+pub use self::error::TaskError;
+pub use self::queue::{OnDevice, TaskQueue};
+pub use self::spec::{BatchFiles, ModelSpec, RequestOptions, Task, TaskKind};
+pub use self::watchdog::Watchdog;

@@ -1,0 +1,194 @@
+//! A task, parsed from the [`Work`] that the device plugin sends.
+
+use std::time::{Duration, SystemTime};
+
+use warmset_core::{
+    Failure, IfExists, ModelKey, ModelUri, Parameters, Pinned, Range, Reason, Revisions, Serving,
+    Sizing, Step, StorageUri, Variant, Work, Workload,
+};
+use warmset_hub::Part;
+use warmset_storage::CancelToken;
+use warmset_wire::TaskId;
+
+pub struct Task {
+    pub id: TaskId,
+    pub model: ModelSpec,
+    pub kind: TaskKind,
+    pub cancel: CancelToken,
+}
+
+pub enum TaskKind {
+    /// Only loads the model.
+    Prefetch,
+    /// Answers inline prompts.
+    Prompts(Vec<String>, RequestOptions),
+    /// Checks a batch's files, and pins its model and its input.
+    Prepare(Box<BatchFiles>),
+    /// Answers a range of a batch's requests.
+    Run {
+        files: Box<BatchFiles>,
+        pinned: Pinned,
+        range: Range,
+        options: RequestOptions,
+        /// The error that each request gets in place of an answer, because it crashes workers.
+        rejection: Option<Failure>,
+    },
+    /// Publishes a batch's output.
+    Finalize {
+        files: Box<BatchFiles>,
+        pinned: Pinned,
+        max_failed_percent: u32,
+        stopped: Option<Reason>,
+    },
+}
+
+/// The model that a task needs, and how to make memory available for it.
+#[derive(Clone)]
+pub struct ModelSpec {
+    pub variant: Variant,
+    pub adapter: Option<ModelUri>,
+    /// `None` for the built-in engine.
+    pub runtime: Option<Box<Serving>>,
+    /// `None` for a prefetch, which accepts any kind of model.
+    pub workload: Option<Workload>,
+    pub sizing: Sizing,
+    /// The revisions that the task must run, because its job began with them.
+    pub revisions: Option<Revisions>,
+    /// The models to evict first, in order.
+    pub evict: Vec<ModelKey>,
+    pub max_resident_models: u32,
+}
+
+/// The settings that all of a task's requests share.
+#[derive(Clone)]
+pub struct RequestOptions {
+    pub workload: Workload,
+    pub parameters: Parameters,
+    /// Inline prompts are greedy and short by default, and their answers are streamed.
+    pub is_inline: bool,
+    /// The date that chat templates print.
+    pub date: SystemTime,
+    /// How long the back end may work on each request.
+    pub time_limit: Option<Duration>,
+    /// The UID of the batch job. Its revision of the model stays in memory until the job ends.
+    pub batch_job: Option<String>,
+}
+
+pub struct BatchFiles {
+    pub job_uid: String,
+    pub input: StorageUri,
+    pub output: StorageUri,
+    pub partial_output: StorageUri,
+    pub working_folder: StorageUri,
+    pub if_exists: IfExists,
+}
+
+impl Task {
+    pub fn parse(
+        id: TaskId,
+        work: Work,
+        max_resident_models: u32,
+        cancel: CancelToken,
+    ) -> Result<Self, Failure> {
+        let model = ModelSpec {
+            variant: work.variant(),
+            adapter: work.adapter.clone(),
+            runtime: work.runtime.clone(),
+            workload: (!work.is_load()).then_some(work.workload),
+            sizing: work.sizing,
+            revisions: work.pinned_revisions(),
+            evict: work.evict.clone(),
+            max_resident_models,
+        };
+        let kind = TaskKind::parse(work).map_err(|contradiction| {
+            let message = format!(
+                "the task {contradiction}; only the operator should create InferenceTasks, so \
+                 submit an InferenceJob"
+            );
+            Failure::new(Reason::InvalidRequest, message)
+        })?;
+        Ok(Self {
+            id,
+            model,
+            kind,
+            cancel,
+        })
+    }
+
+    pub fn is_range(&self) -> bool {
+        matches!(self.kind, TaskKind::Run { .. })
+    }
+}
+
+impl TaskKind {
+    fn parse(work: Work) -> Result<Self, &'static str> {
+        let step = work.batch.as_ref().map(|batch| &batch.step);
+        if step.is_some() && !work.prompts.is_empty() {
+            return Err("has both prompts and a batch");
+        } else if work.rejection.is_some() && !matches!(step, Some(Step::Run { .. })) {
+            return Err("has a rejection, but no range for it to apply to");
+        } else if work.revisions.is_some() && work.revisions != work.pinned_revisions() {
+            return Err("has revisions other than those that its batch has pinned");
+        }
+        let options = RequestOptions {
+            workload: work.workload,
+            is_inline: step.is_none(),
+            date: work.date(),
+            time_limit: (work.request_timeout_seconds).map(|it| Duration::from_secs(it.into())),
+            batch_job: work.batch.as_ref().map(|batch| batch.job_uid.clone()),
+            parameters: work.parameters,
+        };
+        let batch = match work.batch {
+            None if work.prompts.is_empty() => return Ok(Self::Prefetch),
+            None => return Ok(Self::Prompts(work.prompts, options)),
+            Some(batch) => *batch,
+        };
+        let files = Box::new(BatchFiles {
+            partial_output: batch.partial_output(),
+            working_folder: batch.working_folder(),
+            job_uid: batch.job_uid,
+            input: batch.input,
+            output: batch.output,
+            if_exists: batch.if_exists,
+        });
+        Ok(match batch.step {
+            Step::Prepare {} => Self::Prepare(files),
+            Step::Run { pinned, range } => Self::Run {
+                files,
+                pinned,
+                range,
+                options,
+                rejection: work.rejection,
+            },
+            Step::Finalize {
+                pinned,
+                max_failed_percent,
+                stopped,
+            } => Self::Finalize {
+                files,
+                pinned,
+                max_failed_percent,
+                stopped: stopped.map(|failure| failure.reason),
+            },
+        })
+    }
+}
+
+impl ModelSpec {
+    pub fn uri(&self, part: Part) -> Option<&ModelUri> {
+        match part {
+            Part::Model | Part::Whole => Some(&self.variant.uri),
+            Part::Blend => self.variant.blend.as_ref().map(|blend| &blend.uri),
+            Part::Adapter => self.adapter.as_ref(),
+        }
+    }
+
+    /// Whether a back end that was loaded for `other` can answer this task's requests as it is.
+    pub fn is_same_model(&self, other: &Self) -> bool {
+        let [server, other_server] =
+            [self, other].map(|model| model.runtime.as_ref().map(|it| (&it.spec, it.components)));
+        (server, &self.variant, &self.adapter) == (other_server, &other.variant, &other.adapter)
+            && (self.workload, self.sizing) == (other.workload, other.sizing)
+            && self.revisions == other.revisions
+    }
+}
