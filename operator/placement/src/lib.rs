@@ -1,50 +1,49 @@
-//! The planner: a pure function from a snapshot, what has been learnt and a time to decisions, each
-//! with its reason. The [`simulator`] replays a trace through the same code.
+//! The planner: a pure function, [`plan()`], from a complete [`Snapshot`] to a complete [`Plan`].
+//! It has no clock, no I/O and no Kubernetes types. The operator and the [`simulator`] both build a
+//! snapshot and apply the plan, and neither makes a placement choice of its own.
 //!
-//! It has no clock, no I/O and no Kubernetes types. For each waiting job, [`plan`] asks
+//! | module | holds |
+//! | --- | --- |
+//! | `snapshot`, `learner` | the input: the GPUs and jobs now, and what past tasks have shown |
+//! | `plan` | the output |
+//! | `cycle` | the steps from one to the other. Start reading here |
+//! | `fleet` | the GPUs, as the decisions so far have left them |
+//! | `queue` | which job goes next |
+//! | `filter` | which GPUs a job may use |
+//! | `score` | which of those its policy prefers |
+//! | `preempt` | which running work it may stop |
+//! | `ranges` | which of a batch's requests each worker gets |
+//! | `prefetch` | which models idle workers load |
+//! | `expression` | the `Custom` policy's CEL |
 //!
-//! 1. `queue` whose turn it is;
-//! 2. `reach` which GPUs the job may use, with the rest counted by `filter`'s reasons;
-//! 3. `fastest` or `policy` which of those it gets or, if none is idle, `preempt` whose it takes;
-//! 4. `turns` whether the worker that it would replace is too new for that.
-//!
-//! Setting out takes O(n log n) in GPUs and jobs. After that a job that must wait looks at no GPU,
-//! `Fastest` prices a few dozen, and the other policies look once at each.
+//! Setting up a cycle takes O(n log n) in GPUs and jobs. After that a job that must wait looks at no
+//! GPU, `Fastest` prices a few dozen, and the other policies look once at each.
 
 #![expect(
     clippy::cast_precision_loss,
     reason = "counts and sizes become floats only to make estimates"
 )]
 
-mod choice;
-mod decision;
-mod fastest;
+mod cycle;
+mod expression;
 mod filter;
 mod fleet;
 mod learner;
-mod planner;
-mod policy;
+mod plan;
 mod preempt;
-mod quality;
+mod prefetch;
 mod queue;
-pub mod ranges;
-mod reach;
+mod ranges;
+mod score;
 pub mod simulator;
 mod snapshot;
-mod teams;
-mod turns;
-mod updates;
-mod volumes;
+mod time;
 
-pub use decision::{Assignment, Decision, Outcome, Prefetch, Wait, Warmth, Why};
-pub use filter::{Obstacle, Tally};
+pub use cycle::{plan, plan_observed};
+pub use expression::{Expression, ExpressionError};
+pub use filter::{Filter, Obstacle, Tally};
 pub use learner::{Learner, Observation};
-pub use planner::{Plan, REPLAN_AFTER, plan};
-pub use policy::{Expression, ExpressionError};
-pub use quality::{Candidate, Cause, Choice, Haste, Switch};
-pub use snapshot::{
-    Gpu, Health, Job, Memory, Node, NodeState, Resident, Scope, Snapshot, Taint, Task, Time,
-    Worker, WorkerAge,
-};
-pub use teams::{Limits, Teams};
-pub use volumes::{NodeAffinity, Requirement, Volumes};
+pub use plan::{Assignment, Cause, Decision, Outcome, Plan, Prefetch, Wait, Warmth, Why};
+pub use ranges::{Batch, Member, Speed};
+pub use snapshot::*;
+pub use time::{Time, turn_end};

@@ -14,7 +14,8 @@ use foldhash::HashMap;
 use warmset_core::{ModelKey, Priority, Tier};
 
 use crate::fleet::{Fleet, Slot};
-use crate::{Job, Learner, Time, Warmth, WorkerAge};
+use crate::plan::Warmth;
+use crate::snapshot::{Job, WorkerAge};
 
 /// Each search looks at every GPU. A preemption brings on another plan, with as many more.
 const MAX_SEARCHES: usize = 64;
@@ -35,25 +36,20 @@ pub enum Search {
     Nothing,
 }
 
+#[derive(Default)]
 pub struct Victims<'a> {
-    learner: &'a Learner,
-    now: Time,
     lowest: Option<Priority>,
     searches: usize,
     searches_of: HashMap<&'a str, usize>,
-    /// The last search for each model that found none. A backlog is mostly of like jobs.
-    fruitless: HashMap<(&'a str, &'a ModelKey), (&'a Job<'a>, Search)>,
+    /// The last search for each model that found none. A backlog is mostly of similar jobs.
+    misses: HashMap<(&'a str, &'a ModelKey), (&'a Job<'a>, Search)>,
 }
 
 impl<'a> Victims<'a> {
-    pub fn new(fleet: &Fleet, learner: &'a Learner, now: Time) -> Self {
+    pub fn new(fleet: &Fleet) -> Self {
         Self {
-            learner,
-            now,
             lowest: fleet.slots.iter().filter_map(|slot| slot.priority).min(),
-            searches: 0,
-            searches_of: HashMap::default(),
-            fruitless: HashMap::default(),
+            ..Self::default()
         }
     }
 
@@ -71,7 +67,8 @@ impl<'a> Victims<'a> {
         is_sized: bool,
     ) -> Search {
         let key = (job.namespace, job.model);
-        if let Some(&(_, search)) = (self.fruitless.get(&key)).filter(|(like, _)| job.is_like(like))
+        if let Some(&(_, search)) =
+            (self.misses.get(&key)).filter(|(other, _)| job.is_similar_to(other))
         {
             return search;
         }
@@ -84,11 +81,11 @@ impl<'a> Victims<'a> {
 
         let (mut search, mut cheapest) = (Search::Nothing, None);
         for gpu in gpus {
-            match look(fleet, job, gpu, is_sized) {
+            match check(fleet, job, gpu, is_sized) {
                 Search::Found { victim, .. } => {
                     let slot = &fleet.slots[gpu];
                     let (failures, seconds) =
-                        (job.failures_on(slot.gpu), self.cost_seconds(job, slot));
+                        (job.failures_on(slot.gpu), cost_seconds(fleet, job, slot));
                     let cost = (failures, has_job(slot), victim, seconds, gpu);
                     if cheapest.is_none_or(|cheapest| cost < cheapest) {
                         cheapest = Some(cost);
@@ -101,28 +98,28 @@ impl<'a> Victims<'a> {
         if let Some((.., victim, _, gpu)) = cheapest {
             return Search::Found { gpu, victim };
         }
-        self.fruitless.insert(key, (job, search));
+        self.misses.insert(key, (job, search));
         search
-    }
-
-    fn cost_seconds(&self, job: &Job, slot: &Slot) -> f64 {
-        let (learner, running) = (self.learner, &slot.gpu.tasks[0]);
-        let load = |namespace, model| learner.reload_seconds(learner.known(namespace, model));
-        let setup = match slot.warmth(job) {
-            Warmth::Warm => 0.0,
-            warmth if warmth.keeps_worker() => load(job.namespace, job.model),
-            _ => {
-                load(job.namespace, job.model)
-                    + 2.0 * learner.start_seconds()
-                    + load(running.namespace, &running.model)
-            }
-        };
-        setup + self.now.saturating_sub(running.since).as_secs_f64()
     }
 }
 
+fn cost_seconds(fleet: &Fleet, job: &Job, slot: &Slot) -> f64 {
+    let (learner, running) = (fleet.learner, &slot.gpu.tasks[0]);
+    let load = |namespace, model| learner.reload_seconds(learner.known(namespace, model));
+    let setup = match slot.warmth(job) {
+        Warmth::Warm => 0.0,
+        warmth if warmth.keeps_worker() => load(job.namespace, job.model),
+        _ => {
+            load(job.namespace, job.model)
+                + 2.0 * learner.start_seconds()
+                + load(running.namespace, &running.model)
+        }
+    };
+    setup + fleet.now.saturating_sub(running.since).as_secs_f64()
+}
+
 /// Whether the job may take this one GPU.
-pub fn look(fleet: &Fleet, job: &Job, gpu: usize, is_sized: bool) -> Search {
+pub fn check(fleet: &Fleet, job: &Job, gpu: usize, is_sized: bool) -> Search {
     let slot = &fleet.slots[gpu];
     let is_below = |&victim: &Priority| job.may_preempt && job.priority.preempts(victim);
     let Some(victim) = slot.priority.filter(is_below) else {
@@ -130,7 +127,7 @@ pub fn look(fleet: &Fleet, job: &Job, gpu: usize, is_sized: bool) -> Search {
     };
     let is_loading_for_it = !has_job(slot) && slot.warmth(job) == Warmth::Warm;
     let is_hopeless =
-        job.struck.contains(&slot.gpu.name) || job.failures_on(slot.gpu) >= MAX_FAILURES;
+        job.oom_on.contains(&slot.gpu.name) || job.failures_on(slot.gpu) >= MAX_FAILURES;
     if is_loading_for_it || is_hopeless {
         Search::Nothing
     } else if is_sized || slot.gpu.worker_age == WorkerAge::Starting || has_run_on(job, slot) {
@@ -140,7 +137,7 @@ pub fn look(fleet: &Fleet, job: &Job, gpu: usize, is_sized: bool) -> Search {
     }
 }
 
-/// Not if it is only prefetching.
+/// Whether the GPU has any task other than a prefetch.
 fn has_job(slot: &Slot) -> bool {
     slot.gpu.tasks.iter().any(|task| task.size > 0)
 }
@@ -155,10 +152,10 @@ fn has_run_on(job: &Job, slot: &Slot) -> bool {
 
 impl Job<'_> {
     /// Whether, for the same namespace and model, a search would find what `other`'s did.
-    fn is_like(&self, other: &Self) -> bool {
+    fn is_similar_to(&self, other: &Self) -> bool {
         let terms = |job: &Self| (job.priority, job.profile, job.placement, job.footprint);
         terms(self) == terms(other)
             && (self.sizing, self.scope) == (other.sizing, other.scope)
-            && (&self.failed_on, &self.struck) == (&other.failed_on, &other.struck)
+            && (&self.failed_on, &self.oom_on) == (&other.failed_on, &other.oom_on)
     }
 }

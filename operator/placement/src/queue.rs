@@ -1,7 +1,7 @@
 //! Whose turn it is.
 //!
 //! Each namespace has a line for each priority, with its oldest job first and, last, its batches that
-//! want one GPU more. The lines of one priority take turns, so that one's backlog cannot starve
+//! want one more worker. The lines of one priority take turns, so that one's backlog cannot starve
 //! another: first the namespace that keeps the fewest GPUs busy, then the one served longest ago.
 //!
 //! Between priorities the highest goes first, but a line gains a level for each step of ageing that
@@ -18,24 +18,21 @@ use std::collections::{BinaryHeap, VecDeque};
 use foldhash::HashMap;
 use warmset_core::Priority;
 
-use crate::fleet::Fleet;
-use crate::{Learner, Snapshot, Time};
+use crate::filter::Filter;
+use crate::fleet::{Fleet, Request};
+use crate::snapshot::{Identity, Job, WorkerAge};
+use crate::time::Time;
+
+/// How many of a new worker's waiting jobs are tried, so that a backlog that cannot use it costs little.
+const MAX_TRIED: usize = 64;
 
 pub struct Queue<'a> {
-    snapshot: &'a Snapshot<'a>,
-    now: Time,
     /// By priority.
     levels: [BinaryHeap<Reverse<Line<'a>>>; Priority::ALL.len()],
-    /// By job. One that was placed out of turn stays in its line until it reaches the front.
+    /// By request. One that was placed out of turn stays in its line until it reaches the front.
     decided: Vec<bool>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Turn {
-    /// An index into the snapshot's jobs.
-    pub job: usize,
-    pub aged_levels: u8,
-    pub is_overtaken: bool,
+    /// The requests of jobs that have no worker, the most urgent first. Most cycles never need them.
+    backlogs: Option<HashMap<Identity<'a>, VecDeque<usize>>>,
 }
 
 /// Its fields are in the order in which they rank it.
@@ -43,22 +40,24 @@ pub struct Turn {
 struct Line<'a> {
     /// The namespace's busy GPUs, and when it was last served. Overtaken jobs have none.
     share: Option<(usize, Option<Time>)>,
-    /// Each job's GPUs, creation time and index, the first in turn first.
-    jobs: VecDeque<(usize, Time, usize)>,
+    /// Each request's count of workers, creation time and index, the first in turn first.
+    requests: VecDeque<(usize, Time, usize)>,
     /// When ageing last helped one of them.
     promoted: Time,
     namespace: &'a str,
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(fleet: &Fleet<'a>, learner: &Learner, now: Time) -> Self {
-        let snapshot = fleet.snapshot;
+    pub fn new(fleet: &Fleet<'a>) -> Self {
+        let (snapshot, learner, now) = (fleet.snapshot, fleet.learner, fleet.now);
         let mut lines: HashMap<_, Vec<_>> = HashMap::default();
-        for (index, job) in snapshot.jobs.iter().enumerate() {
-            let holds = job.holds.unwrap_or(0);
-            let is_overtaken = holds == 0 && job.is_overdue(now) && learner.was_overtaken(job);
+        for &Request {
+            id, job, workers, ..
+        } in &fleet.requests
+        {
+            let is_overtaken = workers == 0 && job.is_overdue(now) && learner.was_overtaken(job);
             let line = lines.entry((job.namespace, job.priority, is_overtaken));
-            line.or_default().push((holds, job.created, index));
+            line.or_default().push((workers, job.created, id));
         }
         let mut levels: [BinaryHeap<_>; _] = Default::default();
         for ((namespace, priority, is_overtaken), mut jobs) in lines {
@@ -67,31 +66,30 @@ impl<'a> Queue<'a> {
             let promoted = snapshot.last_promoted.get(&(namespace, priority));
             levels[priority.level()].push(Reverse(Line {
                 share: (!is_overtaken).then(|| (fleet.served(namespace), last_served)),
-                jobs: jobs.into(),
+                requests: jobs.into(),
                 promoted: (promoted.copied().filter(|_| !is_overtaken)).unwrap_or_default(),
                 namespace,
             }));
         }
         Self {
-            snapshot,
-            now,
             levels,
-            decided: vec![false; snapshot.jobs.len()],
+            decided: vec![false; fleet.requests.len()],
+            backlogs: None,
         }
     }
 
-    pub fn peek(&self) -> Option<Turn> {
+    pub fn peek(&self, fleet: &Fleet<'a>) -> Option<Request<'a>> {
         let turns = self.levels.iter().enumerate().filter_map(|(level, lines)| {
             let Reverse(line) = lines.peek()?;
-            let &(holds, created, job) = line.jobs.front()?;
-            let aged_levels = match holds {
-                0 => (self.snapshot).aged_levels(created.max(line.promoted), self.now),
+            let &(workers, created, id) = line.requests.front()?;
+            let aged_levels = match workers {
+                0 => (fleet.snapshot).aged_levels(created.max(line.promoted), fleet.now),
                 _ => 0,
             };
-            let turn = Turn {
-                job,
+            let turn = Request {
                 aged_levels,
                 is_overtaken: line.share.is_none(),
+                ..fleet.requests[id]
             };
             Some((level + usize::from(aged_levels), turn))
         });
@@ -101,45 +99,79 @@ impl<'a> Queue<'a> {
     }
 
     /// Ends the turn that [`Self::peek`] gave. If the job was served, the fleet shows it already.
-    pub fn advance(&mut self, turn: Turn, is_served: bool, fleet: &Fleet) {
-        let lines = &mut self.levels[self.snapshot.jobs[turn.job].priority.level()];
+    pub fn advance(&mut self, turn: Request, is_served: bool, fleet: &Fleet) {
+        let lines = &mut self.levels[turn.job.priority.level()];
         let Some(Reverse(mut line)) = lines.pop() else {
             return;
         };
-        line.jobs.pop_front();
+        line.requests.pop_front();
         if is_served {
-            line.refresh(fleet, self.now);
+            line.refresh(fleet);
             if turn.aged_levels > 0 {
-                line.promoted = self.now;
+                line.promoted = fleet.now;
             }
         }
-        if !line.jobs.is_empty() {
+        if !line.requests.is_empty() {
             lines.push(Reverse(line));
         }
-        self.remove(turn.job, fleet);
+        self.remove(turn.id, fleet);
     }
 
-    /// Takes a job out of the queue, whether or not it is its turn.
-    pub fn remove(&mut self, job: usize, fleet: &Fleet) {
-        self.decided[job] = true;
+    /// Takes a request out of the queue, whether or not it is its turn.
+    pub fn remove(&mut self, id: usize, fleet: &Fleet) {
+        self.decided[id] = true;
         // Only the first line of each priority matters.
         for lines in &mut self.levels {
             while let Some(mut first) = lines.peek_mut() {
-                match first.0.jobs.front().copied() {
+                match first.0.requests.front().copied() {
                     None => drop(PeekMut::pop(first)),
-                    Some((.., job)) if self.decided[job] => {
-                        first.0.jobs.pop_front();
+                    Some((.., id)) if self.decided[id] => {
+                        first.0.requests.pop_front();
                     }
                     // A namespace that is served falls back in its other lines too.
-                    Some(_) if first.0.is_stale(fleet) => first.0.refresh(fleet, self.now),
+                    Some(_) if first.0.is_stale(fleet) => first.0.refresh(fleet),
                     Some(_) => break,
                 }
             }
         }
     }
 
-    pub fn is_decided(&self, job: usize) -> bool {
-        self.decided[job]
+    /// The request that gets the GPU out of turn, because `newcomer` would replace a
+    /// [new](WorkerAge::New) worker that can run it. In strict fair order, three namespaces on two GPUs
+    /// would replace a worker for every job. A GPU is never left idle for this.
+    pub fn keeper(&mut self, fleet: &Fleet<'a>, gpu: usize, newcomer: &Job) -> Option<Request<'a>> {
+        let slot = &fleet.slots[gpu];
+        let (tenant, gpu) = (slot.worker.tenant()?, slot.gpu);
+        if !(gpu.worker_age == WorkerAge::New && slot.is_idle())
+            || slot.serves(newcomer)
+            || fleet.reached_limit(tenant.namespace).is_some()
+        {
+            return None;
+        }
+        let backlogs = self.backlogs.get_or_insert_with(|| {
+            let mut firsts: Vec<_> = fleet.requests.iter().filter(|it| it.workers == 0).collect();
+            firsts.sort_by_key(|it| (Reverse(it.job.priority), it.job.created));
+            let mut backlogs: HashMap<_, VecDeque<_>> = HashMap::default();
+            for Request { id, job, .. } in firsts {
+                (backlogs.entry(job.tenant().identity()).or_default()).push_back(*id);
+            }
+            backlogs
+        });
+        let backlog = backlogs.get_mut(&tenant.identity())?;
+        while backlog.front().is_some_and(|&id| self.decided[id]) {
+            backlog.pop_front();
+        }
+        let mut tried = backlog.iter().take(MAX_TRIED).map(|&id| fleet.requests[id]);
+        tried.find(|&Request { id, job, .. }| {
+            !self.decided[id]
+                && slot.serves(job)
+                && job.priority >= newcomer.priority
+                && job.not_before <= fleet.now
+                && Filter::of(job).allows(gpu, &fleet.snapshot.nodes[gpu.node])
+                && job.failures_on(gpu) == 0
+                && !job.oom_on.contains(&gpu.name)
+                && (fleet.learner.footprint(job)).is_none_or(|it| it.fits(gpu.usable_bytes()))
+        })
     }
 }
 
@@ -148,7 +180,7 @@ impl Line<'_> {
         (self.share).is_some_and(|(served, _)| served != fleet.served(self.namespace))
     }
 
-    fn refresh(&mut self, fleet: &Fleet, now: Time) {
-        self.share = (self.share).map(|_| (fleet.served(self.namespace), Some(now)));
+    fn refresh(&mut self, fleet: &Fleet) {
+        self.share = (self.share).map(|_| (fleet.served(self.namespace), Some(fleet.now)));
     }
 }

@@ -13,6 +13,7 @@ use warmset_core::health::OOM_LIFETIME;
 use warmset_crds::Oom;
 
 use super::table::Table;
+use crate::meta::Id;
 
 /// By namespace and model, and then by the footprint's bytes.
 #[derive(Default)]
@@ -77,6 +78,11 @@ impl RecentOoms {
             });
             !records.is_empty()
         });
+    }
+
+    /// The namespace and the key of each model that has a strike.
+    pub fn models(&self) -> impl Iterator<Item = Id<'_>> {
+        self.0.ids()
     }
 
     /// An unknown footprint, of the job or of a strike, matches any other.

@@ -51,6 +51,11 @@ impl<V> Table<V> {
         });
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = Id<'_>> {
+        (self.0.iter())
+            .flat_map(|(namespace, names)| names.keys().map(|name| (&**namespace, &**name)))
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &V> {
         self.0.values().flat_map(BTreeMap::values)
     }

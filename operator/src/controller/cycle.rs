@@ -39,7 +39,7 @@ pub fn decide(state: &OperatorState, template: &WorkerTemplate, now: Timestamp) 
         // 2. Start the workers that those tasks name, and release the leases of any that have gone.
         lease::reconcile(view, &reservations, &mut writes);
         // 3. Plan the jobs that need a task, and apply the plan.
-        (last_in_turn, fleet) = scheduling::place(view, &reservations, waiting, &mut writes);
+        (last_in_turn, fleet) = scheduling::schedule(view, &reservations, waiting, &mut writes);
     }
     let mut writes = writes.finish();
     for write in &mut writes {

@@ -85,12 +85,12 @@ impl History {
         let is_confined = (job.spec.placement.as_ref()).is_some_and(|placement| {
             !placement.gpus.is_empty() || !placement.node_selector.is_empty()
         });
-        let roams = derived::policy(job, default_policy) == Policy::Fastest
+        let may_prefetch = derived::policy(job, default_policy) == Policy::Fastest
             && !is_confined
             && cached.derived.profile.is_plain();
         // A creation time is in whole seconds, and after a restart the first sight comes late.
         let at = (cached.first_seen).min(created(job) + SignedDuration::from_secs(1));
-        (self.learner).arrived_for(id(job).0, &model.variant, roams, since_epoch(at));
+        (self.learner).arrived(id(job).0, &model.variant, may_prefetch, since_epoch(at));
     }
 
     pub fn task_changed(
@@ -265,7 +265,6 @@ impl History {
     }
 
     pub fn gpu_gone(&mut self, gpu: &str) {
-        self.worker_stats.gpu_gone(gpu);
         self.turns.gpu_gone(gpu);
         self.refusals.remove(gpu);
     }

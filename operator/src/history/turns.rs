@@ -2,19 +2,12 @@
 
 use std::collections::HashMap;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use warmset_core::Stage;
 use warmset_crds::InferenceTask;
+use warmset_placement::{Time, turn_end};
 
-/// A turn lasts this many times what getting ready took, so switching takes a fifth of the time.
-const TURN_PER_SETUP: i32 = 4;
-const LONGEST_TURN: SignedDuration = SignedDuration::from_mins(10);
-
-/// The end of the turn of a GPU that was given new work at `joined`, and began to answer at `ready`.
-pub fn end(joined: Timestamp, ready: Option<Timestamp>) -> Timestamp {
-    let ready = ready.unwrap_or(joined);
-    ready + (ready.duration_since(joined) * TURN_PER_SETUP).min(LONGEST_TURN)
-}
+use crate::meta::since_epoch;
 
 /// The latest worker of each GPU, by the GPU's name.
 #[derive(Default)]
@@ -23,12 +16,13 @@ pub struct WorkerTurns(HashMap<String, Turn>);
 struct Turn {
     worker: String,
     /// When its first task was placed, which is before the old worker was stopped.
-    joined: Timestamp,
-    ready: Option<Timestamp>,
+    joined: Time,
+    ready: Option<Time>,
 }
 
 impl WorkerTurns {
     pub fn task_seen(&mut self, task: &InferenceTask, gpu: &str, is_new: bool, now: Timestamp) {
+        let now = since_epoch(now);
         let is_ready = (task.status.as_ref()).is_some_and(|report| report.stage != Stage::Loading);
         match self.0.get_mut(gpu) {
             Some(turn) if turn.worker == task.spec.worker => {
@@ -51,6 +45,6 @@ impl WorkerTurns {
     }
 
     pub fn is_in_turn(&self, gpu: &str, now: Timestamp) -> bool {
-        (self.0.get(gpu)).is_some_and(|turn| now < end(turn.joined, turn.ready))
+        (self.0.get(gpu)).is_some_and(|turn| since_epoch(now) < turn_end(turn.joined, turn.ready))
     }
 }

@@ -1,4 +1,4 @@
-//! How each GPU has fared with each batch. Like all history it is a hint: after a restart the next
+//! How each worker has fared with each batch. Like all history it is a hint: after a restart the next
 //! reports teach it again.
 
 use std::collections::{BTreeMap, HashMap};
@@ -6,29 +6,30 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use warmset_core::{Report, Stage};
 use warmset_crds::InferenceTask;
-use warmset_placement::ranges::{Member, Speed};
+use warmset_placement::{Member, Speed, turn_end};
 
-use super::turns;
-use crate::meta::controller_uid;
+use crate::cache::table::Table;
+use crate::meta::{controller_uid, since_epoch};
 
 #[derive(Default)]
 pub struct WorkerStatistics {
-    /// By the job's UID, and the GPU's name.
-    all_stats: HashMap<String, BTreeMap<String, WorkerStats>>,
-    /// The UID of the job whose task each GPU was last given.
-    last_jobs: HashMap<String, String>,
+    /// By the job's UID, and the worker's name.
+    by_job: HashMap<String, BTreeMap<String, WorkerStats>>,
+    /// The UID of the job whose task each worker was last given, and when.
+    last_jobs: Table<(String, Timestamp)>,
 }
 
-/// One GPU's work on one batch.
+/// One worker's work on one batch.
 #[derive(Default)]
-pub struct WorkerStats {
-    pub speed: Option<Speed>,
+struct WorkerStats {
+    gpus: Vec<String>,
+    speed: Option<Speed>,
     /// When it last committed anything.
-    pub advanced: Timestamp,
+    advanced: Timestamp,
     /// When it was last given a range.
-    pub served: Timestamp,
+    served: Timestamp,
     /// Those of the last range that it was given.
-    pub aged_levels: Option<u8>,
+    aged_levels: Option<u8>,
     /// When it came to the job from other work, and when it then began to answer.
     joined: Timestamp,
     ready: Option<Timestamp>,
@@ -42,23 +43,31 @@ pub struct WorkerStats {
 }
 
 impl WorkerStatistics {
-    pub fn of(&self, job_uid: &str) -> impl Iterator<Item = (&str, &WorkerStats)> {
-        let all_stats = self.all_stats.get(job_uid).into_iter().flatten();
-        all_stats.map(|(gpu, stats)| (gpu.as_str(), stats))
+    fn of(&self, job_uid: &str) -> impl Iterator<Item = &WorkerStats> + use<'_> {
+        self.by_job
+            .get(job_uid)
+            .into_iter()
+            .flat_map(BTreeMap::values)
     }
 
-    pub fn get(&self, job_uid: &str, gpu: &str) -> Option<&WorkerStats> {
-        self.all_stats.get(job_uid)?.get(gpu)
+    /// When any worker was last given a range of the job.
+    pub fn last_served(&self, job_uid: &str) -> Option<Timestamp> {
+        self.of(job_uid).map(|stats| stats.served).max()
     }
 
     /// When any worker last committed answers for the job.
     pub fn last_progress(&self, job_uid: &str) -> Option<Timestamp> {
-        self.of(job_uid).map(|(_, stats)| stats.advanced).max()
+        self.of(job_uid).map(|stats| stats.advanced).max()
     }
 
-    /// When a worker on the task's GPUs last committed answers for the job.
+    /// The same for the workers that have had the task's GPUs. A faulty GPU fails one after another.
     pub fn last_progress_on(&self, job_uid: &str, task: &InferenceTask) -> Option<Timestamp> {
-        Some(self.get(job_uid, task.gpu())?.advanced)
+        self.last_progress_at(job_uid, &task.spec.gpus)
+    }
+
+    pub fn last_progress_at(&self, job_uid: &str, gpus: &[String]) -> Option<Timestamp> {
+        let there = self.of(job_uid).filter(|stats| stats.gpus == gpus);
+        there.map(|stats| stats.advanced).max()
     }
 
     /// The summed speed of the workers that have the job's live range tasks, each of which comes with
@@ -70,59 +79,63 @@ impl WorkerStatistics {
         now: Timestamp,
     ) -> f64 {
         let members = self.members(job_uid, live_tasks, now).into_values();
-        let speeds = members.filter_map(|member| member.working_speed());
+        let working = members.filter(|member| !member.ranges.is_empty());
+        let speeds = working.filter_map(|member| member.working_speed());
         speeds.map(Speed::per_second).sum()
     }
 
-    /// The GPUs that have ranges of the job, by name.
-    pub fn members<'a>(
-        &self,
+    /// What is known of each worker that has, or has had, a range of the job, by its name.
+    pub fn members<'s, 't: 's>(
+        &'s self,
         job_uid: &str,
-        live_tasks: impl IntoIterator<Item = (&'a InferenceTask, Timestamp)>,
+        live_tasks: impl IntoIterator<Item = (&'t InferenceTask, Timestamp)>,
         now: Timestamp,
-    ) -> BTreeMap<&'a str, Member> {
-        let mut members = BTreeMap::new();
+    ) -> BTreeMap<&'s str, Member> {
+        let all = self.by_job.get(job_uid);
+        let mut members: BTreeMap<_, _> = (all.into_iter().flatten())
+            .map(|(worker, stats)| (worker.as_str(), stats.member()))
+            .collect();
         for (task, first_seen) in live_tasks {
-            let Some(range) = task.range() else {
-                continue;
-            };
-            let member = members.entry(task.gpu()).or_insert_with(|| {
-                let stats = self.get(job_uid, task.gpu());
-                let advanced = stats.map_or(first_seen, |stats| stats.advanced.max(first_seen));
-                Member {
-                    speed: stats.and_then(|stats| stats.speed),
-                    silent_seconds: now.duration_since(advanced).as_secs_f64(),
-                    ranges: Vec::new(),
-                }
-            });
-            member.ranges.push((task.spec.attempt, range));
+            let worker = task.worker().1;
+            let member = members.entry(worker).or_default();
+            if member.ranges.is_empty() {
+                let stats = all.and_then(|all| all.get(worker));
+                let since = stats.map_or(first_seen, |stats| stats.advanced.max(first_seen));
+                member.silent_seconds = now.duration_since(since).as_secs_f64();
+            }
+            (member.ranges).extend(task.range().map(|range| (task.spec.attempt, range)));
         }
         members
     }
 
-    /// The GPUs that left their last range unfinished, and have been quiet for longer than another.
-    /// They may be cut off, though nothing says so yet.
-    pub fn silent(&self, job_uid: &str) -> impl Iterator<Item = &str> {
-        let signs = (self.of(job_uid)).map(|(_, stats)| stats.advanced.max(stats.finished));
-        let latest = signs.max();
-        let is_silent = move |stats: &WorkerStats| {
-            stats.last_given > stats.last_finished && Some(stats.advanced) < latest
-        };
-        (self.of(job_uid)).filter_map(move |(gpu, stats)| is_silent(stats).then_some(gpu))
+    /// The GPUs whose latest worker left its last range unfinished, and has been quiet for longer than
+    /// another. They may be cut off, though nothing says so yet.
+    pub fn silent_gpus(&self, job_uid: &str) -> impl Iterator<Item = &str> + use<'_> {
+        let latest = (self.of(job_uid).map(|it| it.advanced.max(it.finished))).max();
+        let mut workers: Vec<_> = self.of(job_uid).collect();
+        workers.sort_by_key(|stats| stats.last_given);
+        let by_gpus: BTreeMap<_, _> = workers.into_iter().map(|it| (&it.gpus, it)).collect();
+        (by_gpus.into_values())
+            .filter(move |it| it.last_given > it.last_finished && Some(it.advanced) < latest)
+            .flat_map(|stats| stats.gpus.iter().map(String::as_str))
     }
 
     pub fn task_seen(&mut self, task: &InferenceTask, is_new: bool, now: Timestamp) {
         let Some(job) = controller_uid(task).filter(|_| !task.is_prefetch()) else {
             return;
         };
-        let (gpu, last_jobs) = (task.gpu().to_owned(), &mut self.last_jobs);
-        let comes_over = is_new && last_jobs.insert(gpu.clone(), job.into()) != Some(job.into());
+        let last_job = self.last_jobs.get(task.worker());
+        let comes_over = is_new && last_job.is_none_or(|(last, _)| last != job);
+        if is_new {
+            self.last_jobs.insert(task.worker(), (job.to_owned(), now));
+        }
         if task.range().is_none() {
             return;
         }
-        let all_stats = self.all_stats.entry(job.to_owned()).or_default();
-        let is_first = !all_stats.contains_key(&gpu);
-        let stats = all_stats.entry(gpu).or_default();
+        let workers = self.by_job.entry(job.to_owned()).or_default();
+        let is_first = !workers.contains_key(&task.spec.worker);
+        let stats = workers.entry(task.spec.worker.clone()).or_default();
+        stats.gpus.clone_from(&task.spec.gpus);
         if is_first || comes_over {
             (stats.joined, stats.ready) = (now, None);
         }
@@ -131,36 +144,37 @@ impl WorkerStatistics {
         }
         stats.last_given = stats.last_given.max(task.spec.attempt);
         if let Some(report) = task.status.clone().map(Report::bounded) {
-            stats.heard(task.spec.attempt, &report, now);
+            stats.record(task.spec.attempt, &report, now);
         }
     }
 
     pub fn task_gone(&mut self, task: &InferenceTask) {
-        let all_stats = controller_uid(task).and_then(|job| self.all_stats.get_mut(job));
-        if let Some(stats) = all_stats.and_then(|all_stats| all_stats.get_mut(task.gpu())) {
+        let workers = controller_uid(task).and_then(|job| self.by_job.get_mut(job));
+        if let Some(stats) = workers.and_then(|all| all.get_mut(&task.spec.worker)) {
             stats.measured.remove(&task.spec.attempt);
         }
     }
 
-    pub fn gpu_gone(&mut self, gpu: &str) {
-        self.last_jobs.remove(gpu);
-    }
-
     pub fn forget_before(&mut self, oldest: Timestamp) {
-        self.all_stats.retain(|_, all_stats| {
-            all_stats.retain(|_, stats| stats.served.max(stats.advanced) > oldest);
-            !all_stats.is_empty()
+        self.last_jobs.retain(|(_, at)| *at > oldest);
+        self.by_job.retain(|_, workers| {
+            workers.retain(|_, stats| stats.served.max(stats.advanced) > oldest);
+            !workers.is_empty()
         });
     }
 }
 
 impl WorkerStats {
-    /// Until when no other job is let in.
-    pub fn turn_end(&self) -> Timestamp {
-        turns::end(self.joined, self.ready)
+    fn member(&self) -> Member {
+        Member {
+            speed: self.speed,
+            turn_end: turn_end(since_epoch(self.joined), self.ready.map(since_epoch)),
+            aged_levels: self.aged_levels.unwrap_or(0),
+            ..Member::default()
+        }
     }
 
-    fn heard(&mut self, task: u32, report: &Report, now: Timestamp) {
+    fn record(&mut self, task: u32, report: &Report, now: Timestamp) {
         if report.stage != Stage::Loading {
             self.ready.get_or_insert(now);
         }
@@ -187,23 +201,22 @@ mod tests {
     #[test]
     fn a_gpu_is_silent_beside_one_that_only_found_its_lines_committed() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let stats = |last_given, advanced| WorkerStats {
+        let stats = |gpu: &str, last_given, advanced| WorkerStats {
+            gpus: vec![gpu.to_owned()],
             advanced: at(advanced),
             last_given,
             ..WorkerStats::default()
         };
-        let (cut_off, mut relief) = (stats(1, 20), stats(2, 10));
+        let (cut_off, mut relief) = (stats("a.0", 1, 20), stats("b.0", 2, 10));
         let nothing_new = Report {
             stage: Stage::Finished,
             ..Report::default()
         };
-        relief.heard(2, &nothing_new, at(30));
+        relief.record(2, &nothing_new, at(30));
 
         let mut worker_stats = WorkerStatistics::default();
-        let all_stats = [("a.0".to_owned(), cut_off), ("b.0".to_owned(), relief)];
-        worker_stats
-            .all_stats
-            .insert("job".to_owned(), all_stats.into());
-        assert_eq!(worker_stats.silent("job").collect::<Vec<_>>(), ["a.0"]);
+        let workers = [("first".to_owned(), cut_off), ("second".to_owned(), relief)];
+        worker_stats.by_job.insert("job".to_owned(), workers.into());
+        assert_eq!(worker_stats.silent_gpus("job").collect::<Vec<_>>(), ["a.0"]);
     }
 }

@@ -30,13 +30,14 @@ impl<'a> WriteQueue<'a> {
         }
     }
 
-    pub fn is_full(&self) -> bool {
-        self.outstanding + self.urgent.len() >= MAX_OUTSTANDING
+    /// How many more writes [`Self::push`] would take.
+    pub fn capacity(&self) -> usize {
+        MAX_OUTSTANDING.saturating_sub(self.outstanding + self.urgent.len())
     }
 
     /// A write that moves work on. Says whether it will be made.
     pub fn push(&mut self, write: Write) -> bool {
-        let is_taken = !self.is_full() && self.allows(&write);
+        let is_taken = self.capacity() > 0 && self.allows(&write);
         if is_taken {
             self.urgent.push(write);
         }

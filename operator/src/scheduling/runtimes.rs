@@ -3,13 +3,12 @@
 use warmset_core::{Footprint, Parameters, Placeholder, Runtime, Serving, Variant};
 use warmset_crds::InferenceJob;
 
-use super::mounts::Hindrance;
+use super::pending::{Blocker, RUNTIME_NOT_FOUND};
 use crate::cache::derived::CachedJob;
 use crate::meta::id;
 use crate::quantity;
 use crate::reconcile::view::View;
 
-pub const NOT_FOUND: &str = "RuntimeNotFound";
 const WORKLOAD_NOT_SERVED: &str = "WorkloadNotServed";
 const UNSUPPORTED: &str = "UnsupportedByRuntime";
 /// How many runtimes' names a message lists.
@@ -40,12 +39,12 @@ pub fn serving(view: View, job: &InferenceJob, offloads: bool) -> Option<Serving
 }
 
 /// A setting that the server would never hear of is refused, and not ignored.
-pub fn check(view: View, cached: &CachedJob) -> Result<(), Hindrance> {
+pub fn check(view: View, cached: &CachedJob) -> Result<(), Blocker> {
     let job = &*cached.object;
     let Some(name) = &job.spec.runtime else {
         return Ok(());
     };
-    let runtime = of_job(view, job).ok_or_else(|| (NOT_FOUND, not_found(view, name)))?;
+    let runtime = of_job(view, job).ok_or_else(|| (RUNTIME_NOT_FOUND, not_found(view, name)))?;
     if !runtime.workloads.contains(&job.workload()) {
         let served: Vec<_> = runtime.workloads.iter().map(ToString::to_string).collect();
         let message = format!(

@@ -1,5 +1,8 @@
 //! Secrets, service accounts and claims: which jobs share a worker, and where it may run.
 
+use std::collections::BTreeSet;
+
+use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
 use serde_json::{Value, from_value, json};
@@ -151,7 +154,7 @@ fn two_jobs_that_arrive_together_take_a_read_write_once_claim_to_one_node() {
     }
     cluster.run_for(5);
     cluster.only_pod();
-    let message = "1 busy, 1 out of reach of the job's claims";
+    let message = "1 busy, 1 out of reach of the job's PVCs";
     cluster.assert_job(
         ("team", "second"),
         Phase::Pending,
@@ -280,4 +283,94 @@ fn a_cancelled_job_ends_even_if_its_claim_has_gone() {
         "Cancelled",
         "nothing could be published",
     );
+}
+
+#[test]
+fn a_pvc_batch_and_inline_prompts_take_turns_on_one_warm_worker() {
+    for (mode, pause_seconds) in [("ReadWriteOnce", 5), ("ReadWriteMany", 120)] {
+        let mut cluster = Cluster::new(&["a", "b"]);
+        create_claim(&mut cluster, mode, &[]);
+        cluster.storage.requests = 100;
+        let mut workers = BTreeSet::new();
+        for [batch, prompts] in [["b1", "p1"], ["b2", "p2"]].map(|it| it.map(|name| ("team", name)))
+        {
+            cluster.submit_batch(
+                batch,
+                &json!({"output": {"uri": "pvc://data/out.jsonl"}, "parallelism": 1}),
+            );
+            cluster.run_to_end(batch);
+            cluster.run_for(pause_seconds);
+            cluster.submit(prompts);
+            cluster.run_to_end(prompts);
+            assert_eq!(cluster.status(prompts).attempts[0].start, Some(Start::Warm));
+            for job in [batch, prompts] {
+                cluster.assert_job(job, Phase::Succeeded, "Succeeded", "");
+                workers.extend((cluster.status(job).attempts.iter()).map(|it| it.worker.clone()));
+            }
+        }
+        assert_eq!(
+            Vec::from_iter(workers),
+            [id(&cluster.only_pod()).1],
+            "{mode}"
+        );
+    }
+}
+
+#[test]
+fn a_job_never_runs_with_a_secret_or_a_service_account_that_it_did_not_name() {
+    let mut cluster = Cluster::new(&["a"]);
+    let identities = [
+        (Some("keys"), None),
+        (None, None),
+        (None, Some("cloud")),
+        (None, None),
+        (Some("keys"), Some("cloud")),
+        (Some("other"), Some("cloud")),
+        (Some("other"), None),
+    ];
+    for (nth, (secret, account)) in identities.into_iter().enumerate() {
+        let job = ("team", &*format!("job-{nth}"));
+        cluster.submit_with(
+            job,
+            &json!({"secretName": secret, "serviceAccountName": account}),
+        );
+        cluster.run_to_end(job);
+        let pod = cluster.only_pod();
+        assert_eq!(cluster.status(job).attempts[0].worker, id(&pod).1);
+        let spec = json!(pod.spec);
+        assert_eq!(
+            spec["containers"][0]["envFrom"][0]["secretRef"]["name"],
+            json!(secret)
+        );
+        assert_eq!(spec["serviceAccountName"] == "cloud", account.is_some());
+    }
+}
+
+#[test]
+fn work_that_does_not_need_a_workers_pvc_does_not_keep_it_from_a_job_on_another_node() {
+    let with_pvc =
+        |gpu| json!({"model": {"uri": "pvc://data/model"}, "placement": {"gpus": [gpu]}});
+    let plain = json!({"placement": {"gpus": ["a.0"], "policy": "LeastLoaded"}});
+    for is_batch in [false, true] {
+        let mut cluster = Cluster::new(&["a", "b"]);
+        create_claim(&mut cluster, "ReadWriteOnce", &[]);
+        cluster.submit_with(("team", "first"), &with_pvc("a.0"));
+        cluster.settle();
+        let worker = id(&cluster.only_pod()).1.to_owned();
+        cluster.behaviour.run = SignedDuration::from_secs(3);
+        if is_batch {
+            cluster.submit_batch(JOB, &plain);
+        }
+        for second in 0..40 {
+            if second == 5 {
+                assert!(cluster.tasks.iter().any(|task| task.spec.worker == worker));
+                cluster.submit_with(("team", "elsewhere"), &with_pvc("b.0"));
+            }
+            if !is_batch {
+                cluster.submit_with(("team", &format!("plain-{second}")), &plain);
+            }
+            cluster.run_for(1);
+        }
+        cluster.assert_job(("team", "elsewhere"), Phase::Succeeded, "Succeeded", "");
+    }
 }

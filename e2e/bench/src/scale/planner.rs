@@ -4,15 +4,13 @@
 //! three of its namespace's models, and the learner has seen each model run on each product.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use warmset_core::{
-    Footprint, ModelKey, ModelUri, Policy, Priority, Profile, Sizing, Tier, Variant, Workload,
-};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Tier, Variant};
 use warmset_placement::{
-    Expression, Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident,
-    Scope, Snapshot, Time, Volumes, Worker, WorkerAge, plan,
+    Expression, Gpu, Job, Learner, Memory, Node, Observation, Outcome, Resident, Snapshot, Time,
+    Worker, plan, plan_observed,
 };
 
 use super::costs::Costs;
@@ -22,8 +20,6 @@ use crate::sample::Sample;
 const MODELS: u32 = 100;
 const NOW: Time = Time::from_hours(1);
 const EXPRESSION: &str = "gpu.freeBytes / (gpu.tasks + 1)";
-/// A policy is timed for no longer. Its first decisions have the most GPUs to look at.
-const TIME_LIMIT: Duration = Duration::from_secs(3);
 /// A plan is made this many times, and its median time is reported.
 const PLANS: usize = 5;
 
@@ -42,29 +38,30 @@ pub fn costs(gpus: u32) -> Result<Costs> {
     let mut costs = Costs::new();
     for policy in Policy::ALL {
         let snapshot = names.snapshot(policy);
-        let (mut decisions, mut placed) = (Sample::default(), 0);
-        let started = Instant::now();
-        let mut plan = plan(&snapshot, &learner, NOW);
-        while started.elapsed() < TIME_LIMIT {
-            let asked = Instant::now();
-            let Some(decision) = plan.next() else { break };
-            decisions.push(asked.elapsed());
-            placed += u32::from(matches!(decision.outcome, Outcome::Place(_)));
-        }
-        ensure!(placed > 0, "{policy} placed nothing");
+        let mut decisions = Sample::default();
+        let mut last_turn = None;
+        // The first turn cannot be told from setting out, which is timed below.
+        let plan = plan_observed(&snapshot, &learner, NOW, || {
+            if let Some(ended) = last_turn {
+                decisions.push(Instant::elapsed(&ended));
+            }
+            last_turn = Some(Instant::now());
+        });
+        let placed = (plan.decisions.iter()).any(|it| matches!(it.outcome, Outcome::Place(_)));
+        ensure!(placed, "{policy} placed nothing");
         let name = format!("{policy}: a decision at p99, ms");
         costs.push((name, decisions.percentile_ms(99)));
     }
 
-    let snapshot = names.snapshot(Policy::Fastest);
+    let mut snapshot = names.snapshot(Policy::Fastest);
     let (mut firsts, mut wholes) = (Sample::default(), Sample::default());
     for _ in 0..PLANS {
-        let started = Instant::now();
-        let mut plan = plan(&snapshot, &learner, NOW);
-        black_box(plan.next());
-        firsts.push(started.elapsed());
-        black_box(plan.count());
-        wholes.push(started.elapsed());
+        for (max_actions, sample) in [(Some(1), &mut firsts), (None, &mut wholes)] {
+            snapshot.max_actions = max_actions;
+            let started = Instant::now();
+            black_box(plan(&snapshot, &learner, NOW));
+            sample.push(started.elapsed());
+        }
     }
     for (name, sample) in [("setting out, and one job", firsts), ("every job", wholes)] {
         costs.push((format!("Fastest: {name}, ms"), sample.percentile_ms(50)));
@@ -111,7 +108,7 @@ impl Names {
         };
         for job in 0..MODELS {
             let (namespace, (uri, model)) = (self.namespace(job), self.model(job));
-            learner.arrived_for(namespace, uri, true, NOW);
+            learner.arrived(namespace, uri, true, NOW);
             learner.measured(namespace, model, footprint, Time::MAX);
             for node in 0..shape::PRODUCTS {
                 learner.finished(&Observation {
@@ -130,36 +127,17 @@ impl Names {
     fn snapshot(&self, policy: Policy) -> Snapshot<'_> {
         let nodes = self.nodes.iter().map(|name| Node {
             name,
-            state: NodeState::Ready,
-            room: GPUS_PER_NODE as usize,
-            labels: None,
-            taints: Vec::new(),
+            spare_workers: Some(GPUS_PER_NODE as usize),
+            ..Node::default()
         });
         let gpus = (0..).zip(&self.gpus);
         let jobs = (0..).take(self.gpus.len() * JOBS_PER_GPU as usize);
         let jobs = jobs.map(|index| Job {
-            namespace: self.namespace(index),
-            workload: Workload::LlmInference,
-            max_offload_bytes: None,
-            model: &self.model(index).1,
-            lineage: &self.model(index).1,
             size: size(index),
             created: Time::from_millis(index.into()),
-            not_before: Time::ZERO,
-            failed_on: Vec::new(),
-            profile: Profile::PLAIN,
-            volumes: Volumes::default(),
-            priority: Priority::Normal,
-            may_preempt: true,
-            scope: Scope::Any,
-            thwarted_since: None,
-            holds: None,
-            struck: Vec::new(),
-            sizing: Sizing::default(),
-            footprint: None,
             policy,
-            placement: None,
             expression: (policy == Policy::Custom).then_some(&self.expression),
+            ..Job::new(self.namespace(index), &self.model(index).1)
         });
         Snapshot {
             nodes: nodes.collect(),
@@ -185,25 +163,17 @@ impl Names {
             namespace: None,
         });
         Gpu {
-            name,
             node: node as usize,
-            product: product.name,
             compute_capability: product.compute_capability,
             memory: Some(Memory {
                 total_bytes: product.memory_bytes,
                 usable_bytes: product.memory_bytes,
                 free_bytes: product.memory_bytes - u64::from(held) * MODEL_BYTES,
             }),
-            weight: 1,
-            health: Health::Sound,
-            schedulable: true,
-            offered: true,
             max_models: RESIDENT_MODELS as usize,
-            worker_age: WorkerAge::Established,
-            max_tasks: warmset_core::limits::MAX_QUEUED_TASKS,
             worker,
-            tasks: Vec::new(),
             resident: resident.collect(),
+            ..Gpu::new(name, product.name)
         }
     }
 }

@@ -1,17 +1,22 @@
 //! Reads a trace from a CSV file, as a program or a spreadsheet saved it.
 
 use std::collections::HashMap;
+use std::num::NonZeroU32;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::{Reader, ReaderBuilder, StringRecord, Trim};
 use warmset_placement::Time;
-use warmset_placement::simulator::{Request, Trace};
+use warmset_placement::simulator::{BatchSize, Request, Trace};
 
 use super::{MAX_JOBS, MAX_SECONDS};
 use crate::input;
 
 const COLUMNS: [&str; 3] = ["arrival_s", "model", "run_s"];
+/// A row that has a number of requests is a batch. Its parallelism is 1 unless it says otherwise.
+const BATCH_COLUMNS: [&str; 2] = ["batch_requests", "batch_parallelism"];
+/// No simulated fleet has more GPUs.
+const MAX_PARALLELISM: u32 = 10_000;
 const MAX_BYTES: u64 = 512 << 20;
 /// How far down the header may be, below a title or comments.
 const MAX_HEADER_LINE: usize = 32;
@@ -39,6 +44,7 @@ struct Header {
     fields: StringRecord,
     /// Where each of [`COLUMNS`] is.
     positions: [usize; 3],
+    batch_positions: [Option<usize>; 2],
 }
 
 fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
@@ -58,10 +64,11 @@ fn find_header(text: &str) -> Result<Header> {
             let Some(Ok(fields)) = reader(text, delimiter).records().next() else {
                 continue;
             };
-            let found = COLUMNS.map(|column| {
+            let find = |column: &str| {
                 let named = (0..fields.len()).filter(|&n| letters(&fields[n]) == letters(column));
                 named.collect::<Vec<_>>()
-            });
+            };
+            let found = COLUMNS.map(find);
             if found.iter().all(|found| !found.is_empty()) {
                 if let Some(twice) = found.iter().position(|found| found.len() > 1) {
                     bail!("line {line}: two columns are named {}", COLUMNS[twice]);
@@ -70,6 +77,7 @@ fn find_header(text: &str) -> Result<Header> {
                 return Ok(Header {
                     line,
                     delimiter,
+                    batch_positions: BATCH_COLUMNS.map(|column| find(column).first().copied()),
                     fields,
                     positions,
                 });
@@ -97,7 +105,7 @@ fn parse(text: &str) -> Result<Trace> {
         if is_comment || record.iter().all(str::is_empty) || record == header.fields {
             continue;
         }
-        let (arrival, model, run) = row(&header, &record).with_context(|| {
+        let (arrival, model, run, batch) = row(&header, &record).with_context(|| {
             // The reader's position is before any empty lines that it skipped.
             let start = record.position().map_or(0, csv::Position::byte);
             let rest = body[start.try_into().unwrap_or(0)..].trim_start_matches('\n');
@@ -114,6 +122,7 @@ fn parse(text: &str) -> Result<Trace> {
             arrival,
             model,
             run,
+            batch,
         });
         ensure!(
             rows.len() <= MAX_JOBS as usize,
@@ -131,7 +140,10 @@ fn parse(text: &str) -> Result<Trace> {
     })
 }
 
-fn row<'r>(header: &Header, record: &'r StringRecord) -> Result<(Time, &'r str, Time)> {
+fn row<'r>(
+    header: &Header,
+    record: &'r StringRecord,
+) -> Result<(Time, &'r str, Time, Option<BatchSize>)> {
     ensure!(
         record.iter().skip(header.fields.len()).all(str::is_empty),
         "it has more fields than the header: quote any field that holds the separator"
@@ -162,10 +174,30 @@ fn row<'r>(header: &Header, record: &'r StringRecord) -> Result<(Time, &'r str, 
             )
         })
     };
+    let count = |column: usize| {
+        let text = header.batch_positions[column].and_then(|at| record.get(at));
+        (text
+            .filter(|text| !text.is_empty())
+            .map(str::parse::<NonZeroU32>)
+            .transpose())
+        .with_context(|| {
+            format!(
+                "{} must be empty, or a whole number from 1 to {}",
+                BATCH_COLUMNS[column],
+                u32::MAX
+            )
+        })
+    };
+    let parallelism = count(1)?.map_or(1, |it| it.get().min(MAX_PARALLELISM) as usize);
+    let batch = count(0)?.map(|requests| BatchSize {
+        requests: requests.get().into(),
+        parallelism,
+    });
     Ok((
         time(0, MAX_ARRIVAL_SECONDS)?,
         field(1)?,
         time(2, MAX_SECONDS)?,
+        batch,
     ))
 }
 
@@ -218,6 +250,27 @@ mod tests {
             |text| parse(&format!("arrival_s;model;run_s\n0;a;{text}")).map(|t| t.requests[0].run);
         assert_eq!(run("1,250").unwrap(), Time::from_millis(1250));
         assert!(run("1.250").is_err());
+    }
+
+    #[test]
+    fn a_row_with_a_number_of_requests_is_a_batch() {
+        let batch = |cells| {
+            let text =
+                format!("arrival_s,model,run_s,batch_requests,batch_parallelism\n0,a,9{cells}");
+            parse(&text).map(|trace| {
+                trace.requests[0]
+                    .batch
+                    .map(|it| (it.requests, it.parallelism))
+            })
+        };
+        assert_eq!(batch(",500,4").unwrap(), Some((500, 4)));
+        assert_eq!(batch(",500").unwrap(), Some((500, 1)));
+        assert_eq!(batch(",,").unwrap(), None);
+        let error = format!("{:#}", batch(",500,0").unwrap_err());
+        assert!(
+            error.starts_with("line 2: batch_parallelism must be"),
+            "{error}"
+        );
     }
 
     #[test]

@@ -7,8 +7,8 @@ use warmset_core::{Sizing, is_gguf};
 use warmset_crds::condition::PRIORITY_CAPPED;
 use warmset_crds::{Gpu, GpuMemory, GpuState};
 use warmset_placement::Obstacle::{
-    self, Busy, ClaimOutOfReach, Degraded, NeedsNewWorker, NodeCordoned, NodeFull, NodeNotReady,
-    NodeNotSelected, NodeTainted, NotPinned, PluginNotReady, RecentOom, TooSmall, Unhealthy,
+    self, Busy, Degraded, NeedsNewWorker, NodeCordoned, NodeFull, NodeNotReady, NodeNotSelected,
+    NodeTainted, NotPinned, PluginNotReady, PvcOutOfReach, RecentOom, TooSmall, Unhealthy,
     Unschedulable, WorkerStopping,
 };
 
@@ -41,7 +41,7 @@ pub fn diagnose(cx: &Context) -> Diagnosis {
         Busy | WorkerStopping | NeedsNewWorker | Degraded => 0,
         Unschedulable | NodeCordoned => 1,
         NodeTainted => 2,
-        ClaimOutOfReach | NodeFull | PluginNotReady | NodeNotReady | Unhealthy => 3,
+        PvcOutOfReach | NodeFull | PluginNotReady | NodeNotReady | Unhealthy => 3,
     });
     let Some(obstacle) = easiest.or(fits_nowhere.then_some(TooSmall)) else {
         return cx.diagnosis(None, "Check the installation.\nwarmset doctor", None);
@@ -126,7 +126,7 @@ fn fix(cx: &Context, obstacle: Obstacle, gpu: Option<&Gpu>) -> String {
             let patch = json!({"spec": {"placement": {"tolerations": all}}});
             &format!("Tolerate the node's taint.\n{{patch}} '{patch}'")
         }
-        ClaimOutOfReach => {
+        PvcOutOfReach => {
             "Delete the pod that holds the PVC on another node, or use a ReadWriteMany PVC.\n\
              describe pvc {pvcs} -n {ns}"
         }

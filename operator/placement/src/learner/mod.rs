@@ -3,16 +3,17 @@
 //! It is fed only what has already happened. Each namespace's models are its own, so one tenant's
 //! reports cannot rule a GPU out for another. Nothing is stored: a restart costs a few guesses.
 
-mod demand;
+mod arrivals;
 mod timing;
 
 use foldhash::HashMap;
-use warmset_core::{Footprint, ModelKey, Policy, Priority, Sizing, Tier, Variant, Workload};
+use warmset_core::{Footprint, ModelKey, Priority, Sizing, Tier, Variant, Workload};
 
-use self::demand::Demand;
+use self::arrivals::Arrivals;
 pub use self::timing::Source;
 use self::timing::{Mean, Timing};
-use crate::{Job, Time};
+use crate::snapshot::Job;
+use crate::time::Time;
 
 /// Past this many, the quarter that was heard of longest ago is forgotten.
 const MAX_MODELS: usize = 8192;
@@ -36,7 +37,7 @@ pub struct Learner {
     /// Of all models, for those that have no times of their own.
     overall: Timings,
     worker_start: Mean,
-    last_roaming_arrival: Option<Time>,
+    last_prefetchable_arrival: Option<Time>,
 }
 
 /// A task that succeeded.
@@ -57,10 +58,10 @@ pub(crate) struct Known {
     /// For a job that says nothing of its size.
     pub footprint: Option<Footprint>,
     pub measured_at: Time,
-    demand: Demand,
+    arrivals: Arrivals,
     timings: Timings,
     /// Set if its latest job could have run on any GPU that held it.
-    roaming: Option<Variant>,
+    prefetchable: Option<Variant>,
     /// Set once a job has asked for it.
     lineage: Option<ModelKey>,
     /// Whether another of its lineage has had its first job since its own latest.
@@ -77,16 +78,9 @@ pub(crate) struct Known {
 struct Timings(Vec<(String, Timing)>);
 
 impl Learner {
-    /// Call it once for each job.
-    pub fn arrived(&mut self, job: &Job, model: &Variant, at: Time) {
-        let unconstrained =
-            (job.placement).is_none_or(|p| p.gpus.is_empty() && p.node_selector.is_empty());
-        let roams = job.policy == Policy::Fastest && unconstrained && job.profile.is_plain();
-        self.arrived_for(job.namespace, model, roams, at);
-    }
-
-    /// A job roams if it has the `Fastest` policy, a plain profile, no pins and no node selector.
-    pub fn arrived_for(&mut self, namespace: &str, model: &Variant, roams: bool, at: Time) {
+    /// Call it once for each job. Its model may be prefetched if the job has the `Fastest` policy, a
+    /// plain profile, no pins and no node selector.
+    pub fn arrived(&mut self, namespace: &str, model: &Variant, may_prefetch: bool, at: Time) {
         let key = model.key();
         if (self.known(namespace, &key)).is_none_or(|known| known.lineage.is_none()) {
             let lineage = Some(model.lineage());
@@ -98,10 +92,12 @@ impl Learner {
         }
         let known = self.entry(namespace, &key);
         known.is_superseded = false;
-        known.demand.add(at);
+        known.arrivals.add(at);
         known.prefetches = 0;
-        known.roaming = roams.then(|| model.clone());
-        self.last_roaming_arrival = self.last_roaming_arrival.max(roams.then_some(at));
+        known.prefetchable = may_prefetch.then(|| model.clone());
+        self.last_prefetchable_arrival = self
+            .last_prefetchable_arrival
+            .max(may_prefetch.then_some(at));
     }
 
     /// Call it when a job that was created at that time is given a GPU.
@@ -135,6 +131,10 @@ impl Learner {
     /// What the job's model needs, as far as anyone has said.
     pub fn footprint(&self, job: &Job) -> Option<Footprint> {
         job.sized(self.known(job.namespace, job.model))
+    }
+
+    pub(crate) fn weight_bytes(&self, job: &Job) -> u64 {
+        weight_bytes(self.known(job.namespace, job.model), job.workload)
     }
 
     /// How long a new worker took to be ready for its first task.
@@ -185,7 +185,7 @@ impl Learner {
     }
 
     pub(crate) fn expects_jobs(&self, now: Time) -> bool {
-        (self.last_roaming_arrival).is_some_and(|at| now < at + QUIET_AFTER)
+        (self.last_prefetchable_arrival).is_some_and(|at| now < at + QUIET_AFTER)
     }
 
     pub(crate) fn start_seconds(&self) -> f64 {
@@ -233,7 +233,7 @@ impl Job<'_> {
 
     /// Whether its footprint is only what was measured before it came. The model's files may have
     /// been replaced since.
-    pub(crate) fn is_sized_by_hearsay(&self, known: Option<&Known>) -> bool {
+    pub(crate) fn has_inherited_footprint(&self, known: Option<&Known>) -> bool {
         self.footprint.is_none()
             && self.sizing.gpu_memory_bytes.is_none()
             && known.is_some_and(|known| known.measured_at < self.created)
@@ -245,7 +245,7 @@ impl Known {
         if self.is_superseded {
             return 0.0;
         }
-        self.demand.rate(now)
+        self.arrivals.rate(now)
     }
 
     /// Whether nothing suggests that jobs will ask for it, rather than for a newer revision.
@@ -255,7 +255,8 @@ impl Known {
 
     /// Its URI, if it may be prefetched.
     pub fn loadable(&self) -> Option<&Variant> {
-        (self.roaming.as_ref()).filter(|_| self.works && self.prefetches < MAX_PREFETCHES_PER_JOB)
+        (self.prefetchable.as_ref())
+            .filter(|_| self.works && self.prefetches < MAX_PREFETCHES_PER_JOB)
     }
 }
 
@@ -302,8 +303,8 @@ mod tests {
         let uri = |n: usize| Variant::from(format!("hf://org/m{n}").parse::<ModelUri>().unwrap());
         let mut learner = Learner::default();
         for n in 1..2 * MAX_MODELS {
-            learner.arrived_for(&n.to_string(), &uri(n), true, Time::ZERO);
-            learner.arrived_for("steady", &uri(0), true, Time::ZERO);
+            learner.arrived(&n.to_string(), &uri(n), true, Time::ZERO);
+            learner.arrived("steady", &uri(0), true, Time::ZERO);
         }
         assert_eq!(learner.all().count(), learner.models);
         assert!(learner.models <= MAX_MODELS && learner.namespaces.len() <= MAX_MODELS);

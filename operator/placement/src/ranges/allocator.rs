@@ -1,45 +1,27 @@
-//! Hands out a batch's requests, for one decision.
+//! Hands out a batch's requests, for one cycle.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use warmset_core::{Range, Spans};
 
-use super::{PROBE_REQUESTS, RANGE_SECONDS, Speed};
+use super::batch::{Batch, Member};
+use super::speed::Speed;
 
-/// A job on very many GPUs gets longer ranges, to keep to this many tasks a second.
+/// A worker holds two ranges at most, so another job waits about twice this for its turn.
+const RANGE_SECONDS: f64 = 10.0;
+/// The size of a range for a worker whose speed is not known yet.
+const PROBE_REQUESTS: u64 = 32;
+/// A job on very many workers gets longer ranges, to keep to this many tasks a second.
 const MAX_RANGES_PER_SECOND: f64 = 20.0;
 const LONGEST_RANGE_SECONDS: f64 = 60.0;
 /// Ranges shrink no further than this before the last.
 const SHORTEST_RANGE_SECONDS: f64 = 2.0;
 /// Progress is reported seconds late, so a smaller gain from moving work may be none.
 const LEAST_GAIN_SECONDS: f64 = 3.0;
-/// A GPU has stalled when it commits nothing for this long, and for several requests' time.
-const STALL_SECONDS: f64 = 20.0;
-const STALL_LATENCIES: f64 = 3.0;
-
-/// A GPU that works on the job.
-#[derive(Clone, Debug, Default)]
-pub struct Member {
-    pub speed: Option<Speed>,
-    /// Since it last committed anything, or began.
-    pub silent_seconds: f64,
-    /// Its unfinished tasks' numbers and ranges. Where two overlap, it is the later task's.
-    pub ranges: Vec<(u32, Range)>,
-}
-
-impl Member {
-    /// Its speed, unless it has stalled.
-    pub fn working_speed(&self) -> Option<Speed> {
-        self.speed.filter(|speed| {
-            let patience = STALL_SECONDS.max(STALL_LATENCIES * speed.latency_seconds());
-            self.ranges.is_empty() || self.silent_seconds < patience
-        })
-    }
-}
 
 /// What is expected of a member.
-struct Hand {
+struct Estimate {
     speed: Option<Speed>,
     has_stalled: bool,
     /// The requests that are left to it alone, in the order in which it runs them.
@@ -48,14 +30,15 @@ struct Hand {
     backlog: f64,
 }
 
-impl Hand {
+impl Estimate {
     fn finish_seconds(&self) -> f64 {
         (self.speed).map_or(f64::INFINITY, |speed| self.backlog / speed.per_second())
     }
 }
 
-pub struct RangeAllocator {
-    hands: Vec<Hand>,
+pub struct RangeAllocator<'a> {
+    batch: &'a Batch,
+    estimates: Vec<Estimate>,
     /// What is neither done nor handed out, in order.
     free: VecDeque<Range>,
     free_requests: u64,
@@ -65,31 +48,35 @@ pub struct RangeAllocator {
     fastest_per_second: f64,
     /// The members that have something to take over, by the bits of their finish.
     laggards: BinaryHeap<(u64, usize)>,
-    latest_end: Box<dyn Fn(u64) -> u64>,
 }
 
-impl RangeAllocator {
-    /// `done` includes what the members have committed so far.
-    pub fn new(requests: u64, done: &Spans, members: &[Member]) -> Self {
+impl<'a> RangeAllocator<'a> {
+    /// The other methods name a member by its index in `members`.
+    pub fn new(batch: &'a Batch, members: &[&Member]) -> Self {
+        let mut taken: Spans =
+            (batch.done.ranges().chain(batch.deferred.iter().copied())).collect();
+        if taken.requests() >= batch.requests {
+            taken.clone_from(&batch.done);
+        }
         let mut tasks: Vec<_> = (members.iter().enumerate())
             .flat_map(|(index, member)| member.ranges.iter().map(move |&task| (task, index)))
             .collect();
         tasks.sort_unstable_by_key(|&task| Reverse(task));
-        let (mut taken, mut pending) = (done.clone(), vec![Vec::new(); members.len()]);
+        let mut pending = vec![Vec::new(); members.len()];
         for ((_, range), index) in tasks {
             pending[index].splice(..0, taken.gaps(range));
             taken.insert(range);
         }
-        let end = requests;
+        let end = batch.requests;
         let free = VecDeque::from(taken.gaps(Range { first: 0, end }));
         let free_requests = free.iter().map(|range| range.len()).sum();
 
-        let (mut hands, mut laggards) = (Vec::new(), BinaryHeap::new());
+        let (mut estimates, mut laggards) = (Vec::new(), BinaryHeap::new());
         for (member, pending) in members.iter().zip(pending) {
             let speed = member.working_speed();
             let rate = speed.map_or(0.0, Speed::per_second);
             let requests: u64 = pending.iter().map(|range| range.len()).sum();
-            let hand = Hand {
+            let estimate = Estimate {
                 speed,
                 has_stalled: member.speed.is_some() && speed.is_none(),
                 pending,
@@ -97,42 +84,41 @@ impl RangeAllocator {
             };
             if requests > 0 && (speed.is_some() || member.silent_seconds >= LEAST_GAIN_SECONDS) {
                 // The bits of floats that are not negative sort as their values do.
-                laggards.push((hand.finish_seconds().to_bits(), hands.len()));
+                laggards.push((estimate.finish_seconds().to_bits(), estimates.len()));
             }
-            hands.push(hand);
+            estimates.push(estimate);
         }
         let spread_seconds = members.len() as f64 / MAX_RANGES_PER_SECOND;
         Self {
-            hands,
+            batch,
+            estimates,
             free,
             free_requests,
             range_seconds: spread_seconds.clamp(RANGE_SECONDS, LONGEST_RANGE_SECONDS),
             even_finish_seconds: 0.0,
             fastest_per_second: 0.0,
             laggards,
-            latest_end: Box::new(|_| u64::MAX),
         }
     }
 
-    /// `latest_end` says where a range that starts at a given request must end, at the latest.
-    #[must_use]
-    pub fn limited_by(self, latest_end: impl Fn(u64) -> u64 + 'static) -> Self {
-        let latest_end = Box::new(latest_end);
-        Self { latest_end, ..self }
-    }
-
-    /// Whether everything is done or handed out. From then on, time alone can change what is dealt.
-    pub fn is_all_dealt(&self) -> bool {
+    /// Whether everything is done or handed out. From then on, time alone can change the next ranges.
+    pub fn is_exhausted(&self) -> bool {
         self.free.is_empty()
     }
 
-    /// How many more GPUs would have something to do.
-    pub fn room_for_newcomers(&self) -> u64 {
-        let stalled = self.hands.iter().filter(|hand| hand.has_stalled);
-        self.free_requests + stalled.filter(|hand| !hand.pending.is_empty()).count() as u64
+    /// How many more workers would have something to do.
+    pub fn useful_newcomers(&self) -> u64 {
+        let stalled = self
+            .estimates
+            .iter()
+            .filter(|estimate| estimate.has_stalled);
+        self.free_requests
+            + stalled
+                .filter(|estimate| !estimate.pending.is_empty())
+                .count() as u64
     }
 
-    /// The first range of one of up to `newcomers` GPUs that join the job. If it can, it is clear of
+    /// The first range of one of up to `newcomers` workers that join the job. If it can, it is clear of
     /// `avoid`.
     pub fn for_newcomer(
         &mut self,
@@ -144,8 +130,11 @@ impl RangeAllocator {
             speed.requests_for(SHORTEST_RANGE_SECONDS).ceil() as u64
         });
         if self.free.is_empty() {
-            let mut stalled = self.hands.iter_mut().filter(|hand| hand.has_stalled);
-            return stalled.find_map(|hand| cut_tail(&mut hand.pending, size));
+            let mut stalled = self
+                .estimates
+                .iter_mut()
+                .filter(|estimate| estimate.has_stalled);
+            return stalled.find_map(|estimate| cut_tail(&mut estimate.pending, size));
         }
         let size = size.min(self.free_requests.div_ceil(newcomers.max(1) as u64));
         let mut free = self.free.iter().enumerate();
@@ -157,9 +146,9 @@ impl RangeAllocator {
     /// Says which members may be given more, now or later. The free requests are shared among them.
     pub fn count_on(&mut self, members: impl IntoIterator<Item = usize>) {
         let (mut work, mut per_second) = (self.free_requests as f64, 0.0);
-        for hand in members.into_iter().map(|member| &self.hands[member]) {
-            if let Some(speed) = hand.speed {
-                work += hand.backlog;
+        for estimate in members.into_iter().map(|member| &self.estimates[member]) {
+            if let Some(speed) = estimate.speed {
+                work += estimate.backlog;
                 per_second += speed.per_second();
                 self.fastest_per_second = self.fastest_per_second.max(speed.per_second());
             }
@@ -169,14 +158,14 @@ impl RangeAllocator {
 
     /// One more range for a member that is counted on, unless the job would finish as soon without.
     pub fn for_member(&mut self, member: usize) -> Option<Range> {
-        let hand = &self.hands[member];
-        let range = match (hand.speed, self.free.front()) {
-            _ if hand.has_stalled => None,
+        let estimate = &self.estimates[member];
+        let range = match (estimate.speed, self.free.front()) {
+            _ if estimate.has_stalled => None,
             (None, None) => None,
             (None, Some(&first)) => Some(self.cut(0, first, PROBE_REQUESTS)),
             (Some(speed), None) => self.take_over(member, speed),
             (Some(speed), Some(&first)) => {
-                let share = speed.per_second() * self.even_finish_seconds - hand.backlog;
+                let share = speed.per_second() * self.even_finish_seconds - estimate.backlog;
                 // Half now, so that the rest can go by what is known then.
                 let size = match speed.requests_for(SHORTEST_RANGE_SECONDS) {
                     shortest if share < 2.0 * shortest => share,
@@ -187,14 +176,15 @@ impl RangeAllocator {
                 (size.max(least) > 0).then(|| self.cut(0, first, size.max(least)))
             }
         }?;
-        self.hands[member].backlog += range.len() as f64;
+        self.estimates[member].backlog += range.len() as f64;
         Some(range)
     }
 
     /// Takes up to `size` from the start of `part`, which lies in the free range at `at`.
     fn cut(&mut self, at: usize, part: Range, size: u64) -> Range {
         let end = part.end.min(part.first.saturating_add(size));
-        let end = end.min((self.latest_end)(part.first));
+        let boundary = self.batch.boundaries.range(part.first + 1..).next();
+        let end = boundary.map_or(end, |&boundary| end.min(boundary));
         let range = Range { end, ..part };
         let whole = self.free.remove(at);
         let rest = whole.map(|whole| Spans::from_iter([range]).gaps(whole));
@@ -208,7 +198,7 @@ impl RangeAllocator {
     /// The tail of the member that would finish last, cut so that the two finish together.
     fn take_over(&mut self, member: usize, speed: Speed) -> Option<Range> {
         let &(_, index) = self.laggards.peek().filter(|last| last.1 != member)?;
-        let (taker, laggard) = (&self.hands[member], &self.hands[index]);
+        let (taker, laggard) = (&self.estimates[member], &self.estimates[index]);
         let rate = speed.per_second();
         let their_rate = laggard.speed.map_or(0.0, Speed::per_second);
         let even = (laggard.backlog * rate - taker.backlog * their_rate) / (rate + their_rate);
@@ -218,7 +208,7 @@ impl RangeAllocator {
         }
         let size = even.min(speed.requests_for(self.range_seconds)).ceil() as u64;
         self.laggards.pop();
-        let laggard = &mut self.hands[index];
+        let laggard = &mut self.estimates[index];
         let range = cut_tail(&mut laggard.pending, size)?;
         laggard.backlog = (laggard.backlog - range.len() as f64).max(0.0);
         if !laggard.pending.is_empty() {

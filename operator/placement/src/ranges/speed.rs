@@ -1,4 +1,4 @@
-//! How fast one GPU answers one job's requests.
+//! How fast one worker answers one job's requests.
 
 /// A measurement counts half after this long, or after one request's time if that is longer.
 const HALF_LIFE_SECONDS: f64 = 5.0;

@@ -6,7 +6,8 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use warmset_core::{Range, Spans};
 
-use super::{Member, RangeAllocator, Speed};
+use super::allocator::RangeAllocator;
+use super::{Batch, Member, Speed};
 
 const TICK_SECONDS: f64 = 0.1;
 const COMMIT_SECONDS: f64 = 5.0;
@@ -80,7 +81,13 @@ fn run(requests: u64, mut gpus: Vec<Gpu>, seed: u64) -> Outcome {
             ranges: gpu.tasks.iter().copied().collect(),
             ..gpu.member.clone()
         });
-        let mut allocator = RangeAllocator::new(requests, &done, &members.collect::<Vec<_>>());
+        let batch = Batch {
+            requests,
+            done: done.clone(),
+            members: members.collect(),
+            ..Batch::default()
+        };
+        let mut allocator = RangeAllocator::new(&batch, &batch.members.iter().collect::<Vec<_>>());
         allocator.count_on(0..gpus.len());
         for (index, gpu) in gpus.iter_mut().enumerate() {
             gpu.tick(seconds, generator.random_range(0.5..1.5), &mut done);
@@ -112,8 +119,8 @@ fn two_gpus_at_three_to_one_reach_nine_tenths_of_their_summed_speed() {
         let outcome = run(requests, vec![gpu(slow), gpu(3.0 * slow)], seed);
         assert_efficient(&outcome, 120.0, seed);
         assert!(outcome.ranges.len() < 60, "{}", outcome.ranges.len());
-        let dealt: u64 = outcome.ranges.iter().map(|range| range.len()).sum();
-        assert!(dealt <= requests + requests / 50, "{dealt} of {requests}");
+        let given: u64 = outcome.ranges.iter().map(|range| range.len()).sum();
+        assert!(given <= requests + requests / 50, "{given} of {requests}");
     }
 }
 
@@ -166,9 +173,14 @@ fn a_range_is_about_ten_seconds_of_work() {
 #[test]
 fn newcomers_share_a_small_job_and_keep_off_what_has_failed() {
     let range = |first, end| Range { first, end };
-    let mut allocator = RangeAllocator::new(10, &Spans::from_iter([range(0, 2)]), &[]);
+    let batch = Batch {
+        requests: 10,
+        done: Spans::from_iter([range(0, 2)]),
+        ..Batch::default()
+    };
+    let mut allocator = RangeAllocator::new(&batch, &[]);
     let avoid = Spans::from_iter([range(2, 5)]);
-    let dealt = [2, 1, 1, 1].map(|newcomers| allocator.for_newcomer(None, newcomers, &avoid));
+    let given = [2, 1, 1, 1].map(|newcomers| allocator.for_newcomer(None, newcomers, &avoid));
     let expected = [range(5, 9), range(9, 10), range(2, 5)].map(Some);
-    assert_eq!((&dealt[..3], dealt[3]), (&expected[..], None));
+    assert_eq!((&given[..3], given[3]), (&expected[..], None));
 }

@@ -10,58 +10,19 @@
 //! times when it has finished, and no type that crosses to it can hold a run time before then.
 //!
 //! A worker runs one task at a time, and a load occupies its GPU. Every load takes the same time:
-//! the host-memory tier, which makes some real loads quicker, is not modelled.
+//! the host-memory tier, which makes some real loads quicker, is not modelled. Nor are a batch's first
+//! and last steps, and a range is committed only when it ends.
 
+mod batch;
+mod cluster;
 mod control;
 mod outcome;
 mod replay;
+mod status;
 mod trace;
 mod worker;
 
-use warmset_core::Policy;
-
+pub use self::cluster::{Cluster, Error, Hardware, Strategy};
 pub use self::outcome::{Activity, Replay, Span, Summary};
 pub use self::replay::replay;
-pub use self::trace::{Request, Synthetic, Trace};
-use crate::{Expression, Time};
-
-#[derive(Clone, Debug)]
-pub struct Cluster {
-    pub gpus: Vec<Hardware>,
-    pub models_per_gpu: usize,
-    /// What each model takes of a GPU's memory.
-    pub model_bytes: u64,
-    pub load: Time,
-    /// How long a worker's pod takes to start.
-    pub start: Time,
-    /// How long an idle worker is kept. With none, for ever.
-    pub idle_limit: Option<Time>,
-    /// For `WeightedRandom`.
-    pub seed: u64,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Hardware {
-    pub product: String,
-    /// A job takes its time in the trace divided by this. It also stands for the GPU's compute
-    /// capability and its weight.
-    pub speed: f64,
-    pub memory_bytes: u64,
-}
-
-#[derive(Clone, Debug)]
-pub enum Strategy {
-    /// Any but `Custom`.
-    Policy(Policy),
-    Custom(Expression),
-    /// What a `batch/v1` Job does: first come, first served, with a start and a load each time.
-    PodPerJob,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
-    #[error("no GPU has the memory for one model")]
-    NothingFits,
-    #[error(transparent)]
-    Expression(#[from] crate::ExpressionError),
-}
+pub use self::trace::{BatchSize, Request, Synthetic, Trace};

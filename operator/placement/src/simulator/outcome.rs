@@ -1,11 +1,15 @@
 //! What a replay shows.
 
-use crate::Time;
+use crate::time::Time;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Replay {
     /// For each request: from its arrival until it began to run, a start and a load included.
     pub waits: Vec<Time>,
+    /// For each request: from its arrival until it finished.
+    pub totals: Vec<Time>,
+    /// How many requests had to load their model before they began.
+    pub cold_starts: usize,
     /// Each GPU's are in order of time.
     pub spans: Vec<Span>,
 }
@@ -43,16 +47,14 @@ impl Replay {
         let mut waits: Vec<_> = self.waits.iter().map(Time::as_secs_f64).collect();
         waits.sort_by(f64::total_cmp);
         let jobs = waits.len().max(1) as f64;
-        let spans = |activity| self.spans.iter().filter(move |s| s.activity == activity);
-        let runs = spans(Activity::Run).map(|s| s.until.saturating_sub(s.from).as_secs_f64());
-        let mean_wait_seconds = waits.iter().sum::<f64>() / jobs;
+        let prefetches = (self.spans.iter()).filter(|it| it.activity == Activity::Prefetch);
         let p99 = (waits.len() * 99).div_ceil(100).saturating_sub(1);
         Summary {
-            mean_wait_seconds,
+            mean_wait_seconds: waits.iter().sum::<f64>() / jobs,
             p99_wait_seconds: waits.get(p99).copied().unwrap_or_default(),
-            mean_total_seconds: mean_wait_seconds + runs.sum::<f64>() / jobs,
-            cold_share: spans(Activity::Load).count() as f64 / jobs,
-            prefetches: spans(Activity::Prefetch).count(),
+            mean_total_seconds: self.totals.iter().map(Time::as_secs_f64).sum::<f64>() / jobs,
+            cold_share: self.cold_starts as f64 / jobs,
+            prefetches: prefetches.count(),
         }
     }
 }

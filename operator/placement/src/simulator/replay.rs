@@ -1,9 +1,12 @@
 //! The clock: it moves from one event to the next, and plans after each.
 
-use super::control::{Control, Status};
+use super::cluster::{Cluster, Error, Strategy};
+use super::control::Control;
+use super::outcome::Replay;
+use super::status::Status;
+use super::trace::Trace;
 use super::worker::Worker;
-use super::{Cluster, Error, Replay, Strategy, Trace};
-use crate::{REPLAN_AFTER, Time};
+use crate::time::Time;
 
 pub fn replay(trace: &Trace, cluster: &Cluster, strategy: &Strategy) -> Result<Replay, Error> {
     let fits = (cluster.gpus.iter()).any(|gpu| gpu.memory_bytes >= cluster.model_bytes);
@@ -22,40 +25,54 @@ pub fn replay(trace: &Trace, cluster: &Cluster, strategy: &Strategy) -> Result<R
     let mut arrivals = trace.requests.iter().enumerate().peekable();
     let mut replay = Replay {
         waits: vec![Time::ZERO; trace.requests.len()],
-        spans: Vec::new(),
+        totals: vec![Time::ZERO; trace.requests.len()],
+        ..Replay::default()
     };
 
     let (mut now, mut last_change) = (Time::ZERO, Time::ZERO);
     loop {
         let arrival = arrivals.peek().map(|(_, request)| request.arrival);
         let change = workers.iter().filter_map(Worker::end).chain(arrival).min();
-        let Some(change) = change else {
+        // Ticks thin out over a long quiet spell, so that hours of load do not take hours to replay.
+        let tick = (control.replan_at).map(|at| at.max(now + now.saturating_sub(last_change) / 32));
+        let Some(next) = change.into_iter().chain(tick).min() else {
             return Ok(replay);
         };
-        // Ticks thin out over a long quiet spell, so that hours of load do not take hours to replay.
-        let tick = now + REPLAN_AFTER.max(now.saturating_sub(last_change) / 32);
-        if control.is_deferring && tick < change {
-            now = tick;
-        } else {
-            (now, last_change) = (change, change);
+        now = next;
+        if change == Some(now) {
+            last_change = now;
         }
 
         for (worker, status) in workers.iter_mut().zip(&mut statuses) {
-            if let Some(report) = worker.finish(status, now) {
-                control.finished(&report);
+            let report = worker.finish(status, now);
+            let finished = report.as_ref().and_then(|it| control.finished(it, now));
+            if let Some(job) = finished {
+                replay.totals[job] = now.saturating_sub(trace.requests[job].arrival);
             }
-            if status.tasks.is_empty() && idle_limit.is_some_and(|l| now >= status.since + l) {
+            // A batch's worker is not idle between two of its ranges.
+            let goes_on = finished.is_none()
+                && report.is_some_and(|it| it.order.range.is_some())
+                && !matches!(strategy, Strategy::PodPerJob);
+            if status.tasks.is_empty()
+                && !goes_on
+                && idle_limit.is_some_and(|l| now >= status.since + l)
+            {
                 *status = Status::default();
             }
             worker.begin(status, (cluster, trace), now, &mut replay);
         }
         while let Some((job, request)) = arrivals.next_if(|(_, request)| request.arrival <= now) {
-            control.arrived(job, request.model, now);
+            control.arrived(job, request.model, request.batch, now);
         }
-        for order in control.decide(&statuses, now)? {
-            let gpu = order.gpu;
-            statuses[gpu].tasks.push_back(order);
-            workers[gpu].begin(&mut statuses[gpu], (cluster, trace), now, &mut replay);
+        // A batch that was given a range may be due another at once.
+        let mut is_due = true;
+        while std::mem::take(&mut is_due) {
+            for order in control.decide(&mut statuses, now)? {
+                let gpu = order.gpu;
+                is_due |= order.range.is_some();
+                statuses[gpu].tasks.push_back(order);
+                workers[gpu].begin(&mut statuses[gpu], (cluster, trace), now, &mut replay);
+            }
         }
     }
 }

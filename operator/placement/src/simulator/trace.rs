@@ -3,7 +3,7 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::Time;
+use crate::time::Time;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trace {
@@ -17,7 +17,17 @@ pub struct Request {
     pub arrival: Time,
     /// An index into the trace's models.
     pub model: usize,
+    /// How long all of it takes on one GPU of speed 1.
     pub run: Time,
+    /// With none, it is one task.
+    pub batch: Option<BatchSize>,
+}
+
+/// Neither number may be zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchSize {
+    pub requests: u64,
+    pub parallelism: usize,
 }
 
 /// Traffic in sessions: someone picks a model, a few of which are far more popular than the rest,
@@ -63,6 +73,7 @@ impl Synthetic {
                     arrival: Time::from_secs_f64(arrival),
                     model,
                     run: Time::from_secs_f64(run),
+                    batch: None,
                 });
                 arrival += exponential(MEAN_PAUSE_RUNS * self.mean_run_seconds, uniform());
                 if uniform() < 1.0 / MEAN_SESSION_JOBS {

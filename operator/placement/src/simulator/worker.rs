@@ -1,8 +1,10 @@
 //! One GPU's worker. It alone knows when its task will end.
 
-use super::control::{Report, Status};
-use super::{Activity, Cluster, Replay, Span, Trace};
-use crate::Time;
+use super::cluster::Cluster;
+use super::outcome::{Activity, Replay, Span};
+use super::status::{Report, Status};
+use super::trace::Trace;
+use crate::time::Time;
 
 pub struct Worker {
     speed: f64,
@@ -59,7 +61,11 @@ impl Worker {
 
         let ready = now + start.unwrap_or_default() + load.unwrap_or_default();
         let run = (order.job).map_or(Time::ZERO, |job| {
-            trace.requests[job].run.div_f64(self.speed)
+            let request = &trace.requests[job];
+            let part = (order.range.zip(request.batch)).map_or(1.0, |(range, batch)| {
+                range.len() as f64 / batch.requests as f64
+            });
+            request.run.div_f64(self.speed / part)
         });
         let mut record = |activity, from, until| {
             let (gpu, model) = (order.gpu, order.model);
@@ -76,7 +82,10 @@ impl Worker {
                 record(Activity::Load, now, ready);
             }
             record(Activity::Run, ready, ready + run);
-            replay.waits[job] = ready.saturating_sub(trace.requests[job].arrival);
+            if order.number == 1 {
+                replay.waits[job] = ready.saturating_sub(trace.requests[job].arrival);
+                replay.cold_starts += usize::from(load.is_some());
+            }
         } else {
             record(Activity::Prefetch, now, ready);
         }

@@ -2,12 +2,10 @@
 
 use std::sync::LazyLock;
 
-use warmset_core::{
-    Footprint, ModelKey, ModelUri, Policy, Priority, Profile, Sizing, Tier, Variant, Workload,
-};
+use warmset_core::{Footprint, ModelKey, ModelUri, Policy, Priority, Tier, Variant};
 use warmset_placement::{
-    Gpu, Health, Job, Learner, Memory, Node, NodeState, Observation, Outcome, Resident, Scope,
-    Snapshot, Task, Time, Volumes, Worker, WorkerAge, plan,
+    Gpu, Job, Learner, Memory, Node, Observation, Outcome, Resident, Snapshot, Task, Time, Worker,
+    plan,
 };
 
 pub const NOW: Time = Time::from_secs(10_000);
@@ -25,30 +23,16 @@ pub fn uri(name: &str) -> Variant {
 pub fn node() -> Node<'static> {
     Node {
         name: "node",
-        state: NodeState::Ready,
-        room: usize::MAX,
-        labels: None,
-        taints: Vec::new(),
+        ..Node::default()
     }
 }
 
 pub fn empty(name: &str) -> Gpu<'_> {
     let gpu = Gpu {
-        name,
-        node: 0,
-        product: "A100",
         compute_capability: (8, 0),
-        memory: None,
-        weight: 1,
-        health: Health::Sound,
-        schedulable: true,
-        offered: true,
         max_models: 2,
-        worker_age: WorkerAge::Established,
         max_tasks: 3,
-        worker: Worker::None,
-        tasks: Vec::new(),
-        resident: Vec::new(),
+        ..Gpu::new(name, "A100")
     };
     sized(gpu, 40)
 }
@@ -89,6 +73,7 @@ pub fn running<'a>(mut gpu: Gpu<'a>, namespace: &'a str, model: &ModelKey) -> Gp
         since: NOW,
         cold,
         priority: Some(Priority::Normal),
+        is_recallable: false,
     });
     gpu
 }
@@ -96,28 +81,9 @@ pub fn running<'a>(mut gpu: Gpu<'a>, namespace: &'a str, model: &ModelKey) -> Gp
 /// A job of namespace `a` for [`LLAMA`], created just now.
 pub fn job(policy: Policy) -> Job<'static> {
     Job {
-        namespace: "a",
-        workload: Workload::LlmInference,
-        model: &LLAMA,
-        lineage: &LLAMA,
-        max_offload_bytes: None,
-        size: 1,
         created: NOW,
-        not_before: Time::ZERO,
-        failed_on: Vec::new(),
-        profile: Profile::PLAIN,
-        volumes: Volumes::default(),
-        priority: Priority::Normal,
-        may_preempt: true,
-        scope: Scope::Any,
-        thwarted_since: None,
-        holds: None,
-        struck: Vec::new(),
-        sizing: Sizing::default(),
-        footprint: None,
         policy,
-        placement: None,
-        expression: None,
+        ..Job::new("a", &LLAMA)
     }
 }
 
@@ -162,14 +128,15 @@ pub fn ran(learner: &mut Learner, model: &ModelKey, product: &str, run_seconds: 
 
 /// For each job in the snapshot's order: its GPU's name, or why it has none.
 pub fn outcomes(snapshot: &Snapshot, learner: &Learner) -> Vec<String> {
-    let mut decisions: Vec<_> = plan(snapshot, learner, NOW).collect();
+    let mut decisions = plan(snapshot, learner, NOW).decisions;
     decisions.sort_by_key(|decision| decision.job);
     (decisions.iter())
         .map(|decision| match &decision.outcome {
-            Outcome::Place(assignment) => snapshot.gpus[assignment.gpu].name.to_owned(),
+            Outcome::Place(assignment) => snapshot.gpus[assignment.gpus[0]].name.to_owned(),
             Outcome::Wait(wait) => wait.to_string(),
             Outcome::BackOff => "back-off".to_owned(),
             Outcome::Reject(error) => error.to_string(),
+            other => format!("{other:?}"),
         })
         .collect()
 }

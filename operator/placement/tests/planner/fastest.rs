@@ -14,7 +14,7 @@ const WAITS: &str = "waiting for warm, which should finish the job sooner than a
 /// Teaches that the model has had this many jobs, ten seconds apart, up to now.
 fn wanted(learner: &mut Learner, name: &str, jobs: u64) {
     for ago in (0..jobs).rev() {
-        learner.arrived_for(
+        learner.arrived(
             "a",
             &uri(name),
             true,
@@ -27,8 +27,8 @@ fn wanted(learner: &mut Learner, name: &str, jobs: u64) {
 
 fn assignment(gpus: &[Gpu], learner: &Learner) -> Assignment {
     match plan(&snapshot(gpus, &[job(Fastest)]), learner, NOW)
-        .next()
-        .unwrap()
+        .decisions
+        .remove(0)
         .outcome
     {
         Outcome::Place(assignment) => assignment,
@@ -38,7 +38,7 @@ fn assignment(gpus: &[Gpu], learner: &Learner) -> Assignment {
 
 fn prefetches(gpus: &[Gpu], learner: &Learner, now: Time) -> Vec<(usize, ModelKey, Vec<ModelKey>)> {
     let snapshot = snapshot(gpus, &[]);
-    let loads = plan(&snapshot, learner, now).prefetches().into_iter();
+    let loads = plan(&snapshot, learner, now).prefetches.into_iter();
     loads
         .map(|load| (load.gpu, load.model.key(), load.evict))
         .collect()

@@ -68,7 +68,10 @@ fn a_waiting_job_counts_each_gpu_under_its_longest_lasting_obstacle() {
             taints: vec![TAINT],
             ..node()
         },
-        Node { room: 0, ..node() },
+        Node {
+            spare_workers: Some(0),
+            ..node()
+        },
     ]);
     assert_eq!(
         outcomes(&snapshot, &measured(8)),
@@ -199,7 +202,7 @@ fn tolerations_match_as_a_pods_do() {
 #[test]
 fn a_pass_starts_no_more_workers_than_a_node_has_room_for() {
     let mut snapshot = snapshot(&vec![empty("gpu"); 100], &vec![job(Fastest); 100]);
-    snapshot.nodes[0].room = 2;
+    snapshot.nodes[0].spare_workers = Some(2);
     let outcomes = outcomes(&snapshot, &Learner::default());
     assert_eq!(
         outcomes.iter().filter(|&outcome| outcome == "gpu").count(),

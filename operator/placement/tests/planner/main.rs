@@ -1,3 +1,4 @@
+mod batches;
 mod builders;
 mod custom;
 mod fastest;
@@ -6,6 +7,7 @@ mod memory;
 mod offload;
 mod policies;
 mod priority;
+mod profiles;
 mod properties;
 mod residency;
 mod simulator;

@@ -20,9 +20,9 @@ fn asking(context_length: Option<u64>, gpu_memory_bytes: Option<u64>) -> Job<'st
     }
 }
 
-fn struck_on(gpus: &[&'static str], policy: Policy) -> Job<'static> {
+fn oom_on(gpus: &[&'static str], policy: Policy) -> Job<'static> {
     Job {
-        struck: gpus.to_vec(),
+        oom_on: gpus.to_vec(),
         ..job(policy)
     }
 }
@@ -72,9 +72,9 @@ fn only_a_measurement_as_new_as_the_job_keeps_it_off_every_gpu() {
 }
 
 #[test]
-fn a_job_waits_for_a_busy_gpu_rather_than_take_one_that_is_struck_and_others_still_take_it() {
+fn a_job_waits_for_a_busy_gpu_rather_than_take_one_that_had_an_oom_and_others_still_take_it() {
     let gpus = [
-        holding("struck", "a", &[&LLAMA]),
+        holding("oom", "a", &[&LLAMA]),
         running(empty("busy"), "b", &QWEN),
     ];
     for policy in Policy::ALL.into_iter().filter(|&p| p != Policy::Custom) {
@@ -84,22 +84,22 @@ fn a_job_waits_for_a_busy_gpu_rather_than_take_one_that_is_struck_and_others_sti
         };
         let waits = "0 of 2 GPUs can take the job: 1 busy, \
                      1 passed over since the model ran out of memory there";
-        let jobs = [struck_on(&["struck"], policy), other];
-        assert_eq!(placed(&gpus, &jobs), [waits, "struck"], "{policy}");
+        let jobs = [oom_on(&["oom"], policy), other];
+        assert_eq!(placed(&gpus, &jobs), [waits, "oom"], "{policy}");
     }
 }
 
 #[test]
-fn a_struck_gpu_is_taken_when_the_model_fits_no_other() {
-    let gpus = [empty("struck"), sized(empty("small"), 4)];
-    let snapshot = snapshot(&gpus, &[struck_on(&["struck"], Fastest)]);
-    assert_eq!(outcomes(&snapshot, &measured(8)), ["struck"]);
+fn a_gpu_that_had_an_oom_is_taken_when_the_model_fits_no_other() {
+    let gpus = [empty("oom"), sized(empty("small"), 4)];
+    let snapshot = snapshot(&gpus, &[oom_on(&["oom"], Fastest)]);
+    assert_eq!(outcomes(&snapshot, &measured(8)), ["oom"]);
 }
 
 #[test]
-fn a_large_fleets_shortlist_leaves_out_a_struck_gpu_too() {
+fn a_large_fleets_shortlist_leaves_out_a_gpu_that_had_an_oom_too() {
     let mut gpus = vec![empty("cold"); 100];
-    gpus.push(holding("struck", "a", &[&LLAMA]));
-    assert_eq!(placed(&gpus, &[job(Fastest)]), ["struck"]);
-    assert_eq!(placed(&gpus, &[struck_on(&["struck"], Fastest)]), ["cold"]);
+    gpus.push(holding("oom", "a", &[&LLAMA]));
+    assert_eq!(placed(&gpus, &[job(Fastest)]), ["oom"]);
+    assert_eq!(placed(&gpus, &[oom_on(&["oom"], Fastest)]), ["cold"]);
 }

@@ -43,7 +43,7 @@ fn order(jobs: &[Job]) -> Vec<usize> {
     }
     snapshot.ageing = STEP;
     let learner = Learner::default();
-    let decisions = plan(&snapshot, &learner, NOW);
+    let decisions = plan(&snapshot, &learner, NOW).decisions.into_iter();
     let placed = decisions.filter(|decision| matches!(decision.outcome, Outcome::Place(_)));
     placed.map(|decision| decision.job).collect()
 }
@@ -121,7 +121,7 @@ fn a_job_whose_policy_prefers_a_busy_gpu_preempts_in_place_of_waiting() {
             ..at(Critical)
         };
         let (snapshot, learner) = (snapshot(&gpus, &[job]), measured(20));
-        let outcome = plan(&snapshot, &learner, NOW).next().unwrap().outcome;
+        let outcome = plan(&snapshot, &learner, NOW).decisions.remove(0).outcome;
         let Outcome::Place(assignment) = outcome else {
             panic!("{outcome:?}");
         };

@@ -5,8 +5,8 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use warmset_core::{ModelKey, Placement, Policy, Tier};
 use warmset_placement::{
-    Expression, Gpu, Health, Job, Learner, Outcome, Resident, Snapshot, Task, Time, Wait, Worker,
-    plan,
+    Expression, Gpu, Health, Job, Learner, Outcome, Resident, Snapshot, Task, Tenant, Time, Wait,
+    Worker, plan,
 };
 
 use crate::builders::{GIB, LLAMA, PHI, QWEN, empty, footprint, job, ran, sized, snapshot, uri};
@@ -47,7 +47,7 @@ fn any_job() -> impl Strategy<Value = Sketch> {
 }
 
 fn could_run(job: &Job, gpu: &Gpu) -> bool {
-    gpu.health == Health::Sound
+    gpu.health == Health::Healthy
         && model_gib(job.model) * GIB <= gpu.memory.unwrap().usable_bytes
         && job.placement.is_none_or(|p| p.gpus == [gpu.name])
 }
@@ -66,10 +66,10 @@ fn has_room(gpu: &Gpu, model: &ModelKey, evict: &[ModelKey]) -> bool {
 /// Plans once, checks each decision against those before it, and carries them out.
 fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
     let before = world.clone();
-    let mut plan = plan(&before, learner, now);
+    let plan = plan(&before, learner, now);
     let mut served = Vec::new();
     let mut placed = vec![None; before.jobs.len()];
-    for decision in &mut plan {
+    for decision in plan.decisions {
         let job = &before.jobs[decision.job];
         let is_placed = matches!(decision.outcome, Outcome::Place(_));
         assert!(
@@ -78,7 +78,7 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
         );
         match decision.outcome {
             Outcome::Place(assignment) => {
-                let (gpu, namespace) = (&mut world.gpus[assignment.gpu], job.namespace);
+                let (gpu, namespace) = (&mut world.gpus[assignment.gpus[0]], job.namespace);
                 assert!(could_run(job, gpu) && gpu.tasks.len() < gpu.max_tasks);
                 let keeps_worker = gpu.worker == Worker::plain(namespace);
                 assert_eq!(assignment.warmth.keeps_worker(), keeps_worker);
@@ -103,7 +103,7 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
             other => panic!("{other:?}"),
         }
     }
-    for load in plan.prefetches() {
+    for load in plan.prefetches {
         let (gpu, namespace) = (&mut world.gpus[load.gpu], load.namespace);
         assert!(gpu.tasks.is_empty() && gpu.worker == Worker::plain(namespace));
         assert!(has_room(gpu, &load.model.key(), &load.evict));
@@ -119,7 +119,7 @@ fn step(world: &mut Snapshot, learner: &mut Learner, now: Time) {
 }
 
 fn assign(gpu: &mut Gpu, model: &ModelKey, evict: &[ModelKey], size: u64, since: Time) {
-    let Worker::Usable { namespace, .. } = gpu.worker else {
+    let Worker::Usable(Tenant { namespace, .. }) = gpu.worker else {
         panic!("it has no worker")
     };
     let cold = gpu.resident.iter().all(|resident| resident.model != *model);
@@ -132,6 +132,7 @@ fn assign(gpu: &mut Gpu, model: &ModelKey, evict: &[ModelKey], size: u64, since:
         since,
         cold,
         priority: None,
+        is_recallable: false,
     });
 }
 
@@ -176,7 +177,7 @@ proptest! {
         let expression = Expression::compile("gpu.memoryBytes").unwrap();
         let gpus: Vec<_> = (names.iter().zip(&hardware))
             .map(|(name, &(gib, healthy, _))| Gpu {
-                health: if healthy { Health::Sound } else { Health::Degraded },
+                health: if healthy { Health::Healthy } else { Health::Degraded },
                 ..sized(empty(name), gib)
             })
             .collect();
@@ -201,7 +202,7 @@ proptest! {
                     expression: Some(&expression),
                     ..job(sketch.policy)
                 };
-                learner.arrived(&job, &uri(name), now);
+                learner.arrived(job.namespace, &uri(name), job.policy == Policy::Fastest && sketch.pin.is_none(), now);
                 world.jobs.push(job);
             }
             step(&mut world, &mut learner, now);

@@ -68,7 +68,7 @@ fn an_overdue_job_that_was_overtaken_goes_before_any_namespace() {
     let gpus = [running(empty("taken"), "a", &QWEN), empty("free")];
     let snapshot = snapshot(&gpus, &[of("a", 5), of("b", 0)]);
     let mut learner = Learner::default();
-    learner.arrived(&snapshot.jobs[0], &uri("llama"), NOW);
+    learner.arrived("a", &uri("llama"), true, NOW);
     for (last_placed_seconds, winner) in [(4, 1), (6, 0)] {
         learner.placed("a", Priority::Normal, Time::from_secs(last_placed_seconds));
         assert_eq!(outcomes(&snapshot, &learner)[winner], "free");
@@ -82,7 +82,7 @@ fn a_large_fleet_is_shared_evenly() {
     let jobs: Vec<_> = (0..10_000).map(|n| of(&names[n / 100], 0)).collect();
 
     let mut shares = [0; 100];
-    for decision in plan(&snapshot(&gpus, &jobs), &Learner::default(), NOW) {
+    for decision in plan(&snapshot(&gpus, &jobs), &Learner::default(), NOW).decisions {
         shares[decision.job / 100] += usize::from(matches!(decision.outcome, Outcome::Place(_)));
     }
     assert_eq!(shares, [20; 100]);
@@ -99,8 +99,8 @@ fn on_one_gpu_no_namespace_runs_twice_while_another_waits() {
     let mut served = String::new();
     for now in (0..6).map(Time::from_secs) {
         let first = plan(&snapshot, &Learner::default(), now)
-            .next()
-            .unwrap()
+            .decisions
+            .remove(0)
             .job;
         let namespace = snapshot.jobs.remove(first).namespace;
         snapshot.last_served.insert(namespace, now);

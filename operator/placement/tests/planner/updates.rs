@@ -24,14 +24,14 @@ fn update(policy: Policy) -> Job<'static> {
 fn after(arrivals: &[&str]) -> Learner {
     let mut learner = Learner::default();
     for name in arrivals {
-        learner.arrived_for("a", &uri(name), true, NOW);
+        learner.arrived("a", &uri(name), true, NOW);
     }
     learner
 }
 
 /// The first decision, which must place its job.
 fn assignment(snapshot: &Snapshot, learner: &Learner) -> Assignment {
-    match plan(snapshot, learner, NOW).next().unwrap().outcome {
+    match plan(snapshot, learner, NOW).decisions.remove(0).outcome {
         Outcome::Place(assignment) => assignment,
         other => panic!("{other:?}"),
     }
@@ -46,7 +46,7 @@ fn a_new_revision_goes_over_the_old_one_in_a_small_fleet_and_in_a_large() {
             gpus.extend([empty("empty"), holding("old", "a", &[&LLAMA])]);
             let snapshot = snapshot(&gpus, &[update(policy)]);
             let assignment = assignment(&snapshot, &learner);
-            assert_eq!(gpus[assignment.gpu].name, "old", "{policy:?}");
+            assert_eq!(gpus[assignment.gpus[0]].name, "old", "{policy:?}");
             assert_eq!(assignment.warmth, Warmth::OtherRevision);
             assert_eq!(assignment.evict, slice::from_ref(&*LLAMA));
         }
@@ -91,7 +91,7 @@ fn a_superseded_revision_is_not_prefetched() {
         learner.measured("a", &LLAMA, footprint(8), NOW);
         ran(&mut learner, &LLAMA, "A100", 1.0);
         let snapshot = snapshot(&gpus, &[]);
-        plan(&snapshot, &learner, NOW).prefetches().len()
+        plan(&snapshot, &learner, NOW).prefetches.len()
     };
     assert_eq!([loads("qwen"), loads("llama@v2")], [1, 0]);
 }

@@ -99,7 +99,7 @@ fn never_started(attempt: &Attempt) -> bool {
 }
 
 /// If the job has been preempted: since when it has made no progress.
-pub fn thwarted_since(view: View, job: &InferenceJob) -> Option<Timestamp> {
+pub fn stalled_since(view: View, job: &InferenceJob) -> Option<Timestamp> {
     job.status.as_ref()?.preemptions?;
     let last_progress = view.history.worker_stats.last_progress(uid(job));
     last_progress.max(Some(halt::active_since(job)))

@@ -2,9 +2,8 @@
 
 use k8s_openapi::api::core::v1::Node;
 use warmset_core::Toleration;
-use warmset_core::limits::MAX_QUEUED_TASKS;
 use warmset_crds::{Gpu, GpuState};
-use warmset_placement::{self as planner, Health, NodeState, Obstacle, Taint, Worker, WorkerAge};
+use warmset_placement::{self as planner, Health, NodeState, Obstacle, Taint};
 
 use super::health;
 use crate::meta::id;
@@ -43,7 +42,7 @@ pub fn describe_node<'a>(view: View, name: &'a str, node: Option<&'a Node>) -> p
             Some(true) => NodeState::Cordoned,
             _ => NodeState::Ready,
         },
-        room: usize::MAX,
+        spare_workers: None,
         labels: node.and_then(|node| node.metadata.labels.as_ref()),
         taints: taints.collect(),
     }
@@ -58,24 +57,16 @@ pub fn describe_gpu<'a>(gpu: &'a Gpu, node: Option<&Node>) -> planner::Gpu<'a> {
     });
     let max_models = status.and_then(|status| status.max_resident_models);
     planner::Gpu {
-        name: id(gpu).1,
-        node: 0,
-        product: status.map_or("", |status| &status.product),
         compute_capability: capability.unwrap_or_default(),
-        memory: None,
         weight: gpu.spec.weight.unwrap_or(Gpu::DEFAULT_WEIGHT),
         health: match health::state(gpu) {
-            GpuState::Idle | GpuState::Generating => Health::Sound,
+            GpuState::Idle | GpuState::Generating => Health::Healthy,
             GpuState::Degraded => Health::Degraded,
             GpuState::Unhealthy => Health::Unhealthy,
         },
         schedulable: !gpu.spec.unschedulable,
         offered: node.is_some_and(|node| health::is_offered(gpu, node)),
         max_models: max_models.unwrap_or(1).max(1) as usize,
-        max_tasks: MAX_QUEUED_TASKS,
-        worker: Worker::None,
-        worker_age: WorkerAge::Established,
-        tasks: Vec::new(),
-        resident: Vec::new(),
+        ..planner::Gpu::new(id(gpu).1, status.map_or("", |status| &status.product))
     }
 }

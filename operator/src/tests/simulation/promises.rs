@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use warmset_core::{Disposition, Reason, Step};
 use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY};
@@ -57,12 +58,37 @@ impl Run {
             .iter()
             .filter(|pod| worker_pod::occupies_gpu(pod) && !is_check(pod))
         {
+            self.check_profile(pod);
             let name = worker_pod::gpus_of(pod).next().unwrap();
             // A binding can cross the deletion of its node. kubelet is then the only guard.
             let is_owner = |gpu: &&_| controller_uid(pod) == Some(uid(*gpu));
             if let Some(gpu) = self.cluster.gpus.get(("", name)).filter(is_owner) {
                 let holder = gpu.spec.holder.as_ref().map(|h| (&*h.namespace, &*h.pod));
                 assert_eq!(holder, Some(id(pod)), "a worker on {name} has no lease");
+            }
+        }
+    }
+
+    /// A worker's jobs named exactly its Secret and service account, and it mounts their PVCs.
+    fn check_profile(&self, pod: &Pod) {
+        let tasks = self.cluster.tasks.iter();
+        for task in tasks
+            .filter(|task| task.worker() == id(pod) && task.status.is_some() && !task.is_finished())
+        {
+            let (has, name) = (worker_pod::profile_of(pod), id(task).1);
+            assert!(has.covers(&task.spec.profile), "{name} runs on {has:?}");
+            if let Some(job) = self
+                .cluster
+                .jobs
+                .iter()
+                .find(|job| Some(uid(*job)) == controller_uid(task))
+            {
+                let named = (&job.spec.secret_name, &job.spec.service_account_name);
+                assert_eq!(
+                    (&has.secret_name, &has.service_account_name),
+                    named,
+                    "{name}"
+                );
             }
         }
     }
@@ -175,7 +201,7 @@ impl Run {
             && (state
                 .history
                 .worker_stats
-                .get(uid(&**job), id(gpu).1)
+                .last_progress_on(uid(&**job), task)
                 .is_some()
                 || tasks.any(is_sibling))
         {

@@ -48,6 +48,8 @@ impl Run {
                 "gpus": pins,
                 "tolerations": Vec::from_iter(fate.one_in(3).then_some(toleration)),
             },
+            "secretName": name.ends_with('7').then_some("keys"),
+            "serviceAccountName": name.ends_with('8').then_some("cloud"),
             "priority": fate.pick(&Priority::ALL),
             "retryLimit": fate.pick(&[None, None, Some(0), Some(1), Some(20)]),
             "ttlSecondsAfterFinished": fate.one_in(5).then_some(2),

@@ -1,0 +1,88 @@
+//! Gives a request the GPU that was chosen for it.
+
+use warmset_core::ModelKey;
+
+use super::state::{Cycle, exclusive_pvcs};
+use crate::fleet::{Change, Request};
+use crate::plan::{Assignment, Outcome, Warmth, Why};
+use crate::snapshot::{Demand, DryRun, Job};
+
+impl<'a> Cycle<'a> {
+    /// The GPU is booked even if the task is deferred, so that no later job takes it meanwhile.
+    pub fn assign(
+        &mut self,
+        request: Request<'a>,
+        gpu: usize,
+        why: Why,
+        mut evict: Vec<ModelKey>,
+    ) -> Outcome<'a> {
+        let (job, now) = (request.job, self.clock.now);
+        let overwritten = self.fleet.overwritten(job, gpu);
+        let mut warmth = self.fleet.assign(job, gpu);
+        if let Some(old) = overwritten {
+            evict.retain(|model| model != old);
+            evict.insert(0, old.clone());
+            warmth = Warmth::OtherRevision;
+        }
+        if matches!(job.demand, Demand::Finalize) {
+            evict.clear();
+        }
+
+        let was = std::mem::replace(&mut self.fleet.slots[gpu].change, Change::Closed);
+        let evicts = !warmth.keeps_worker() && warmth != Warmth::NoWorker;
+        if was == Change::Closed || (evicts && !self.may_evict(request, gpu)) {
+            return Outcome::Defer;
+        }
+        if !warmth.keeps_worker() && job.admission.has_quota {
+            self.quota_spent.insert(job.namespace);
+        }
+        if !self.take_pvcs(job) {
+            return Outcome::Defer;
+        }
+        let (range, vacancies) = match self.batches.get_mut(&request.job_index) {
+            None => (None, 0),
+            Some(workers) => match workers.join(gpu) {
+                None => return Outcome::Defer,
+                range => (range, workers.vacancies()),
+            },
+        };
+        self.plan.vacancies[request.job_index] = vacancies;
+        self.fleet.slots[gpu].change = Change::Assigned;
+        let stalled_levels =
+            (job.stalled_since).map_or(0, |since| self.snapshot.aged_levels(since, now));
+        Outcome::Place(Assignment {
+            // Each worker has one GPU.
+            gpus: vec![gpu],
+            range,
+            warmth,
+            why,
+            evict,
+            aged_levels: request.aged_levels.max(stalled_levels),
+        })
+    }
+
+    /// Whether the job may evict a worker to start its own. If that is not known, it asks for a dry run.
+    pub fn may_evict(&mut self, request: Request, gpu: usize) -> bool {
+        match request.job.admission.dry_run {
+            // It replaces only its namespace's workers, which frees their share of the quota.
+            DryRun::OverQuota { .. } => true,
+            _ if self.quota_spent.contains(request.job.namespace) => false,
+            DryRun::Accepted => true,
+            DryRun::Needed => {
+                self.plan.dry_runs.push((request.job_index, gpu));
+                false
+            }
+        }
+    }
+
+    /// The filters cannot know where an exclusive PVC that no pod mounts will go. So only one task
+    /// of this plan gets it, and the next plan sees where it went.
+    fn take_pvcs(&mut self, job: &'a Job<'a>) -> bool {
+        let unused = exclusive_pvcs(job).filter(|(_, pvc)| pvc.worker_gpus().next().is_none());
+        let is_free = unused.clone().all(|(id, _)| !self.taken_pvcs.contains(&id));
+        if is_free {
+            self.taken_pvcs.extend(unused.map(|(id, _)| id));
+        }
+        is_free
+    }
+}

@@ -1,0 +1,276 @@
+//! One request's turn: the GPU that it gets, or why it waits.
+
+use warmset_core::{Footprint, ModelKey, Policy};
+
+use super::state::Cycle;
+use crate::expression::ExpressionError;
+use crate::filter::Feasible;
+use crate::fleet::{Fleet, Request};
+use crate::plan::{Outcome, Wait, Warmth, Why};
+use crate::preempt::{self, Search};
+use crate::score::Pick;
+use crate::snapshot::Job;
+
+/// What comes of a turn, before the fleet shows it.
+enum Verdict<'a> {
+    Take(usize, Why, Vec<ModelKey>),
+    NoGpu(Outcome<'a>),
+}
+
+/// Which of its feasible GPUs a job's model fits, idle or not.
+struct Fit {
+    /// `None` if nothing proves that the model fits them.
+    footprint: Option<Footprint>,
+    /// They are this many, from the first.
+    fitting: usize,
+    /// Those that it passes over because its model ran out of memory there, and the rest. If it
+    /// fits no other, it passes over none.
+    avoided: Vec<usize>,
+    others: Vec<usize>,
+}
+
+impl Fit {
+    /// The GPUs that the job may have, less the first `skipped` of the feasible ones if that is cheap.
+    fn gpus<'f>(&'f self, feasible: &'f [usize], skipped: usize) -> &'f [usize] {
+        if self.avoided.is_empty() {
+            &feasible[skipped.min(self.fitting)..self.fitting]
+        } else {
+            &self.others
+        }
+    }
+}
+
+impl<'a> Cycle<'a> {
+    /// Decides on the request that is first in the queue, or on one that goes ahead of it. Returns
+    /// false if the queue is empty.
+    pub fn take_turn(&mut self) -> bool {
+        let Some(request) = self.queue.peek(&self.fleet) else {
+            return false;
+        };
+        if self.switch_variant(request.job_index) {
+            self.queue.advance(request, false, &self.fleet);
+            return true;
+        }
+        let (outcome, is_served) = match self.place(request) {
+            Verdict::NoGpu(outcome) => (outcome, false),
+            Verdict::Take(gpu, why, evict) => {
+                if let Some(keeper) = self.queue.keeper(&self.fleet, gpu, request.job) {
+                    let outcome = self.assign(keeper, gpu, Why::KeepsNewWorker, Vec::new());
+                    self.decide(keeper.job_index, false, outcome);
+                    self.queue.remove(keeper.id, &self.fleet);
+                    return true;
+                }
+                (self.assign(request, gpu, why, evict), true)
+            }
+        };
+        self.decide(request.job_index, request.workers > 0, outcome);
+        self.queue.advance(request, is_served, &self.fleet);
+        true
+    }
+
+    fn place(&mut self, request: Request<'a>) -> Verdict<'a> {
+        let (snapshot, job) = (self.snapshot, request.job);
+        let wait = |wait| Verdict::NoGpu(Outcome::Wait(wait));
+        if self.needs_withheld_pvc(job) {
+            return Verdict::NoGpu(Outcome::PvcWithheld);
+        }
+        if !self.clock.has_reached(job.not_before) {
+            return Verdict::NoGpu(Outcome::BackOff);
+        }
+
+        // Filter.
+        let feasible = self.feasible.of(snapshot, job);
+        if let Some(pin) = job.placement.and_then(|placement| placement.gpus.first())
+            && !feasible.names_a_gpu()
+        {
+            let gpus = &snapshot.gpus;
+            return wait(Wait::UnknownGpu { pin, gpus });
+        }
+        let (fleet, slots) = (&self.fleet, &self.fleet.slots);
+        let (fit, offloading_gpu) = fit(fleet, job, feasible);
+        let eligible = fit.gpus(&feasible.gpus, 0);
+        let unsearched = fit.gpus(&feasible.gpus, feasible.exhausted);
+
+        // Preempt, if the job could not start otherwise.
+        let limit = (fleet.reached_limit(job.namespace)).filter(|_| fit.fitting > 0);
+        let mut search = Search::Nothing;
+        if self.victims.exist_for(job)
+            && fit.fitting > 0
+            && (limit.is_some() || !unsearched.iter().any(|&gpu| slots[gpu].is_idle()))
+        {
+            // At its limit a namespace can still trade one of its own jobs for another.
+            let is_allowed =
+                |&gpu: &usize| limit.is_none() || slots[gpu].namespace() == Some(job.namespace);
+            let gpus = eligible.iter().copied().filter(is_allowed);
+            search = (self.victims).search(fleet, job, gpus, fit.footprint.is_some());
+        }
+        if let Search::Found { gpu, victim } = search {
+            return Verdict::Take(gpu, Why::Preempts { victim }, Vec::new());
+        }
+        if let Some(max_gpus) = limit {
+            let share = fleet.shares.get(job.namespace);
+            let is_one_kept = share.is_some_and(|share| share.keeps_one == Some(true));
+            self.fleet.await_own(request);
+            return wait(Wait::AtLimit {
+                max_gpus,
+                is_one_kept,
+            });
+        }
+
+        // Score, if any GPU would take the job.
+        if let Some(gpu) = offloading_gpu {
+            return Verdict::Take(gpu, Why::Offloads, Vec::new());
+        }
+        if unsearched.iter().any(|&gpu| match job.policy {
+            Policy::Fastest => slots[gpu].is_idle(),
+            _ => slots[gpu].accepts(job),
+        }) {
+            return self.follow_policy(request, &fit);
+        }
+
+        // Wait for all of them.
+        let awaited = &mut feasible.awaited[request.kind()];
+        for &gpu in fit.gpus(&feasible.gpus, *awaited) {
+            self.fleet.slots[gpu].add_waiter(request);
+        }
+        if fit.avoided.is_empty() {
+            *awaited = fit.fitting.max(*awaited);
+            feasible.exhausted = feasible.exhausted.max(fit.fitting);
+        }
+        if fit.fitting > 0 && request.workers == 0 && job.is_overdue(self.clock.now) {
+            self.fleet.keep_one(job, eligible);
+        }
+        let mut tally = feasible.tally(snapshot, fit.footprint.as_ref(), &fit.avoided);
+        tally.is_unproven = matches!(search, Search::Unproven);
+        self.unblock(request, &tally);
+        wait(Wait::RuledOut(tally))
+    }
+
+    /// Whatever its policy, a job does not wait for work that it may preempt.
+    fn follow_policy(&mut self, request: Request<'a>, fit: &Fit) -> Verdict<'a> {
+        let pick = match self.pick(request.job, fit) {
+            Ok(pick) => pick,
+            Err(error) => return Verdict::NoGpu(Outcome::Reject(error)),
+        };
+        let (Pick::Take(gpu, ..) | Pick::Sooner(gpu) | Pick::Behind(gpu)) = pick;
+        let search = preempt::check(&self.fleet, request.job, gpu, fit.footprint.is_some());
+        if let Search::Found { gpu, victim } = search {
+            return Verdict::Take(gpu, Why::Preempts { victim }, Vec::new());
+        }
+        let name = self.snapshot.gpus[gpu].name;
+        match pick {
+            Pick::Take(_, why, evict) => Verdict::Take(gpu, why, evict),
+            Pick::Sooner(_) => {
+                self.fleet.await_gpu(request, gpu);
+                self.clock.replan_soon();
+                Verdict::NoGpu(Outcome::Wait(Wait::Sooner { gpu: name }))
+            }
+            Pick::Behind(_) => {
+                self.fleet.slots[gpu].add_waiter(request);
+                Verdict::NoGpu(Outcome::Wait(Wait::Behind { gpu: name }))
+            }
+        }
+    }
+
+    /// Some GPU that the job fits must accept it.
+    fn pick(&mut self, job: &'a Job<'a>, fit: &Fit) -> Result<Pick, ExpressionError> {
+        let (fleet, feasible) = (&self.fleet, self.feasible.of(self.snapshot, job));
+        let own = own_gpus(fleet, job, fit.gpus(&feasible.gpus, 0));
+        let [eligible, unsearched] = [0, feasible.exhausted]
+            .map(|skipped| (own.as_deref()).unwrap_or(fit.gpus(&feasible.gpus, skipped)));
+
+        if job.policy == Policy::Fastest {
+            let suits = |gpu: usize| {
+                let slot = &fleet.slots[gpu];
+                fit.footprint
+                    .is_none_or(|it| it.fits(slot.gpu.usable_bytes()))
+                    && !fit.avoided.contains(&gpu)
+                    && (own.is_none() || slot.namespace() == Some(job.namespace))
+            };
+            return Ok(self.fastest.choose(fleet, job, eligible, &suits));
+        }
+        // `Residency` waits for a warm GPU whose queue is full, where it would otherwise evict.
+        let model = (job.namespace, job.model);
+        let stays_warm = job.policy == Policy::Residency
+            && job.may_wait_for_busy_gpu()
+            && job.profile.is_plain()
+            && job.failed_on.is_empty()
+            && job.sizing.is_default()
+            && fit.avoided.is_empty();
+        if let Some(&gpu) = feasible.behind.get(&model).filter(|_| stays_warm) {
+            return Ok(Pick::Behind(gpu));
+        }
+        let (gpu, why) = self.policies.choose(fleet, job, unsearched)?;
+        if stays_warm
+            && why == Why::MostHeadroom
+            && let Some(&gpu) =
+                (eligible.iter()).find(|&&gpu| fleet.slots[gpu].warmth(job) == Warmth::Warm)
+        {
+            feasible.behind.insert(model, gpu);
+            return Ok(Pick::Behind(gpu));
+        }
+        Ok(Pick::Take(gpu, why, Vec::new()))
+    }
+}
+
+/// Also returns the GPU that the job should take though it is too small, if there is one.
+fn fit(fleet: &Fleet, job: &Job, feasible: &Feasible) -> (Fit, Option<usize>) {
+    let (snapshot, gpus) = (fleet.snapshot, &feasible.gpus);
+    let known = fleet.learner.known(job.namespace, job.model);
+    let mut footprint = job.sized(known);
+    let mut fitting = feasible.fitting(snapshot, footprint.as_ref());
+    // If an earlier job's measurement rules out every GPU, a worker measures the model again.
+    if fitting == 0 && job.has_inherited_footprint(known) {
+        (footprint, fitting) = (None, gpus.len());
+    }
+    let usable = (feasible.usable_by_offloading(snapshot, job, footprint.as_ref())).max(fitting);
+    let offloading_gpu = offloading_gpu(fleet, job, &gpus[..usable], fitting);
+    // For a job that can only offload, too small a GPU is no reason to wait.
+    if fitting == 0 && usable > 0 {
+        (footprint, fitting) = (None, usable);
+    }
+    let (mut avoided, mut others) = (Vec::new(), Vec::new());
+    if !job.oom_on.is_empty() {
+        let had_oom = |&gpu: &usize| job.oom_on.contains(&snapshot.gpus[gpu].name);
+        (avoided, others) = gpus[..fitting].iter().copied().partition(had_oom);
+        avoided.retain(|_| !others.is_empty());
+    }
+    (
+        Fit {
+            footprint,
+            fitting,
+            avoided,
+            others,
+        },
+        offloading_gpu,
+    )
+}
+
+/// For a job that can offload, and for which none of the first `fitting` of `gpus` is idle or warm:
+/// the best of the rest that is idle. They are in order of size, the largest first.
+fn offloading_gpu(fleet: &Fleet, job: &Job, gpus: &[usize], fitting: usize) -> Option<usize> {
+    let (large, small) = gpus.split_at(fitting);
+    let is_idle = |gpu: &usize| fleet.slots[*gpu].is_idle();
+    let is_warm = |gpu: &usize| fleet.slots[*gpu].warmth(job) == Warmth::Warm;
+    if small.is_empty() || large.iter().any(|gpu| is_idle(gpu) || is_warm(gpu)) {
+        return None;
+    }
+    (small.iter().copied().filter(is_idle))
+        .min_by_key(|gpu| (job.failures_on(fleet.slots[*gpu].gpu), !is_warm(gpu)))
+}
+
+/// A namespace with all the workers that it may keep would lose one for each that it started. So if
+/// one of `gpus` has such a worker idle, the job is confined to those that have them.
+fn own_gpus(fleet: &Fleet, job: &Job, gpus: &[usize]) -> Option<Vec<usize>> {
+    let max_gpus = fleet.snapshot.max_gpus(job.namespace)?;
+    if fleet.shares.get(job.namespace)?.workers < max_gpus {
+        return None;
+    }
+    let is_own = |&gpu: &usize| fleet.slots[gpu].namespace() == Some(job.namespace);
+    let own: Vec<_> = gpus.iter().copied().filter(is_own).collect();
+    let is_free = |&gpu: &usize| {
+        let slot = &fleet.slots[gpu];
+        slot.is_idle() && job.failures_on(slot.gpu) == 0
+    };
+    own.iter().any(is_free).then_some(own)
+}

@@ -1,0 +1,126 @@
+//! The filters themselves.
+
+use std::collections::BTreeMap;
+
+use warmset_core::Toleration;
+
+use super::obstacle::Obstacle;
+use crate::snapshot::{
+    Access, Gpu, Health, Job, Node, NodeAffinity, NodeState, Scope, Taint, Tenant, Worker,
+};
+
+/// All of a job that the filters read. Jobs for which it is equal share one pass over the GPUs.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Filter<'a> {
+    pub(crate) pins: &'a [String],
+    node_selector: Option<&'a BTreeMap<String, String>>,
+    tolerations: &'a [Toleration],
+    volume_affinities: Vec<&'a NodeAffinity>,
+    /// The nodes that have its `ReadWriteOnce` PVCs mounted. With two, no node will do.
+    pvc_nodes: Vec<&'a str>,
+    /// The GPUs whose workers have its `ReadWriteOncePod` PVCs mounted, likewise.
+    pvc_gpus: Vec<&'a str>,
+    scope: Option<(Scope, Tenant<'a>)>,
+}
+
+impl<'a> Filter<'a> {
+    pub fn of(job: &Job<'a>) -> Self {
+        Self::new(job, true)
+    }
+
+    /// The job's filter as it would be if no worker had its PVCs mounted.
+    pub(crate) fn with_pvcs_freed(job: &Job<'a>) -> Self {
+        Self::new(job, false)
+    }
+
+    /// The same filter, whatever workers the GPUs have.
+    #[must_use]
+    pub fn without_scope(self) -> Self {
+        let scope = None;
+        Self { scope, ..self }
+    }
+
+    fn new(job: &Job<'a>, counts_workers: bool) -> Self {
+        let mut filter = Self {
+            pins: job.placement.map_or(&[], |it| &it.gpus),
+            node_selector: job.placement.map(|it| &it.node_selector),
+            tolerations: job.placement.map_or(&[], |it| &it.tolerations),
+            scope: (job.scope != Scope::Any).then(|| (job.scope, job.tenant())),
+            ..Self::default()
+        };
+        for pvc in &job.pvcs {
+            filter.volume_affinities.extend(pvc.affinity);
+            for mount in (pvc.mounts.iter()).filter(|it| counts_workers || it.gpu.is_none()) {
+                match mount.gpu {
+                    Some(gpu) if pvc.access == Access::OnePod => filter.pvc_gpus.push(gpu),
+                    _ => filter.pvc_nodes.push(mount.node),
+                }
+            }
+        }
+        filter
+    }
+
+    /// Whether the job's own constraints let it use the GPU. The GPU may still be out of service.
+    pub fn allows(&self, gpu: &Gpu, node: &Node) -> bool {
+        self.check_gpu(gpu).is_none() && self.check_node(node).is_none()
+    }
+
+    /// The filters that give the same answer for every GPU of a node.
+    pub(super) fn check_node(&self, node: &Node) -> Option<Obstacle> {
+        let has = |(key, value)| node.labels.and_then(|labels| labels.get(key)) == Some(value);
+        let is_tolerated = |&Taint { key, value, effect }| {
+            (self.tolerations.iter()).any(|it| it.tolerates(key, value, effect))
+        };
+        if !self.node_selector.into_iter().flatten().all(has) {
+            Some(Obstacle::NodeNotSelected)
+        } else if self.pvc_nodes.iter().any(|&name| name != node.name)
+            || !self.volume_affinities.iter().all(|it| it.admits(node))
+        {
+            Some(Obstacle::PvcOutOfReach)
+        } else {
+            (!node.taints.iter().all(is_tolerated)).then_some(Obstacle::NodeTainted)
+        }
+    }
+
+    /// The filters that look at the GPU itself.
+    pub(super) fn check_gpu(&self, gpu: &Gpu) -> Option<Obstacle> {
+        let is_in_scope = self.scope.is_none_or(|(scope, needs)| match scope {
+            Scope::Any => true,
+            Scope::OwnWorkers => gpu.serves(needs),
+            Scope::OwnWorkersOrEmpty => gpu.worker == Worker::None || gpu.serves(needs),
+            Scope::OwnNamespace => gpu
+                .worker
+                .tenant()
+                .is_some_and(|it| it.namespace == needs.namespace),
+        });
+        if !self.pins.is_empty() && self.pins.iter().all(|pin| pin != gpu.name) {
+            Some(Obstacle::NotPinned)
+        } else if self.pvc_gpus.iter().any(|&name| name != gpu.name) {
+            Some(Obstacle::PvcOutOfReach)
+        } else {
+            (!is_in_scope).then_some(Obstacle::NeedsNewWorker)
+        }
+    }
+}
+
+/// The filters that give the same answer for every job.
+impl Gpu<'_> {
+    /// Why the GPU would take no job at all, even if it were idle.
+    pub fn out_of_service(&self, node: &Node) -> Option<Obstacle> {
+        match node.state {
+            _ if self.health == Health::Unhealthy => Some(Obstacle::Unhealthy),
+            _ if !self.schedulable => Some(Obstacle::Unschedulable),
+            NodeState::NotReady => Some(Obstacle::NodeNotReady),
+            NodeState::Cordoned => Some(Obstacle::NodeCordoned),
+            NodeState::Ready if self.health == Health::Degraded => Some(Obstacle::Degraded),
+            NodeState::Ready => (!self.offered).then_some(Obstacle::PluginNotReady),
+        }
+    }
+
+    /// The same, or that its node has no capacity for the worker that it would need.
+    pub(crate) fn obstacle(&self, node: &Node) -> Option<Obstacle> {
+        let needs_capacity = self.worker == Worker::None && self.tasks.is_empty();
+        let is_full = needs_capacity && node.spare_workers == Some(0);
+        (self.out_of_service(node)).or(is_full.then_some(Obstacle::NodeFull))
+    }
+}

@@ -1,0 +1,137 @@
+//! Why a GPU cannot take a job, and how many GPUs each reason ruled out.
+
+use std::fmt;
+
+use warmset_core::{Footprint, Size};
+
+/// A GPU counts under the first that applies, so the longest-lasting come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    NotPinned,
+    NodeNotSelected,
+    PvcOutOfReach,
+    Unhealthy,
+    Unschedulable,
+    NodeNotReady,
+    NodeCordoned,
+    NodeTainted,
+    Degraded,
+    PluginNotReady,
+    NodeFull,
+    NeedsNewWorker,
+    TooSmall,
+    RecentOom,
+    WorkerStopping,
+    Busy,
+}
+
+impl Obstacle {
+    pub const ALL: [Self; 16] = [
+        Self::NotPinned,
+        Self::NodeNotSelected,
+        Self::PvcOutOfReach,
+        Self::Unhealthy,
+        Self::Unschedulable,
+        Self::NodeNotReady,
+        Self::NodeCordoned,
+        Self::NodeTainted,
+        Self::Degraded,
+        Self::PluginNotReady,
+        Self::NodeFull,
+        Self::NeedsNewWorker,
+        Self::TooSmall,
+        Self::RecentOom,
+        Self::WorkerStopping,
+        Self::Busy,
+    ];
+}
+
+/// Reads on from "the GPU is", or from a count.
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotPinned => "not in placement.gpus",
+            Self::NodeNotSelected => "on a node that placement.nodeSelector does not match",
+            Self::PvcOutOfReach => "out of reach of the job's PVCs",
+            Self::Unhealthy => "unhealthy",
+            Self::Unschedulable => "marked unschedulable",
+            Self::NodeNotReady => "on a node that is not ready",
+            Self::NodeCordoned => "on a cordoned node",
+            Self::NodeTainted => "on a node with a taint that the job does not tolerate",
+            Self::Degraded => "degraded after repeated failures",
+            Self::PluginNotReady => "on a node whose device plugin is not ready",
+            Self::NodeFull => "on a node with no room for a worker",
+            Self::NeedsNewWorker => "in need of a new worker that the job cannot start yet",
+            Self::TooSmall => "too small for the model",
+            Self::RecentOom => "passed over since the model ran out of memory there",
+            Self::WorkerStopping => "waiting for a worker to stop",
+            Self::Busy => "busy",
+        })
+    }
+}
+
+/// How many GPUs each obstacle ruled out. Each GPU counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    counts: [u32; Obstacle::ALL.len()],
+    pub(crate) shortfall: Option<Shortfall>,
+    /// The job would preempt another, if it were known to fit.
+    pub(crate) is_unproven: bool,
+}
+
+/// By how much a model is too large for every GPU that its job may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shortfall {
+    pub footprint: Footprint,
+    pub largest_bytes: u64,
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, obstacle: Obstacle, gpus: usize) {
+        let count = &mut self.counts[obstacle as usize];
+        *count = count.saturating_add(gpus.try_into().unwrap_or(u32::MAX));
+    }
+
+    pub fn count(&self, obstacle: Obstacle) -> usize {
+        self.counts[obstacle as usize] as usize
+    }
+
+    pub fn total(&self) -> usize {
+        self.counts.iter().map(|&count| count as usize).sum()
+    }
+
+    /// Whether the model is too large for every GPU that the job could otherwise have.
+    pub fn fits_nowhere(&self) -> bool {
+        self.shortfall.is_some()
+    }
+
+    /// Whether some GPU will come free with nobody's help.
+    pub fn clears_by_itself(&self) -> bool {
+        self.count(Obstacle::Busy) + self.count(Obstacle::WorkerStopping) > 0
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "0 of {} GPUs can take the job", self.total())?;
+        let mut separator = ':';
+        for obstacle in (Obstacle::ALL.into_iter().rev()).filter(|&o| self.count(o) > 0) {
+            write!(f, "{separator} {} {obstacle}", self.count(obstacle))?;
+            separator = ',';
+        }
+        if self.is_unproven {
+            f.write_str(
+                "; it preempts nothing until its model is known to fit: set model.gpuMemory, \
+                 or let one job of the namespace run the model first",
+            )?;
+        }
+        self.shortfall.iter().try_for_each(|shortfall| {
+            write!(
+                f,
+                "; the model needs {}, and the largest has {} that no other process holds",
+                shortfall.footprint.terms(),
+                Size(shortfall.largest_bytes)
+            )
+        })
+    }
+}

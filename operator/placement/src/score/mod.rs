@@ -1,0 +1,11 @@
+//! Which of the GPUs that a job may use its policy prefers.
+
+mod fastest;
+mod forecast;
+mod index;
+mod policies;
+mod worth;
+
+pub use self::fastest::{Fastest, Pick};
+pub use self::forecast::{Forecast, Load};
+pub use self::policies::Policies;

@@ -1,0 +1,233 @@
+//! Turns a plan into writes, the most urgent first.
+
+mod task;
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use warmset_core::{ModelKey, Step};
+use warmset_crds::Gpu;
+use warmset_placement::{Assignment, Cause, Decision, Obstacle, Outcome, Plan, Wait, Why};
+
+use super::pending::{
+    Blocker, CLAIM_IN_USE, CLAIM_NOT_FOUND, INVALID_EXPRESSION, Pending, PendingJobs,
+    RUNTIME_NOT_FOUND,
+};
+use super::startup::Startup;
+use crate::cache::derived::CachedJob;
+use crate::executor::write::Write;
+use crate::meta::id;
+use crate::pod::{check_pod, worker_pod};
+use crate::reconcile::job::demand::Next;
+use crate::reconcile::job::file::end_unpublished;
+use crate::reconcile::job::{priority, quality, status};
+use crate::reconcile::reservations::Reservations;
+use crate::reconcile::view::View;
+use crate::reconcile::write_queue::WriteQueue;
+
+pub struct Applier<'w, 'q, 'a> {
+    view: View<'a>,
+    reservations: &'w Reservations<'a>,
+    startup: &'w Startup<'a>,
+    jobs: &'w PendingJobs<'a>,
+    writes: &'w mut WriteQueue<'q>,
+    /// In the snapshot's order.
+    gpus: Vec<&'a Gpu>,
+    /// For each GPU that has been given a task: its worker, or `None` if the task was not created.
+    workers: HashMap<usize, Option<String>>,
+    /// The number of the last task that each job has been given.
+    numbers: HashMap<usize, u32>,
+    last_in_turn: Option<String>,
+}
+
+impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
+    pub fn new(
+        view: View<'a>,
+        reservations: &'w Reservations<'a>,
+        startup: &'w Startup<'a>,
+        jobs: &'w PendingJobs<'a>,
+        writes: &'w mut WriteQueue<'q>,
+    ) -> Self {
+        Self {
+            view,
+            reservations,
+            startup,
+            jobs,
+            writes,
+            gpus: view.cache.gpus.iter().map(|gpu| &*gpu.object).collect(),
+            workers: HashMap::new(),
+            numbers: HashMap::new(),
+            last_in_turn: None,
+        }
+    }
+
+    /// Returns the last GPU that `RoundRobin` chose.
+    pub fn apply(mut self, plan: &Plan) -> Option<String> {
+        let (view, cache, jobs) = (self.view, self.view.cache, self.jobs);
+        for (job, blocker) in &jobs.blocked {
+            self.block(job, blocker);
+        }
+        let dry_runs = (plan.dry_runs.iter())
+            .map(|&(job, gpu)| (jobs.planned[job].demand.job, self.gpus[gpu]));
+        (self.writes).extend(self.startup.dry_runs(&jobs.planned, dry_runs));
+        for decision in &plan.decisions {
+            self.apply_decision(decision);
+        }
+
+        let recalled =
+            (plan.recall).and_then(|gpu| self.reservations.on(id(self.gpus[gpu]).1).last());
+        let recalled = recalled.and_then(|it| cache.tasks.get(id(it.task)));
+        (self.writes).extend(recalled.map(|task| Write::DeleteTask(task.clone())));
+        let workers = (plan.removals.iter()).filter_map(|&gpu| {
+            cache
+                .pods
+                .get(self.gpus[gpu].spec.holder.as_ref()?.worker())
+        });
+        // A check pod takes quota too, and the same one is chosen until it has gone.
+        let checks = plan.short_of_quota.iter().filter_map(|&namespace| {
+            let mut pods = cache.pods.iter().map(|pod| &pod.object);
+            pods.find(|pod| id(&***pod).0 == namespace && check_pod::is_check(pod))
+        });
+        let removed = (workers.chain(checks)).filter(|pod| !worker_pod::is_terminating(pod));
+        (self.writes).extend(removed.map(|pod| Write::DeletePod(pod.clone())));
+        let prefetches =
+            (plan.prefetches.iter()).filter_map(|it| task::for_prefetch(it, self.gpus[it.gpu]));
+        (self.writes).extend(prefetches.map(|task| Write::CreateTask(task.into())));
+        if let Some(time) = plan.replan_at {
+            view.clock.wake_at(Timestamp::UNIX_EPOCH + time);
+        }
+        self.last_in_turn
+    }
+
+    fn apply_decision(&mut self, decision: &Decision) {
+        let (view, pending) = (self.view, &self.jobs.planned[decision.job]);
+        let (job, queued) = (pending.demand.job, self.queued());
+        match &decision.outcome {
+            Outcome::Place(assignment) => self.create_task(decision.job, assignment),
+            Outcome::Switch(to, cause) => self.switch_variant(pending, to, *cause),
+            // A batch that has a worker shows what that worker is doing.
+            _ if decision.is_extra => {}
+            Outcome::Defer => {}
+            Outcome::Wait(wait) => self.show_wait(job, wait),
+            Outcome::PvcWithheld => {
+                let why = "an earlier job is waiting to mount the job's PVC";
+                (self.writes).chore(|| status::hinder(job, CLAIM_IN_USE, why, queued, view.clock));
+            }
+            Outcome::BackOff => self.writes.chore(|| status::back_off(view, &job.object)),
+            Outcome::CoolDown => (self.writes)
+                .chore(|| status::cool_down(job, pending.cooldown?, queued, view.clock)),
+            Outcome::Reject(error) => self.block(job, &(INVALID_EXPRESSION, error.to_string())),
+        }
+    }
+
+    fn create_task(&mut self, index: usize, assignment: &Assignment) {
+        let (view, pending) = (self.view, &self.jobs.planned[index]);
+        let (demand, job) = (&pending.demand, &pending.demand.job.object);
+        // The GPUs of an assignment share their worker and its tasks.
+        let (first, gpu) = (assignment.gpus[0], self.gpus[assignment.gpus[0]]);
+        let queue = self.reservations.on(id(gpu).1);
+        let worker = match (self.workers.insert(first, None), queue.last()) {
+            // The plan counts on an earlier task that was not created.
+            (Some(None), _) => return,
+            (Some(worker), _) => worker,
+            (None, Some(last)) => Some(last.task.spec.worker.clone()),
+            (None, None) => gpu.spec.holder.as_ref().map(|holder| holder.pod.clone()),
+        };
+        let number = self.numbers.entry(index).or_insert(demand.last_task);
+        *number = number.saturating_add(1);
+        let target = task::Target {
+            number: *number,
+            step: match (&demand.next, assignment.range) {
+                (Next::Step(step), _) => Some(step.clone()),
+                (Next::Ranges(ranges), Some(range)) => Some(Step::Run {
+                    pinned: ranges.pinned.clone(),
+                    range,
+                }),
+                _ => None,
+            },
+            gpus: assignment.gpus.iter().map(|&gpu| self.gpus[gpu]).collect(),
+            worker: worker.filter(|_| assignment.warmth.keeps_worker()),
+            preempts: matches!(assignment.why, Why::Preempts { .. })
+                .then(|| priority::preemption(view, job, queue)),
+        };
+        match task::for_job(view, pending, assignment, target) {
+            Ok(task) => {
+                let worker = task.spec.worker.clone();
+                let is_created = self.writes.push(Write::CreateTask(task.into()));
+                self.workers.insert(first, is_created.then_some(worker));
+            }
+            Err(why) => (self.writes).extend(status::reject(
+                job,
+                status::INVALID_REQUEST,
+                &why,
+                view.clock.now,
+            )),
+        }
+        if assignment.why == Why::InTurn {
+            self.last_in_turn = Some(id(gpu).1.to_owned());
+        }
+    }
+
+    fn switch_variant(&mut self, pending: &Pending, to: &ModelKey, cause: Cause) {
+        let (job, from) = (pending.demand.job, &pending.model.variant);
+        let why = match cause {
+            Cause::TooLarge => format!("{from} fits no GPU that the job can have"),
+            Cause::CoolingDown => format!("{from} is cooling down after running out of memory"),
+            Cause::BetterCanRun => format!("it is better than {from}, and can run"),
+            Cause::Sooner {
+                saves_seconds,
+                threshold,
+            } => format!(
+                "it should finish {saves_seconds:.1} s sooner, and the job's threshold of quality \
+                 is {threshold:.2}"
+            ),
+        };
+        if let Some((to, _)) = job.derived.variants.iter().find(|(it, _)| it.key == *to) {
+            (self.writes).extend(quality::switch(&job.object, to, why, self.view.clock.now));
+        }
+    }
+
+    fn show_wait(&mut self, job: &'a CachedJob, wait: &Wait) {
+        let (view, startup, queued) = (self.view, self.startup, self.queued());
+        self.writes.chore(|| {
+            if let Wait::RuledOut(tally) = wait
+                && tally.count(Obstacle::NeedsNewWorker) > 0
+                && let Some(blocker) = startup.blocker(job)
+            {
+                let is_lasting = !tally.clears_by_itself() && startup.is_refusal_lasting(job);
+                return show_blocker(view, job, &blocker, is_lasting, queued);
+            }
+            status::wait(job, wait, queued, view.clock)
+        });
+    }
+
+    /// A job that cannot run as written fails, unless what it lacks may yet be created. A batch that
+    /// has begun waits to be fixed, since it could not publish what it has done either.
+    fn block(&mut self, job: &CachedJob, blocker @ (reason, why): &Blocker) {
+        let (view, queued) = (self.view, self.queued());
+        if [CLAIM_IN_USE, CLAIM_NOT_FOUND, RUNTIME_NOT_FOUND].contains(reason)
+            || job.object.batch_record().pinned.is_some()
+        {
+            (self.writes)
+                .chore(|| show_blocker(view, job, blocker, *reason == CLAIM_NOT_FOUND, queued));
+        } else {
+            (self.writes).extend(status::reject(&job.object, reason, why, view.clock.now));
+        }
+    }
+
+    fn queued(&self) -> usize {
+        self.jobs.planned.len() + self.jobs.blocked.len()
+    }
+}
+
+/// If the blocker `is_lasting`, a batch that has been told to stop ends without publishing.
+fn show_blocker(
+    view: View,
+    job: &CachedJob,
+    (reason, why): &Blocker,
+    is_lasting: bool,
+    queued: usize,
+) -> Option<Write> {
+    let end = is_lasting.then(|| end_unpublished(view, &job.object, why));
+    (end.flatten()).or_else(|| status::hinder(job, reason, why, queued, view.clock))
+}

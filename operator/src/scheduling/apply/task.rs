@@ -1,0 +1,163 @@
+//! The task for each of the planner's decisions. Its name makes a repeat harmless.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use warmset_core::limits::MAX_WORK_BYTES;
+use warmset_core::{Batch, Profile, Step, Work};
+use warmset_crds::{Gpu, InferenceTask, InferenceTaskSpec, Preemption};
+use warmset_placement::{Assignment, Prefetch, Why};
+
+use crate::meta::{controlled_by, created, digest, id, uid};
+use crate::reconcile::job::{isolation, resume};
+use crate::reconcile::view::View;
+use crate::scheduling::pending::Pending;
+use crate::scheduling::runtimes;
+
+/// Leaves space for a digest and a number within a name's 253 characters.
+const MAX_PREFIX_CHARS: usize = 200;
+
+/// What a task needs beyond the planner's assignment.
+pub struct Target<'a> {
+    pub number: u32,
+    /// Only a batch's task has one.
+    pub step: Option<Step>,
+    pub gpus: Vec<&'a Gpu>,
+    /// With none, the task names a new worker.
+    pub worker: Option<String>,
+    pub preempts: Option<Preemption>,
+}
+
+/// The error says why the job cannot be stored in a task.
+pub fn for_job(
+    view: View,
+    pending: &Pending,
+    assignment: &Assignment,
+    target: Target,
+) -> Result<InferenceTask, String> {
+    let (cached, model) = (pending.demand.job, pending.model);
+    let (job, attempt, step) = (&*cached.object, target.number, target.step);
+    // A worker that goes on with a batch has the model already, however it came to.
+    let offloads = matches!(assignment.why, Why::Offloads | Why::Continues);
+    let (runtime, priority) = (runtimes::serving(view, job, offloads), view.priority(job));
+    let range = match step {
+        Some(Step::Run { range, .. }) => Some(range),
+        Some(_) => None,
+        None => resume::span(resume::next_group(job)),
+    };
+    let batch = step
+        .zip(cached.derived.files.clone()?)
+        .map(|(step, files)| {
+            let [input, output] = *files;
+            let if_exists = job.spec.output.as_ref().and_then(|output| output.if_exists);
+            Box::new(Batch {
+                job_uid: uid(job).to_owned(),
+                input,
+                output,
+                if_exists: if_exists.unwrap_or_default(),
+                step,
+            })
+        });
+    let timeout_seconds = match &runtime {
+        Some(runtime) => runtime.spec.request_timeout_seconds(priority),
+        None => priority.request_timeout_seconds(),
+    };
+    let work = Work {
+        runtime: runtime.map(Box::new),
+        workload: job.workload(),
+        model: model.variant.uri.clone(),
+        quantization: model.variant.quantization.clone(),
+        blend: model.variant.blend.clone(),
+        adapter: model.adapter.clone(),
+        revisions: resume::revisions(job),
+        sizing: model.sizing,
+        prompts: (resume::next_group(job).map(|(_, prompt)| prompt.clone())).collect(),
+        batch,
+        parameters: job.spec.parameters.clone().unwrap_or_default(),
+        job_created_seconds: created(job).as_second().try_into().ok(),
+        isolated: range.is_some_and(|range| isolation::has_suspect(job, range)),
+        rejection: range.and_then(|range| isolation::rejection(job, range)),
+        request_timeout_seconds: Some(timeout_seconds),
+        evict: assignment.evict.clone(),
+    };
+    // The schema counts characters, and a character may take six bytes.
+    let bytes = work.stored_bytes();
+    if bytes > MAX_WORK_BYTES {
+        return Err(format!(
+            "the prompts and parameters take {bytes} bytes as JSON, and the limit is {MAX_WORK_BYTES}: \
+             put the prompts in a file, and name it in input.uri"
+        ));
+    }
+    if work.is_load() {
+        return Err("list at least one prompt in input.prompts".to_owned());
+    }
+
+    let (namespace, job_name) = id(job);
+    let prefix = &job_name[..job_name.floor_char_boundary(MAX_PREFIX_CHARS)];
+    let prefix = prefix.trim_end_matches('.');
+    let name = format!("{prefix}-{}-{attempt}", digest(uid(job)));
+    let gpus: Vec<_> = target
+        .gpus
+        .iter()
+        .map(|gpu| id(*gpu).1.to_owned())
+        .collect();
+    let new_worker = || {
+        // A task that was deleted unseen is made again under its name, and its worker may have broken.
+        let broken =
+            (target.gpus.iter()).find_map(|gpu| gpu.status.as_ref()?.broken_worker.as_ref());
+        let broken = broken.map_or("", |worker| &worker.pod);
+        let identity = format!("{name}/{}{broken}", gpus.join(","));
+        format!("warmset-worker-{}", digest(&identity))
+    };
+    let placement = job.spec.placement.iter();
+    Ok(InferenceTask {
+        spec: InferenceTaskSpec {
+            attempt,
+            node: target.gpus[0].spec.node.clone(),
+            worker: target.worker.unwrap_or_else(new_worker),
+            gpus,
+            why: assignment.to_string(),
+            tolerations: placement.flat_map(|p| p.tolerations.clone()).collect(),
+            profile: cached.derived.profile.clone(),
+            aged_levels: Some(assignment.aged_levels).filter(|&levels| levels > 0),
+            preempts: target.preempts,
+            work,
+        },
+        metadata: ObjectMeta {
+            namespace: Some(namespace.to_owned()),
+            name: Some(name),
+            owner_references: Some(controlled_by(job)),
+            ..ObjectMeta::default()
+        },
+        status: None,
+    })
+}
+
+/// `None` unless the GPU's worker is of the namespace that wants the model.
+pub fn for_prefetch(load: &Prefetch, gpu: &Gpu) -> Option<InferenceTask> {
+    let holder = (gpu.spec.holder.as_ref()).filter(|holder| holder.namespace == load.namespace)?;
+    let version = gpu.metadata.resource_version.as_deref().unwrap_or_default();
+    let occasion = format!("{}/{version}/{}", holder.pod, load.model);
+    Some(InferenceTask {
+        metadata: ObjectMeta {
+            namespace: Some(holder.namespace.clone()),
+            name: Some(format!("warmset-load-{}", digest(&occasion))),
+            owner_references: Some(controlled_by(gpu)),
+            ..ObjectMeta::default()
+        },
+        spec: InferenceTaskSpec {
+            attempt: 0,
+            node: gpu.spec.node.clone(),
+            gpus: vec![id(gpu).1.to_owned()],
+            worker: holder.pod.clone(),
+            why: load.to_string(),
+            tolerations: Vec::new(),
+            profile: Profile::default(),
+            aged_levels: None,
+            preempts: None,
+            work: Work {
+                evict: load.evict.clone(),
+                ..Work::load(load.model.clone())
+            },
+        },
+        status: None,
+    })
+}

@@ -1,0 +1,210 @@
+//! The GPUs, their nodes and their workers in the planner's terms.
+
+use std::collections::{HashMap, HashSet};
+
+use k8s_openapi::api::core::v1::Pod;
+use warmset_core::{Profile, Start, Tier};
+use warmset_crds::Gpu;
+use warmset_placement::{self as planner, IdleState, Memory, Resident, Tenant, Worker, WorkerAge};
+
+use crate::cache::derived::{self, CachedGpu};
+use crate::executor::write::{Kind, Target};
+use crate::meta::{Id, id, since_epoch};
+use crate::pod::runtime_pod;
+use crate::pod::worker_pod::{self, State};
+use crate::reconcile::job::demand::Demand;
+use crate::reconcile::job::priority;
+use crate::reconcile::reservations::{Reservation, Reservations};
+use crate::reconcile::view::View;
+use crate::reconcile::worker::health::{self, is_worth_keeping};
+use crate::reconcile::worker::idle;
+use crate::reconcile::worker::schedulable::{describe_gpu, describe_node, node_of};
+use crate::scheduling::runtimes;
+
+/// Every GPU in the cache's order, and the nodes that have them.
+pub fn describe<'a>(
+    view: View<'a>,
+    reservations: &Reservations<'a>,
+    demands: &[Demand<'a>],
+) -> (Vec<planner::Node<'a>>, Vec<planner::Gpu<'a>>) {
+    let (template, worker_takes) = (view.template.digest(), view.template.takes());
+    let retrying = (demands.iter()).filter_map(|it| priority::cleared_gpu(view, &it.job.object));
+    let reserved: HashSet<_> = retrying.chain(reservations.cleared()).collect();
+    let (mut nodes, mut gpus, mut indices) = (Vec::new(), Vec::new(), HashMap::new());
+    for cached in view.cache.gpus.iter() {
+        let (gpu, name) = (&*cached.object, id(&*cached.object).1);
+        let (index, node) = *indices.entry(&gpu.spec.node).or_insert_with(|| {
+            let node = node_of(view, gpu);
+            let max_workers = node.map(|node| view.cache.capacity.max_workers(node, worker_takes));
+            nodes.push(planner::Node {
+                spare_workers: max_workers.or(Some(0)),
+                ..describe_node(view, &gpu.spec.node, node)
+            });
+            (nodes.len() - 1, node)
+        });
+        let (queue, holder) = (reservations.on(name), gpu.spec.holder.as_ref());
+        if let Some(spare) = &mut nodes[index].spare_workers {
+            *spare = spare.saturating_sub((holder.is_some() || !queue.is_empty()).into());
+        }
+        let worker = next_worker(view, gpu, queue, &template);
+        let resident = resident(cached, worker, queue);
+        let mut described = describe_gpu(gpu, node);
+        if matches!(worker, Worker::Usable(own) if own.profile.runtime.is_some()) {
+            // A server has one model, and a worker has one server.
+            described.max_models = 1;
+        }
+        gpus.push(planner::Gpu {
+            node: index,
+            worker: if reserved.contains(name) {
+                Worker::Reserved
+            } else {
+                worker
+            },
+            worker_age: worker_age(view, gpu, queue),
+            holder: holder.map(|holder| holder.namespace.as_str()),
+            tasks: tasks(view, queue, &resident),
+            idle_state: match holder.filter(|_| queue.is_empty()) {
+                _ if reservations.is_cancelling(name) => IdleState::Cancelling,
+                Some(holder) if idle::expired(view, holder.worker()).is_some() => {
+                    IdleState::Expired
+                }
+                _ => IdleState::Ready,
+            },
+            resident,
+            memory: memory(view, gpu),
+            ..described
+        });
+    }
+    (nodes, gpus)
+}
+
+fn memory(view: View, gpu: &Gpu) -> Option<Memory> {
+    let memory = gpu.status.as_ref()?.memory?;
+    let mut usable_bytes = (memory.total_bytes).saturating_sub(memory.used_by_others_bytes);
+    if let Some((found_bytes, until)) = view.history.usable_bytes(gpu) {
+        view.clock.wake_at(until);
+        usable_bytes = usable_bytes.min(found_bytes);
+    }
+    Some(Memory {
+        total_bytes: memory.total_bytes,
+        usable_bytes,
+        free_bytes: memory.free_bytes,
+    })
+}
+
+/// The worker that one more task would find.
+fn next_worker<'a>(
+    view: View<'a>,
+    gpu: &'a Gpu,
+    queue: &[Reservation<'a>],
+    template: &str,
+) -> Worker<'a> {
+    let pod_id: Id = match (queue.last(), &gpu.spec.holder) {
+        (Some(last), _) => (id(last.task).0, &last.task.spec.worker),
+        (None, Some(holder)) => (&holder.namespace, &holder.pod),
+        (None, None) => return Worker::None,
+    };
+    let cached = view.cache.pods.cached(pod_id);
+    let pod = cached.map(|cached| &cached.object);
+    let (expectations, target) = (&view.expectations, Target::new(Kind::Pod, pod_id));
+    let is_leaving = if expectations.is_deleting_pod(&target) || health::is_broken(gpu, pod_id) {
+        true
+    } else if queue.is_empty() {
+        expectations.is_unsettled(&target, view.clock.now)
+            || pod.is_none_or(|pod| !is_worth_keeping(view, pod))
+    } else {
+        pod.is_some_and(|pod| {
+            // Its tasks have not started, and must stay open to preemption.
+            !matches!(worker_pod::state(pod), State::Unbound | State::Stuck { .. })
+                && !is_worth_keeping(view, pod)
+        })
+    };
+    // The pod is created from its first task.
+    let first = queue.iter().find(|it| it.task.worker() == pod_id);
+    let profile = (cached.map(|pod| &pod.derived))
+        .or(first.map(|first| &first.task.spec.profile))
+        .unwrap_or(Profile::PLAIN);
+    let needs_pvcs = queue.iter().any(|it| !it.task.spec.profile.pvcs.is_empty());
+    match pod {
+        _ if is_leaving => Worker::Stopping,
+        Some(pod) if worker_pod::template_of(pod) != Some(template) => Worker::Outdated,
+        _ if !needs_pvcs && cached.is_some_and(|pod| idle::must_release_pvcs(view, pod)) => {
+            Worker::Outdated
+        }
+        _ if has_old_runtime(view, profile, pod.map(|pod| &**pod), queue) => Worker::Outdated,
+        _ => Worker::Usable(Tenant {
+            namespace: pod_id.0,
+            profile,
+        }),
+    }
+}
+
+fn worker_age(view: View, gpu: &Gpu, queue: &[Reservation]) -> WorkerAge {
+    if !queue.is_empty() && queue.iter().all(|it| priority::is_unstarted(view, it.task)) {
+        WorkerAge::Starting
+    } else if (view.history.turns).is_in_turn(id(gpu).1, view.clock.now) {
+        WorkerAge::New
+    } else {
+        WorkerAge::Established
+    }
+}
+
+/// Whether the worker's runtime has been changed, removed or created since the worker was decided on.
+fn has_old_runtime(
+    view: View,
+    profile: &Profile,
+    pod: Option<&Pod>,
+    queue: &[Reservation],
+) -> bool {
+    let current = runtimes::find(view, profile.runtime.as_deref());
+    match queue.last() {
+        Some(last) => last.task.spec.work.runtime.as_ref().map(|own| &own.spec) != current,
+        None => pod.and_then(worker_pod::runtime_of) != current.map(runtime_pod::digest).as_deref(),
+    }
+}
+
+/// What the holder has in memory dies with it, so it counts only if the next task finds the holder.
+fn resident<'a>(cached: &'a CachedGpu, worker: Worker, queue: &[Reservation]) -> Vec<Resident<'a>> {
+    let gpu = &*cached.object;
+    let holder_stays = matches!(worker, Worker::Usable(_))
+        && queue.last().is_none_or(|last| last.task.is_for(gpu));
+    let models = gpu.status.iter().flat_map(|status| &status.resident_models);
+    (models.zip(&cached.derived.model_keys))
+        .filter(|(model, _)| holder_stays || model.tier == Tier::Disk)
+        .map(|(model, (key, lineage))| Resident {
+            model: key.clone(),
+            lineage,
+            tier: model.tier,
+            bytes: model.bytes,
+            namespace: model.namespace.as_deref(),
+        })
+        .collect()
+}
+
+fn tasks<'a>(
+    view: View,
+    queue: &[Reservation<'a>],
+    resident: &[Resident],
+) -> Vec<planner::Task<'a>> {
+    let tasks = queue.iter().map(|reservation| {
+        let Reservation { task, first_seen } = *reservation;
+        let work = &task.spec.work;
+        let model = work.model_key();
+        let is_held = (resident.iter()).any(|held| held.model == model && held.tier == Tier::Gpu);
+        let start = task.status.as_ref().and_then(|report| report.start);
+        planner::Task {
+            namespace: id(task).0,
+            size: derived::size_of_work(work),
+            since: since_epoch(first_seen.max(view.history.last_ends(task.worker()).task)),
+            cold: start.map_or(!is_held, |start| start == Start::Cold),
+            priority: priority::of_task(view, reservation),
+            // If a preempting task were recalled, the next plan would only preempt again.
+            is_recallable: reservation.exists()
+                && task.range().is_some()
+                && task.status.is_none()
+                && task.spec.preempts.is_none(),
+            model,
+        }
+    });
+    tasks.collect()
+}

@@ -1,0 +1,66 @@
+//! For the metrics: what the GPUs are doing, and how many more the waiting jobs could use.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use warmset_placement::{Job, Obstacle, Outcome, Plan, Scope, Snapshot, Wait};
+
+use crate::meta::id;
+use crate::metrics::Fleet;
+use crate::pod::worker_pod::{self, State};
+use crate::reconcile::view::View;
+
+/// The plan must be complete.
+pub fn measure(view: View, snapshot: &Snapshot, plan: &Plan) -> Fleet {
+    let (mut gpus, mut busy) = (BTreeMap::new(), HashMap::<_, usize>::new());
+    for gpu in &snapshot.gpus {
+        // A prefetch has no size, and gives way to any job.
+        let task = gpu.tasks.iter().find(|task| task.size > 0);
+        if let Some(task) = task {
+            *busy.entry(task.namespace).or_default() += 1;
+        }
+        let state = match gpu.out_of_service(&snapshot.nodes[gpu.node]) {
+            None => task.map_or("Idle", |_| "Busy"),
+            Some(Obstacle::Unhealthy) => "Unhealthy",
+            Some(Obstacle::Degraded) => "Degraded",
+            Some(Obstacle::NodeNotReady) => "NodeNotReady",
+            Some(Obstacle::PluginNotReady) => "PluginNotReady",
+            Some(_) => "Cordoned",
+        };
+        *gpus.entry(state).or_default() += 1;
+    }
+
+    let stuck: HashSet<_> = (view.cache.pods.iter())
+        .filter(|pod| matches!(worker_pod::state(&pod.object), State::Stuck { .. }))
+        .map(|pod| (id(&*pod.object).0, &pod.derived))
+        .collect();
+    let short_of_gpus = plan.decisions.iter().filter(|it| match it.outcome {
+        Outcome::Wait(Wait::RuledOut(tally)) => !tally.fits_nowhere(),
+        Outcome::Wait(Wait::Behind { .. }) => true,
+        _ => false,
+    });
+    let mut wanted = HashMap::<_, usize>::new();
+    for index in short_of_gpus.map(|it| it.job).collect::<BTreeSet<_>>() {
+        let job = &snapshot.jobs[index];
+        if could_use_new_node(job) && !stuck.contains(&(job.namespace, job.profile)) {
+            *wanted.entry(job.namespace).or_default() += plan.vacancies[index];
+        }
+    }
+    let allowed = wanted.into_iter().map(|(namespace, wanted)| {
+        let held = busy.get(namespace).copied().unwrap_or(0);
+        let limit = snapshot.max_gpus(namespace).unwrap_or(usize::MAX);
+        wanted.min(limit.saturating_sub(held)) as u64
+    });
+    Fleet {
+        gpus,
+        unmet_gpus: allowed.sum(),
+    }
+}
+
+/// A job may not preempt while its workers keep failing to start, and a new node would not help it either.
+fn could_use_new_node(job: &Job) -> bool {
+    job.placement
+        .is_none_or(|placement| placement.gpus.is_empty())
+        && job.pvcs.iter().all(|pvc| pvc.mounts.is_empty())
+        && job.may_preempt
+        && matches!(job.scope, Scope::Any | Scope::OwnWorkersOrEmpty)
+}
