@@ -170,6 +170,9 @@ impl Session {
         messages.extend(discards.filter(|message| self.relay.is_understood(message)));
         if has_healthy_gpus && !self.is_broken {
             messages.extend(self.relay.assignments(max_resident_models, now));
+            if self.relay.expects_progress() {
+                self.watchdog.start(now);
+            }
         }
         messages
     }

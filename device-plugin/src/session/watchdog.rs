@@ -19,6 +19,11 @@ impl Watchdog {
         *self = Self::default();
     }
 
+    /// Schedules a first check, since a worker that has hung sends nothing that would bring one on.
+    pub fn start(&mut self, now: Instant) {
+        self.next_check.get_or_insert(now + MAX_STEP);
+    }
+
     /// Returns whether `timeout` has passed since the last reset.
     pub fn has_expired(&mut self, now: Instant, timeout: Duration) -> bool {
         let step = (self.last_check.replace(now)).map(|last| now.saturating_duration_since(last));
