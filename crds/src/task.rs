@@ -93,11 +93,6 @@ impl InferenceTask {
         owners.find(|owner| owner.kind == "InferenceJob")
     }
 
-    /// The name of its one GPU.
-    pub fn gpu(&self) -> &str {
-        self.spec.gpus.first().map_or("", String::as_str)
-    }
-
     /// Whether it belongs to no job, and only loads a model that jobs are expected to need.
     pub fn is_prefetch(&self) -> bool {
         self.spec.work.is_load()
