@@ -1,12 +1,13 @@
 //! Runs each task that the queue holds.
 
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use warmset_batch::{BatchError, Ending, Job, Source};
-use warmset_core::{Failure, ModelUri, Pinned, Report};
+use warmset_core::{Failure, ModelUri, Report};
 use warmset_hub::Part;
 use warmset_openai::ModelName;
 use warmset_storage::Storage;
@@ -16,7 +17,10 @@ use crate::backend::{Backend, Loader, fingerprint};
 use crate::requests::{
     AnswerStreams, ChunkSink, Ended, FileSource, PromptSink, PromptSource, RequestLoop, Run,
 };
-use crate::task::{Attempt, BatchFiles, Task, TaskError, TaskKind, TaskQueue, Watchdog};
+use crate::task::{
+    Attempt, BatchFiles, FinalizeStep, RequestOptions, Task, TaskError, TaskKind, TaskQueue,
+    Watchdog,
+};
 
 /// How long a range that is stopped may take to save its last answers.
 pub const SAVE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -35,15 +39,11 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn run_tasks(&self, mut loader: Loader) -> Failure {
+    pub fn run_tasks(&self, mut loader: Loader) -> Result<Infallible, Failure> {
         loop {
             match self.queue.next_task(IDLE_INTERVAL, |_| true) {
+                Some(task) => self.run(task, &mut loader)?,
                 None => loader.refresh(),
-                Some(task) => {
-                    if let Err(failure) = self.run(task, &mut loader) {
-                        return failure;
-                    }
-                }
             }
         }
     }
@@ -55,33 +55,16 @@ impl Runner {
         attempt.publish();
         let (task, report) = (&attempt.task, &mut attempt.report);
         let outcome = match &task.kind {
-            TaskKind::Prefetch | TaskKind::Prompts(..) | TaskKind::Run { .. } => {
+            TaskKind::Prefetch | TaskKind::Prompts(..) | TaskKind::Run(_) => {
                 return match loader {
                     Loader::Builtin(loader) => self.answer(loader.load(task, report), attempt),
                     Loader::External(loader) => self.answer(loader.load(task, report), attempt),
                 };
             }
             TaskKind::Prepare(files) => self.prepare(task, files, loader, report),
-            TaskKind::Finalize {
-                files,
-                pinned,
-                max_failed_percent,
-                stopped,
-            } => {
-                loader.end_job(&files.job_uid);
-                let partial_output = self.storage.locate(&files.partial_output, &task.cancel);
-                let published = partial_output
-                    .map_err(Into::into)
-                    .and_then(|partial_output| {
-                        let ending = Ending {
-                            if_exists: files.if_exists,
-                            partial_output: &partial_output,
-                            max_failed_percent: *max_failed_percent,
-                            stopped: stopped.as_ref(),
-                        };
-                        finalize(&self.job(task, files)?, pinned, &ending, report)
-                    });
-                published.map_err(Into::into)
+            TaskKind::Finalize(step) => {
+                loader.end_job(&step.files.job_uid);
+                self.finalize(task, step, report).map_err(Into::into)
             }
         };
         attempt.finish(outcome, &self.device)
@@ -140,7 +123,7 @@ impl Runner {
         task: &Task,
         backend: &mut B,
     ) -> Result<Option<Run<B::Request>>, TaskError> {
-        let mut begin = |options| {
+        let mut begin = |options: &RequestOptions| {
             let preprocessor = Arc::new(backend.begin(options));
             (self.watchdog.iter()).for_each(|it| it.watch(&task.cancel, &preprocessor));
             preprocessor
@@ -151,14 +134,9 @@ impl Runner {
                 PromptSink::new(prompts.len(), self.streams.open(&task.id)),
                 &task.cancel,
             ),
-            TaskKind::Run {
-                files,
-                pinned,
-                range,
-                options,
-                rejection,
-            } => {
-                let (job, preprocessor) = (self.job(task, files)?, begin(options));
+            TaskKind::Run(step) => {
+                let (pinned, range) = (&step.pinned, step.range);
+                let (job, preprocessor) = (self.job(task, &step.files)?, begin(&step.options));
                 if preprocessor.has_embedding_defaults {
                     job.check_embedding_defaults(pinned)?;
                 }
@@ -169,12 +147,12 @@ impl Runner {
                     revision: fingerprint(&pinned.revisions(), alpha),
                 };
                 Run::new(
-                    FileSource::start(&job, pinned, *range, preprocessor, rejection.clone()),
-                    ChunkSink::start(&job, pinned, *range, model, SAVE_TIMEOUT),
+                    FileSource::start(&job, pinned, range, preprocessor, step.rejection.clone()),
+                    ChunkSink::start(&job, pinned, range, model, SAVE_TIMEOUT),
                     &task.cancel,
                 )
             }
-            TaskKind::Prefetch | TaskKind::Prepare(_) | TaskKind::Finalize { .. } => {
+            TaskKind::Prefetch | TaskKind::Prepare(_) | TaskKind::Finalize(_) => {
                 return Ok(None);
             }
         }))
@@ -216,14 +194,36 @@ impl Runner {
             let (role, location) = (part.role(), self.storage.locate(uri, &task.cancel).ok()?);
             Some(Source { role, location })
         };
-        let sources: Vec<_> = [Part::Model, Part::Adapter, Part::Blend]
-            .into_iter()
-            .filter_map(source)
-            .collect();
+        let parts = [Part::Model, Part::Adapter, Part::Blend];
+        let sources: Vec<_> = parts.into_iter().filter_map(source).collect();
         job.check_output(files.if_exists, &sources)?;
         let model = loader.measure(task, report)?;
         let pinned = job.prepare(report.model.insert(model).revisions())?;
         report.batch.get_or_insert_default().pinned = Some(pinned);
+        Ok(())
+    }
+
+    fn finalize(
+        &self,
+        task: &Task,
+        step: &FinalizeStep,
+        report: &mut Report,
+    ) -> Result<(), BatchError> {
+        let (job, files) = (self.job(task, &step.files)?, &step.files);
+        let ending = Ending {
+            if_exists: files.if_exists,
+            partial_output: &self.storage.locate(&files.partial_output, &task.cancel)?,
+            max_failed_percent: step.max_failed_percent,
+            stopped: step.stopped.as_ref(),
+        };
+        let batch = report.batch.get_or_insert_default();
+        let published = job.finalize(&step.pinned, &ending).inspect_err(|error| {
+            if let BatchError::Gap { missing, .. } = error {
+                batch.missing.clone_from(missing);
+            }
+        })?;
+        (batch.partial, batch.first_error) = (published.is_partial, published.first_error);
+        published.tally.write_to(report);
         Ok(())
     }
 
@@ -239,21 +239,4 @@ impl Runner {
             cancel: task.cancel.clone(),
         })
     }
-}
-
-fn finalize(
-    job: &Job,
-    pinned: &Pinned,
-    ending: &Ending,
-    report: &mut Report,
-) -> Result<(), BatchError> {
-    let batch = report.batch.get_or_insert_default();
-    let published = job.finalize(pinned, ending).inspect_err(|error| {
-        if let BatchError::Gap { missing, .. } = error {
-            batch.missing.clone_from(missing);
-        }
-    })?;
-    (batch.partial, batch.first_error) = (published.is_partial, published.first_error);
-    published.tally.write_to(report);
-    Ok(())
 }

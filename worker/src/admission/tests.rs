@@ -67,8 +67,8 @@ fn gpu(free_bytes: u64) -> Supply {
 }
 
 fn admit(demand: &Demand, supply: Supply) -> Result<(u64, u64), Failure> {
-    let room = Verdict::new(demand, supply).admit()?;
-    Ok((room.context_length, room.kv_tokens))
+    let capacity = Verdict::new(demand, supply).admit()?;
+    Ok((capacity.context_length, capacity.kv_tokens))
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub struct Verdict {
     pub supply: Supply,
     /// The built-in engine's context and KV cache: as much as fits or, for a model that is refused,
     /// the least that it would take. A server sizes its own, so there both are 0.
-    pub room: Room,
+    pub capacity: Room,
     backend: BackendDemand,
 }
 
@@ -42,11 +42,11 @@ impl Verdict {
         };
         let kv_tokens = bytes.saturating_sub(other_bytes) / token_bytes.max(1);
         let context_length = footprint.context_length_within(kv_tokens);
-        let room = demand.engine().map(|it| it.room(context_length, kv_tokens));
+        let capacity = demand.engine().map(|it| it.room(context_length, kv_tokens));
         Self {
             footprint,
             supply,
-            room: room.unwrap_or(Room {
+            capacity: capacity.unwrap_or(Room {
                 context_length: 0,
                 kv_tokens: 0,
             }),
@@ -67,32 +67,28 @@ impl Verdict {
             return Err(Failure::new(Reason::InvalidRequest, message));
         }
         self.admit_to_gpu()?;
-        self.admit_to_host().map(|()| self.room)
+        self.admit_to_host().map(|()| self.capacity)
     }
 
     /// [`Self::admit`] in a cluster, where the refusal also tells the operator what to try next.
     pub fn admit_task(&self, model: &ModelSpec, report: &mut Report) -> Result<Room, TaskError> {
-        self.admit().map_err(
-            |Failure {
-                 mut reason,
-                 mut message,
-             }| {
-                if reason == Reason::InsufficientGpuMemory {
-                    report.usable_bytes = self.supply.gpu_usable_bytes();
-                } else if reason == Reason::HostOutOfMemory && self.is_external() {
-                    message += " (the limit is the runtime's memory)";
-                } else if reason == Reason::HostOutOfMemory {
-                    message += " (the limit is the chart's worker.resources.limits.memory)";
-                    // Another CPU slot has held this job's context, so the job can go on there.
-                    if model.revisions.is_some() && model.sizing.context_length.is_some() {
-                        reason = Reason::InsufficientGpuMemory;
-                    }
+        self.admit().map_err(|refusal| {
+            let (mut reason, mut message) = (refusal.reason, refusal.message);
+            if reason == Reason::InsufficientGpuMemory {
+                report.usable_bytes = self.supply.gpu_usable_bytes();
+            } else if reason == Reason::HostOutOfMemory && self.is_external() {
+                message += " (the limit is the runtime's memory)";
+            } else if reason == Reason::HostOutOfMemory {
+                message += " (the limit is the chart's worker.resources.limits.memory)";
+                // Another CPU slot has held this job's context, so the job can go on there.
+                if model.revisions.is_some() && model.sizing.context_length.is_some() {
+                    reason = Reason::InsufficientGpuMemory;
                 }
-                let with = model.adapter.as_ref().map_or("", |_| " with its adapter");
-                let uri = &model.variant.uri;
-                TaskError::new(reason, format!("cannot load {uri}{with}: {message}"))
-            },
-        )
+            }
+            let with = model.adapter.as_ref().map_or("", |_| " with its adapter");
+            let uri = &model.variant.uri;
+            TaskError::new(reason, format!("cannot load {uri}{with}: {message}"))
+        })
     }
 
     /// For a server that has been admitted. It returns `None` on the CPU.
@@ -138,7 +134,7 @@ impl Verdict {
     }
 
     fn admit_to_host(&self) -> Result<(), Failure> {
-        if self.host_holds(self.room.kv_tokens) {
+        if self.host_holds(self.capacity.kv_tokens) {
             return Ok(());
         }
         let message = format!(
@@ -174,12 +170,12 @@ impl Verdict {
 
     /// The computed need for GPU memory with the KV cache full.
     pub fn gpu_need_bytes(&self) -> u64 {
-        self.footprint.running_bytes(self.room.kv_tokens)
+        self.footprint.running_bytes(self.capacity.kv_tokens)
     }
 
     /// Likewise for host memory.
     pub fn host_need_bytes(&self) -> u64 {
-        self.host_bytes(self.room.kv_tokens)
+        self.host_bytes(self.capacity.kv_tokens)
     }
 
     fn host_bytes(&self, kv_tokens: u64) -> u64 {
@@ -199,7 +195,7 @@ impl Verdict {
         if self.supply.gpu.is_some() {
             return format!("{need} (overhead: the weights only pass through)");
         }
-        let tokens = self.room.kv_tokens;
+        let tokens = self.capacity.kv_tokens;
         let files = match self.backend {
             BackendDemand::External { .. } => return format!("{need} (its weights)"),
             BackendDemand::Builtin(engine) if engine.is_quantized_on_load => "files once quantised",

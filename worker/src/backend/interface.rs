@@ -22,8 +22,8 @@ pub trait Backend {
     fn submit(&mut self, id: u64, request: Self::Request) -> Result<(), Rejection>;
 
     /// Works for a moment, and returns the requests that have ended. Each is returned exactly once.
-    /// A problem that it recovers from is noted in `report`. After an error, it has dropped every
-    /// request.
+    /// A problem that it recovers from is noted in `report`. After an error, none of the requests
+    /// that it had will be answered.
     fn step(
         &mut self,
         cancel: &CancelToken,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use warmset_core::{Alpha, ModelKey, ModelUri, Revisions};
+use warmset_core::{Alpha, ModelKey, ModelUri, ResidentModel, Revisions, Tier, Variant};
 use warmset_hub::{Commit, ModelError, ModelStore, Part, Version};
 
 use crate::task::{ModelSpec, Task};
@@ -103,6 +103,20 @@ impl Versions {
 }
 
 impl Commits {
+    /// How the device plugin is told that these weights are in memory.
+    pub fn describe(&self, variant: &Variant, tier: Tier, bytes: u64) -> ResidentModel {
+        ResidentModel {
+            uri: variant.uri.clone(),
+            quantization: variant.quantization.clone(),
+            blend: variant.blend.clone(),
+            runtime: variant.runtime.clone(),
+            revision: self.model.to_string(),
+            tier,
+            bytes,
+            namespace: None,
+        }
+    }
+
     pub fn revisions(&self, adapter: Option<&Commit>) -> Revisions {
         Revisions {
             model: self.model.to_string(),

@@ -80,7 +80,7 @@ impl Inspection<'_> {
             rows.push(("adapter", format!("{adapter} at {revision}, {size}")));
         }
         let (tokens, most) = (
-            verdict.room.context_length,
+            verdict.capacity.context_length,
             verdict.footprint.max_context_length,
         );
         rows.extend([
@@ -90,7 +90,7 @@ impl Inspection<'_> {
             ("context", format!("{tokens} of the model's {most} tokens")),
         ]);
         if let Some(supply) = verdict.gpu_supply() {
-            let terms = verdict.footprint.terms_with(verdict.room.kv_tokens);
+            let terms = verdict.footprint.terms_with(verdict.capacity.kv_tokens);
             rows.extend([("GPU memory", format!("needs {terms}")), ("", supply)]);
         }
         let outcome = match verdict.admit() {
@@ -126,8 +126,8 @@ impl Inspection<'_> {
             "device": self.device,
             "admitted": refusal.is_none(),
             "refusal": refusal,
-            "contextLength": verdict.room.context_length,
-            "kvCacheTokens": verdict.room.kv_tokens,
+            "contextLength": verdict.capacity.context_length,
+            "kvCacheTokens": verdict.capacity.kv_tokens,
             "footprint": verdict.footprint,
             "gpu": supply.gpu.map(|gpu| json!({
                 "needBytes": verdict.gpu_need_bytes(),

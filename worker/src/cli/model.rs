@@ -104,14 +104,14 @@ impl<'a> PinnedModel<'a> {
         admit(&judge(device, &measured)?)?;
         measured.fetch()?;
         // A download can take long enough for other processes to take the memory.
-        let room = admit(&judge(device, &measured)?)?;
-        if room.context_length < measured.demand.footprint.full_context_length() {
-            let tokens = room.context_length;
+        let capacity = admit(&judge(device, &measured)?)?;
+        if capacity.context_length < measured.demand.footprint.full_context_length() {
+            let tokens = capacity.context_length;
             tracing::warn!("the context is cut to the {tokens} tokens that memory holds");
         }
         let mut engine = measured.checkpoint.load(device)?;
         (measured.adapter.iter_mut()).try_for_each(|adapter| adapter.load(&mut engine))?;
-        engine.resize(room);
+        engine.resize(capacity);
         engine.wake()?;
         Ok(engine)
     }

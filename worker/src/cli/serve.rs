@@ -39,7 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
     let socket = environment.socket.clone();
     thread::spawn(move || connection::maintain(&socket, queue));
 
-    let failure = match open_loader(options, &environment, queue) {
+    let Err(failure) = match open_loader(options, &environment, queue) {
         Ok(loader) => Runner {
             device: environment.device.clone(),
             queue,
@@ -55,7 +55,7 @@ pub fn run(options: &Options) -> Result<()> {
             if let Some(task) = queue.next_task(FIRST_TASK_TIMEOUT, |_| true) {
                 queue.report(&task.id, Report::failed(failure.clone()));
             }
-            failure
+            Err(failure)
         }
     };
     queue.drain();

@@ -153,7 +153,7 @@ impl<R> Parser<R> {
             },
         };
         let recipient = self.job.recipient(position, Some(line.number), custom_id);
-        Item::Request(Box::new((recipient, prepared)))
+        Item::Request(recipient, prepared)
     }
 
     /// Returns the request's `custom_id` too.

@@ -46,7 +46,7 @@ impl<R> Source<R> for PromptSource<R> {
                 custom_id: None,
             };
             let request = Envelope::of(line).and_then(&self.preprocessor.prepare);
-            Item::Request(Box::new((recipient, request)))
+            Item::Request(recipient, request)
         }))
     }
 

@@ -31,7 +31,7 @@ pub trait Source<R> {
 }
 
 pub enum Item<R> {
-    Request(Box<(Recipient, Result<R, Rejection>)>),
+    Request(Recipient, Result<R, Rejection>),
     /// The request at this position was answered by an earlier attempt.
     Answered(u64, Tally),
 }
@@ -98,9 +98,8 @@ impl<R> Run<R> {
             match self.source.next()? {
                 None => break,
                 Some(Item::Answered(position, tally)) => self.sink.skip(position, tally),
-                Some(Item::Request(request)) => {
-                    let ((recipient, request), id) =
-                        (*request, NEXT_ID.fetch_add(1, Ordering::Relaxed));
+                Some(Item::Request(recipient, request)) => {
+                    let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
                     match request.and_then(|request| backend.submit(id, request)) {
                         Ok(()) => drop(self.in_flight.insert(id, recipient)),
                         Err(rejection) => self.sink.write(recipient, Err(rejection)),

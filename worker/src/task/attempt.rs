@@ -32,8 +32,8 @@ impl Attempt {
             TaskKind::Prefetch => (0, None),
             TaskKind::Prompts(prompts, _) => (prompts.len() as u64, None),
             TaskKind::Prepare(_) => (0, batch),
-            TaskKind::Run { range, .. } => (range.len(), batch),
-            TaskKind::Finalize { pinned, .. } => (pinned.requests, batch),
+            TaskKind::Run(step) => (step.range.len(), batch),
+            TaskKind::Finalize(step) => (step.pinned.requests, batch),
         };
         Self {
             task,

@@ -21,25 +21,29 @@ pub enum TaskKind {
     /// Only loads the model.
     Prefetch,
     /// Answers inline prompts.
-    Prompts(Vec<String>, RequestOptions),
+    Prompts(Vec<String>, Box<RequestOptions>),
     /// Checks a batch's files, and pins its model and its input.
     Prepare(Box<BatchFiles>),
     /// Answers a range of a batch's requests.
-    Run {
-        files: Box<BatchFiles>,
-        pinned: Pinned,
-        range: Range,
-        options: RequestOptions,
-        /// The error that each request gets in place of an answer, because it crashes workers.
-        rejection: Option<Failure>,
-    },
+    Run(Box<RunStep>),
     /// Publishes a batch's output.
-    Finalize {
-        files: Box<BatchFiles>,
-        pinned: Pinned,
-        max_failed_percent: u32,
-        stopped: Option<Reason>,
-    },
+    Finalize(Box<FinalizeStep>),
+}
+
+pub struct RunStep {
+    pub files: BatchFiles,
+    pub pinned: Pinned,
+    pub range: Range,
+    pub options: RequestOptions,
+    /// The error that each request gets in place of an answer, because it crashes workers.
+    pub rejection: Option<Failure>,
+}
+
+pub struct FinalizeStep {
+    pub files: BatchFiles,
+    pub pinned: Pinned,
+    pub max_failed_percent: u32,
+    pub stopped: Option<Reason>,
 }
 
 /// The model that a task needs, and how to make memory available for it.
@@ -116,7 +120,7 @@ impl Task {
     }
 
     pub fn is_range(&self) -> bool {
-        matches!(self.kind, TaskKind::Run { .. })
+        matches!(self.kind, TaskKind::Run(_))
     }
 }
 
@@ -140,36 +144,36 @@ impl TaskKind {
         };
         let batch = match work.batch {
             None if work.prompts.is_empty() => return Ok(Self::Prefetch),
-            None => return Ok(Self::Prompts(work.prompts, options)),
+            None => return Ok(Self::Prompts(work.prompts, Box::new(options))),
             Some(batch) => *batch,
         };
-        let files = Box::new(BatchFiles {
+        let files = BatchFiles {
             partial_output: batch.partial_output(),
             working_folder: batch.working_folder(),
             job_uid: batch.job_uid,
             input: batch.input,
             output: batch.output,
             if_exists: batch.if_exists,
-        });
+        };
         Ok(match batch.step {
-            Step::Prepare {} => Self::Prepare(files),
-            Step::Run { pinned, range } => Self::Run {
+            Step::Prepare {} => Self::Prepare(Box::new(files)),
+            Step::Run { pinned, range } => Self::Run(Box::new(RunStep {
                 files,
                 pinned,
                 range,
                 options,
                 rejection: work.rejection,
-            },
+            })),
             Step::Finalize {
                 pinned,
                 max_failed_percent,
                 stopped,
-            } => Self::Finalize {
+            } => Self::Finalize(Box::new(FinalizeStep {
                 files,
                 pinned,
                 max_failed_percent,
                 stopped: stopped.map(|failure| failure.reason),
-            },
+            })),
         })
     }
 }

@@ -58,7 +58,7 @@ impl Loader {
     pub fn measure(&mut self, task: &Task, report: &mut Report) -> Result<LoadedModel, TaskError> {
         let versions = self.resolver.resolve(task, Part::Model)?;
         let adapter = self.resolver.resolve_adapter(task)?;
-        let mut load = self.start(task, report);
+        let mut load = self.begin(task, report);
         let demand = (load.measure(&versions, adapter.as_ref(), NO_PROGRESS)?).demand;
         let verdict = self.cache.judge_if_empty(&demand, Held::default())?;
         self.cache.publish();
@@ -73,7 +73,7 @@ impl Loader {
 
     /// What is learnt about the model goes in `report`, even if loading fails.
     pub fn load(&mut self, task: &Task, report: &mut Report) -> Result<Builtin<'_>, TaskError> {
-        let outcome = self.start(task, report).find().map(|model| {
+        let outcome = self.begin(task, report).find().map(|model| {
             let revisions = (model.commits).revisions(model.adapter.as_ref().map(|it| &it.commit));
             let context_length = model.engine.context_length() as u64;
             report.model = Some(LoadedModel::new(revisions, context_length));
@@ -89,7 +89,7 @@ impl Loader {
         self.cache.publish();
     }
 
-    fn start<'a>(&'a mut self, task: &'a Task, report: &'a mut Report) -> Load<'a> {
+    fn begin<'a>(&'a mut self, task: &'a Task, report: &'a mut Report) -> Load<'a> {
         self.cache.set_policy(&task.model);
         Load {
             resolver: &mut self.resolver,
@@ -152,7 +152,7 @@ impl<'a> Load<'a> {
 
         let checkpoint = &mut measured.checkpoint;
         let old = (self.cache).take_overwritable(variant, &measured.outline, &demand)?;
-        let (engine, room) = if let Some(old) = old {
+        let (engine, capacity) = if let Some(old) = old {
             (self.overwrite(checkpoint, old)?, None)
         } else {
             if self.cache.has_lineage_of(variant) {
@@ -160,17 +160,15 @@ impl<'a> Load<'a> {
             }
             let on_device = self.cache.queue.on_device();
             self.cache.drop_revisions_of(variant);
-            let room = self.free_memory(&demand, Held::default())?;
+            let capacity = self.free_memory(&demand, Held::default())?;
             self.cache.publish();
             drop(on_device);
             let _on_device = self.on_device_unless_pvc(&[Part::Model, Part::Blend]);
             let device = self.cache.device.clone();
-            (
-                self.retry_evicting(|| checkpoint.load(&device))?,
-                Some(room),
-            )
+            let engine = self.retry_evicting(|| checkpoint.load(&device))?;
+            (engine, Some(capacity))
         };
-        self.report.in_place = room.is_none();
+        self.report.in_place = capacity.is_none();
         let mut model = Resident {
             engine,
             variant: variant.clone(),
@@ -180,8 +178,8 @@ impl<'a> Load<'a> {
             cache_locks: measured.checkpoint.into_cache_locks(),
             adapter: None,
         };
-        let outcome = match room {
-            Some(room) => self.start(&mut model, measured.adapter, room),
+        let outcome = match capacity {
+            Some(capacity) => self.start(&mut model, measured.adapter, capacity),
             None => self.wake(&mut model, measured.adapter),
         };
         self.finish(model, outcome, tier.get())
@@ -275,10 +273,10 @@ impl<'a> Load<'a> {
             return Ok(());
         }
         model.engine.rest();
-        let room = self.free_memory(&demand, model.held())?;
+        let capacity = self.free_memory(&demand, model.held())?;
         model.demand = model.demand.sized(sizing);
         drop(on_device);
-        self.start(model, adapter, room)
+        self.start(model, adapter, capacity)
     }
 
     /// Loads the adapter, and allocates the KV cache.
@@ -286,7 +284,7 @@ impl<'a> Load<'a> {
         &mut self,
         model: &mut Resident,
         adapter: Option<Adapter>,
-        room: Room,
+        capacity: Room,
     ) -> Result<(), TaskError> {
         if let Some((mut adapter, uri)) = adapter.zip(self.spec.adapter.as_ref()) {
             let _on_device = self.on_device_unless_pvc(&[Part::Adapter]);
@@ -300,7 +298,7 @@ impl<'a> Load<'a> {
             });
         }
         let _on_device = self.cache.queue.on_device();
-        model.engine.resize(room);
+        model.engine.resize(capacity);
         Ok(model.engine.wake_freeing(&mut || self.cache.evict())?)
     }
 

@@ -53,15 +53,9 @@ impl ModelCache {
     /// Tells the device plugin which models new jobs can use. They are sorted, so that a warm task
     /// changes nothing.
     pub fn publish(&self) {
-        let describe = |model: &Resident| ResidentModel {
-            uri: model.variant.uri.clone(),
-            quantization: model.variant.quantization.clone(),
-            blend: model.variant.blend.clone(),
-            runtime: None,
-            revision: model.commits.model.to_string(),
-            tier: model.tier(),
-            bytes: model.demand.footprint.weight_bytes,
-            namespace: None,
+        let describe = |model: &Resident| {
+            let bytes = model.demand.footprint.weight_bytes;
+            model.commits.describe(&model.variant, model.tier(), bytes)
         };
         let current = self.models.iter().filter(|model| self.is_current(model));
         let mut models: Vec<_> = current.map(describe).collect();

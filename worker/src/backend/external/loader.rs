@@ -4,14 +4,11 @@ use std::cell::Cell;
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
-use warmset_core::{
-    Failure, Footprint, LoadedModel, Reason, Report, ResidentModel, Serving, Start, Tier,
-};
+use warmset_core::{Failure, Footprint, LoadedModel, Reason, Report, Serving, Start, Tier};
 use warmset_engine::{DeviceMemory, Sampling};
 use warmset_hub::{CacheLock, Part};
 use warmset_wire::Device;
 
-use super::backend::External;
 use super::launch::Launch;
 use super::supervisor::Supervisor;
 use crate::admission::{Demand, Held, Supply, Verdict};
@@ -71,8 +68,8 @@ impl Loader {
     }
 
     /// What is learnt about the model goes in `report`, even if loading fails.
-    pub fn load(&mut self, task: &Task, report: &mut Report) -> Result<External<'_>, TaskError> {
-        self.refresh();
+    pub fn load(&mut self, task: &Task, report: &mut Report) -> Result<&mut Supervisor, TaskError> {
+        self.running.take_if(|it| !it.supervisor.is_running());
         let outcome = self.find(task, report);
         self.refresh();
         outcome?;
@@ -88,8 +85,7 @@ impl Loader {
             ..Footprint::default().sized(task.model.sizing)
         });
         report.footprint = running.footprint.or(measured);
-        let (supervisor, queue) = (&mut running.supervisor, self.queue);
-        Ok(External { supervisor, queue })
+        Ok(&mut running.supervisor)
     }
 
     /// Tells the device plugin what the server holds, and forgets a server that has died.
@@ -108,17 +104,7 @@ impl Loader {
         if bytes > running.bytes + running.bytes / 20 {
             running.bytes = bytes;
         }
-        let variant = running.spec.variant.clone();
-        let model = ResidentModel {
-            uri: variant.uri,
-            quantization: variant.quantization,
-            blend: None,
-            runtime: variant.runtime,
-            revision: running.commits.model.to_string(),
-            tier: Tier::Gpu,
-            bytes: running.bytes,
-            namespace: None,
-        };
+        let model = (running.commits).describe(&running.spec.variant, Tier::Gpu, running.bytes);
         self.queue.set_residency(vec![model], running.bytes);
     }
 
@@ -153,6 +139,7 @@ impl Loader {
         let footprint = footprint(spec, files.size_bytes()?)?;
         report.footprint = footprint;
         let demand = Demand::external(footprint, serving.offloads && serving.spec.can_offload());
+        self.refresh();
         self.judge(&demand)?.admit_task(spec, report)?;
         let model_path = files.read(|path| Ok(path.to_owned()))?;
         self.running = None;
@@ -175,7 +162,7 @@ impl Loader {
             components: serving.components,
             budget: verdict.budget(),
         };
-        let supervisor = Supervisor::start(launch, &task.cancel, report)?;
+        let supervisor = Supervisor::start(launch, self.queue, &task.cancel, report)?;
         // A folder on a PVC may have been overwritten while the server read it.
         files.read(|_| Ok(()))?;
         report.loaded_from = tier.get();

@@ -7,7 +7,6 @@
 //!             └─ in_flight, concurrency, timer
 //! ```
 
-mod backend;
 mod client;
 mod concurrency;
 mod diagnosis;

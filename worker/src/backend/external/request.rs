@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
-use warmset_batch::Attachment;
+use warmset_batch::{Attachment, Tally};
 use warmset_core::{Parameters, Runtime, Workload};
 use warmset_engine::Sampling;
 use warmset_openai::{Envelope, Rejection};
 
 use super::launch::{Launch, SERVED_NAME};
-use crate::backend::interface::inline_defaults;
+use crate::backend::interface::{Answer, inline_defaults};
 use crate::task::RequestOptions;
 
 pub type Body = Map<String, Value>;
@@ -119,6 +119,40 @@ impl Request {
                 body.to_string().into()
             }),
             time_limit,
+        }
+    }
+}
+
+impl Response {
+    pub fn into_answer(self) -> Answer {
+        const COUNTS: [&str; 2] = ["prompt_tokens", "completion_tokens"];
+        let Self { mut body, files } = self;
+        let [read, written] = COUNTS.map(|name| body.get("usage")?.get(name)?.as_u64());
+        // These counts are parsed again when the line is read back, so only numbers may stay.
+        match body.get_mut("usage") {
+            Some(Value::Object(usage)) => {
+                usage.retain(|name, it| it.is_u64() || !COUNTS.contains(&&**name));
+            }
+            _ => drop(body.shift_remove("usage")),
+        }
+        let file_bytes: usize = files.iter().map(|file| file.bytes.len()).sum();
+        Answer {
+            tally: Tally::answer(read.unwrap_or(0), written.unwrap_or(0)),
+            bytes: serde_json::to_vec(&body).map_or(0, |bytes| bytes.len()) + file_bytes,
+            render: Box::new(move |recipient, model, urls| {
+                body.insert("model".into(), json!(model.name));
+                body.insert("system_fingerprint".into(), json!(model.revision));
+                for (index, url) in urls.iter().enumerate() {
+                    // Images are listed in `data`. A video is the whole response.
+                    let image = body.get_mut("data").and_then(|data| data.get_mut(index));
+                    match image.and_then(Value::as_object_mut) {
+                        Some(image) => image.insert("url".into(), json!(url)),
+                        None => body.insert("url".into(), json!(url)),
+                    };
+                }
+                recipient.relay(&body)
+            }),
+            files,
         }
     }
 }

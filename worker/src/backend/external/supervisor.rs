@@ -25,7 +25,8 @@ use super::log::oom_pattern;
 use super::request::{Request, Response};
 use super::server::Server;
 use super::timer::Timer;
-use crate::task::TaskError;
+use crate::backend::interface::{Backend, Outcome, Preprocessor};
+use crate::task::{RequestOptions, TaskError, TaskQueue};
 
 const TRIES: u8 = 2;
 /// A server that fails this often with no answer in between is given up.
@@ -38,20 +39,19 @@ const CHECKS_PER_HANG: u32 = 4;
 
 pub struct Supervisor {
     pub launch: Launch,
+    queue: &'static TaskQueue,
     /// `None` once it has been given up.
     server: Option<Server>,
     limit: ConcurrencyLimit,
     unsent: VecDeque<Entry>,
     in_flight: InFlight,
     total_sent: usize,
-    ended: Vec<Ended>,
+    ended: Vec<(u64, Outcome)>,
     /// Each server gets a new channel, so that none is judged by the previous one's responses.
     events: (Sender<Event>, Receiver<Event>),
     activity: Activity,
     consecutive_faults: u32,
 }
-
-type Ended = (u64, Result<Response, Rejection>);
 
 enum Event {
     Ready,
@@ -88,6 +88,7 @@ impl Activity {
 impl Supervisor {
     pub fn start(
         launch: Launch,
+        queue: &'static TaskQueue,
         cancel: &CancelToken,
         report: &mut Report,
     ) -> Result<Self, TaskError> {
@@ -95,6 +96,7 @@ impl Supervisor {
             server: Some(start_server(&launch, cancel, report)?),
             limit: ConcurrencyLimit::new(launch.runtime.concurrency()),
             launch,
+            queue,
             unsent: VecDeque::new(),
             in_flight: InFlight::default(),
             total_sent: 0,
@@ -112,12 +114,21 @@ impl Supervisor {
     pub fn resident_set_bytes(&self) -> Option<u64> {
         self.server.as_ref()?.resident_set_bytes()
     }
+}
 
-    pub fn has_capacity(&self) -> bool {
+impl Backend for &mut Supervisor {
+    type Request = Request;
+
+    fn begin(&mut self, options: &RequestOptions) -> Preprocessor<Request> {
+        let (launch, options) = (self.launch.clone(), options.clone());
+        Preprocessor::new(true, move |line| Request::new(line, &options, &launch))
+    }
+
+    fn has_capacity(&mut self) -> bool {
         self.unsent.is_empty() && self.in_flight.by_id.len() < self.limit.get()
     }
 
-    pub fn submit(&mut self, id: u64, request: Request) {
+    fn submit(&mut self, id: u64, request: Request) -> Result<(), Rejection> {
         if self.in_flight.by_id.is_empty() && self.unsent.is_empty() {
             self.activity = Activity::new();
         }
@@ -128,30 +139,36 @@ impl Supervisor {
             is_suspect: false,
         });
         self.send();
+        Ok(())
     }
 
-    pub fn new_text(&self) -> impl Iterator<Item = (u64, String)> {
+    fn new_text(&mut self, mut on_text: impl FnMut(u64, &str)) {
         let texts = (self.in_flight.by_id.iter()).map(|(&id, sent)| (id, sent.new_text.take()));
-        texts.filter(|(_, text)| !text.is_empty())
+        for (id, text) in texts.filter(|(_, text)| !text.is_empty()) {
+            on_text(id, &text);
+        }
     }
 
-    pub fn abort(&mut self, is_unwanted: impl Fn(u64) -> bool) {
+    fn abort(&mut self, is_unwanted: impl Fn(u64) -> bool) {
         self.in_flight.by_id.retain(|&id, _| !is_unwanted(id));
         self.unsent.retain(|entry| !is_unwanted(entry.id));
         self.clear_suspicion();
     }
 
     /// Waits briefly for requests to end. `cancel` cuts a restart short.
-    pub fn step(
+    fn step(
         &mut self,
         cancel: &CancelToken,
         report: &mut Report,
-    ) -> Result<Vec<Ended>, TaskError> {
+    ) -> Result<Vec<(u64, Outcome)>, TaskError> {
         let symptom = self.receive_events().or_else(|| self.check_health());
         let recovered = symptom.map_or(Ok(()), |it| self.recover(it, cancel, report));
         report.shrunk_batch = self.limit.shrunk().map(|requests| requests as u64);
         let ended = std::mem::take(&mut self.ended);
-        recovered.inspect_err(|_| self.abort(|_| true))?;
+        if let Err(error) = recovered {
+            self.queue.set_residency(Vec::new(), 0);
+            return Err(error);
+        }
         self.enforce_time_limits();
         self.clear_suspicion();
         self.send();
@@ -160,7 +177,9 @@ impl Supervisor {
         }
         Ok(ended)
     }
+}
 
+impl Supervisor {
     fn send(&mut self) {
         let is_paused = (self.activity.busy).is_some_and(|(_, until)| Instant::now() < until)
             || self.in_flight.probed_at().is_some();
@@ -175,10 +194,8 @@ impl Supervisor {
             let may_reuse = request.streaming_body.is_none() && entry.failures == 0;
             let text = new_text.clone();
             let task = self.spawn(async move {
-                Some(Event::Responded(
-                    id,
-                    client.send(&request, may_reuse, &text).await,
-                ))
+                let response = client.send(&request, may_reuse, &text).await;
+                Some(Event::Responded(id, response))
             });
             let sent = Sent {
                 entry,
@@ -227,11 +244,8 @@ impl Supervisor {
         else {
             return;
         };
-        let (client, api, now) = (
-            server.client.clone(),
-            sent.entry.request.api,
-            Instant::now(),
-        );
+        let (client, api) = (server.client.clone(), sent.entry.request.api);
+        let now = Instant::now();
         let task = self.spawn(async move { Some(Event::Probed(id, client.probe(api).await)) });
         (sent.task, sent.probe) = (AbortOnDrop(task), Some((cause, now)));
         self.in_flight.by_id.insert(id, sent);
@@ -283,7 +297,7 @@ impl Supervisor {
                 self.in_flight.note_departure(now, true);
                 (self.activity.answered, self.activity.departed) = (now, now);
                 self.consecutive_faults = 0;
-                self.ended.push((id, Ok(response)));
+                self.ended.push((id, Ok(response.into_answer())));
             }
             Err(SendError::Rejected(rejection)) => self.ended.push((id, Err(rejection))),
             Err(SendError::Busy(wait)) => {
@@ -352,10 +366,7 @@ impl Supervisor {
         let overlapping = sent.map(|it| self.total_sent - it.departed_before).max();
         let overlapping = overlapping.unwrap_or(0).min(self.limit.get());
         let mut lost = self.in_flight.withdraw(|_| true);
-        let server = self
-            .server
-            .take()
-            .expect("only a running server is stepped");
+        let server = self.server.take().expect("the server was started");
         let fault = diagnose(server, &self.launch, symptom, Some(since));
         tracing::warn!(lost = lost.len(), "{}", fault.failure());
         let failure = record(fault, report);

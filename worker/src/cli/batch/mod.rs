@@ -69,28 +69,25 @@ pub fn run(options: &Options) -> Result<()> {
     job.quantization = options.model.quantization();
     let (pinned, revision) = resume::prepare(&job, &model, &engine)?;
     let errors = job.working_folder.join("errors.jsonl");
-    let (started, mut skipped) = (Instant::now(), None);
-    let mut answer_and_publish = || -> Result<Published> {
-        let report = answer(
-            &job,
-            &pinned,
-            model.name(revision.clone()),
-            &mut engine,
-            &lock,
-        )?;
-        skipped.get_or_insert(report.batch.unwrap_or_default().skipped);
-        Ok(job.publish(&pinned, &errors).inspect_err(|error| {
-            if !matches!(error, BatchError::Gap { .. }) {
-                explain_resuming(&job);
+    let (started, mut skipped, mut is_last_try) = (Instant::now(), None, false);
+    let published = loop {
+        let name = model.name(revision.clone());
+        let (report, answered) = answer(&job, &pinned, name, &mut engine, &lock)?;
+        skipped.get_or_insert(report.batch.map_or(0, |batch| batch.skipped));
+        match answered.and_then(|()| Ok(job.publish(&pinned, &errors)?)) {
+            // A chunk was damaged or removed after this run had counted it.
+            Err(error)
+                if !is_last_try && matches!(error.downcast_ref(), Some(BatchError::Gap { .. })) =>
+            {
+                is_last_try = true;
             }
-        })?)
-    };
-    let published = match answer_and_publish() {
-        // A chunk was damaged or removed after this run had counted it.
-        Err(error) if matches!(error.downcast_ref(), Some(BatchError::Gap { .. })) => {
-            answer_and_publish()?
+            Err(error) if report.requests.done() > 0 => {
+                let folder = printable(&job.working_folder.to_string());
+                tracing::info!("the answers so far are kept in {folder}; the same command resumes");
+                return Err(error);
+            }
+            published => break published?,
         }
-        published => published?,
     };
     drop(engine);
 
@@ -112,10 +109,8 @@ pub fn run(options: &Options) -> Result<()> {
     {
         tracing::warn!("{error}");
     }
-    let (requests, percent) = (
-        published.tally.requests(pinned.requests),
-        options.max_failed_percent,
-    );
+    let requests = published.tally.requests(pinned.requests);
+    let percent = options.max_failed_percent;
     ensure!(
         !requests.has_too_many_failed(percent),
         TooManyFailed(requests, percent)
@@ -123,14 +118,14 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Runs the request loop over the whole input.
+/// Runs the request loop over the whole input. It returns the report even if the run fails.
 fn answer(
     job: &Job,
     pinned: &Pinned,
     model: ModelName,
     engine: &mut Engine,
     lock: &Lock,
-) -> Result<Box<Report>> {
+) -> Result<(Box<Report>, Result<()>)> {
     let mut requests = RequestLoop::new(Builtin::new(engine));
     let preprocessor = requests.backend.begin(&RequestOptions {
         workload: Workload::default(),
@@ -162,32 +157,16 @@ fn answer(
             bar.reset_eta();
         }
     };
-    drop(bar);
-    let outcome = lock
-        .check()
-        .and(outcome.map_err(Into::into))
-        .and_then(|()| lock.confirm());
-    if outcome.is_err() && report.requests.done() > 0 {
-        explain_resuming(job);
-    }
-    outcome.map(|()| report)
+    let outcome = lock.check().and(outcome.map_err(Into::into));
+    Ok((report, outcome.and_then(|()| lock.confirm())))
 }
 
-fn explain_resuming(job: &Job) {
-    let folder = job
-        .working_folder
-        .to_string()
-        .replace(char::is_control, " ");
-    tracing::info!("the answers so far are kept in {folder}; the same command resumes");
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
-fn summarize(
-    Published {
-        tally, first_error, ..
-    }: &Published,
-    skipped: u64,
-    time: Duration,
-) {
+fn summarize(published: &Published, skipped: u64, time: Duration) {
+    let (tally, first_error) = (published.tally, &published.first_error);
     if skipped > 0 {
         tracing::info!("an earlier run had done {skipped} of the requests");
     }
@@ -201,7 +180,6 @@ fn summarize(
     );
     // If nothing was answered, the command's own error names the first failure.
     if let Some(failure) = first_error.as_ref().filter(|_| tally.completed > 0) {
-        let failure = failure.replace(char::is_control, " ");
-        tracing::warn!("the first failure is on {failure}");
+        tracing::warn!("the first failure is on {}", printable(failure));
     }
 }

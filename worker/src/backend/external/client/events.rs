@@ -45,15 +45,17 @@ pub async fn collect(response: Response, new_text: &NewText) -> Result<Body, Sen
     });
     let mut events = pin!(blocks.eventsource());
     let (mut text, mut finish_reason, mut usage) = (String::new(), Value::Null, Value::Null);
+    let malformed = || SendError::failed("sent an event that is not JSON");
     while let Some(event) = events.next().await {
-        let event = match event {
+        let data = match event {
+            Ok(event) => event.data,
             Err(EventStreamError::Transport(error)) => return Err(error),
-            Ok(event) if event.data.trim() == "[DONE]" => continue,
-            event => (event
-                .ok()
-                .and_then(|it| serde_json::from_str(&it.data).ok()))
-            .ok_or_else(|| SendError::failed("sent an event that is not JSON"))?,
+            Err(_) => return Err(malformed()),
         };
+        if data.trim() == "[DONE]" {
+            continue;
+        }
+        let event = serde_json::from_str(&data).map_err(|_| malformed())?;
         check_no_error(&event)?;
         let choice = &event["choices"][0];
         let delta = choice["delta"]["content"].as_str().unwrap_or_default();
@@ -73,10 +75,8 @@ pub async fn collect(response: Response, new_text: &NewText) -> Result<Body, Sen
         return Err(SendError::failed("broke off its answer"));
     }
     let choices = json!([{"message": {"content": text}, "finish_reason": finish_reason}]);
-    Ok(Body::from_iter([
-        ("choices".into(), choices),
-        ("usage".into(), usage),
-    ]))
+    let fields = [("choices".into(), choices), ("usage".into(), usage)];
+    Ok(Body::from_iter(fields))
 }
 
 #[cfg(test)]
