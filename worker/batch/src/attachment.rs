@@ -12,7 +12,7 @@ use warmset_core::IfExists;
 use warmset_storage::StorageError;
 
 use super::Job;
-use super::folder::unless_done;
+use super::folder::allow_existing;
 
 pub struct Attachment {
     pub extension: &'static str,
@@ -29,7 +29,7 @@ impl Job {
                 position + 1
             );
             let file = self.output.parent().join(&name);
-            unless_done(file.put(&self.working_folder, IfExists::Fail, bytes))?;
+            allow_existing(file.put(&self.working_folder, IfExists::Fail, bytes))?;
             Ok(file.to_string())
         };
         files.iter().enumerate().map(store).collect()

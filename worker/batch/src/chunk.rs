@@ -18,9 +18,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use warmset_openai::{Envelope, Recipient};
 
+use super::digest::short_digest;
 use super::outcome::Outcome;
-use super::{is_line_of, short_digest};
 
 /// A chunk lies within one block of requests, and each block has a folder. So finding the chunks of
 /// a range never takes a listing of the whole job's.
@@ -106,9 +107,20 @@ pub fn decode(job_id: &Arc<str>, name: &Name, bytes: &[u8]) -> Option<Vec<(u64, 
     let mut lines = requests.into_iter().zip(lines);
     let is_intact = match digest {
         Some(digest) => digest == short_digest(body),
-        // In version 1, a line's `id` vouches for its place and its `custom_id`.
+        // In version 1, a line's `id` verifies its place and its `custom_id`.
         None => (lines.clone()).all(|(at, line)| is_line_of(job_id, at, line.as_bytes())),
     };
     let parse = |(position, line): (u64, &str)| Some((position, Outcome::parse(line.to_owned())?));
     is_intact.then(|| lines.by_ref().map(parse).collect())?
+}
+
+/// Whether `line` starts as the output line of that job's request at `position` does.
+pub fn is_line_of(job_id: &Arc<str>, position: u64, line: &[u8]) -> bool {
+    let recipient = Recipient {
+        batch: Arc::clone(job_id),
+        position,
+        line_number: None,
+        custom_id: Envelope::salvage_custom_id(line),
+    };
+    line.starts_with(format!("{{\"id\":\"{}\"", recipient.line_id()).as_bytes())
 }

@@ -1,14 +1,13 @@
 //! Reads a range's chunks as one line for each request, however they overlap.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::Read;
 use std::{panic, thread};
 
 use warmset_core::{BatchReport, Range};
-use warmset_storage::{Access, Fault, Location, Stat, StorageError};
+use warmset_storage::{Fault, Location, Stat, StorageError};
 
-use super::BatchError;
 use super::chunk::{self, Name};
+use super::error::Result;
 use super::folder::Folder;
 use super::outcome::Outcome;
 
@@ -45,7 +44,7 @@ impl Committed {
     }
 
     /// The line of request `position`, if a chunk has it. Ask for one request after another.
-    pub fn take(&mut self, position: u64) -> Result<Option<Outcome>, BatchError> {
+    pub fn take(&mut self, position: u64) -> Result<Option<Outcome>> {
         let block = chunk::block_of(position);
         if self.listed_block != Some(block) {
             self.list(block, position)?;
@@ -61,7 +60,7 @@ impl Committed {
     }
 
     /// A few ranges that hold request `first` and every later one that has no line.
-    pub fn missing_from(mut self, first: u64) -> Result<Vec<Range>, BatchError> {
+    pub fn missing_from(mut self, first: u64) -> Result<Vec<Range>> {
         let only = |first| Range {
             first,
             end: first + 1,
@@ -130,12 +129,10 @@ impl Committed {
 impl Stored {
     /// `None` if it has gone since it was listed.
     fn read(&self) -> Result<Option<Vec<u8>>, StorageError> {
-        let mut bytes = Vec::new();
-        let read = self.file.read(&self.stat).read_to_end(&mut bytes);
-        match read.map_err(|error| self.file.io_error(Access::Read, error)) {
-            // Where creation is not exclusive, a chunk may be replaced by its like.
+        match self.file.read_bytes(&self.stat, 0..u64::MAX) {
+            // Where creation is not exclusive, a chunk may be replaced by an equal one.
             Err(error) if error.fault == Fault::Changed => self.file.read_start(u64::MAX),
-            read => read.map(|_| Some(bytes)),
+            read => read.map(Some),
         }
     }
 }

@@ -8,6 +8,8 @@ use warmset_storage::{Cancelled, Fault, StorageError};
 
 use super::input::InputError;
 
+pub type Result<T, E = BatchError> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum BatchError {
     #[error("the input {0} does not exist; check the spelling of its path")]

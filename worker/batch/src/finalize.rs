@@ -1,17 +1,17 @@
 //! The last step: join the chunks, publish them as one file, and remove them.
 
 use std::io::{self, BufRead, Read, Write};
-use std::sync::Arc;
 
 use warmset_core::{IfExists, Pinned, Reason};
-use warmset_openai::Recipient;
 use warmset_storage::{Access, Fault, Location, StorageError};
 
+use super::chunk::is_line_of;
 use super::committed::Committed;
+use super::error::{BatchError, Result};
 use super::input::MAX_LINE_BYTES;
 use super::outcome::Outcome;
 use super::unanswered::Unanswered;
-use super::{BatchError, Job, Tally, is_line_of};
+use super::{Job, Tally};
 
 /// How a job of the cluster ends.
 pub struct Ending<'a> {
@@ -41,7 +41,7 @@ impl Published {
 impl Job {
     /// Publishes under the output's name or the partial one, unless another attempt has, and then
     /// removes the working folder.
-    pub fn finalize(&self, pinned: &Pinned, ending: &Ending) -> Result<Published, BatchError> {
+    pub fn finalize(&self, pinned: &Pinned, ending: &Ending) -> Result<Published> {
         let published = match self.find_published(ending)? {
             Some(published) => published,
             // An attempt that runs at the same time takes the name, and then the chunks.
@@ -65,7 +65,7 @@ impl Job {
 
     /// Publishes over any older output, however many lines are errors. If all of them are, they go
     /// to `errors` and the output is left as it is.
-    pub fn publish(&self, pinned: &Pinned, errors: &Location) -> Result<Published, BatchError> {
+    pub fn publish(&self, pinned: &Pinned, errors: &Location) -> Result<Published> {
         let passes = |tally: Tally| tally.failed < pinned.requests;
         match self.join(pinned, &self.output, IfExists::Replace, None, passes)? {
             Some(published) => Ok(published),
@@ -78,11 +78,7 @@ impl Job {
         self.working_folder.remove_folder()
     }
 
-    fn publish_as_it_ends(
-        &self,
-        pinned: &Pinned,
-        ending: &Ending,
-    ) -> Result<Published, BatchError> {
+    fn publish_as_it_ends(&self, pinned: &Pinned, ending: &Ending) -> Result<Published> {
         if ending.stopped.is_none() {
             self.pinned_input(pinned)?;
             // The write itself would refuse too, but only at its end, and not on every server.
@@ -114,7 +110,7 @@ impl Job {
         file: &Location,
         if_exists: IfExists,
         stopped: Option<&Reason>,
-    ) -> Result<Published, BatchError> {
+    ) -> Result<Published> {
         let published = self.join(pinned, file, if_exists, stopped, |_| true)?;
         Ok(Published {
             is_partial: true,
@@ -131,12 +127,12 @@ impl Job {
         if_exists: IfExists,
         stopped: Option<&Reason>,
         passes: impl Fn(Tally) -> bool,
-    ) -> Result<Option<Published>, BatchError> {
+    ) -> Result<Option<Published>> {
         let mut committed = Committed::new(self.folder(pinned), pinned.requests);
         let mut unanswered = stopped
             .map(|why| Unanswered::new(self, pinned, why))
             .transpose()?;
-        // The draft of an attempt that was killed could leave no room for this one's.
+        // The draft of an attempt that was killed could leave no space for this one's.
         let staging = self.working_folder.join("publishing");
         staging.remove_folder()?;
         let mut writer = file.write(&staging, if_exists)?;
@@ -172,7 +168,7 @@ impl Job {
         }
     }
 
-    fn find_published(&self, ending: &Ending) -> Result<Option<Published>, BatchError> {
+    fn find_published(&self, ending: &Ending) -> Result<Option<Published>> {
         for (file, is_partial) in [(&self.output, false), (ending.partial_output, true)] {
             match self
                 .read_if_own(file)
@@ -216,19 +212,5 @@ impl Job {
             }
         }
         Ok(Some(published))
-    }
-
-    pub fn recipient(
-        &self,
-        position: u64,
-        line_number: Option<u64>,
-        custom_id: Option<String>,
-    ) -> Recipient {
-        Recipient {
-            batch: Arc::clone(&self.id),
-            position,
-            line_number,
-            custom_id,
-        }
     }
 }

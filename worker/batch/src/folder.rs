@@ -18,24 +18,15 @@ use warmset_core::IfExists;
 use warmset_storage::{Fault, Location, StorageError, Writer};
 
 use super::chunk::{self, Name};
-use super::{BatchError, Job, short_digest};
+use super::error::{BatchError, Result};
 
 #[derive(Clone)]
 pub struct Folder {
-    root: Location,
+    pub(crate) root: Location,
     pub job_id: Arc<str>,
 }
 
 impl Folder {
-    /// Two attempts that pinned different versions never meet each other's files.
-    pub fn new(job: &Job, model_revision: &str, input_version: &str) -> Self {
-        let digest = short_digest(format!("{model_revision} {input_version}"));
-        Self {
-            root: job.working_folder.join(&format!("v1-{digest}")),
-            job_id: Arc::clone(&job.id),
-        }
-    }
-
     pub fn index(&self) -> Location {
         self.root.join("index")
     }
@@ -77,10 +68,10 @@ impl Folder {
     }
 
     /// Stores `lines`, which are in order and all in one block.
-    pub fn commit(&self, lines: &[(u64, String)]) -> Result<(), BatchError> {
+    pub fn commit(&self, lines: &[(u64, String)]) -> Result<()> {
         let (name, bytes) = chunk::encode(lines);
         let chunk = self.chunk(&name);
-        unless_done(chunk.put(&self.root, IfExists::Fail, &bytes))?;
+        allow_existing(chunk.put(&self.root, IfExists::Fail, &bytes))?;
         // Whoever removes the folder takes the index before looking for chunks. So either they see
         // this one, or its writer sees that the index is gone.
         if self.index().try_stat()?.is_none() {
@@ -110,7 +101,7 @@ impl Folder {
 }
 
 /// A name in the folder stands for its content, so a file that exists is as good as one's own.
-pub fn unless_done(created: Result<(), StorageError>) -> Result<(), StorageError> {
+pub fn allow_existing(created: Result<(), StorageError>) -> Result<(), StorageError> {
     match created {
         Err(error) if error.fault == Fault::Exists => Ok(()),
         created => created,

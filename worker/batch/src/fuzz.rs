@@ -19,9 +19,9 @@ use warmset_openai::Recipient;
 use super::chunk;
 use super::committed::Committed;
 use super::fixtures::{error_lines, prepared};
-use super::index::{Indexed, Requests};
 use super::input::{Line, Lines};
 use super::outcome::Outcome;
+use super::requests::{Indexed, Requests};
 
 /// Trials that write files are fewer by this factor.
 const FILE_TRIAL_COST: u32 = 8;

@@ -1,19 +1,19 @@
 //! Indexes the input, and compares the result with what the working folder holds.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
 use sha2::{Digest as _, Sha256};
-use warmset_storage::{Access, Location, Stat, StorageError, Writer};
+use warmset_storage::{Access, Location, Stat, Writer};
 
-use super::folder::{Folder, unless_done};
+use super::Job;
+use super::digest::{Digest, digest_of, stored_digest};
+use super::duplicates::{self, Ids};
+use super::error::{BatchError, Result};
+use super::folder::{Folder, allow_existing};
 use super::index::{DIGEST_BYTES, FIRST_USE_OFFSET, RECORD_BYTES, Record};
 use super::input::{InputError, MAX_REQUESTS};
-use super::repeats::Repeats;
-use super::{BatchError, Job};
-
-pub type Digest = [u8; 32];
 
 /// An index of the input as it is now. The folder has none of it until [`Self::store`].
 pub struct NewIndex<'a> {
@@ -28,7 +28,7 @@ pub struct NewIndex<'a> {
 }
 
 impl<'a> NewIndex<'a> {
-    pub fn of(job: &'a Job, input: &Stat, folder: &'a Folder) -> Result<Self, BatchError> {
+    pub fn of(job: &'a Job, input: &Stat, folder: &'a Folder) -> Result<Self> {
         let in_scratch = |cause| scratch_error(job, cause);
         let refuse = |refusal| BatchError::InvalidInput(job.input.to_string(), refusal);
         let mut lines = job.lines(input)?;
@@ -37,7 +37,7 @@ impl<'a> NewIndex<'a> {
             .then(|| folder.create(&plain_input))
             .transpose()?;
         let mut records = BufWriter::new(tempfile::tempfile_in(&job.scratch).map_err(in_scratch)?);
-        let (mut repeats, mut hasher) = (Repeats::new(&job.scratch), Sha256::new());
+        let (mut ids, mut hasher) = (Ids::default(), Sha256::new());
         let (mut requests, mut copied_bytes) = (0, 0);
 
         while let Some((mut offset, line)) = lines.read().map_err(|e| job.input_error(e))? {
@@ -59,7 +59,7 @@ impl<'a> NewIndex<'a> {
             let record = Record::new(&line, offset).to_bytes();
             records.write_all(&record).map_err(in_scratch)?;
             if let Some(custom_id) = line.valid_custom_id() {
-                (repeats.note(&custom_id, requests, line.number)).map_err(in_scratch)?;
+                (ids.add(&job.scratch, &custom_id, requests, line.number)).map_err(in_scratch)?;
             }
             requests += 1;
         }
@@ -68,11 +68,11 @@ impl<'a> NewIndex<'a> {
         }
 
         let records = (records.into_inner()).map_err(|error| in_scratch(error.into_error()))?;
-        for pile in repeats.into_piles() {
+        for partition in ids.into_partitions() {
             job.cancel.check()?;
-            let marked = pile.search(|repeat| {
-                let offset = repeat.position * RECORD_BYTES + FIRST_USE_OFFSET;
-                records.write_all_at(&repeat.first_line.to_le_bytes(), offset)
+            let marked = duplicates::search(partition, |position, first_line| {
+                let offset = position * RECORD_BYTES + FIRST_USE_OFFSET;
+                records.write_all_at(&first_line.to_le_bytes(), offset)
             });
             marked.map_err(in_scratch)?;
         }
@@ -86,9 +86,9 @@ impl<'a> NewIndex<'a> {
         })
     }
 
-    /// Whether the folder's answers are to other requests. Its digest and its index each vouch for
-    /// them, so damage to one of the two loses no answer.
-    pub fn has_other_requests(&self) -> Result<bool, BatchError> {
+    /// Whether the folder's answers are to other requests. Its digest and its index each identify
+    /// the requests, so damage to one of the two loses no answer.
+    pub fn has_other_requests(&self) -> Result<bool> {
         let digest = self.folder.checksums().read_start(DIGEST_BYTES)?;
         if digest.as_deref() == Some(&self.digest[..]) {
             return Ok(false);
@@ -113,14 +113,14 @@ impl<'a> NewIndex<'a> {
     }
 
     /// Writes each file that is missing or differs, and returns the number of requests.
-    pub fn store(mut self) -> Result<u64, BatchError> {
+    pub fn store(mut self) -> Result<u64> {
         let (folder, plain_input) = (self.folder, self.folder.plain_input());
         let was_in_use = folder.index().try_stat()?.is_some();
         let stored_copy = stored_digest(&plain_input)?;
         let is_copy_right = stored_copy == self.copy.as_ref().map(|_| self.digest);
         match self.copy.take() {
             _ if is_copy_right => {}
-            Some(copy) => unless_done(copy.finish())?,
+            Some(copy) => allow_existing(copy.finish())?,
             None => plain_input.remove()?,
         }
         let checksums = self.checksums().map_err(|e| scratch_error(self.job, e))?;
@@ -135,7 +135,7 @@ impl<'a> NewIndex<'a> {
     }
 
     /// Returns whether it had to be written.
-    fn store_file(&self, file: &Location, contents: &File) -> Result<bool, BatchError> {
+    fn store_file(&self, file: &Location, contents: &File) -> Result<bool> {
         let in_scratch = |cause| scratch_error(self.job, cause);
         let digest = from_start(contents).and_then(digest_of);
         if stored_digest(file)? == Some(digest.map_err(in_scratch)?) {
@@ -144,7 +144,7 @@ impl<'a> NewIndex<'a> {
         let mut writer = self.folder.create(file)?;
         let copied = io::copy(&mut from_start(contents).map_err(in_scratch)?, &mut writer);
         copied.map_err(|error| file.io_error(Access::Write, error))?;
-        unless_done(writer.finish())?;
+        allow_existing(writer.finish())?;
         Ok(true)
     }
 
@@ -172,20 +172,4 @@ fn from_start(mut file: &File) -> io::Result<BufReader<&File>> {
 fn scratch_error(job: &Job, cause: io::Error) -> BatchError {
     let folder = job.scratch.clone();
     BatchError::Scratch { folder, cause }
-}
-
-/// `None` if the file does not exist.
-pub fn stored_digest(file: &Location) -> Result<Option<Digest>, StorageError> {
-    let digest = file.try_stat()?.map(|stat| digest_of(file.read(&stat)));
-    (digest.transpose()).map_err(|error| file.io_error(Access::Read, error))
-}
-
-pub fn digest_of(mut source: impl BufRead) -> io::Result<Digest> {
-    let mut hasher = Sha256::new();
-    while let block @ [_, ..] = source.fill_buf()? {
-        let count = block.len();
-        hasher.update(block);
-        source.consume(count);
-    }
-    Ok(hasher.finalize().into())
 }

@@ -3,7 +3,8 @@
 use warmset_core::{IfExists, check_output_name};
 use warmset_storage::{Location, StorageError};
 
-use super::{BatchError, Job, short_digest};
+use super::error::{BatchError, Result};
+use super::{Job, short_digest};
 
 /// How every output starts.
 const OUTPUT_START: &[u8] = b"{\"id\":\"batch_req_";
@@ -16,7 +17,7 @@ pub struct Source {
 }
 
 impl Job {
-    pub fn check_output(&self, if_exists: IfExists, sources: &[Source]) -> Result<(), BatchError> {
+    pub fn check_output(&self, if_exists: IfExists, sources: &[Source]) -> Result<()> {
         let output = self.output.to_string();
         let exists = self.output.try_stat()?.is_some();
         if exists && let Some(what) = self.input_at_output(sources) {

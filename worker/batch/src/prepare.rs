@@ -1,22 +1,19 @@
 //! The first step: pin the input, and index it.
 
-use std::io;
-
 use warmset_core::{Pinned, Revisions};
-use warmset_storage::{Access, Fault, Stat};
 
+use super::error::{BatchError, Result};
 use super::indexing::NewIndex;
-use super::input::Lines;
-use super::{BatchError, Job, input_version};
+use super::{Job, input_version};
 
 impl Job {
     /// Finds from its start whether the input is a batch at all.
-    pub fn check_input(&self) -> Result<(), BatchError> {
+    pub fn check_input(&self) -> Result<()> {
         self.lines(&self.find_input()?).map(drop)
     }
 
     /// Indexes the input. The answers of an earlier attempt are kept if they are to the same requests.
-    pub fn prepare(&self, revisions: Revisions) -> Result<Pinned, BatchError> {
+    pub fn prepare(&self, revisions: Revisions) -> Result<Pinned> {
         let input = self.find_input()?;
         let input_version = input_version(&input);
         let folder = self.folder_for(&revisions, &input_version);
@@ -37,7 +34,7 @@ impl Job {
 
     /// Refuses to add vectors that have the model's defaults to vectors that lack them. The release
     /// that ignored those defaults also wrote no checksums.
-    pub fn check_embedding_defaults(&self, pinned: &Pinned) -> Result<(), BatchError> {
+    pub fn check_embedding_defaults(&self, pinned: &Pinned) -> Result<()> {
         let folder = self.folder(pinned);
         if folder.checksums().try_stat()?.is_none() && folder.index().try_stat()?.is_some() {
             return Err(BatchError::OtherEmbeddings);
@@ -46,7 +43,7 @@ impl Job {
     }
 
     /// Makes the index and the copy of the input again, for a batch that is under way.
-    pub(super) fn repair_index(&self, pinned: &Pinned) -> Result<(), BatchError> {
+    pub(super) fn repair_index(&self, pinned: &Pinned) -> Result<()> {
         let (input, folder) = (self.pinned_input(pinned)?, self.folder(pinned));
         // A folder with no index has been given up, and must not come back.
         let check_in_use = || folder.index().try_stat()?.ok_or_else(|| folder.lost());
@@ -57,21 +54,5 @@ impl Job {
         }
         check_in_use()?;
         index.store().map(drop)
-    }
-
-    pub(super) fn lines(&self, input: &Stat) -> Result<Lines, BatchError> {
-        Lines::new(self.input.read(input)).map_err(|error| self.input_error(error))
-    }
-
-    pub(super) fn input_error(&self, error: io::Error) -> BatchError {
-        match (error.downcast()).map_err(|error| self.input.io_error(Access::Read, error)) {
-            Ok(refusal) => BatchError::InvalidInput(self.input.to_string(), refusal),
-            Err(error) if error.fault == Fault::Changed => BatchError::InputChanged(error.place),
-            Err(error) => error.into(),
-        }
-    }
-
-    pub fn find_input(&self) -> Result<Stat, BatchError> {
-        (self.input.try_stat()?).ok_or_else(|| BatchError::InputNotFound(self.input.to_string()))
     }
 }

@@ -3,9 +3,10 @@
 use warmset_core::{Pinned, Reason};
 use warmset_openai::Rejection;
 
+use super::error::Result;
 use super::input::{Line, Lines};
 use super::outcome::Outcome;
-use super::{BatchError, Job, Tally};
+use super::{Job, Tally};
 
 /// It reads the input and not the index, since a lost working folder is one reason to stop.
 pub struct Unanswered<'a> {
@@ -17,7 +18,7 @@ pub struct Unanswered<'a> {
 }
 
 impl<'a> Unanswered<'a> {
-    pub fn new(job: &'a Job, pinned: &Pinned, why: &Reason) -> Result<Self, BatchError> {
+    pub fn new(job: &'a Job, pinned: &Pinned, why: &Reason) -> Result<Self> {
         let code = match why {
             Reason::Cancelled => "batch_cancelled",
             Reason::DeadlineExceeded => "batch_expired",
@@ -28,13 +29,13 @@ impl<'a> Unanswered<'a> {
         Ok(Self {
             job,
             rejection: Rejection::line(code, message),
-            lines: unless_lasting(lines.map(Some))?,
+            lines: none_if_permanent(lines.map(Some))?,
             next_position: 0,
         })
     }
 
     /// Ask for requests in their order.
-    pub fn outcome(&mut self, position: u64) -> Result<Outcome, BatchError> {
+    pub fn outcome(&mut self, position: u64) -> Result<Outcome> {
         let line = self.line(position)?;
         let (number, custom_id) = line.map(|line| (line.number, line.custom_id())).unzip();
         let recipient = self.job.recipient(position, number, custom_id.flatten());
@@ -45,11 +46,11 @@ impl<'a> Unanswered<'a> {
         })
     }
 
-    fn line(&mut self, position: u64) -> Result<Option<Line>, BatchError> {
+    fn line(&mut self, position: u64) -> Result<Option<Line>> {
         while let Some(lines) = &mut self.lines {
             let read = lines.read().map_err(|error| self.job.input_error(error));
             self.next_position += 1;
-            match unless_lasting(read)? {
+            match none_if_permanent(read)? {
                 Some((_, line)) if self.next_position > position => return Ok(Some(line)),
                 Some(_) => {}
                 None => self.lines = None,
@@ -60,7 +61,7 @@ impl<'a> Unanswered<'a> {
 }
 
 /// An error that another attempt would meet too becomes `None`.
-fn unless_lasting<T>(read: Result<Option<T>, BatchError>) -> Result<Option<T>, BatchError> {
+fn none_if_permanent<T>(read: Result<Option<T>>) -> Result<Option<T>> {
     match read {
         Err(error) if !matches!(error.reason(), None | Some(Reason::StorageUnavailable)) => {
             Ok(None)

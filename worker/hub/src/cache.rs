@@ -16,7 +16,7 @@
 //!
 //! Everything appears by a rename, so readers take no lock. Whatever cannot be read or does not
 //! match counts as absent, and is fetched again. The device plugin removes repositories that are
-//! not claimed, by the rules in [`warmset_wire::cache`].
+//! not locked as in use, by the rules in [`warmset_wire::cache`].
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -33,18 +33,15 @@ use warmset_wire::cache::{
 };
 
 use super::digest::Commit;
-use super::error::ModelError;
+use super::error::{ModelError, Result};
 use super::listing::{self, Listing, RemoteFile};
-use super::version::Part;
+use super::part::Part;
 
-const ADAPTER_REFERENCES_FOLDER: &str = "adapter-refs";
-const LISTINGS_FOLDER: &str = "listings";
 const NESTED_EXTENSION: &str = "nested";
-const WHOLE_LISTINGS_FOLDER: &str = "whole-listings";
 const LOCK_POLL: Duration = Duration::from_millis(100);
 /// A verified blob gets this modification time, 2000-01-01. Any later write changes it, so a
 /// `stat` shows whether the blob has been touched, with no need to read its gigabytes.
-const SEAL: Duration = Duration::from_hours(262_968);
+const VERIFIED_TIME: Duration = Duration::from_hours(262_968);
 
 pub struct RepositoryCache {
     /// The folder of the whole cache.
@@ -52,13 +49,12 @@ pub struct RepositoryCache {
     folder: PathBuf,
     /// The file in `refs` for the name that the model was asked for by.
     reference_name: String,
-    references_folder: &'static str,
-    listings_folder: &'static str,
+    pub part: Part,
     /// For a model whose folder does not spell its name.
     uri: Option<String>,
 }
 
-/// Keeps a repository in the cache until it is dropped.
+/// A shared lock, which keeps a repository in the cache until it is dropped.
 pub struct CacheLock(File);
 
 impl CacheLock {
@@ -70,37 +66,26 @@ impl CacheLock {
 }
 
 impl RepositoryCache {
-    pub fn of_hub(root: &Path, model: &HubModel) -> Self {
+    pub fn of_hub(root: &Path, model: &HubModel, part: Part) -> Self {
         Self {
             root: root.to_owned(),
             folder: (root.join(MODELS_FOLDER).join(model.org())).join(repository_name(model)),
             reference_name: reference_name(model.revision()),
-            references_folder: REFERENCES_FOLDER,
-            listings_folder: LISTINGS_FOLDER,
+            part,
             uri: None,
         }
     }
 
     /// A folder may be overwritten again and again, and this way its old versions age out.
-    pub fn of_bucket(root: &Path, uri: &ModelUri, fingerprint: &Commit) -> Self {
+    pub fn of_bucket(root: &Path, uri: &ModelUri, fingerprint: &Commit, part: Part) -> Self {
         let name = format!("{}-{fingerprint}", uri.key());
         Self {
             root: root.to_owned(),
             folder: root.join(MODELS_FOLDER).join(BUCKETS_ORG).join(name),
             reference_name: fingerprint.to_string(),
-            references_folder: REFERENCES_FOLDER,
-            listings_folder: LISTINGS_FOLDER,
+            part,
             uri: Some(uri.to_string()),
         }
-    }
-
-    pub fn used_as(mut self, part: Part) -> Self {
-        match part {
-            Part::Adapter => self.references_folder = ADAPTER_REFERENCES_FOLDER,
-            Part::Whole => self.listings_folder = WHOLE_LISTINGS_FOLDER,
-            Part::Model | Part::Blend => {}
-        }
-        self
     }
 
     pub fn error(&self, cause: io::Error) -> ModelError {
@@ -113,7 +98,8 @@ impl RepositoryCache {
         }
     }
 
-    pub fn claim(&self) -> io::Result<CacheLock> {
+    /// Keeps the plugin from removing the repository. Any number of processes may hold this at once.
+    pub fn lock_in_use(&self) -> io::Result<CacheLock> {
         let identity = |found: fs::Metadata| (found.dev(), found.ino());
         loop {
             fs::create_dir_all(&self.folder)?;
@@ -124,15 +110,15 @@ impl RepositoryCache {
             folder.lock_shared()?;
             let in_place = fs::metadata(&self.folder).ok().map(identity);
             if in_place == Some(identity(folder.metadata()?)) {
-                let claim = CacheLock(folder);
-                claim.renew();
-                return Ok(claim);
+                let lock = CacheLock(folder);
+                lock.renew();
+                return Ok(lock);
             }
         }
     }
 
     /// Waits for other processes to finish their changes. Dropping the file lets them in again.
-    pub fn lock(&self, cancel: &CancelToken) -> Result<File, ModelError> {
+    pub fn lock_for_writing(&self, cancel: &CancelToken) -> Result<File> {
         let lock = open_to_append(&self.folder.join("lock")).map_err(|error| self.error(error))?;
         let mut has_waited = false;
         loop {
@@ -169,7 +155,7 @@ impl RepositoryCache {
     pub fn set_listing(&self, commit: &Commit, listing: &Listing) -> io::Result<()> {
         let path = self.listing_path(commit);
         replace(&path, &serde_json::to_vec(listing)?)?;
-        match nested_names(listing) {
+        match listing::nested_files(listing.names()).join("\n") {
             names if names.is_empty() => Ok(()),
             names => replace(&path.with_extension(NESTED_EXTENSION), names.as_bytes()),
         }
@@ -178,7 +164,8 @@ impl RepositoryCache {
     /// Whether the cached `listing` was made by looking in every subfolder that the engine reads.
     pub fn has_listed_subfolders(&self, commit: &Commit, listing: &Listing) -> bool {
         let path = self.listing_path(commit).with_extension(NESTED_EXTENSION);
-        fs::read_to_string(path).unwrap_or_default() == nested_names(listing)
+        fs::read_to_string(path).unwrap_or_default()
+            == listing::nested_files(listing.names()).join("\n")
     }
 
     pub fn snapshot(&self, commit: &Commit) -> PathBuf {
@@ -187,11 +174,11 @@ impl RepositoryCache {
 
     /// Whether the commit's folder has the file, untouched since it was verified.
     pub fn has(&self, commit: &Commit, file: &RemoteFile) -> bool {
-        is_sealed(&self.snapshot(commit).join(&file.name), file)
+        is_verified(&self.snapshot(commit).join(&file.name), file)
     }
 
     pub fn has_blob(&self, file: &RemoteFile) -> bool {
-        is_sealed(&self.blob_path(file), file)
+        is_verified(&self.blob_path(file), file)
     }
 
     /// How much of the file is not yet on the disk.
@@ -220,8 +207,8 @@ impl RepositoryCache {
     }
 
     /// Turns a partial file that has been verified into a blob.
-    pub fn seal(&self, file: &RemoteFile, partial: &File) -> io::Result<()> {
-        partial.set_modified(SystemTime::UNIX_EPOCH + SEAL)?;
+    pub fn mark_verified(&self, file: &RemoteFile, partial: &File) -> io::Result<()> {
+        partial.set_modified(SystemTime::UNIX_EPOCH + VERIFIED_TIME)?;
         partial.sync_all()?;
         let blob = self.blob_path(file);
         create_parent(&blob)?;
@@ -231,38 +218,41 @@ impl RepositoryCache {
     pub fn link(&self, commit: &Commit, file: &RemoteFile) -> io::Result<()> {
         let link = self.snapshot(commit).join(&file.name);
         let way_up = "../".repeat(2 + file.name.matches('/').count());
-        let target = format!("{way_up}blobs/{}", file.checksum);
+        let target = format!("{way_up}blobs/{}", file.checksum.as_str());
         let staged = tempfile::Builder::new()
             .make_in(create_parent(&link)?, |path| symlink(&target, path))?;
         Ok(staged.persist(&link)?)
     }
 
     fn reference_path(&self) -> PathBuf {
-        (self.folder.join(self.references_folder)).join(&self.reference_name)
+        let folder = match self.part {
+            Part::Adapter => "adapter-refs",
+            _ => REFERENCES_FOLDER,
+        };
+        self.folder.join(folder).join(&self.reference_name)
     }
 
     fn listing_path(&self, commit: &Commit) -> PathBuf {
-        self.folder.join(self.listings_folder).join(commit.as_str())
+        let folder = match self.part {
+            Part::Whole => "whole-listings",
+            _ => "listings",
+        };
+        self.folder.join(folder).join(commit.as_str())
     }
 
     fn blob_path(&self, file: &RemoteFile) -> PathBuf {
-        self.folder.join("blobs").join(file.checksum.to_string())
+        self.folder.join("blobs").join(file.checksum.as_str())
     }
 
     fn partial_path(&self, file: &RemoteFile) -> PathBuf {
-        self.folder.join("partial").join(file.checksum.to_string())
+        self.folder.join("partial").join(file.checksum.as_str())
     }
 }
 
-fn nested_names(listing: &Listing) -> String {
-    let names: Vec<_> = listing::nested_files(listing.names()).collect();
-    names.join("\n")
-}
-
-fn is_sealed(path: &Path, file: &RemoteFile) -> bool {
+fn is_verified(path: &Path, file: &RemoteFile) -> bool {
     fs::metadata(path).is_ok_and(|found| {
         found.len() == file.size_bytes
-            && found.modified().ok() == Some(SystemTime::UNIX_EPOCH + SEAL)
+            && found.modified().ok() == Some(SystemTime::UNIX_EPOCH + VERIFIED_TIME)
     })
 }
 

@@ -1,153 +1,195 @@
-//! Brings one file from the hub into the cache.
+//! Brings one file from the hub or a bucket into the cache.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 
 use reqwest::StatusCode;
-use warmset_core::HubModel;
+use sha2::digest::DynDigest;
+use warmset_storage::CancelToken;
 
-use super::digest::Hasher;
-use super::error::ModelError;
-use super::fetch::Fetch;
-use super::hub::{Hub, root_cause};
+use super::cache::RepositoryCache;
+use super::digest::Commit;
+use super::error::{ModelError, Result};
 use super::listing::RemoteFile;
-use super::retry::Backoff;
+use super::repository::Repository;
+use super::retry::retry;
+use super::space;
+use super::stored::Stored;
 
 const BLOCK_BYTES: usize = 256 << 10;
+/// Other processes write to the disk too, so free space is checked again after each such amount.
+const SPACE_CHECK_BYTES: u64 = 64 << 20;
 /// The hub's CDN refuses to send much more than 50 GB in one reply. The unit test cannot wait for
 /// a file of that size.
 const MAX_RANGE_BYTES: u64 = if cfg!(test) { 1000 } else { 8 << 30 };
 
-/// Makes `partial` a verified copy of `file`, from whatever part of it is there.
-pub fn download(
-    fetch: &Fetch,
-    hub: &Hub,
-    model: &HubModel,
-    file: &RemoteFile,
-    partial: &File,
-) -> Result<(), ModelError> {
-    let mut download = Download {
-        fetch,
-        hub,
-        model,
-        file,
-        partial,
-        hasher: file.checksum.hasher(file.size_bytes),
-        held_bytes: 0,
-        block: vec![0; BLOCK_BYTES],
-    };
-    download.take_stock()?;
+/// Is told a file's name, the bytes fetched so far, and its size.
+pub type OnProgress<'a> = &'a dyn Fn(&str, u64, u64);
 
-    let mut backoff = Backoff::new(fetch.cancel);
-    let mut furthest_bytes = download.held_bytes;
-    while !download.is_verified() {
-        if let Err(error) = download.attempt() {
-            if download.held_bytes > furthest_bytes {
-                furthest_bytes = download.held_bytes;
-                backoff.reset();
-            }
-            backoff.pause_after(error)?;
-        }
-    }
-    Ok(())
+pub struct Download<'a> {
+    pub cache: &'a RepositoryCache,
+    pub file: &'a RemoteFile,
+    /// The cache's partial copy of the file.
+    pub partial: &'a File,
+    pub cancel: &'a CancelToken,
+    pub on_progress: OnProgress<'a>,
 }
 
-struct Download<'a> {
-    fetch: &'a Fetch<'a>,
-    hub: &'a Hub,
-    model: &'a HubModel,
-    file: &'a RemoteFile,
-    partial: &'a File,
-    /// Has seen exactly the `held_bytes` that `partial` holds.
-    hasher: Hasher,
-    held_bytes: u64,
-    block: Vec<u8>,
+/// How much of a file from the hub is on the disk, and the hash of exactly that.
+struct Held {
+    bytes: u64,
+    hasher: Box<dyn DynDigest>,
 }
 
 impl Download<'_> {
-    fn take_stock(&mut self) -> Result<(), ModelError> {
-        loop {
-            self.fetch.cancel.check()?;
-            match self.hasher.read_from(self.partial, &mut self.block) {
-                Ok(0) => return Ok(()),
-                Ok(count) => self.held_bytes += count as u64,
-                Err(error) => return Err(self.fetch.cache.error(error)),
+    /// Copies the whole file, since a part left by an earlier try cannot be verified.
+    pub fn copy_from_bucket(&self, stored: &Stored) -> Result<()> {
+        let name = &self.file.name;
+        self.partial.set_len(0).map_err(|e| self.cache.error(e))?;
+        self.wait_for_space(0)?;
+        self.append(
+            stored.reader(name)?,
+            0,
+            |_| {},
+            |error| stored.read_error(name, error),
+        )
+    }
+
+    /// Completes and verifies whatever part of the file is there.
+    pub fn resume_from_hub(&self, repository: &Repository, commit: &Commit) -> Result<()> {
+        let mut held = self.nothing_held();
+        let earlier = BufReader::with_capacity(BLOCK_BYTES, self.partial);
+        self.for_each_block(
+            earlier,
+            |error| self.cache.error(error),
+            |block| {
+                held.add(block);
+                Ok(())
+            },
+        )?;
+        let (mut furthest_bytes, mut is_done) = (held.bytes, self.is_verified(&mut held));
+        while !is_done {
+            is_done = retry(self.cancel, || {
+                match self.fetch_rest(repository, commit, &mut held) {
+                    // A download that got further than before starts its count of failures again.
+                    Err(ModelError::HubUnavailable {
+                        cause,
+                        retry_after: None,
+                    }) if held.bytes > furthest_bytes => {
+                        tracing::warn!("{cause}; trying again");
+                        Ok(false)
+                    }
+                    outcome => outcome.map(|()| true),
+                }
+            })?;
+            furthest_bytes = held.bytes;
+        }
+        Ok(())
+    }
+
+    /// Makes one attempt to complete and verify the file.
+    fn fetch_rest(&self, repository: &Repository, commit: &Commit, held: &mut Held) -> Result<()> {
+        let (hub, name, size_bytes) = (&repository.hub, &self.file.name, self.file.size_bytes);
+        if held.bytes >= size_bytes {
+            *held = self.start_over()?;
+        }
+        self.wait_for_space(held.bytes)?;
+        while held.bytes < size_bytes {
+            let mut end = Some(held.bytes + MAX_RANGE_BYTES).filter(|&end| end < size_bytes);
+            let reply = repository.open(commit, name, held.bytes, end)?;
+            if reply.status() != StatusCode::PARTIAL_CONTENT {
+                (*held, end) = (self.start_over()?, None);
+            }
+            let (start, end) = (held.bytes, end.unwrap_or(size_bytes));
+            let body = BufReader::with_capacity(BLOCK_BYTES, reply.take(end - start));
+            let broke_off = |error| hub.broke_off(name, &error);
+            self.append(body, start, |block| held.add(block), broke_off)?;
+            if held.bytes < end {
+                return Err(broke_off(io::Error::other("the reply ended early")));
             }
         }
+        let mismatch =
+            || hub.unavailable(&format!("sent a {name} that does not match its checksum"));
+        self.is_verified(held).then_some(()).ok_or_else(mismatch)
     }
 
-    fn is_verified(&self) -> bool {
-        self.held_bytes == self.file.size_bytes && self.hasher.checksum() == self.file.checksum
+    /// Writes `source` after the `held_bytes` that the partial copy has.
+    fn append(
+        &self,
+        source: impl BufRead,
+        mut held_bytes: u64,
+        mut on_written: impl FnMut(&[u8]),
+        read_error: impl Fn(io::Error) -> ModelError,
+    ) -> Result<()> {
+        let mut partial = self.partial;
+        let report = |bytes| (self.on_progress)(&self.file.name, bytes, self.file.size_bytes);
+        report(held_bytes);
+        self.for_each_block(source, read_error, |block| {
+            if held_bytes % SPACE_CHECK_BYTES + block.len() as u64 >= SPACE_CHECK_BYTES {
+                self.wait_for_space(held_bytes)?;
+            }
+            partial.write_all(block).map_err(|e| self.cache.error(e))?;
+            held_bytes += block.len() as u64;
+            on_written(block);
+            report(held_bytes);
+            Ok(())
+        })
     }
 
-    /// Fetches the next range.
-    fn attempt(&mut self) -> Result<(), ModelError> {
-        let Fetch {
-            cache,
-            commit,
-            cancel,
-            on_progress,
-            ..
-        } = self.fetch;
-        let RemoteFile {
-            name, size_bytes, ..
-        } = self.file;
-        if self.held_bytes >= *size_bytes {
-            self.start_over()?;
+    fn for_each_block(
+        &self,
+        mut source: impl BufRead,
+        read_error: impl Fn(io::Error) -> ModelError,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        while let block @ [_, ..] = source.fill_buf().map_err(&read_error)? {
+            self.cancel.check()?;
+            take(block)?;
+            let count = block.len();
+            source.consume(count);
         }
-        self.fetch.make_room(name, size_bytes - self.held_bytes)?;
-        let hub = self.hub;
-        let mut end = Some(self.held_bytes + MAX_RANGE_BYTES).filter(|end| end < size_bytes);
-        let reply = hub.open(self.model, commit, name, self.held_bytes, end)?;
-        if reply.status() != StatusCode::PARTIAL_CONTENT {
-            self.start_over()?;
-            end = None;
-        }
-
-        let end = end.unwrap_or(*size_bytes);
-        let mut body = reply.take(end - self.held_bytes);
-        while self.held_bytes < end {
-            cancel.check()?;
-            on_progress(name, self.held_bytes, *size_bytes);
-            let broke_off = |why: &str| hub.unavailable(&format!("broke off in {name} ({why})"));
-            let count = match self.hasher.read_from(&mut body, &mut self.block) {
-                Ok(0) => return Err(broke_off("the reply ended early")),
-                Ok(count) => count,
-                Err(error) => return Err(broke_off(&root_cause(&error))),
-            };
-            self.fetch.keep_room(self.file, self.held_bytes, count)?;
-            self.partial
-                .write_all(&self.block[..count])
-                .map_err(|error| cache.error(error))?;
-            self.held_bytes += count as u64;
-        }
-        if end < *size_bytes || self.is_verified() {
-            return Ok(());
-        }
-        Err(hub.unavailable(&format!("sent a {name} that does not match its checksum")))
+        Ok(())
     }
 
-    fn start_over(&mut self) -> Result<(), ModelError> {
-        self.hasher = self.file.checksum.hasher(self.file.size_bytes);
-        self.held_bytes = 0;
-        self.partial
-            .set_len(0)
-            .map_err(|error| self.fetch.cache.error(error))
+    fn wait_for_space(&self, held_bytes: u64) -> Result<()> {
+        let needed_bytes = self.file.size_bytes.saturating_sub(held_bytes);
+        space::wait_for(self.cache, &self.file.name, needed_bytes, self.cancel)
+    }
+
+    /// A file of its full size is either done or started over, so its hasher is not needed again.
+    fn is_verified(&self, held: &mut Held) -> bool {
+        held.bytes == self.file.size_bytes && self.file.checksum.matches(&mut *held.hasher)
+    }
+
+    fn start_over(&self) -> Result<Held> {
+        self.partial.set_len(0).map_err(|e| self.cache.error(e))?;
+        Ok(self.nothing_held())
+    }
+
+    fn nothing_held(&self) -> Held {
+        let hasher = self.file.checksum.hasher(self.file.size_bytes);
+        Held { bytes: 0, hasher }
+    }
+}
+
+impl Held {
+    fn add(&mut self, block: &[u8]) {
+        self.hasher.update(block);
+        self.bytes += block.len() as u64;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs;
-    use std::rc::Rc;
+    use std::sync::Arc;
 
     use warmset_core::ModelUri;
-    use warmset_storage::CancelToken;
 
     use super::*;
     use crate::Part;
-    use crate::cache::RepositoryCache;
-    use crate::fetch::Remote;
+    use crate::client::Hub;
+    use crate::fetch::{Fetch, Remote};
 
     #[test]
     fn a_file_that_is_too_large_for_one_reply_is_fetched_in_ranges() {
@@ -162,18 +204,12 @@ mod tests {
         let Ok(ModelUri::Hub(model)) = "hf://test/large".parse() else {
             panic!("it is the URI of a model on the hub");
         };
-        let hub = Rc::new(Hub::at(server.endpoint()));
-        let commit = hub.resolve(&model, None).unwrap();
-        let cache = RepositoryCache::of_hub(&root.path().join("cache"), &model);
-        let (remote, cancel) = (Remote::Hub(hub, model), CancelToken::default());
-        let fetch = Fetch::new(
-            Part::Whole,
-            &remote,
-            &cache,
-            &commit,
-            &cancel,
-            &|_, _, _| {},
-        );
+        let cache = RepositoryCache::of_hub(&root.path().join("cache"), &model, Part::Whole);
+        let hub = Arc::new(Hub::at(server.endpoint()));
+        let repository = Repository { hub, model };
+        let commit = repository.resolve(None).unwrap();
+        let (remote, cancel) = (Remote::Hub(repository), CancelToken::default());
+        let fetch = Fetch::new(&remote, &cache, &commit, &cancel, &|_, _, _| {});
         let folder = fetch.unwrap().run().unwrap();
         let fetched = fs::read_to_string(folder.join("model.safetensors"));
         assert_eq!(fetched.unwrap(), weights);

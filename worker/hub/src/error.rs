@@ -7,6 +7,8 @@ use std::time::Duration;
 use warmset_inference::LoadError;
 use warmset_storage::{Cancelled, StorageError};
 
+pub type Result<T, E = ModelError> = std::result::Result<T, E>;
+
 /// Repositories hold up to about 30 quantisations of a model.
 const MAX_SHOWN_FILES: usize = 32;
 

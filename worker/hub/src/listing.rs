@@ -9,7 +9,7 @@ use warmset_inference::files::{
 };
 
 use super::digest::Checksum;
-use super::error::ModelError;
+use super::error::{ModelError, Result};
 
 /// Stored in the cache as JSON.
 #[derive(Default, Serialize, Deserialize)]
@@ -45,32 +45,40 @@ struct LargeFile {
 pub struct RemoteFile {
     pub name: String,
     pub size_bytes: u64,
-    pub checksum: Checksum,
+    pub(crate) checksum: Checksum,
 }
 
 impl Listing {
+    pub fn insert(&mut self, name: String, size_bytes: u64, checksum: String) {
+        self.0.insert(
+            name,
+            Listed {
+                size_bytes,
+                checksum,
+            },
+        );
+    }
+
     pub fn extend(&mut self, page: Vec<TreeEntry>) {
         for entry in page.into_iter().filter(|entry| entry.kind == "file") {
             let checksum = entry.lfs.map_or(entry.oid, |large| large.oid);
-            self.0.insert(
-                entry.path,
-                Listed {
-                    size_bytes: entry.size,
-                    checksum,
-                },
-            );
+            self.insert(entry.path, entry.size, checksum);
         }
     }
 
-    pub fn contains(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+    /// As [`Self::file`], for a file that the model need not have.
+    pub fn optional(&self, name: &str) -> Result<Option<RemoteFile>> {
+        self.0
+            .contains_key(name)
+            .then(|| self.file(name))
+            .transpose()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.keys().map(String::as_str)
     }
 
-    pub fn file(&self, name: &str) -> Result<RemoteFile, ModelError> {
+    pub fn file(&self, name: &str) -> Result<RemoteFile> {
         let is_plain =
             |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains('\0');
         let listed = self.0.get(name).filter(|_| name.split('/').all(is_plain));
@@ -85,11 +93,12 @@ impl Listing {
 }
 
 /// The files in subfolders that the engine may read, of a model that has these files at its top.
-pub fn nested_files<'a>(
-    mut names: impl Iterator<Item = &'a str>,
-) -> impl Iterator<Item = &'static str> {
+pub fn nested_files<'a>(mut names: impl Iterator<Item = &'a str>) -> Vec<&'static str> {
     let has_modules = names.any(|name| name == MODULES_FILE);
-    (SUPPORT_FILES.iter().copied()).filter(move |name| has_modules && name.contains('/'))
+    let nested = SUPPORT_FILES
+        .iter()
+        .filter(|name| has_modules && name.contains('/'));
+    nested.copied().collect()
 }
 
 pub fn gguf_names<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
@@ -97,9 +106,7 @@ pub fn gguf_names<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
 }
 
 /// A folder of GGUF files is many models, and often has a `config.json` that says next to nothing.
-pub fn refuse_only_gguf<'a>(
-    names: impl Iterator<Item = &'a str> + Clone,
-) -> Result<(), ModelError> {
+pub fn refuse_only_gguf<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
     let gguf = gguf_names(names.clone());
     if gguf.is_empty() || names.into_iter().any(|name| name.ends_with(".safetensors")) {
         return Ok(());
@@ -107,26 +114,13 @@ pub fn refuse_only_gguf<'a>(
     Err(ModelError::OnlyGguf(gguf))
 }
 
-pub fn refuse_only_adapter<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), ModelError> {
+pub fn refuse_only_adapter<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
     let names: Vec<_> = names.collect();
     let has = |wanted| names.contains(&wanted);
     if has(ADAPTER_CONFIG_FILE) && !has(SINGLE_WEIGHT_FILE) && !has(WEIGHT_INDEX_FILE) {
         return Err(ModelError::OnlyAdapter);
     }
     Ok(())
-}
-
-impl FromIterator<RemoteFile> for Listing {
-    fn from_iter<I: IntoIterator<Item = RemoteFile>>(files: I) -> Self {
-        let entry = |file: RemoteFile| {
-            let listed = Listed {
-                size_bytes: file.size_bytes,
-                checksum: file.checksum.to_string(),
-            };
-            (file.name, listed)
-        };
-        Self(files.into_iter().map(entry).collect())
-    }
 }
 
 #[cfg(test)]

@@ -1,60 +1,42 @@
-//! When to try the hub again.
+//! Retries requests to the hub.
 
 use std::time::{Duration, SystemTime};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use warmset_storage::CancelToken;
 
-use super::error::ModelError;
+use super::error::{ModelError, Result};
 
-const MAX_ATTEMPTS: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(500))
+    .with_max_times(4);
 /// The hub counts requests in windows of five minutes, so it has no cause to ask for more.
 const MAX_PAUSE: Duration = Duration::from_secs(310);
 
-/// Counts the failures of one operation, and pauses between them.
-pub struct Backoff<'a> {
-    cancel: &'a CancelToken,
-    failures: u32,
-}
-
-impl<'a> Backoff<'a> {
-    pub fn new(cancel: &'a CancelToken) -> Self {
-        Self {
-            cancel,
-            failures: 0,
+/// Repeats `attempt` while the hub is unavailable, and waits at least as long as the hub asks.
+pub fn retry<T>(cancel: &CancelToken, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    (|| {
+        cancel
+            .check()
+            .map_err(ModelError::from)
+            .and_then(|()| attempt())
+    })
+    .retry(BACKOFF)
+    .when(|error| match error {
+        ModelError::HubUnavailable { retry_after, .. } => *retry_after <= Some(MAX_PAUSE),
+        _ => false,
+    })
+    // The pause depends on the error, which backon shows to `notify` and not to `sleep`.
+    .sleep(|_| {})
+    .notify(|error, backoff| {
+        if let ModelError::HubUnavailable { cause, retry_after } = error {
+            let pause = backoff.max(retry_after.unwrap_or_default());
+            tracing::warn!("{cause}; trying again in {pause:.1?}");
+            let _ = cancel.sleep(pause);
         }
-    }
-
-    pub fn run<T>(mut self, attempt: impl Fn() -> Result<T, ModelError>) -> Result<T, ModelError> {
-        loop {
-            match attempt() {
-                Ok(value) => return Ok(value),
-                Err(error) => self.pause_after(error)?,
-            }
-        }
-    }
-
-    /// Forgets earlier failures, because the operation has got further since.
-    pub fn reset(&mut self) {
-        self.failures = 0;
-    }
-
-    /// Returns when it is time for another attempt, or gives `error` back if there is to be none.
-    pub fn pause_after(&mut self, error: ModelError) -> Result<(), ModelError> {
-        let ModelError::HubUnavailable { cause, retry_after } = &error else {
-            return Err(error);
-        };
-        let pause = retry_after
-            .unwrap_or_default()
-            .max(FIRST_PAUSE * 2_u32.pow(self.failures));
-        self.failures += 1;
-        if self.failures == MAX_ATTEMPTS || pause > MAX_PAUSE {
-            return Err(error);
-        }
-        tracing::warn!("{cause}; trying again in {pause:.1?}");
-        Ok(self.cancel.sleep(pause)?)
-    }
+    })
+    .call()
 }
 
 /// The wait that a refusal asks for: in `Retry-After`, or as in `RateLimit: "api";r=0;t=55`.

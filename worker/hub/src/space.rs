@@ -1,4 +1,4 @@
-//! Holds a download back until the disk has room for it. [`warmset_wire::space`] has the protocol.
+//! Holds a download back until the disk has space for it. [`warmset_wire::space`] has the protocol.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -10,47 +10,33 @@ use warmset_core::Size;
 use warmset_storage::{CancelToken, Cancelled};
 use warmset_wire::space::{MIN_FREE_PERCENT_VARIABLE, REQUESTS_FOLDER, Space, request_prefix};
 
-use super::error::ModelError;
-use super::fetch::Fetch;
-use super::listing::RemoteFile;
+use super::cache::RepositoryCache;
+use super::error::Result;
 
 /// The plugin looks for requests every second, and removing a large model takes several more.
-const PLUGIN_PATIENCE: Duration = Duration::from_secs(30);
+const PLUGIN_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(50);
-/// Another download may take the room that was made for this one.
+/// Another download may take the space that was freed for this one.
 const MAX_REQUESTS: u32 = 3;
-/// Other processes write to the disk too, so a download checks again after each such amount.
-const CHECK_INTERVAL_BYTES: u64 = 64 << 20;
 
-impl Fetch<'_> {
-    /// Returns once `needed_bytes` of `what` can be written, or with the reason why they cannot.
-    pub fn make_room(&self, what: &str, needed_bytes: u64) -> Result<(), ModelError> {
-        // Only a worker on a node has this, and a plugin to ask for room.
-        let percent = env::var(MIN_FREE_PERCENT_VARIABLE).ok();
-        let percent: Option<u8> = percent.and_then(|text| text.parse().ok());
-        let mut requests_left = percent.map_or(0, |_| MAX_REQUESTS);
-        let root = &self.cache.root;
-        loop {
-            match check(root, percent.unwrap_or(0), what, needed_bytes) {
-                Err(error) if error.kind() == io::ErrorKind::StorageFull && requests_left > 0 => {}
-                outcome => return outcome.map_err(|error| self.cache.error(error)),
-            }
-            let was_heard = ask_plugin(root, needed_bytes, self.cancel)?;
-            requests_left = if was_heard { requests_left - 1 } else { 0 };
+/// Returns once `needed_bytes` of `what` can be written, or with the reason why they cannot.
+pub fn wait_for(
+    cache: &RepositoryCache,
+    what: &str,
+    needed_bytes: u64,
+    cancel: &CancelToken,
+) -> Result<()> {
+    // Only a worker on a node has this, and a plugin to ask for space.
+    let percent = env::var(MIN_FREE_PERCENT_VARIABLE).ok();
+    let percent: Option<u8> = percent.and_then(|text| text.parse().ok());
+    let mut requests_left = percent.map_or(0, |_| MAX_REQUESTS);
+    loop {
+        match check(&cache.root, percent.unwrap_or(0), what, needed_bytes) {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull && requests_left > 0 => {}
+            outcome => return outcome.map_err(|error| cache.error(error)),
         }
-    }
-
-    /// Call it before `count` more bytes are added to the `held_bytes` of `file`.
-    pub fn keep_room(
-        &self,
-        file: &RemoteFile,
-        held_bytes: u64,
-        count: usize,
-    ) -> Result<(), ModelError> {
-        if held_bytes % CHECK_INTERVAL_BYTES + (count as u64) < CHECK_INTERVAL_BYTES {
-            return Ok(());
-        }
-        self.make_room(&file.name, file.size_bytes.saturating_sub(held_bytes))
+        let was_answered = ask_plugin(&cache.root, needed_bytes, cancel)?;
+        requests_left = if was_answered { requests_left - 1 } else { 0 };
     }
 }
 
@@ -86,7 +72,7 @@ fn ask_plugin(root: &Path, bytes: u64, cancel: &CancelToken) -> Result<bool, Can
     };
     let asked = Instant::now();
     while request.path().exists() {
-        if asked.elapsed() > PLUGIN_PATIENCE {
+        if asked.elapsed() > PLUGIN_TIMEOUT {
             return Ok(false);
         }
         cancel.sleep(POLL)?;

@@ -1,7 +1,6 @@
-//! A model or an adapter in the user's own files: on a claim, in a bucket or on this machine.
+//! A model or an adapter in the user's own files: on a PVC, in a bucket or on this machine.
 
-use std::fs::File;
-use std::io::{self, BufRead, Read, Write};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,13 +10,12 @@ use warmset_inference::files::{
     ADAPTER_CONFIG_FILE, ADAPTER_SUPPORT_FILES, ADAPTER_WEIGHT_FILE, CONFIG_FILE,
     SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE,
 };
-use warmset_storage::{Access, Entry, Fault, Location, Reader};
+use warmset_storage::{Access, Entry, Fault, Location, Reader, StorageError};
 
-use super::digest::{Checksum, Commit};
-use super::error::ModelError;
-use super::fetch::{Fetch, MAX_DESCRIPTION_BYTES};
+use super::digest::Commit;
+use super::error::{ModelError, Result};
 use super::listing::{self, Listing, RemoteFile};
-use super::version::Part;
+use super::part::Part;
 use super::whole;
 
 /// A folder's model files, or one GGUF file, as they were when they were listed.
@@ -27,6 +25,9 @@ pub struct Stored {
     is_gguf: bool,
     files: Vec<Entry>,
 }
+
+/// The most that is read into memory of a configuration or an index. Real ones stay under 10 MiB.
+pub const MAX_DESCRIPTION_BYTES: u64 = 64 << 20;
 
 pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILE];
 
@@ -50,11 +51,7 @@ fn known_names() -> impl Iterator<Item = &'static str> {
 
 impl Stored {
     /// `gguf_name` is given if the location is one file.
-    pub fn find(
-        part: Part,
-        location: Location,
-        gguf_name: Option<&str>,
-    ) -> Result<Self, ModelError> {
+    pub fn find(part: Part, location: Location, gguf_name: Option<&str>) -> Result<Self> {
         let files = match (part, gguf_name) {
             (Part::Adapter, Some(_)) => return Err(ModelError::NoAdapterFile(ADAPTER_CONFIG_FILE)),
             (Part::Adapter, None) => adapter_files(&location)?,
@@ -106,11 +103,8 @@ impl Stored {
         fingerprint(self.files.iter().filter(is_covered))
     }
 
-    /// Lets `read` at the files, and sees that what it read was the version that was listed.
-    pub fn read_in_place<T>(
-        &self,
-        read: impl FnOnce(&Path) -> Result<T, ModelError>,
-    ) -> Result<T, ModelError> {
+    /// Gives `read` the path of the files, and checks that what it read was the version that was listed.
+    pub fn read_in_place<T>(&self, read: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
         let outcome = self.checked_path().and_then(|path| match read(&path) {
             Err(ModelError::Load(LoadError::Io { file, error })) => {
                 let file = self.locate(&file);
@@ -134,8 +128,8 @@ impl Stored {
         }
     }
 
-    /// The engine follows links, so each file that it may open is first seen to lie in its claim.
-    fn checked_path(&self) -> Result<PathBuf, ModelError> {
+    /// The engine follows links, so each file that it may open is first seen to lie in its PVC.
+    fn checked_path(&self) -> Result<PathBuf> {
         if self.part == Part::Adapter {
             for name in ADAPTER_FILES.iter().chain(ADAPTER_SUPPORT_FILES) {
                 self.locate(name).local_path()?;
@@ -146,7 +140,7 @@ impl Stored {
         self.location.local_path()?.ok_or(ModelError::NoFiles)
     }
 
-    fn check_folder(&self) -> Result<(), ModelError> {
+    fn check_folder(&self) -> Result<()> {
         for name in known_names() {
             self.locate(name).local_path()?;
         }
@@ -162,85 +156,48 @@ impl Stored {
 
     /// A bucket gives no checksum that holds for every upload, so a file's version names its blob.
     pub fn listing(&self) -> Listing {
-        let describe = |file: &Entry| RemoteFile {
-            name: file.name.clone(),
-            size_bytes: file.stat.size_bytes,
-            checksum: Checksum::Sha256(stamp(file)),
-        };
-        self.files.iter().map(describe).collect()
+        let mut listing = Listing::default();
+        for file in &self.files {
+            let checksum = hex::encode(stamp(file));
+            listing.insert(file.name.clone(), file.stat.size_bytes, checksum);
+        }
+        listing
+    }
+
+    pub fn read(&self, name: &str, bytes: Range<u64>) -> Result<Vec<u8>> {
+        (self.locate(name).read_bytes(&self.entry(name)?.stat, bytes)).map_err(unless_changed)
+    }
+
+    pub fn reader(&self, name: &str) -> Result<Reader> {
+        Ok(self.locate(name).read(&self.entry(name)?.stat))
+    }
+
+    pub fn read_error(&self, name: &str, error: io::Error) -> ModelError {
+        unless_changed(self.locate(name).io_error(Access::Read, error))
     }
 
     /// Refuses a file of an earlier version, unless it is the same in this one.
-    pub fn check_has(&self, file: &RemoteFile) -> Result<(), ModelError> {
+    pub fn check_has(&self, file: &RemoteFile) -> Result<()> {
         match self.entry(&file.name) {
-            Ok(entry) if file.checksum == Checksum::Sha256(stamp(entry)) => Ok(()),
+            Ok(entry) if file.checksum.as_str() == hex::encode(stamp(entry)) => Ok(()),
             _ => Err(ModelError::Changed),
         }
     }
 
-    pub fn read(&self, name: &str, bytes: Range<u64>) -> Result<Vec<u8>, ModelError> {
-        let mut read = Vec::new();
-        (self.reader(name, bytes)?.read_to_end(&mut read))
-            .map_err(|error| self.read_error(name, error))?;
-        Ok(read)
-    }
-
-    /// Copies the whole file, since a part left by an earlier try cannot be verified.
-    pub fn copy(
-        &self,
-        fetch: &Fetch,
-        file: &RemoteFile,
-        mut partial: &File,
-    ) -> Result<(), ModelError> {
-        let RemoteFile {
-            name, size_bytes, ..
-        } = file;
-        let on_disk = |error| fetch.cache.error(error);
-        partial.set_len(0).map_err(on_disk)?;
-        fetch.make_room(name, *size_bytes)?;
-        let mut reader = self.reader(name, 0..*size_bytes)?;
-        let mut held_bytes = 0;
-        loop {
-            (fetch.on_progress)(name, held_bytes, *size_bytes);
-            let block = reader.fill_buf();
-            let block = block.map_err(|error| self.read_error(name, error))?;
-            let count = block.len();
-            if count == 0 {
-                return Ok(());
-            }
-            fetch.keep_room(file, held_bytes, count)?;
-            partial.write_all(block).map_err(on_disk)?;
-            reader.consume(count);
-            held_bytes += count as u64;
-        }
-    }
-
-    fn reader(&self, name: &str, bytes: Range<u64>) -> Result<Reader, ModelError> {
-        let stat = &self.entry(name)?.stat;
-        Ok(self.locate(name).read_range(stat, bytes))
-    }
-
-    fn entry(&self, name: &str) -> Result<&Entry, ModelError> {
+    fn entry(&self, name: &str) -> Result<&Entry> {
         (self.files.iter().find(|file| file.name == name))
             .ok_or_else(|| ModelError::MissingShard(name.to_owned()))
-    }
-
-    fn read_error(&self, name: &str, error: io::Error) -> ModelError {
-        match self.locate(name).io_error(Access::Read, error) {
-            error if error.fault == Fault::Changed => ModelError::Changed,
-            error => error.into(),
-        }
     }
 }
 
 /// Other files are left out, so that a job's output or a training log beside the model does not make
 /// it a new one.
-fn model_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
+fn model_files(folder: &Location) -> Result<Vec<Entry>> {
     let mut files = folder.list()?;
     let names = files.iter().map(|file| file.name.as_str());
     listing::refuse_only_gguf(names.clone())?;
     listing::refuse_only_adapter(names.clone())?;
-    for name in listing::nested_files(names).collect::<Vec<_>>() {
+    for name in listing::nested_files(names) {
         let (stat, name) = (folder.join(name).try_stat()?, name.to_owned());
         files.extend(stat.map(|stat| Entry { name, stat }));
     }
@@ -253,7 +210,7 @@ fn model_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
     Ok(files)
 }
 
-fn whole_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
+fn whole_files(folder: &Location) -> Result<Vec<Entry>> {
     let mut files = folder.list()?;
     let names = files.iter().map(|file| file.name.as_str());
     if whole::has_parts(names.clone()) {
@@ -270,7 +227,7 @@ fn whole_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
     Ok(files)
 }
 
-fn adapter_files(folder: &Location) -> Result<Vec<Entry>, ModelError> {
+fn adapter_files(folder: &Location) -> Result<Vec<Entry>> {
     let files = folder.list()?;
     let find = |name| {
         let found = files.iter().find(|file| file.name == name);
@@ -289,4 +246,11 @@ fn fingerprint<'a>(files: impl Iterator<Item = &'a Entry>) -> Commit {
 
 fn stamp(Entry { name, stat }: &Entry) -> [u8; 32] {
     Sha256::digest(format!("{name}\0{}\0{}", stat.size_bytes, stat.version)).into()
+}
+
+fn unless_changed(error: StorageError) -> ModelError {
+    match error.fault {
+        Fault::Changed => ModelError::Changed,
+        _ => error.into(),
+    }
 }

@@ -1,6 +1,5 @@
 //! One unchanging state of a model or an adapter, and its files.
 
-use std::fmt;
 use std::path::Path;
 
 use warmset_inference::LoadError;
@@ -8,40 +7,11 @@ use warmset_storage::{CancelToken, Location};
 
 use super::cache::{CacheLock, RepositoryCache};
 use super::digest::Commit;
-use super::error::ModelError;
-use super::fetch::{Fetch, OnProgress, Remote};
+use super::download::OnProgress;
+use super::error::{ModelError, Result};
+use super::fetch::{Fetch, Remote};
+use super::part::Part;
 use super::stored::Stored;
-
-/// What a job names a set of files for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Model,
-    Blend,
-    Adapter,
-    /// A model for a runtime's server, which may be of any kind.
-    Whole,
-}
-
-impl Part {
-    /// What a message calls it.
-    pub fn role(self) -> &'static str {
-        match self {
-            Self::Model | Self::Whole => "the model",
-            Self::Adapter => "the adapter",
-            Self::Blend => "the model to blend in",
-        }
-    }
-
-    /// Says of an error that it is about this part, which its user calls `name`.
-    pub fn blame(self, name: &impl fmt::Display, cause: ModelError) -> ModelError {
-        match (self, cause) {
-            (Self::Model | Self::Whole, cause)
-            | (_, cause @ ModelError::Load(LoadError::Device(_))) => cause,
-            (Self::Blend, cause) => ModelError::OfBlend(name.to_string(), cause.into()),
-            (Self::Adapter, cause) => ModelError::OfAdapter(name.to_string(), cause.into()),
-        }
-    }
-}
 
 pub struct Version {
     pub commit: Commit,
@@ -58,7 +28,7 @@ pub(super) enum Origin {
 
 impl Version {
     /// A folder or a GGUF file on this machine, as it is now.
-    pub fn of_path(part: Part, path: &Path, cancel: &CancelToken) -> Result<Self, ModelError> {
+    pub fn of_path(part: Part, path: &Path, cancel: &CancelToken) -> Result<Self> {
         let gguf_name = path.file_name().filter(|_| path.is_file());
         let gguf_name = gguf_name.map(|name| name.to_string_lossy());
         let stored = Stored::find(part, Location::local(path, cancel), gguf_name.as_deref())
@@ -77,7 +47,7 @@ impl Version {
             Origin::InPlace(stored) | Origin::Remote(Remote::Bucket(stored), _) => {
                 stored.fingerprint_v1()
             }
-            Origin::Remote(Remote::Hub(..), _) => self.commit.clone(),
+            Origin::Remote(Remote::Hub(_), _) => self.commit.clone(),
         }
     }
 
@@ -85,14 +55,14 @@ impl Version {
         &'a self,
         cancel: &'a CancelToken,
         on_progress: OnProgress<'a>,
-    ) -> Result<Files<'a>, ModelError> {
+    ) -> Result<Files<'a>> {
         let place = match &self.origin {
             Origin::Remote(remote, cache) => {
-                let claim = cache
-                    .claim()
-                    .map_err(|error| self.blame(cache.error(error)))?;
-                let fetch = Fetch::new(self.part, remote, cache, &self.commit, cancel, on_progress);
-                Place::Cached(fetch.map_err(|error| self.blame(error))?, claim)
+                let lock = cache
+                    .lock_in_use()
+                    .map_err(|e| self.blame(cache.error(e)))?;
+                let fetch = Fetch::new(remote, cache, &self.commit, cancel, on_progress);
+                Place::Cached(fetch.map_err(|error| self.blame(error))?, lock)
             }
             Origin::InPlace(stored) => Place::InPlace(stored),
         };
@@ -124,17 +94,17 @@ impl Files<'_> {
     pub fn inspect<T>(
         &mut self,
         local: impl FnOnce(&Path) -> Result<T, LoadError>,
-        remote: impl FnMut(&Fetch) -> Result<T, ModelError>,
-    ) -> Result<T, ModelError> {
+        remote: impl FnMut(&Fetch) -> Result<T>,
+    ) -> Result<T> {
         let found = match &mut self.place {
-            Place::Cached(fetch, _) => with_second_opinion(fetch, remote),
+            Place::Cached(fetch, _) => verifying_on_failure(fetch, remote),
             Place::InPlace(stored) => stored.read_in_place(|path| Ok(local(path)?)),
         };
         found.map_err(|error| self.version.blame(error))
     }
 
     /// The size of all that a runtime's server would be given. Nothing is fetched for it.
-    pub fn size_bytes(&self) -> Result<u64, ModelError> {
+    pub fn size_bytes(&self) -> Result<u64> {
         match &self.place {
             Place::Cached(fetch, _) => fetch.whole_bytes(),
             Place::InPlace(stored) => Ok(stored.size_bytes()),
@@ -142,40 +112,38 @@ impl Files<'_> {
     }
 
     /// Brings the weights to this machine.
-    pub fn fetch(&self) -> Result<(), ModelError> {
+    pub fn fetch(&self) -> Result<()> {
         match &self.place {
             Place::Cached(fetch, _) => (fetch.run().map(drop)).map_err(|e| self.version.blame(e)),
             Place::InPlace(_) => Ok(()),
         }
     }
 
-    /// Gives `read` the files' path on this machine. Errors are the caller's to blame.
-    pub fn read<T>(
-        &mut self,
-        mut read: impl FnMut(&Path) -> Result<T, ModelError>,
-    ) -> Result<T, ModelError> {
+    /// Gives `read` the files' path on this machine. The caller passes any error to [`Version::blame`].
+    pub fn read<T>(&mut self, mut read: impl FnMut(&Path) -> Result<T>) -> Result<T> {
         match &mut self.place {
-            Place::Cached(fetch, _) => with_second_opinion(fetch, |fetch| read(&fetch.run()?)),
+            Place::Cached(fetch, _) => verifying_on_failure(fetch, |fetch| read(&fetch.run()?)),
             Place::InPlace(stored) => stored.read_in_place(read),
         }
     }
 
     pub fn into_cache_lock(self) -> Option<CacheLock> {
         match self.place {
-            Place::Cached(_, claim) => Some(claim),
+            Place::Cached(_, lock) => Some(lock),
             Place::InPlace(_) => None,
         }
     }
 }
 
-/// The model is blamed only once the disk and the network have been cleared of suspicion.
-fn with_second_opinion<'a, T>(
+/// If the files look damaged, verifies the cached copies and reads again, so that a bad disk or a bad
+/// download is not reported as a bad model.
+fn verifying_on_failure<'a, T>(
     fetch: &mut Fetch<'a>,
-    mut read: impl FnMut(&Fetch<'a>) -> Result<T, ModelError>,
-) -> Result<T, ModelError> {
+    mut read: impl FnMut(&Fetch<'a>) -> Result<T>,
+) -> Result<T> {
     match read(fetch) {
         Err(ModelError::Load(LoadError::Corrupt { .. } | LoadError::Io { .. })) => {
-            fetch.distrusts_cache = true;
+            fetch.verifies_cache = true;
             read(fetch)
         }
         outcome => outcome,

@@ -5,9 +5,10 @@
 
 use std::collections::BTreeMap;
 
-/// Either of these at the top says that the model has parts in subfolders.
+use warmset_inference::files::MODULES_FILE;
+
+/// This or [`MODULES_FILE`] at the top says that the model has parts in subfolders.
 const PIPELINE_FILE: &str = "model_index.json";
-const MODULES_FILE: &str = "modules.json";
 const DESCRIPTIONS: [&str; 9] = [
     "json", "txt", "model", "tiktoken", "jinja", "py", "yaml", "yml", "vocab",
 ];

@@ -6,9 +6,17 @@ use warmset_inference::{MAX_CHOICES, MAX_TOP_LOGPROBS, Prompt, Request, Sampling
 
 use super::fields::{Fields, integer};
 use super::logprobs::{MAX_LOGPROBS, affordable_tokens};
-use super::{Endpoint, Rejection, format, messages, sampling, unsupported};
+use super::rejection::Result;
+use super::{format, messages, sampling, unsupported};
 
 const MAX_TOKENS: usize = i32::MAX as usize;
+
+/// The APIs that generate text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Chat,
+    Completions,
+}
 
 /// A line's own values win over the job's `defaults`. The request has OpenAI's sampling defaults,
 /// until the values that are returned beside it are applied with the model's.
@@ -16,7 +24,7 @@ pub fn parse(
     endpoint: Endpoint,
     body: Map<String, Value>,
     defaults: &Parameters,
-) -> Result<(Request, Sampling), Rejection> {
+) -> Result<(Request, Sampling)> {
     let mut body = Fields::new(String::new(), body);
     let echo = endpoint == Endpoint::Completions && body.flag("echo")?;
     // With an echo, a request for no tokens still has a reply.
@@ -79,7 +87,7 @@ pub fn sampling_of_job(parameters: &Parameters) -> Sampling {
 }
 
 /// A table of requests gives each line every key that any line has, with nulls for the gaps.
-fn template_variables(body: &mut Fields) -> Result<Map<String, Value>, Rejection> {
+fn template_variables(body: &mut Fields) -> Result<Map<String, Value>> {
     let variables = body.take_as("chat_template_kwargs", "an object", |value| match value {
         Value::Object(variables) => Some(variables),
         _ => None,
@@ -89,7 +97,7 @@ fn template_variables(body: &mut Fields) -> Result<Map<String, Value>, Rejection
     Ok(variables)
 }
 
-fn choices(body: &mut Fields) -> Result<usize, Rejection> {
+fn choices(body: &mut Fields) -> Result<usize> {
     let choices = body.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
     // Keeping the best n of n keeps them all.
     match body.count("best_of", 1..=MAX_CHOICES)? {
@@ -98,7 +106,7 @@ fn choices(body: &mut Fields) -> Result<usize, Rejection> {
     }
 }
 
-fn prompt(body: &mut Fields) -> Result<Prompt, Rejection> {
+fn prompt(body: &mut Fields) -> Result<Prompt> {
     let prompt = match body.require("prompt")? {
         Value::Array(mut prompts) if prompts.len() == 1 && !prompts[0].is_number() => {
             prompts.remove(0)
@@ -118,7 +126,7 @@ fn prompt(body: &mut Fields) -> Result<Prompt, Rejection> {
     }
 }
 
-fn chat_logprobs(body: &mut Fields) -> Result<Option<usize>, Rejection> {
+fn chat_logprobs(body: &mut Fields) -> Result<Option<usize>> {
     match (
         body.flag("logprobs")?,
         body.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?,
@@ -129,7 +137,7 @@ fn chat_logprobs(body: &mut Fields) -> Result<Option<usize>, Rejection> {
     }
 }
 
-fn completion_logprobs(body: &mut Fields) -> Result<Option<usize>, Rejection> {
+fn completion_logprobs(body: &mut Fields) -> Result<Option<usize>> {
     let expected = format!("a whole number from 0 to {MAX_TOP_LOGPROBS}");
     let count = body.take_as("logprobs", &expected, |value| match value {
         // Programs that also write chats use the chat's form.
@@ -164,12 +172,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::Rejection;
 
-    fn chat(extra: &Value) -> Result<Request, Rejection> {
+    fn chat(extra: &Value) -> Result<Request> {
         chat_in_job(extra, &Parameters::default())
     }
 
-    fn chat_in_job(extra: &Value, defaults: &Parameters) -> Result<Request, Rejection> {
+    fn chat_in_job(extra: &Value, defaults: &Parameters) -> Result<Request> {
         let mut body = extra.as_object().unwrap().clone();
         body.entry("messages")
             .or_insert(json!([{"role": "user", "content": "a\nb"}]));

@@ -2,8 +2,11 @@
 
 use warmset_inference::{EmbeddingRequest, Request, Sampling};
 
+use super::body::Endpoint;
 use super::embeddings::Encoding;
-use super::{Endpoint, Rejection, Shape, logprobs};
+use super::rejection::Result;
+use super::reply::Form;
+use super::{Shape, logprobs};
 
 /// OpenAI's default for `/v1/completions`. A chat runs to the end of the context.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
@@ -28,18 +31,18 @@ impl Generation {
     pub fn prepare<P>(
         self,
         model: Sampling,
-        tokenize: impl FnOnce(Request, usize) -> Result<(P, usize), Rejection>,
-    ) -> Result<(P, Shape), Rejection> {
+        tokenize: impl FnOnce(Request, usize) -> Result<(P, usize)>,
+    ) -> Result<(P, Shape)> {
         let (endpoint, mut request) = (self.endpoint, self.request);
         self.sampling.apply(model, &mut request)?;
         if endpoint == Endpoint::Completions {
             let usual = model.shorten(DEFAULT_COMPLETION_TOKENS);
             request.max_tokens.get_or_insert(usual);
         }
-        let shape = Shape::Choices {
+        let shape = Shape::Choices(Form {
             endpoint,
             has_logprobs: request.top_logprobs.is_some(),
-        };
+        });
         // An answer with no token limit ends at the context's end, or at the limit on
         // log-probabilities.
         let affordable = logprobs::affordable_tokens(&request).unwrap_or(usize::MAX);

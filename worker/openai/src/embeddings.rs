@@ -2,12 +2,13 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use serde_json::{Map, Value};
 use warmset_inference::{EmbeddingRequest, Prompt, Truncate};
 
 use super::fields::{Fields, integer};
-use super::{Rejection, unsupported};
+use super::rejection::Result;
+use super::unsupported;
 
 /// The model sets the real limit.
 const MAX_DIMENSIONS: usize = i32::MAX as usize;
@@ -20,7 +21,7 @@ pub enum Encoding {
     Base64,
 }
 
-pub fn parse(body: Map<String, Value>) -> Result<(EmbeddingRequest, Encoding), Rejection> {
+pub fn parse(body: Map<String, Value>) -> Result<(EmbeddingRequest, Encoding)> {
     let mut body = Fields::new(String::new(), body);
     let request = EmbeddingRequest {
         inputs: inputs(body.require("input")?).ok_or_else(|| {
@@ -54,7 +55,7 @@ fn inputs(input: Value) -> Option<Vec<Prompt>> {
 }
 
 /// OpenAI has no way to ask for it. The first is text-embeddings-inference's, and the second vLLM's.
-fn truncation(body: &mut Fields) -> Result<Truncate, Rejection> {
+fn truncation(body: &mut Fields) -> Result<Truncate> {
     let to_fit = body.flag("truncate")?.then_some(Truncate::ToFit);
     let expected = "a whole number above 0, or else -1 for the model's length";
     let to_length = body.take_as("truncate_prompt_tokens", expected, |value| {
@@ -75,27 +76,24 @@ pub struct Item<'a> {
     embedding: Vector<'a>,
 }
 
-struct Vector<'a>(&'a [f32], Encoding);
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector<'a> {
+    Floats(&'a [f32]),
+    Base64(String),
+}
 
 pub fn items(vectors: &[Vec<f32>], encoding: Encoding) -> Vec<Item<'_>> {
+    let bytes = |all: &[f32]| -> Vec<u8> { all.iter().flat_map(|n| n.to_le_bytes()).collect() };
     let items = vectors.iter().enumerate().map(|(index, vector)| Item {
         object: "embedding",
         index,
-        embedding: Vector(vector, encoding),
+        embedding: match encoding {
+            Encoding::Float => Vector::Floats(vector),
+            Encoding::Base64 => Vector::Base64(BASE64_STANDARD.encode(bytes(vector))),
+        },
     });
     items.collect()
-}
-
-impl Serialize for Vector<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.1 {
-            Encoding::Float => self.0.serialize(serializer),
-            Encoding::Base64 => {
-                let bytes: Vec<u8> = self.0.iter().flat_map(|n| n.to_le_bytes()).collect();
-                serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
-            }
-        }
-    }
 }
 
 #[cfg(test)]
@@ -103,8 +101,9 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::Rejection;
 
-    fn request(body: &Value) -> Result<EmbeddingRequest, Rejection> {
+    fn request(body: &Value) -> Result<EmbeddingRequest> {
         let mut body = body.as_object().unwrap().clone();
         body.entry("input").or_insert(json!("a"));
         parse(body).map(|(request, _)| request)

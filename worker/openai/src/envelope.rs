@@ -1,14 +1,15 @@
-//! The outside of an input line: `custom_id`, `method`, `url` and `body`.
+//! The envelope of an input line: `custom_id`, `method`, `url` and `body`.
 
 use std::fmt;
 
-use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
-use serde_json::{Map, Value};
+use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::{Map, Number, Value};
 use warmset_core::Parameters;
 
 use super::call::{Call, Generation};
 use super::fields::integer;
-use super::{Endpoint, Rejection, body, embeddings, foreign, json};
+use super::rejection::{Rejection, Result};
+use super::{Endpoint, body, embeddings, foreign, json};
 
 type Body = Map<String, Value>;
 
@@ -19,7 +20,7 @@ pub struct Envelope {
 }
 
 impl Envelope {
-    pub fn parse(line: &[u8]) -> Result<Self, Rejection> {
+    pub fn parse(line: &[u8]) -> Result<Self> {
         let text = str::from_utf8(line).map_err(|error| {
             let position = error.valid_up_to() + 1;
             json::invalid(format!(
@@ -29,7 +30,7 @@ impl Envelope {
         json::parse(text).map_or_else(|damage| Self::repair(text, damage), Self::of)
     }
 
-    pub fn of(line: Value) -> Result<Self, Rejection> {
+    pub fn of(line: Value) -> Result<Self> {
         let Value::Object(mut fields) = line else {
             return Err(json::invalid(
                 "not a JSON object; write one request object on each line",
@@ -40,7 +41,7 @@ impl Envelope {
     }
 
     /// Reads a line whose only fault is half of a surrogate pair.
-    fn repair(text: &str, damage: Rejection) -> Result<Self, Rejection> {
+    fn repair(text: &str, damage: Rejection) -> Result<Self> {
         let repaired = json::without_lone_surrogates(text).ok_or(damage)?;
         let envelope = Self::of(json::parse(&repaired)?)?;
         // An id that was changed would match no input.
@@ -56,13 +57,12 @@ impl Envelope {
 
     /// The `custom_id` of a line that cannot be parsed, if it comes before the damage.
     pub fn salvage_custom_id(line: &[u8]) -> Option<String> {
-        let mut found = None;
-        let _damage =
-            serde_json::Deserializer::from_slice(line).deserialize_map(CustomIdFinder(&mut found));
-        found
+        // Reading it as a `Value` would build a list or an object of any size.
+        let number = || find_custom_id::<Number>(line).filter(|id| !id.is_f64());
+        find_custom_id(line).or_else(|| Some(number()?.to_string()))
     }
 
-    pub fn custom_id(&self) -> Result<&str, Rejection> {
+    pub fn custom_id(&self) -> Result<&str> {
         if let Some(id) = &self.custom_id {
             return Ok(id);
         }
@@ -74,8 +74,8 @@ impl Envelope {
         ))
     }
 
-    /// Its `url`, as `/v1/…`, and its `body`. The first is to be judged before the second.
-    pub fn into_request(mut self) -> Result<(String, Result<Body, Rejection>), Rejection> {
+    /// Its `url`, as `/v1/…`, and its `body`. Report a bad `url` before a bad `body`.
+    pub fn into_request(mut self) -> Result<(String, Result<Body>)> {
         foreign::check_format(&self.fields)?;
         match self.fields.get("method") {
             None | Some(Value::Null) => {}
@@ -99,7 +99,7 @@ impl Envelope {
     }
 
     /// What it asks of the built-in engine.
-    pub fn into_call(self, defaults: &Parameters) -> Result<Call, Rejection> {
+    pub fn into_call(self, defaults: &Parameters) -> Result<Call> {
         let (url, fields) = self.into_request()?;
         let endpoint = match url.as_str() {
             "/v1/chat/completions" => Some(Endpoint::Chat),
@@ -139,40 +139,16 @@ fn id_as_text(id: Value) -> Option<String> {
     }
 }
 
-/// Reads a string or a whole number, and fails at the first byte of anything larger.
-struct IdText;
-
-impl<'de> DeserializeSeed<'de> for IdText {
-    type Value = String;
-
-    fn deserialize<D: Deserializer<'de>>(self, id: D) -> Result<String, D::Error> {
-        id.deserialize_any(self)
-    }
+fn find_custom_id<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
+    let mut found = None;
+    let mut parser = serde_json::Deserializer::from_slice(line);
+    let _damage = parser.deserialize_map(CustomIdFinder(&mut found));
+    found
 }
 
-impl Visitor<'_> for IdText {
-    type Value = String;
+struct CustomIdFinder<'a, T>(&'a mut Option<T>);
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string or a whole number")
-    }
-
-    fn visit_str<E>(self, id: &str) -> Result<String, E> {
-        Ok(id.to_owned())
-    }
-
-    fn visit_u64<E>(self, id: u64) -> Result<String, E> {
-        Ok(id.to_string())
-    }
-
-    fn visit_i64<E>(self, id: i64) -> Result<String, E> {
-        Ok(id.to_string())
-    }
-}
-
-struct CustomIdFinder<'a>(&'a mut Option<String>);
-
-impl<'de> Visitor<'de> for CustomIdFinder<'_> {
+impl<'de, T: DeserializeOwned> Visitor<'de> for CustomIdFinder<'_, T> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -182,7 +158,7 @@ impl<'de> Visitor<'de> for CustomIdFinder<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
         while let Some(name) = fields.next_key::<String>()? {
             if name == "custom_id" {
-                *self.0 = Some(fields.next_value_seed(IdText)?);
+                *self.0 = Some(fields.next_value()?);
                 break;
             }
             fields.next_value::<IgnoredAny>()?;

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value};
 
-use super::Rejection;
+use super::rejection::{Rejection, Result};
 
 pub struct Fields {
     /// What comes before a field's name in a message, such as `messages[0].`.
@@ -20,7 +20,7 @@ impl Fields {
     }
 
     /// The fields of `value`, which is found at `path`.
-    pub fn of(path: String, value: Value) -> Result<Self, Rejection> {
+    pub fn of(path: String, value: Value) -> Result<Self> {
         match value {
             Value::Object(values) => Ok(Self::new(path + ".", values)),
             _ => Err(Rejection::param("invalid_value", path, "must be an object")),
@@ -43,7 +43,7 @@ impl Fields {
         self.values.shift_remove(name)
     }
 
-    pub fn require(&mut self, name: &str) -> Result<Value, Rejection> {
+    pub fn require(&mut self, name: &str) -> Result<Value> {
         let missing = |path| Rejection::param("missing_required_parameter", path, "is required");
         self.take(name).ok_or_else(|| missing(self.path(name)))
     }
@@ -53,22 +53,18 @@ impl Fields {
         name: &str,
         expected: &str,
         convert: impl FnOnce(Value) -> Option<T>,
-    ) -> Result<Option<T>, Rejection> {
+    ) -> Result<Option<T>> {
         let converted = self.take(name).map(convert);
         converted
             .map(|value| value.ok_or_else(|| self.invalid(name, expected)))
             .transpose()
     }
 
-    pub fn flag(&mut self, name: &str) -> Result<bool, Rejection> {
+    pub fn flag(&mut self, name: &str) -> Result<bool> {
         Ok(self.take_as(name, "true or false", |value| value.as_bool())? == Some(true))
     }
 
-    pub fn number(
-        &mut self,
-        name: &str,
-        range: RangeInclusive<f32>,
-    ) -> Result<Option<f32>, Rejection> {
+    pub fn number(&mut self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>> {
         let expected = format!("a number from {} to {}", range.start(), range.end());
         self.take_as(name, &expected, |value| {
             serde_json::from_value(value)
@@ -77,11 +73,7 @@ impl Fields {
         })
     }
 
-    pub fn count(
-        &mut self,
-        name: &str,
-        range: RangeInclusive<usize>,
-    ) -> Result<Option<usize>, Rejection> {
+    pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
         self.take_as(name, &expected, |value| {
             usize::try_from(integer(&value)?)

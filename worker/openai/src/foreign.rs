@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value};
 
-use super::Rejection;
+use super::rejection::{Rejection, Result};
 
 /// Refuses a line that has no `body` because it is in another provider's batch format.
-pub fn check_format(line: &Map<String, Value>) -> Result<(), Rejection> {
+pub fn check_format(line: &Map<String, Value>) -> Result<()> {
     let has = |key| line.get(key).is_some_and(Value::is_object);
     let format = if has("body") {
         return Ok(());
@@ -26,7 +26,7 @@ pub fn check_format(line: &Map<String, Value>) -> Result<(), Rejection> {
 
 /// Refuses token ids that were made for one of OpenAI's models, since they mean other words to any
 /// model that runs here.
-pub fn check_token_ids(body: &Map<String, Value>) -> Result<(), Rejection> {
+pub fn check_token_ids(body: &Map<String, Value>) -> Result<()> {
     let model = body.get("model").and_then(Value::as_str);
     if !model.is_some_and(is_openai_model) {
         return Ok(());

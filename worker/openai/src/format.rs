@@ -5,7 +5,8 @@ use warmset_core::ResponseFormat;
 use warmset_inference::Format;
 
 use super::fields::Fields;
-use super::{Rejection, unsupported};
+use super::rejection::{Rejection, Result};
+use super::unsupported;
 
 const NAME: &str = "response_format";
 /// The fields in which APIs wrap a schema. One inside the schema means that it was wrapped twice.
@@ -19,15 +20,15 @@ const WRAPPERS: [&str; 6] = [
 ];
 
 /// A line's own format wins over the job's, even if it asks for free text.
-pub fn take(body: &mut Fields, job: Option<&ResponseFormat>) -> Result<Format, Rejection> {
+pub fn take(body: &mut Fields, job: Option<&ResponseFormat>) -> Result<Format> {
     body.take(NAME).map_or_else(|| of_job(job), parse)
 }
 
-pub fn of_job(format: Option<&ResponseFormat>) -> Result<Format, Rejection> {
+pub fn of_job(format: Option<&ResponseFormat>) -> Result<Format> {
     format.map_or(Ok(Format::Text), |format| parse(format.to_request()))
 }
 
-fn parse(format: Value) -> Result<Format, Rejection> {
+fn parse(format: Value) -> Result<Format> {
     let mut fields = Fields::of(NAME.to_owned(), format)?;
     let format = match fields.require("type")?.as_str() {
         Some("text") => Format::Text,
@@ -45,7 +46,7 @@ fn parse(format: Value) -> Result<Format, Rejection> {
     Ok(format)
 }
 
-fn schema(mut wrapper: Fields) -> Result<Value, Rejection> {
+fn schema(mut wrapper: Fields) -> Result<Value> {
     let schema = wrapper.require("schema")?;
     if !schema.is_object() {
         return Err(wrapper.invalid("schema", "an object that is a JSON Schema"));
@@ -68,7 +69,7 @@ mod tests {
 
     use super::*;
 
-    fn format(body: Value, job: Option<&ResponseFormat>) -> Result<Format, Rejection> {
+    fn format(body: Value, job: Option<&ResponseFormat>) -> Result<Format> {
         take(&mut Fields::of("body".into(), body).unwrap(), job)
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Rejection;
+use super::rejection::{Rejection, Result};
 
 /// A parsed value takes about 100 bytes, however short it is. This many hold a prompt of a million
 /// token ids.
@@ -10,7 +10,7 @@ const MAX_VALUES: usize = 1_200_000;
 /// A list or an object takes about 400 bytes more. This many hold a chat of a million tokens.
 const MAX_CONTAINERS: usize = 200_000;
 
-pub fn parse(text: &str) -> Result<Value, Rejection> {
+pub fn parse(text: &str) -> Result<Value> {
     check_size(text)?;
     serde_json::from_str(text).map_err(|error| {
         let rest = text.get(error.column().saturating_sub(1)..);
@@ -35,7 +35,7 @@ pub fn invalid(message: impl Into<String>) -> Rejection {
 }
 
 /// Counts what the parser would build, before it builds any of it.
-fn check_size(text: &str) -> Result<(), Rejection> {
+fn check_size(text: &str) -> Result<()> {
     if text.len() <= MAX_CONTAINERS {
         return Ok(());
     }

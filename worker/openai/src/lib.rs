@@ -17,16 +17,9 @@ mod reply;
 mod sampling;
 mod unsupported;
 
-pub use body::sampling_of_job;
+pub use body::{Endpoint, sampling_of_job};
 pub use call::{Call, Generation};
 pub use envelope::Envelope;
 pub use format::of_job as format_of_job;
 pub use rejection::{Rejection, too_slow, without_quotes};
 pub use reply::{ModelName, Recipient, Shape};
-
-/// The APIs that generate text.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Endpoint {
-    Chat,
-    Completions,
-}

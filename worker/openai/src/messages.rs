@@ -4,10 +4,11 @@ use serde_json::Value;
 use warmset_inference::Message;
 
 use super::fields::Fields;
-use super::{Rejection, unsupported};
+use super::rejection::{Rejection, Result};
+use super::unsupported;
 
 /// `system` goes before a conversation that has no system message of its own.
-pub fn take(body: &mut Fields, system: Option<&str>) -> Result<Vec<Message>, Rejection> {
+pub fn take(body: &mut Fields, system: Option<&str>) -> Result<Vec<Message>> {
     let mut messages = conversation(body)?;
     if let Some(system) = system
         && messages.iter().all(|message| message.role != "system")
@@ -17,7 +18,7 @@ pub fn take(body: &mut Fields, system: Option<&str>) -> Result<Vec<Message>, Rej
     Ok(messages)
 }
 
-fn conversation(body: &mut Fields) -> Result<Vec<Message>, Rejection> {
+fn conversation(body: &mut Fields) -> Result<Vec<Message>> {
     match body.require("messages")? {
         Value::Array(messages) if !messages.is_empty() => (messages.into_iter().enumerate())
             .map(|(index, value)| message(Fields::of(format!("messages[{index}]"), value)?))
@@ -26,7 +27,7 @@ fn conversation(body: &mut Fields) -> Result<Vec<Message>, Rejection> {
     }
 }
 
-fn message(mut fields: Fields) -> Result<Message, Rejection> {
+fn message(mut fields: Fields) -> Result<Message> {
     let role = match fields.require("role")?.as_str() {
         // Chat templates know only the older name.
         Some("system" | "developer") => "system",
@@ -69,7 +70,7 @@ fn message(mut fields: Fields) -> Result<Message, Rejection> {
     })
 }
 
-fn text_part(mut part: Fields) -> Result<String, Rejection> {
+fn text_part(mut part: Fields) -> Result<String> {
     if part.require("type")? != "text" {
         return Err(part.invalid(
             "type",

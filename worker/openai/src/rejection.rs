@@ -12,6 +12,8 @@ pub const UNKNOWN_FIELD: &str = "is not supported; check its spelling, or remove
 /// What follows one of these in a message may quote the request.
 const QUOTING: [&str; 3] = [TEMPLATE_REFUSAL, SCHEMA_REFUSAL, SERVER_REFUSAL];
 
+pub type Result<T, E = Rejection> = std::result::Result<T, E>;
+
 #[derive(Debug)]
 pub enum Rejection {
     /// The line is not a request, or no reply came. It is reported in `error`, with no `response`.

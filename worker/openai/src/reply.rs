@@ -2,33 +2,39 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::UNIX_EPOCH;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use warmset_inference::{Completion, Embeddings, FinishReason, Reply};
+use warmset_inference::{Completion, FinishReason, Reply};
 
+use super::Rejection;
+use super::body::Endpoint;
 use super::embeddings::{self, Encoding};
 use super::logprobs::{self, Logprobs};
-use super::{Endpoint, Rejection};
 
 /// How replies name the model that made them.
-#[derive(Default)]
+#[derive(Default, Serialize)]
 pub struct ModelName {
+    #[serde(rename = "model")]
     pub name: String,
-    /// Given as `system_fingerprint`.
+    #[serde(rename = "system_fingerprint")]
     pub revision: String,
 }
 
 /// The form of reply that a request asked for.
 #[derive(Clone, Copy, Debug)]
 pub enum Shape {
-    Choices {
-        endpoint: Endpoint,
-        has_logprobs: bool,
-    },
+    Choices(Form),
     Embeddings(Encoding),
+}
+
+/// How the choices of a reply are written.
+#[derive(Clone, Copy, Debug)]
+pub struct Form {
+    pub endpoint: Endpoint,
+    pub has_logprobs: bool,
 }
 
 #[derive(Serialize)]
@@ -51,8 +57,8 @@ struct Answer<'a> {
     id: String,
     object: &'static str,
     created: u64,
-    model: &'a str,
-    system_fingerprint: &'a str,
+    #[serde(flatten)]
+    model: &'a ModelName,
     choices: Vec<Choice<'a>>,
     usage: Value,
 }
@@ -76,39 +82,34 @@ enum Content<'a> {
 #[derive(Serialize)]
 struct Vectors<'a> {
     object: &'static str,
-    model: &'a str,
-    system_fingerprint: &'a str,
+    #[serde(flatten)]
+    model: &'a ModelName,
     data: Vec<embeddings::Item<'a>>,
     usage: Value,
 }
 
-fn choices(first: &Completion, endpoint: Endpoint, has_logprobs: bool) -> Vec<Choice<'_>> {
-    let choices = first.choices().enumerate().map(|(index, choice)| {
-        let text = &choice.text;
-        let (content, logprobs) = match endpoint {
-            Endpoint::Chat => (
-                Content::Message(json!({"role": "assistant", "content": text, "refusal": null})),
-                has_logprobs.then(|| logprobs::chat(&choice.logprobs)),
-            ),
-            Endpoint::Completions => (
-                Content::Text(match &first.echo {
-                    Some(echo) => format!("{}{text}", echo.text).into(),
-                    None => text.into(),
-                }),
-                has_logprobs.then(|| logprobs::completions(first, choice)),
-            ),
-        };
-        Choice {
-            index,
-            content,
-            logprobs,
-            finish_reason: match choice.finish_reason {
-                FinishReason::Stop => "stop",
-                FinishReason::Length => "length",
-            },
+/// The `first` choice holds the echo of the prompt for all of them.
+fn choice<'a>(form: Form, first: &'a Completion, index: usize, own: &'a Completion) -> Choice<'a> {
+    let text = &own.text;
+    let content = match (form.endpoint, &first.echo) {
+        (Endpoint::Chat, _) => {
+            Content::Message(json!({"role": "assistant", "content": text, "refusal": null}))
         }
-    });
-    choices.collect()
+        (Endpoint::Completions, Some(echo)) => Content::Text(format!("{}{text}", echo.text).into()),
+        (Endpoint::Completions, None) => Content::Text(text.into()),
+    };
+    Choice {
+        index,
+        content,
+        logprobs: form.has_logprobs.then(|| match form.endpoint {
+            Endpoint::Chat => logprobs::chat(&own.logprobs),
+            Endpoint::Completions => logprobs::completions(first, own),
+        }),
+        finish_reason: match own.finish_reason {
+            FinishReason::Stop => "stop",
+            FinishReason::Length => "length",
+        },
+    }
 }
 
 /// The input line that an output line belongs to.
@@ -123,68 +124,45 @@ pub struct Recipient {
 }
 
 impl Recipient {
-    /// `reply` must be to the request that asked for `shape`.
+    /// The output line of a request that asked for `shape`.
     ///
     /// # Panics
     ///
-    /// If it is of the other kind.
+    /// If `reply` is to a request of the other kind.
     pub fn answer(&self, shape: Shape, model: &ModelName, reply: &Reply) -> String {
         match (shape, reply) {
-            (
-                Shape::Choices {
-                    endpoint,
-                    has_logprobs,
-                },
-                Reply::Completion(completion),
-            ) => self.completion(endpoint, has_logprobs, model, completion),
-            (Shape::Embeddings(encoding), Reply::Embeddings(embeddings)) => {
-                self.embeddings(encoding, model, embeddings)
-            }
+            (Shape::Choices(form), Reply::Completion(completion)) => self.relay(&self.completion(form, model, completion)),
+            (Shape::Embeddings(encoding), Reply::Embeddings(reply)) => self.relay(&Vectors {
+                object: "list",
+                model,
+                data: embeddings::items(&reply.vectors, encoding),
+                usage: json!({"prompt_tokens": reply.prompt_tokens, "total_tokens": reply.prompt_tokens}),
+            }),
             _ => unreachable!("a reply is of its request's kind"),
         }
     }
 
-    fn embeddings(&self, encoding: Encoding, model: &ModelName, reply: &Embeddings) -> String {
-        let tokens = reply.prompt_tokens;
-        let body = Vectors {
-            object: "list",
-            model: &model.name,
-            system_fingerprint: &model.revision,
-            data: embeddings::items(&reply.vectors, encoding),
-            usage: json!({"prompt_tokens": tokens, "total_tokens": tokens}),
-        };
-        self.line(Some((200, body)), Value::Null)
-    }
-
-    fn completion(
-        &self,
-        endpoint: Endpoint,
-        has_logprobs: bool,
-        model: &ModelName,
-        completion: &Completion,
-    ) -> String {
-        let (id_prefix, object) = match endpoint {
+    fn completion<'a>(&self, form: Form, model: &'a ModelName, all: &'a Completion) -> Answer<'a> {
+        let (id_prefix, object) = match form.endpoint {
             Endpoint::Chat => ("chatcmpl-", "chat.completion"),
             Endpoint::Completions => ("cmpl-", "text_completion"),
         };
-        let (prompt_tokens, tokens) = (completion.prompt_tokens, completion.completion_tokens());
-        let body = Answer {
+        let (prompt_tokens, tokens) = (all.prompt_tokens, all.completion_tokens());
+        let choices = all.choices().enumerate();
+        Answer {
             id: self.id(id_prefix),
             object,
-            created: SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .as_secs(),
-            model: &model.name,
-            system_fingerprint: &model.revision,
-            choices: choices(completion, endpoint, has_logprobs),
+            created: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            model,
+            choices: choices
+                .map(|(index, one)| choice(form, all, index, one))
+                .collect(),
             usage: json!({
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": tokens,
                 "total_tokens": prompt_tokens + tokens,
             }),
-        };
-        self.line(Some((200, body)), Value::Null)
+        }
     }
 
     /// The rejection in words, with the line that it concerns.
@@ -198,41 +176,29 @@ impl Recipient {
 
     pub fn reject(&self, rejection: &Rejection) -> String {
         let message = self.explain(rejection);
-        match rejection {
+        let (status, code, param) = match rejection {
             Rejection::Line { code, .. } => {
-                self.line::<()>(None, json!({"code": code, "message": message}))
+                return self.line::<()>(None, json!({"code": code, "message": message}));
             }
-            Rejection::Body { code, param, .. } => {
-                self.refuse(400, Some(code), param.as_deref(), &message)
-            }
+            Rejection::Body { code, param, .. } => (400, Some(*code), param),
             Rejection::Relayed {
                 status,
                 code,
                 param,
                 ..
-            } => self.refuse(*status, code.as_deref(), param.as_deref(), &message),
-        }
-    }
-
-    /// A line whose body a runtime's server has made.
-    pub fn relay(&self, body: &impl Serialize) -> String {
-        self.line(Some((200, body)), Value::Null)
-    }
-
-    fn refuse(
-        &self,
-        status: u16,
-        code: Option<&str>,
-        param: Option<&str>,
-        message: &str,
-    ) -> String {
-        let kind = if status < 500 {
-            "invalid_request_error"
-        } else {
-            "server_error"
+            } => (*status, code.as_deref(), param),
+        };
+        let kind = match status {
+            ..500 => "invalid_request_error",
+            _ => "server_error",
         };
         let error = json!({"message": message, "type": kind, "param": param, "code": code});
         self.line(Some((status, json!({"error": error}))), Value::Null)
+    }
+
+    /// The line of a successful reply, which a runtime's server may have made.
+    pub fn relay(&self, body: &impl Serialize) -> String {
+        self.line(Some((200, body)), Value::Null)
     }
 
     /// The `id` of the output line, which is its first field.

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use warmset_inference::{LogitsProcessors, Sampling};
 
-use super::Rejection;
 use super::fields::{Fields, integer};
+use super::rejection::Result;
 
 /// The fields that a model has no default for.
-pub fn logits_processors(body: &mut Fields) -> Result<LogitsProcessors, Rejection> {
+pub fn logits_processors(body: &mut Fields) -> Result<LogitsProcessors> {
     let usual = LogitsProcessors::default();
     let biases = "an object that gives token ids a number from -100 to 100";
     Ok(LogitsProcessors {
@@ -24,7 +24,7 @@ pub fn logits_processors(body: &mut Fields) -> Result<LogitsProcessors, Rejectio
 }
 
 /// The fields that a model may have a default for.
-pub fn take(body: &mut Fields) -> Result<Sampling, Rejection> {
+pub fn take(body: &mut Fields) -> Result<Sampling> {
     let top_k = "a whole number above 0, or else 0 or -1 for no limit";
     Ok(Sampling {
         temperature: body.number("temperature", 0.0..=2.0)?,

@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::Rejection;
 use super::fields::Fields;
-use super::rejection::UNKNOWN_FIELD;
+use super::rejection::{Rejection, Result, UNKNOWN_FIELD};
 
 const MAX_QUOTED_NAME_BYTES: usize = 64;
 
@@ -76,7 +75,7 @@ pub fn in_message(name: &str) -> Inert {
     }
 }
 
-pub fn refuse_rest(fields: &Fields, rule: fn(&str) -> Inert) -> Result<(), Rejection> {
+pub fn refuse_rest(fields: &Fields, rule: fn(&str) -> Inert) -> Result<()> {
     for (name, value) in fields.rest() {
         let complaint = match rule(name) {
             Inert::Always => continue,

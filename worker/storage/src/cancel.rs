@@ -14,7 +14,7 @@ pub struct Cancelled;
 
 /// A one-way switch that all of its clones share.
 ///
-/// Work looks at it between one step or block and the next, so each look is also a sign of life.
+/// Work checks it between one step or block and the next, so each check is also a sign of life.
 #[derive(Clone, Default)]
 pub struct CancelToken {
     switch: Arc<(Mutex<bool>, Condvar)>,
@@ -41,7 +41,7 @@ impl CancelToken {
         self.sleep(Duration::ZERO)
     }
 
-    /// [`Self::check`] for one who only waits, and so gives no sign of life.
+    /// [`Self::check`] for a thread that only waits, and so gives no sign of life.
     pub fn is_cancelled(&self) -> bool {
         *self.switch.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

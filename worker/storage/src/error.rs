@@ -4,14 +4,17 @@ use std::io::{self, ErrorKind};
 
 use crate::cancel::Cancelled;
 
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot {} {place}: {fault}", access.verb())]
+#[error("cannot {} {place}: {fault}", format!("{access:?}").to_lowercase())]
 pub struct StorageError {
     pub access: Access,
     pub place: String,
     pub fault: Fault,
 }
 
+/// Its names are the verbs of error messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Use,
@@ -43,24 +46,12 @@ pub enum Fault {
     Cancelled,
 }
 
-impl StorageError {
-    pub(super) fn new(access: Access, place: &str, fault: Fault) -> Self {
-        Self {
+impl Fault {
+    pub(crate) fn at(self, access: Access, place: &impl ToString) -> StorageError {
+        StorageError {
             access,
-            place: place.to_owned(),
-            fault,
-        }
-    }
-}
-
-impl Access {
-    fn verb(self) -> &'static str {
-        match self {
-            Self::Use => "use",
-            Self::Read => "read",
-            Self::List => "list",
-            Self::Write => "write",
-            Self::Remove => "remove",
+            place: place.to_string(),
+            fault: self,
         }
     }
 }

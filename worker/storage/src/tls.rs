@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::{io, iter};
 
+/// Does nothing if this process has a provider already.
 pub fn install_provider() {
     #[expect(
         deprecated,

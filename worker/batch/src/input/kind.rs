@@ -2,12 +2,13 @@
 
 use std::io::{self, Cursor, Read};
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use serde::de::IgnoredAny;
 use warmset_storage::StorageError;
 
-use super::utf16::Utf16;
-use super::{BYTE_ORDER_MARK, MAX_REQUESTS};
+use super::error::InputError;
 
 /// How much of a file's start is looked at to tell what it is.
 const HEAD_BYTES: u64 = 64 << 10;
@@ -29,52 +30,27 @@ const SIGNATURES: &[(&[u8], InputError)] = &[
     (b"\0\0\xfe\xff", InputError::Utf32),
 ];
 
-/// Why a file as a whole is not a batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum InputError {
-    #[error("it is compressed with {0}; unpack it first")]
-    Packed(&'static str),
-    #[error("it is {0}, not JSON Lines; write one JSON request on each line")]
-    Other(&'static str),
-    #[error("it is in UTF-32; save it as UTF-8")]
-    Utf32,
-    #[error(
-        "it begins in UTF-16 and goes on in UTF-8; save each part as UTF-8, and join them again"
-    )]
-    MixedEncodings,
-    #[error("it is a JSON array, not JSON Lines; convert it with: jq -c '.[]'")]
-    JsonArray,
-    #[error("it is JSON spread over several lines, not JSON Lines; convert it with: jq -c .")]
-    IndentedJson,
-    #[error("it is empty; write one JSON request on each line")]
-    Empty,
-    #[error("it is a gzip file that is cut off or damaged; compress or upload it again")]
-    DamagedGzip,
-    #[error("it has more than {MAX_REQUESTS} requests; split it")]
-    TooManyRequests,
-}
-
-impl From<InputError> for io::Error {
-    fn from(error: InputError) -> Self {
-        Self::other(error)
-    }
-}
-
 /// The text, and whether that is the file's own bytes.
+///
+/// UTF-8 passes through untouched, with any byte-order mark, so that the index can hold offsets into
+/// the file itself and a byte that is not UTF-8 is reported with its line.
 pub fn open(source: impl Read + 'static) -> io::Result<(Box<dyn Read>, bool)> {
-    let (mut head, mut text) = peek(source)?;
+    let (mut head, mut file) = peek(source)?;
     let is_gzip = head.starts_with(GZIP_SIGNATURE);
     if is_gzip {
-        (head, text) = peek(Gunzip(MultiGzDecoder::new(text)))?;
+        (head, file) = peek(Gunzip(MultiGzDecoder::new(file)))?;
     }
     check_signature(&head)?;
-    // UTF-8 is not decoded, so bytes that are not UTF-8 are reported with their line.
-    let utf16 = utf16(&head);
-    if let Some(to_unit) = utf16 {
-        (head, text) = peek(Utf16::new(text, to_unit))?;
-    }
-    check_layout(&head)?;
-    Ok((text, !is_gzip && utf16.is_none()))
+    // JSON starts with an ASCII character, which in UTF-16 has one zero byte.
+    let unmarked = match head[..] {
+        [1..=127, 0, ..] => Some(UTF_16LE),
+        [0, 1..=127, ..] => Some(UTF_16BE),
+        _ => None,
+    };
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    let (decoded_head, text) = peek(decoder.encoding(unmarked).utf8_passthru(true).build(file))?;
+    check_layout(&decoded_head)?;
+    Ok((text, !is_gzip && decoded_head == head))
 }
 
 /// Tells damage in the file from a failure to fetch it.
@@ -110,17 +86,8 @@ fn check_signature(head: &[u8]) -> Result<(), InputError> {
     known.map_or(Ok(()), |&(_, error)| Err(error))
 }
 
-/// JSON starts with an ASCII character, which in UTF-16 has one zero byte.
-fn utf16(head: &[u8]) -> Option<fn([u8; 2]) -> u16> {
-    match head {
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => Some(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => Some(u16::from_be_bytes),
-        _ => None,
-    }
-}
-
 fn check_layout(head: &[u8]) -> Result<(), InputError> {
-    let text = String::from_utf8_lossy(head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head));
+    let (text, _) = UTF_8.decode_with_bom_removal(head);
     let mut lines = text
         .split(['\n', '\r'])
         .map(str::trim)

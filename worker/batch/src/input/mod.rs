@@ -1,18 +1,18 @@
 //! Reads a batch file as numbered lines, however it was saved.
 
+mod error;
 mod kind;
-mod utf16;
 
 use std::io::{self, BufRead, BufReader, Read};
 
 use warmset_openai::{Envelope, Rejection};
 
-pub use self::kind::InputError;
+pub use self::error::{InputError, MAX_REQUESTS};
 
 /// The longest line, in UTF-8. A prompt of a million tokens is about half of this.
 pub const MAX_LINE_BYTES: usize = 8 << 20;
-/// Two thousand times what OpenAI takes.
-pub const MAX_REQUESTS: u64 = 100_000_000;
+/// The `{"` that starts a line of UTF-8, when it is decoded as UTF-16 of either byte order.
+const MISREAD_UTF8: [&[u8]; 2] = ["\u{227b}".as_bytes(), "\u{7b22}".as_bytes()];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Some Windows tools end a text file with this byte.
 const END_OF_FILE_MARK: &[u8] = b"\x1a";
@@ -88,6 +88,10 @@ impl Lines {
                 .strip_prefix(END_OF_FILE_MARK)
                 .unwrap_or(&line.bytes);
             let content = content.strip_prefix(BYTE_ORDER_MARK).unwrap_or(content);
+            if !self.is_plain && MISREAD_UTF8.iter().any(|start| content.starts_with(start)) {
+                // All the lines from here on would read as one, in other characters.
+                return Err(InputError::MixedEncodings.into());
+            }
             line.is_too_long |= content.len() > MAX_LINE_BYTES;
             if line.is_too_long || !content.trim_ascii().is_empty() {
                 let mark_bytes = line.bytes.len() - content.len();
@@ -119,9 +123,9 @@ impl Lines {
             }
             let end = memchr::memchr2(b'\n', b'\r', block);
             let length = end.unwrap_or(block.len());
-            let room = KEPT_BYTES - line.bytes.len();
-            line.bytes.extend_from_slice(&block[..length.min(room)]);
-            line.is_too_long |= length > room;
+            let space = KEPT_BYTES - line.bytes.len();
+            line.bytes.extend_from_slice(&block[..length.min(space)]);
+            line.is_too_long |= length > space;
             if let Some(end) = end {
                 self.follows_return = block[end] == b'\r';
                 self.consume(end + 1);
@@ -143,9 +147,8 @@ mod tests {
 
     fn read_all(bytes: impl Into<Vec<u8>>) -> io::Result<Vec<Line>> {
         let mut lines = Lines::new(io::Cursor::new(bytes.into()))?;
-        Ok(std::iter::from_fn(|| lines.read().unwrap())
-            .map(|(_, line)| line)
-            .collect())
+        let lines = std::iter::from_fn(|| lines.read().transpose());
+        lines.map(|line| Ok(line?.1)).collect()
     }
 
     #[test]
@@ -174,6 +177,35 @@ mod tests {
             let message = read_all(file).unwrap_err().to_string();
             assert!(message.contains(name), "{name}: {message}");
         }
+    }
+
+    fn utf16(text: &str) -> Vec<u8> {
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+    }
+
+    #[test]
+    fn utf16_gives_the_lines_that_utf8_does_however_long_they_are() {
+        let text = format!("{{\"a\": \"\u{fffd}{}\"}}\r\n{{}}", "🐈".repeat(40_000));
+        assert_eq!(read_all(utf16(&text)).unwrap(), read_all(text).unwrap());
+    }
+
+    #[test]
+    fn damaged_utf16_is_refused() {
+        let whole = utf16("{}\r\n{}");
+        let cut_off = read_all(&whole[..whole.len() - 1]).unwrap();
+        assert!(cut_off[0].open().is_ok() && cut_off[1].open().is_err());
+        let appended = [&utf16("{}\r\n")[..], b"{\"a\": 1}\n{\"a\": 2}\n"].concat();
+        let refusal = read_all(appended).unwrap_err().to_string();
+        assert!(refusal.contains("UTF-16") && refusal.contains("UTF-8"));
+    }
+
+    #[test]
+    fn half_of_a_surrogate_pair_in_utf16_is_read_as_its_escape_is() {
+        let file = [&utf16("{\"a\": \"")[..], b"\x3d\xd8", &utf16("\"}")].concat();
+        assert_eq!(
+            read_all(file).unwrap()[0].bytes,
+            "{\"a\": \"\u{fffd}\"}".as_bytes()
+        );
     }
 
     #[test]

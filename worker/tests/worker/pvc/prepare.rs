@@ -28,13 +28,13 @@ fn files_that_cannot_work_are_refused_before_any_work() {
             "data/link",
             "data/new",
             Reason::InvalidStorage,
-            "out of the claim",
+            "out of the PVC",
         ),
         (
             "data/in.jsonl",
             "data/outside/new",
             Reason::InvalidStorage,
-            "out of the claim",
+            "out of the PVC",
         ),
         (
             "data/in.jsonl",

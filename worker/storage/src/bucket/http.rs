@@ -1,4 +1,7 @@
-//! Gives an S3 server's error replies a type. The library keeps its own type private.
+//! Gives a server's error replies a type. The library keeps its own type private.
+
+use std::error::Error;
+use std::iter;
 
 use async_trait::async_trait;
 use object_store::ClientOptions;
@@ -63,4 +66,18 @@ impl HttpService for Service {
         let reply = ErrorReply::new(status.as_u16(), &text);
         Err(HttpError::new(HttpErrorKind::Unknown, reply))
     }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| error.source())
+}
+
+/// The root cause of a request that got no whole reply.
+pub fn broken_connection(error: &object_store::Error) -> Option<String> {
+    let http = causes(error).find(|cause| cause.is::<HttpError>())?;
+    causes(http).last().map(ToString::to_string)
+}
+
+pub fn reply(error: &object_store::Error) -> Option<&ErrorReply> {
+    causes(error).find_map(|cause| cause.downcast_ref())
 }

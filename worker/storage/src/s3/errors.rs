@@ -1,17 +1,16 @@
-//! The library's errors as faults.
+//! Explains the errors of an S3 server, each with its fix.
 
-use std::error::Error;
-use std::iter;
-
-use object_store::client::HttpError;
-
-use super::http::ErrorReply;
 use crate::Fault;
+use crate::bucket::http::{ErrorReply, broken_connection, reply};
 use crate::tls;
 
 const CHECK_SERVER: &str = "check the server, the network and AWS_ENDPOINT_URL";
 const CHECK_KEYS: &str = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the role, and that \
                           they may list, read, write and delete there";
+
+pub const NO_CREDENTIALS: &str = "there are no S3 credentials; set AWS_ACCESS_KEY_ID and \
+    AWS_SECRET_ACCESS_KEY (for a job, in the Secret that spec.secretName names), or use a service \
+    account that has a role";
 
 pub fn of_request(error: &object_store::Error) -> Fault {
     match (reply(error), broken_connection(error)) {
@@ -20,18 +19,11 @@ pub fn of_request(error: &object_store::Error) -> Fault {
             "the S3 server is not trusted ({cause}); check AWS_ENDPOINT_URL, or name the server's \
              authority in SSL_CERT_FILE or the chart's caBundle"
         )),
-        (_, Some(cause)) => no_answer(&cause),
+        (_, Some(cause)) => Fault::Unavailable(format!(
+            "the S3 server does not answer ({cause}); {CHECK_SERVER}"
+        )),
         _ => Fault::Unavailable(format!("the reply is not an S3 server's; {CHECK_SERVER}")),
     }
-}
-
-pub fn is_not_found(error: &object_store::Error) -> bool {
-    of_request(error) == Fault::NotFound
-}
-
-/// Whether the server's reply was a success, and yet the library could not use it.
-pub fn is_unusable_reply(error: &object_store::Error) -> bool {
-    broken_connection(error).is_none()
 }
 
 fn of_reply(said: &ErrorReply) -> Fault {
@@ -63,12 +55,6 @@ fn of_reply(said: &ErrorReply) -> Fault {
     }
 }
 
-pub fn no_answer(cause: &str) -> Fault {
-    Fault::Unavailable(format!(
-        "the S3 server does not answer ({cause}); {CHECK_SERVER}"
-    ))
-}
-
 /// Why a role's credentials could not be had.
 pub fn of_identity(error: &object_store::Error) -> Fault {
     let (cause, may_pass) = match (reply(error), broken_connection(error)) {
@@ -84,14 +70,6 @@ pub fn of_identity(error: &object_store::Error) -> Fault {
     } else {
         Fault::Denied(message)
     }
-}
-
-pub fn no_credentials() -> Fault {
-    Fault::Denied(
-        "there are no S3 credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (for a job, \
-         in the Secret that spec.secretName names), or use a service account that has a role"
-            .into(),
-    )
 }
 
 pub fn node_role_forbidden() -> Fault {
@@ -114,20 +92,6 @@ pub fn of_settings(error: &object_store::Error) -> Fault {
         }
         .into(),
     )
-}
-
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    iter::successors(Some(error), |&error| error.source())
-}
-
-/// The root cause of a request that got no whole reply.
-fn broken_connection(error: &object_store::Error) -> Option<String> {
-    let http = causes(error).find(|cause| cause.is::<HttpError>())?;
-    causes(http).last().map(ToString::to_string)
-}
-
-fn reply(error: &object_store::Error) -> Option<&ErrorReply> {
-    causes(error).find_map(|cause| cause.downcast_ref())
 }
 
 #[cfg(test)]

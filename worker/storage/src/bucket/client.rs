@@ -1,0 +1,117 @@
+//! Makes blocking requests to one bucket, and retries them while its server is unavailable.
+
+use std::io;
+use std::pin::pin;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use backon::{BlockingRetryable, ExponentialBuilder};
+use object_store::ObjectStore;
+use object_store::client::{HttpError, HttpErrorKind};
+use object_store::multipart::MultipartStore;
+use tokio::runtime::{self, Runtime};
+use tokio::time;
+
+use crate::cancel::CancelToken;
+use crate::error::{Fault, Result};
+
+/// How long a request is retried: enough for a server's restart or a failover.
+const RETRY_TIME: Duration = Duration::from_mins(1);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(2))
+    .without_max_times();
+/// The time that a request has, and the slowest that its bytes may move beyond that.
+const REQUEST_TIME: Duration = Duration::from_secs(30);
+const SLOWEST_BYTES_PER_SECOND: u64 = 128 << 10;
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut runtime = runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(1).thread_name("bucket").enable_all();
+    runtime.build().expect("a thread can be started")
+});
+
+pub trait Store: ObjectStore + MultipartStore {}
+
+impl<T: ObjectStore + MultipartStore> Store for T {}
+
+/// What differs between one object storage service and another.
+pub trait Provider: Send + Sync {
+    /// Fetches any credentials that the next request needs, so that a failure to get them is not
+    /// taken for the bucket's answer.
+    fn sign_in(&self, cancel: &CancelToken) -> Result<()>;
+
+    /// Explains a failed request. One that is [`Fault::Unavailable`] is retried.
+    fn fault(&self, error: &object_store::Error) -> Fault;
+}
+
+pub struct Bucket {
+    /// Its own retries and time limit must be off, since they cannot be cancelled.
+    pub store: Box<dyn Store>,
+    /// The same, except that completing a multipart upload fails if the object exists. It is `None`
+    /// if the server has no conditional writes.
+    pub exclusive: Option<Box<dyn Store>>,
+    /// Tells the bucket from one of the same name on another server.
+    pub address: String,
+    pub provider: Box<dyn Provider>,
+}
+
+impl Bucket {
+    /// Makes a request that moves so many `bytes`. It may be made any number of times.
+    pub fn call<T>(
+        &self,
+        bytes: u64,
+        cancel: &CancelToken,
+        request: impl AsyncFn() -> object_store::Result<T>,
+    ) -> Result<T> {
+        retry(RETRY_TIME, cancel, || {
+            self.provider.sign_in(cancel)?;
+            wait(bytes, cancel, request())?.map_err(|error| self.provider.fault(&error))
+        })
+    }
+}
+
+/// Repeats `attempt` for up to `time` while it is [`Fault::Unavailable`].
+pub fn retry<T>(
+    time: Duration,
+    cancel: &CancelToken,
+    attempt: impl Fn() -> Result<T>,
+) -> Result<T> {
+    let (started, sleeper, mut has_warned) = (Instant::now(), cancel.clone(), false);
+    // A cancelled sleep ends early, and the next attempt reports it.
+    attempt
+        .retry(BACKOFF)
+        .sleep(move |pause| _ = sleeper.sleep(pause))
+        .when(|fault| matches!(fault, Fault::Unavailable(_)) && started.elapsed() < time)
+        .notify(|fault, _| {
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!("{fault}; trying again for up to {time:?}");
+            }
+        })
+        .call()
+}
+
+/// Waits for the reply to one request that moves so many `bytes`, unless the work is cancelled.
+pub fn wait<T>(
+    bytes: u64,
+    cancel: &CancelToken,
+    request: impl Future<Output = object_store::Result<T>>,
+) -> Result<object_store::Result<T>> {
+    let limit = REQUEST_TIME + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
+    RUNTIME.block_on(async {
+        let (mut request, started) = (pin!(request), Instant::now());
+        while started.elapsed() < limit {
+            cancel.check()?;
+            if let Ok(reply) = time::timeout(CHECK_INTERVAL, &mut request).await {
+                return Ok(reply);
+            }
+        }
+        let cause = io::Error::other(format!("waited {limit:?}"));
+        let (store, source) = (
+            "bucket",
+            HttpError::new(HttpErrorKind::Timeout, cause).into(),
+        );
+        Ok(Err(object_store::Error::Generic { store, source }))
+    })
+}

@@ -1,0 +1,131 @@
+//! Objects in a bucket of any service that the `object_store` crate supports.
+
+pub mod client;
+pub mod http;
+mod upload;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future, stream};
+use object_store::path::Path as Key;
+use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+
+pub use self::client::Bucket;
+use self::upload::Upload;
+use crate::backend::{Backend, Draft, Entry, Stat};
+use crate::cancel::CancelToken;
+use crate::error::{Fault, Result};
+
+/// Each block is a request of its own, so a reader may pause for any time and a failure costs little.
+const BLOCK_BYTES: u64 = 8 << 20;
+/// The most keys in one page of a listing.
+const PAGE_KEYS: usize = 1000;
+/// So many keys can be deleted one by one within the time limit of a request.
+const KEYS_IN_A_DELETE: usize = 200;
+
+impl Backend for Bucket {
+    fn stat(&self, file: &Path, cancel: &CancelToken) -> Result<Stat> {
+        let key = key(file)?;
+        Ok(stat(&self.call(0, cancel, || self.store.head(&key))?))
+    }
+
+    fn list(&self, folder: &Path, depth: usize, cancel: &CancelToken) -> Result<Vec<Entry>> {
+        let key = key(folder)?;
+        let objects = self.call(0, cancel, async || match depth {
+            0 => Ok(self.store.list_with_delimiter(Some(&key)).await?.objects),
+            _ => self.store.list(Some(&key)).try_collect().await,
+        })?;
+        let entry = |object: &ObjectMeta| {
+            let below = object.location.as_ref().strip_prefix(key.as_ref())?;
+            let (name, stat) = (below.trim_start_matches('/').to_owned(), stat(object));
+            // Consoles make an empty object to stand for the folder itself.
+            (!name.is_empty() && name.matches('/').count() <= depth).then_some(Entry { name, stat })
+        };
+        Ok(objects.iter().filter_map(entry).collect())
+    }
+
+    fn read(
+        &self,
+        file: &Path,
+        old: &Stat,
+        bytes: Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Bytes> {
+        let (key, length) = (key(file)?, BLOCK_BYTES.min(bytes.end - bytes.start));
+        let options = GetOptions::new().with_range(Some(bytes.start..bytes.start + length));
+        let block = self.call(length, cancel, async || {
+            match self.store.get_opts(&key, options.clone()).await {
+                // Each reply names its version, whether or not the server knows `If-Match`.
+                Ok(reply) if stat(&reply.meta) == *old => reply.bytes().await.map(Some),
+                // The library refuses a reply with another range, which a shortened object gives.
+                Err(error)
+                    if http::broken_connection(&error).is_some()
+                        || stat(&self.store.head(&key).await?) == *old =>
+                {
+                    Err(error)
+                }
+                _ => Ok(None),
+            }
+        });
+        block?.ok_or(Fault::Changed)
+    }
+
+    fn create(self: Arc<Self>, file: &Path, _: Option<PathBuf>) -> Result<Box<dyn Draft>> {
+        Ok(Box::new(Upload::new(self, key(file)?)))
+    }
+
+    fn remove(&self, file: &Path, cancel: &CancelToken) -> Result<()> {
+        self.delete(&[key(file)?], cancel)
+    }
+
+    fn remove_folder(&self, folder: &Path, cancel: &CancelToken) -> Result<()> {
+        let key = key(folder)?;
+        loop {
+            let page: Vec<Key> = self.call(0, cancel, || {
+                let objects = self.store.list(Some(&key)).take(PAGE_KEYS);
+                objects.map_ok(|object| object.location).try_collect()
+            })?;
+            (page.chunks(KEYS_IN_A_DELETE)).try_for_each(|keys| self.delete(keys, cancel))?;
+            if page.len() < PAGE_KEYS {
+                return Ok(());
+            }
+        }
+    }
+
+    fn identity(&self, path: &Path) -> Option<String> {
+        let address = format!("{}/{}", self.address, path.display());
+        Some(address.trim_end_matches('/').to_owned())
+    }
+}
+
+impl Bucket {
+    fn delete(&self, keys: &[Key], cancel: &CancelToken) -> Result<()> {
+        // Some servers answer 404 for a key that is gone already.
+        let is_failure = |error: &_| self.provider.fault(error) != Fault::NotFound;
+        let deleted = self.call(0, cancel, || {
+            let keys = stream::iter(Vec::from(keys)).map(Ok).boxed();
+            (self.store.delete_stream(keys))
+                .filter(|deleted| future::ready(deleted.as_ref().is_err_and(is_failure)))
+                .try_collect::<Vec<_>>()
+        });
+        deleted.map(drop)
+    }
+}
+
+fn key(path: &Path) -> Result<Key> {
+    Key::parse(path.to_string_lossy())
+        .map_err(|_| Fault::Invalid("it is not a valid key; rename it".into()))
+}
+
+fn stat(object: &ObjectMeta) -> Stat {
+    // Some servers quote an ETag in a header and not in a listing.
+    let etag = object.e_tag.as_deref().map(|tag| tag.trim_matches('"'));
+    let by_time = || format!("{}-{}", object.size, object.last_modified.timestamp());
+    Stat {
+        size_bytes: object.size,
+        version: etag.map_or_else(by_time, str::to_owned),
+    }
+}
