@@ -9,7 +9,7 @@ use crate::executor::write::Write;
 use crate::metrics::Fleet;
 use crate::pod::template::WorkerTemplate;
 use crate::reconcile::clock::Clock;
-use crate::reconcile::job::{self, priority};
+use crate::reconcile::job::{self, priority_cap};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::worker::lease;
 use crate::reconcile::write_queue::WriteQueue;
@@ -43,7 +43,7 @@ pub fn decide(state: &OperatorState, template: &WorkerTemplate, now: Timestamp) 
     }
     let mut writes = writes.finish();
     for write in &mut writes {
-        priority::show_cap(view, write);
+        priority_cap::add_to(view, write);
     }
     for time in view.expectations.expiries() {
         view.clock.wake_at(time);

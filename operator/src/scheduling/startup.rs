@@ -26,8 +26,8 @@ use crate::history::startups::{Admission, Fault, Record};
 use crate::meta::{Id, created, digest, id};
 use crate::pod::check_pod;
 use crate::reconcile::job::halt::Halt;
-use crate::reconcile::job::priority::{self, MAX_FALSE_STARTS};
-use crate::reconcile::job::status::WORKER_REFUSED;
+use crate::reconcile::job::preemption::{self, MAX_FAILED_STARTS};
+use crate::reconcile::job::waiting::WORKER_REFUSED;
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 
@@ -65,7 +65,7 @@ impl<'a> Startup<'a> {
         };
         let awaited_pvcs = (reservations.tasks())
             .filter(|task| !task.spec.profile.pvcs.is_empty())
-            .filter(|task| priority::is_unstarted(view, task))
+            .filter(|task| preemption::is_unstarted(view, task))
             .flat_map(|task| view.cache.exclusive_pvcs(id(task).0, &task.spec.profile));
         Self {
             view,
@@ -209,9 +209,9 @@ impl<'a> Startup<'a> {
         let shared = self.record(job).map(|it| (it.failures, it.failed_at));
         let counts = shared
             .into_iter()
-            .chain(priority::false_starts(&job.object));
+            .chain(preemption::failed_starts(&job.object));
         let ends = counts.filter_map(|(failures, last)| {
-            let doublings = failures.checked_sub(MAX_FALSE_STARTS)?.min(16);
+            let doublings = failures.checked_sub(MAX_FAILED_STARTS)?.min(16);
             Some(last + (FIRST_PAUSE * (1 << doublings)).min(LONGEST_PAUSE))
         });
         ends.max().filter(|&end| !self.view.clock.has_reached(end))

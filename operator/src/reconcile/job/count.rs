@@ -8,7 +8,7 @@ use warmset_core::{Disposition, Failure, PromptResult, Reason};
 use super::draft::Draft;
 use super::state::{End, Ended, JobState};
 use super::store::ResultStore;
-use super::{isolation, quality, retry, show};
+use super::{fallback, isolation, retry, show};
 use crate::reconcile::worker::health;
 
 pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
@@ -37,7 +37,7 @@ pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
     }
     // This comes last, because every task above belongs to the old variant.
     if let Some(failure) = fallback_cause.filter(|_| draft.stopped().is_none()) {
-        quality::fall_back(draft, failure);
+        fallback::fall_back(draft, failure);
     }
 }
 
@@ -86,7 +86,7 @@ fn failed<'f>(
 
     // 3. Fall back to another variant, if the job has no result yet and is not about to end.
     let is_ending = job.stop().or(draft.stopped()).is_some();
-    if job.done.requests() == 0 && !is_ending && quality::can_fall_back(object, reason) {
+    if job.done.requests() == 0 && !is_ending && fallback::can_fall_back(object, reason) {
         return Some(failure);
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use warmset_crds::InferenceTask;
 
+use super::fallback;
 use super::halt::Halt;
-use super::quality;
 use super::state::{JobState, committed};
 use super::store::ResultStore;
 use crate::cache::derived::CachedJob;
@@ -91,7 +91,7 @@ impl<'a> Tasks<'a> {
             if store.is_counted(job, number) {
                 state.counted.push(number);
                 self.unwanted.push(task);
-            } else if quality::is_outdated(cached, &task.object) {
+            } else if fallback::is_outdated(cached, &task.object) {
                 self.unwanted.push(task);
             } else if task.object.metadata.deletion_timestamp.is_none() {
                 let progress = progress::judge(view, task, reservations);

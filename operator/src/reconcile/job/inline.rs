@@ -13,7 +13,7 @@ use super::demand::Next;
 use super::draft::Draft;
 use super::state::{End, Ended, JobState, bounded_report};
 use super::store::{Added, ResultStore};
-use super::{isolation, resume, retry};
+use super::{isolation, prompts, retry};
 use crate::reconcile::worker::progress::Progress;
 
 pub struct Inline;
@@ -30,7 +30,7 @@ impl ResultStore for Inline {
         let report = whole_report(job, task);
         let is_answered = report.results.len() == job.spec.input.prompts.len();
         Some(match verdict.as_ref().map_err(|failure| &failure.reason) {
-            Err(reason @ Reason::ModelChanged) if resume::revisions(job).is_some() => {
+            Err(reason @ Reason::ModelChanged) if prompts::revisions(job).is_some() => {
                 End::Withdrawn(reason.to_string())
             }
             Err(reason) if *reason != Reason::Preempted || !is_answered => return None,
@@ -39,7 +39,7 @@ impl ResultStore for Inline {
                 let verdict = report.verdict_within(job.max_failed_percent());
                 verdict.map_or_else(End::Failed, |()| End::Succeeded)
             }
-            _ if report.results.len() > resume::kept(job).len() => End::Succeeded,
+            _ if report.results.len() > job.results().len() => End::Succeeded,
             _ => End::half_done(task),
         })
     }
@@ -61,7 +61,7 @@ impl ResultStore for Inline {
         if matches!(ended.end, End::Succeeded | End::Preempted(_)) {
             draft.status.results = whole_report(draft.job, ended.task).results;
         }
-        let [before, after] = [resume::kept(draft.job), &draft.status.results].map(count);
+        let [before, after] = [draft.job.results(), &draft.status.results].map(count);
         Some(Added {
             usage: ended.report.usage,
             has_answers: after.completed > before.completed,
@@ -90,8 +90,8 @@ impl ResultStore for Inline {
 
     fn unanswered(&self, job: &InferenceJob, ended: &Ended) -> Option<Range> {
         let has_answered = ended.report.is_finished() && ended.report.failure.is_none();
-        let prompts = resume::runnable(job).take(ended.task.spec.work.prompts.len());
-        resume::span(prompts).filter(|_| !has_answered)
+        let prompts = prompts::runnable(job).take(ended.task.spec.work.prompts.len());
+        prompts::span(prompts).filter(|_| !has_answered)
     }
 
     fn reject(&self, draft: &mut Draft, result: PromptResult, crash: &Failure) {
@@ -165,7 +165,7 @@ fn current_attempt(job: &InferenceJob) -> u32 {
 
 /// Whether the task has only some of the prompts that are left, as it does during isolation.
 fn is_group(job: &InferenceJob, task: &InferenceTask) -> bool {
-    task.spec.work.prompts.len() < resume::remaining(job).count()
+    task.spec.work.prompts.len() < prompts::remaining(job).count()
 }
 
 fn is_answered(draft: &Draft) -> bool {
@@ -176,17 +176,17 @@ fn is_answered(draft: &Draft) -> bool {
 /// every prompt. It leaves out the task's own failure.
 fn whole_report(job: &InferenceJob, task: &InferenceTask) -> Report {
     let mut report = bounded_report(task);
-    let indices: Vec<_> = resume::runnable(job).map(|(index, _)| index).collect();
+    let indices: Vec<_> = prompts::runnable(job).map(|(index, _)| index).collect();
     let fresh = report.results.drain(..).filter_map(|result| {
         let index = *indices.get(usize::try_from(result.index).ok()?)?;
         Some(PromptResult { index, ..result })
     });
     // A worker is not trusted to report each prompt once, or in order.
-    let all = resume::kept(job).iter().cloned().chain(fresh);
+    let all = job.results().iter().cloned().chain(fresh);
     let ordered: BTreeMap<_, _> = all.map(|result| (result.index, result)).collect();
     (report.results, report.failure) = (ordered.into_values().collect(), None);
 
-    let kept = count(resume::kept(job));
+    let kept = count(job.results());
     report.requests.total += kept.total;
     report.requests.completed += kept.completed;
     report.requests.failed += kept.failed;

@@ -3,10 +3,10 @@
 //! 1. [`gather`] finds the job's tasks, and reserves their GPUs.
 //! 2. [`classify`] decides which of them have ended, and how.
 //! 3. [`count`] adds those to the status, and applies the failure policy: isolate a request
-//!    ([`isolation`]), retry after a back-off ([`retry`]), fall back ([`quality`]), or give up.
+//!    ([`isolation`]), retry after a back-off ([`retry`]), fall back ([`fallback`]), or give up.
 //! 4. [`halt`] applies suspension, cancellation and the deadline.
 //! 5. [`show`] says what the live tasks are doing.
-//! 6. The job's [`Demand`] tells the scheduler what it needs next. If it has to wait, [`status`] says why.
+//! 6. The job's [`Demand`] tells the scheduler what it needs next. If it has to wait, [`waiting`] says why.
 //!
 //! Stages 3 to 5 edit one [`Draft`] of the status, and run only when [`pace`] finds a write due. A task
 //! is deleted in a later cycle, once the stored status has counted it.
@@ -18,20 +18,21 @@ mod classify;
 mod count;
 pub mod demand;
 pub mod draft;
+pub mod fallback;
 pub mod file;
 mod gather;
 pub mod halt;
 mod inline;
 pub mod isolation;
 mod pace;
-pub mod priority;
-pub mod quality;
-pub mod resume;
+pub mod preemption;
+pub mod priority_cap;
+pub mod prompts;
 pub mod retry;
 mod show;
 mod state;
-pub mod status;
 mod store;
+pub mod waiting;
 
 use warmset_crds::{InferenceJob, Phase, condition};
 
@@ -61,7 +62,7 @@ pub fn reconcile<'a>(
             }
             continue;
         }
-        if let Some(write) = priority::outdated_cap(view, object) {
+        if let Some(write) = priority_cap::refresh(view, object) {
             writes.chore(|| Some(write));
         }
         let store = store_of(object);
@@ -113,7 +114,7 @@ fn step<'a>(
             writes.chore(|| update_status(job, store));
         }
     } else if let Some(refusal) = job.refusal.filter(|_| !job.is_suspended()) {
-        writes.chore(|| status::task_refused(&job.cached.object, refusal, clock.now));
+        writes.chore(|| waiting::task_refused(&job.cached.object, refusal, clock.now));
     }
     if job.is_suspended() || job.refusal.is_some() {
         return None;
@@ -151,7 +152,7 @@ fn awaiting_status<'a>(job: &JobState<'a>, reservations: &Reservations) -> Optio
 }
 
 fn demand<'a>(job: &JobState<'a>, next: Next<'a>) -> Demand<'a> {
-    let has_results = job.done.requests() > 0 || !resume::kept(&job.cached.object).is_empty();
+    let has_results = job.done.requests() > 0 || !job.cached.object.results().is_empty();
     let has_tasks = !job.is_idle() || !job.ended.is_empty();
     Demand {
         job: job.cached,

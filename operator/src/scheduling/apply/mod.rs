@@ -20,7 +20,7 @@ use crate::meta::id;
 use crate::pod::{check_pod, worker_pod};
 use crate::reconcile::job::demand::Next;
 use crate::reconcile::job::file::end_unpublished;
-use crate::reconcile::job::{priority, quality, status};
+use crate::reconcile::job::{fallback, preemption, waiting};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::reconcile::write_queue::WriteQueue;
@@ -111,11 +111,12 @@ impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
             Outcome::Wait(wait) => self.show_wait(job, wait),
             Outcome::PvcWithheld => {
                 let why = "an earlier job is waiting to mount the job's PVC";
-                (self.writes).chore(|| status::hinder(job, CLAIM_IN_USE, why, queued, view.clock));
+                (self.writes)
+                    .chore(|| waiting::blocked(job, CLAIM_IN_USE, why, queued, view.clock));
             }
-            Outcome::BackOff => self.writes.chore(|| status::back_off(view, &job.object)),
+            Outcome::BackOff => self.writes.chore(|| waiting::back_off(view, &job.object)),
             Outcome::CoolDown => (self.writes)
-                .chore(|| status::cool_down(job, pending.cooldown?, queued, view.clock)),
+                .chore(|| waiting::cool_down(job, pending.cooldown?, queued, view.clock)),
             Outcome::Reject(error) => self.block(job, &(INVALID_EXPRESSION, error.to_string())),
         }
     }
@@ -148,7 +149,7 @@ impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
             gpus: assignment.gpus.iter().map(|&gpu| self.gpus[gpu]).collect(),
             worker: worker.filter(|_| assignment.warmth.keeps_worker()),
             preempts: matches!(assignment.why, Why::Preempts { .. })
-                .then(|| priority::preemption(view, job, queue)),
+                .then(|| preemption::of_queue(view, job, queue)),
         };
         match task::for_job(view, pending, assignment, target) {
             Ok(task) => {
@@ -156,9 +157,9 @@ impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
                 let is_created = self.writes.push(Write::CreateTask(task.into()));
                 self.workers.insert(first, is_created.then_some(worker));
             }
-            Err(why) => (self.writes).extend(status::reject(
+            Err(why) => (self.writes).extend(waiting::reject(
                 job,
-                status::INVALID_REQUEST,
+                waiting::INVALID_REQUEST,
                 &why,
                 view.clock.now,
             )),
@@ -183,7 +184,7 @@ impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
             ),
         };
         if let Some((to, _)) = job.derived.variants.iter().find(|(it, _)| it.key == *to) {
-            (self.writes).extend(quality::switch(&job.object, to, why, self.view.clock.now));
+            (self.writes).extend(fallback::switch(&job.object, to, why, self.view.clock.now));
         }
     }
 
@@ -197,7 +198,7 @@ impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
                 let is_lasting = !tally.clears_by_itself() && startup.is_refusal_lasting(job);
                 return show_blocker(view, job, &blocker, is_lasting, queued);
             }
-            status::wait(job, wait, queued, view.clock)
+            waiting::wait(job, wait, queued, view.clock)
         });
     }
 
@@ -211,7 +212,7 @@ impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
             (self.writes)
                 .chore(|| show_blocker(view, job, blocker, *reason == CLAIM_NOT_FOUND, queued));
         } else {
-            (self.writes).extend(status::reject(&job.object, reason, why, view.clock.now));
+            (self.writes).extend(waiting::reject(&job.object, reason, why, view.clock.now));
         }
     }
 
@@ -229,5 +230,5 @@ fn show_blocker(
     queued: usize,
 ) -> Option<Write> {
     let end = is_lasting.then(|| end_unpublished(view, &job.object, why));
-    (end.flatten()).or_else(|| status::hinder(job, reason, why, queued, view.clock))
+    (end.flatten()).or_else(|| waiting::blocked(job, reason, why, queued, view.clock))
 }

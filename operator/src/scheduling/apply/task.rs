@@ -7,7 +7,7 @@ use warmset_crds::{Gpu, InferenceTask, InferenceTaskSpec, Preemption};
 use warmset_placement::{Assignment, Prefetch, Why};
 
 use crate::meta::{controlled_by, created, digest, id, uid};
-use crate::reconcile::job::{isolation, resume};
+use crate::reconcile::job::{isolation, prompts};
 use crate::reconcile::view::View;
 use crate::scheduling::pending::Pending;
 use crate::scheduling::runtimes;
@@ -41,7 +41,7 @@ pub fn for_job(
     let range = match step {
         Some(Step::Run { range, .. }) => Some(range),
         Some(_) => None,
-        None => resume::span(resume::next_group(job)),
+        None => prompts::span(prompts::next_group(job)),
     };
     let batch = step
         .zip(cached.derived.files.clone()?)
@@ -67,9 +67,9 @@ pub fn for_job(
         quantization: model.variant.quantization.clone(),
         blend: model.variant.blend.clone(),
         adapter: model.adapter.clone(),
-        revisions: resume::revisions(job),
+        revisions: prompts::revisions(job),
         sizing: model.sizing,
-        prompts: (resume::next_group(job).map(|(_, prompt)| prompt.clone())).collect(),
+        prompts: (prompts::next_group(job).map(|(_, prompt)| prompt.clone())).collect(),
         batch,
         parameters: job.spec.parameters.clone().unwrap_or_default(),
         job_created_seconds: created(job).as_second().try_into().ok(),

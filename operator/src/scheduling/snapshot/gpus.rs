@@ -13,7 +13,7 @@ use crate::meta::{Id, id, since_epoch};
 use crate::pod::runtime_pod;
 use crate::pod::worker_pod::{self, State};
 use crate::reconcile::job::demand::Demand;
-use crate::reconcile::job::priority;
+use crate::reconcile::job::preemption;
 use crate::reconcile::reservations::{Reservation, Reservations};
 use crate::reconcile::view::View;
 use crate::reconcile::worker::health::{self, is_worth_keeping};
@@ -28,7 +28,7 @@ pub fn describe<'a>(
     demands: &[Demand<'a>],
 ) -> (Vec<planner::Node<'a>>, Vec<planner::Gpu<'a>>) {
     let (template, worker_takes) = (view.template.digest(), view.template.takes());
-    let retrying = (demands.iter()).filter_map(|it| priority::cleared_gpu(view, &it.job.object));
+    let retrying = (demands.iter()).flat_map(|it| preemption::cleared_gpus(view, &it.job.object));
     let reserved: HashSet<_> = retrying.chain(reservations.cleared()).collect();
     let (mut nodes, mut gpus, mut indices) = (Vec::new(), Vec::new(), HashMap::new());
     for cached in view.cache.gpus.iter() {
@@ -140,7 +140,11 @@ fn next_worker<'a>(
 }
 
 fn worker_age(view: View, gpu: &Gpu, queue: &[Reservation]) -> WorkerAge {
-    if !queue.is_empty() && queue.iter().all(|it| priority::is_unstarted(view, it.task)) {
+    if !queue.is_empty()
+        && queue
+            .iter()
+            .all(|it| preemption::is_unstarted(view, it.task))
+    {
         WorkerAge::Starting
     } else if (view.history.turns).is_in_turn(id(gpu).1, view.clock.now) {
         WorkerAge::New
@@ -197,7 +201,7 @@ fn tasks<'a>(
             size: derived::size_of_work(work),
             since: since_epoch(first_seen.max(view.history.last_ends(task.worker()).task)),
             cold: start.map_or(!is_held, |start| start == Start::Cold),
-            priority: priority::of_task(view, reservation),
+            priority: preemption::task_priority(view, reservation),
             // If a preempting task were recalled, the next plan would only preempt again.
             is_recallable: reservation.exists()
                 && task.range().is_some()

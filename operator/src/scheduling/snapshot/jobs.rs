@@ -9,7 +9,7 @@ use crate::cache::derived;
 use crate::cache::ooms::Cooldown;
 use crate::meta::{created, id, since_epoch, uid};
 use crate::reconcile::job::demand::{Demand, Next};
-use crate::reconcile::job::{halt, priority, quality, resume, retry, status};
+use crate::reconcile::job::{fallback, halt, preemption, retry, waiting};
 use crate::reconcile::view::View;
 use crate::scheduling::pending::{Blocker, INVALID_EXPRESSION, Pending};
 use crate::scheduling::runtimes;
@@ -29,7 +29,7 @@ impl<'a> JobDescriber<'_, 'a> {
     pub fn describe(&self, demand: Demand<'a>) -> Result<(Job<'a>, Pending<'a>), Blocker> {
         let (view, cached) = (self.view, demand.job);
         let (job, derived) = (&*cached.object, &cached.derived);
-        let invalid = |error: &String| (status::INVALID_REQUEST, error.clone());
+        let invalid = |error: &String| (waiting::INVALID_REQUEST, error.clone());
         let model = derived.model.as_ref().map_err(invalid)?;
         derived.files.as_ref().map_err(invalid)?;
         let expression = (derived.expression.as_ref().map(Result::as_ref))
@@ -43,8 +43,7 @@ impl<'a> JobDescriber<'_, 'a> {
         let mut waits_since = halt::active_since(job);
         let (next, requests) = match &demand.next {
             Next::Prompts => {
-                let unanswered =
-                    (job.spec.input.prompts.len()).saturating_sub(resume::kept(job).len());
+                let unanswered = (job.spec.input.prompts.len()).saturating_sub(job.results().len());
                 (planner::Demand::Prompts, unanswered as u64)
             }
             Next::Step(_) if is_publishing => (planner::Demand::Finalize, 0),
@@ -66,8 +65,8 @@ impl<'a> JobDescriber<'_, 'a> {
             profile: &derived.profile,
             pvcs: self.pvcs.of(id(job).0, &derived.profile)?,
             priority: view.priority(job),
-            may_preempt: priority::may_preempt(job),
-            stalled_since: priority::stalled_since(view, job).map(since_epoch),
+            may_preempt: preemption::may_preempt(job),
+            stalled_since: preemption::stalled_since(view, job).map(since_epoch),
             workload: job.workload(),
             lineage: &model.lineage,
             sizing: model.sizing,
@@ -112,7 +111,7 @@ impl<'a> JobDescriber<'_, 'a> {
     fn variants(&self, demand: &Demand<'a>, present: &Job<'a>) -> Vec<(Job<'a>, f64)> {
         let job = &*demand.job.object;
         let allowed = (demand.job.derived.variants.iter())
-            .filter(|(listed, _)| !quality::is_ruled_out(job.model_status(), listed));
+            .filter(|(listed, _)| !fallback::is_ruled_out(job.model_status(), listed));
         let variants = allowed.filter_map(|(listed, profile)| {
             let mut variant = Job {
                 model: &listed.key,

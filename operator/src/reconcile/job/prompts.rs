@@ -1,17 +1,17 @@
-//! A job with inline prompts keeps its answers when it is preempted, or while it isolates a prompt.
+//! Which of a job's inline prompts go in its next task.
 //!
-//! They wait in `status.results`, and its next task has the other prompts, or the first few of them.
-//! The results and the suspects change only in the write that ends an attempt, so they always say
-//! which prompts the current task has.
+//! A job keeps its results when it is preempted and while it isolates a prompt, so a task may have only
+//! some of the prompts. The results and the suspects change only in the write that ends an attempt, so
+//! the status always says which prompts the current task has.
 
-use warmset_core::{PromptResult, Range, Revisions};
+use warmset_core::{Range, Revisions};
 use warmset_crds::InferenceJob;
 
 use super::isolation;
 
-/// The prompts that have no answer yet, each after its index.
+/// The prompts that have no result yet, with their indices.
 pub fn remaining(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
-    let mut kept = kept(job).iter().map(|result| result.index).peekable();
+    let mut kept = job.results().iter().map(|result| result.index).peekable();
     let prompts = (0..).zip(&job.spec.input.prompts);
     prompts.filter(move |(index, _)| kept.next_if_eq(index).is_none())
 }
@@ -31,18 +31,14 @@ pub fn next_group(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
     runnable(job).take_while(move |&(index, _)| index < end)
 }
 
-/// From the first of `prompts` to the last.
+/// The range from the first of `prompts` to the last.
 pub fn span<'a>(mut prompts: impl Iterator<Item = (u64, &'a String)>) -> Option<Range> {
     let (first, _) = prompts.next()?;
     let end = prompts.last().map_or(first, |(last, _)| last) + 1;
     Some(Range { first, end })
 }
 
-pub fn kept(job: &InferenceJob) -> &[PromptResult] {
-    job.status.as_ref().map_or(&[], |status| &status.results)
-}
-
-/// What gave the answers that the job has kept, and so must give the rest.
+/// The model revisions that gave the job's results so far, and that must give the rest.
 pub fn revisions(job: &InferenceJob) -> Option<Revisions> {
-    (job.model_status()?.revisions()).filter(|_| !kept(job).is_empty())
+    (job.model_status()?.revisions()).filter(|_| !job.results().is_empty())
 }

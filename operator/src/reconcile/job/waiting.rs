@@ -22,18 +22,18 @@ use crate::reconcile::worker::health;
 
 pub const INVALID_REQUEST: &str = "InvalidRequest";
 pub const WORKER_REFUSED: &str = "WorkerRefused";
-/// A waiting job's message is refreshed no oftener than this, or a flapping node would rewrite the
-/// whole queue again and again.
-const RECOUNT_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
-/// A long queue is refreshed more slowly still, at one job in this time.
-const RECOUNT_INTERVAL_PER_JOB: SignedDuration = SignedDuration::from_millis(200);
+/// A waiting job's message is refreshed at most this often. Otherwise a flapping node would rewrite
+/// the whole queue again and again.
+const REFRESH_INTERVAL: SignedDuration = SignedDuration::from_secs(5);
+/// A long queue is refreshed more slowly: one job in this time, on average.
+const REFRESH_INTERVAL_PER_JOB: SignedDuration = SignedDuration::from_millis(200);
 /// A queued job may pass from one of these to another each time that a GPU comes free.
 const QUEUE_REASONS: [&str; 4] = [NO_GPU, AWAITING_GPU, AT_GPU_LIMIT, WORKER_REFUSED];
 const NO_GPU: &str = "NoGpuAvailable";
 const AWAITING_GPU: &str = "AwaitingBetterGpu";
 const AT_GPU_LIMIT: &str = "AtGpuLimit";
 
-/// The job stays pending, as one of `queued`.
+/// The planner has no GPU for the job. Here and below, `queued` is the number of waiting jobs.
 pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Option<Write> {
     let reason = match wait {
         Wait::RuledOut(tally) if tally.fits_nowhere() => Reason::InsufficientGpuMemory.as_str(),
@@ -42,7 +42,7 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
         Wait::AtLimit { .. } => AT_GPU_LIMIT,
         Wait::UnknownGpu { .. } => "UnknownGpu",
     };
-    // Every queued job comes here on every decision, so leave before making any text.
+    // Every queued job comes here in every cycle, so return before formatting any text.
     if !is_due(cached, reason, queued, clock) {
         return None;
     }
@@ -59,7 +59,7 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
     }
     let mut draft = Draft::new(&cached.object, clock.now);
     draft.unplace(reason, &message);
-    // Queueing is no news.
+    // Waiting in the queue is normal, and needs no warning.
     if !wait.clears_by_itself() {
         draft.warn_once();
         if let (Wait::RuledOut(tally), None) = (wait, draft.raised(DEGRADED)) {
@@ -73,8 +73,8 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
     draft.finish()
 }
 
-/// The job stays pending until someone fixes something, as one of `queued`.
-pub fn hinder(
+/// The job cannot run until someone fixes the cause that `message` names.
+pub fn blocked(
     cached: &CachedJob,
     reason: &str,
     message: &str,
@@ -90,7 +90,7 @@ pub fn hinder(
     draft.finish()
 }
 
-/// The job stays pending until its model has cooled down, as one of `queued`.
+/// The job's model ran out of memory on two GPUs, and is not placed until its cooldown ends.
 pub fn cool_down(
     cached: &CachedJob,
     cooldown: Cooldown,
@@ -122,12 +122,12 @@ fn shown<'a>(job: &'a InferenceJob, reason: &str) -> Option<&'a Condition> {
     })
 }
 
-/// Whether it is time to say, or to say afresh, that the job waits for `reason`.
+/// Whether it is time to write, or to refresh, the message that the job waits for `reason`.
 fn is_due(cached: &CachedJob, reason: &str, queued: usize, clock: &Clock) -> bool {
     let shows = |reason: &&str| shown(&cached.object, reason).is_some();
-    let spread = RECOUNT_INTERVAL_PER_JOB * i32::try_from(queued).unwrap_or(i32::MAX);
+    let spread = REFRESH_INTERVAL_PER_JOB * i32::try_from(queued).unwrap_or(i32::MAX);
     let interval = if shows(&reason) {
-        RECOUNT_INTERVAL.max(spread)
+        REFRESH_INTERVAL.max(spread)
     } else if QUEUE_REASONS.contains(&reason) && QUEUE_REASONS.iter().any(shows) {
         QUIET_START.max(spread)
     } else {
@@ -136,7 +136,7 @@ fn is_due(cached: &CachedJob, reason: &str, queued: usize, clock: &Clock) -> boo
     clock.has_reached(cached.last_changed + interval)
 }
 
-/// The job backs off. Its last GPU may have turned out to be sick since the attempt was folded.
+/// The job backs off. One of its last GPUs may have shown a fault since the attempt was counted.
 pub fn back_off(view: View, job: &Arc<InferenceJob>) -> Option<Write> {
     let gpus = job.attempts().last()?.gpus.iter().map(String::as_str);
     let fault = health::first_fault(view, gpus)?;
@@ -153,7 +153,7 @@ pub fn task_refused(job: &Arc<InferenceJob>, refusal: &str, now: Timestamp) -> O
     draft.finish()
 }
 
-/// The job cannot run as written.
+/// Fails a job that cannot run as written.
 pub fn reject(
     job: &Arc<InferenceJob>,
     reason: &str,

@@ -1,8 +1,8 @@
 //! Changes the variant of a job that lists fallbacks.
 //!
-//! The status names the variant before any task has it, and a task that has another is deleted
-//! uncounted. The status changes only while the job has no answer. So whatever is restarted,
-//! preempted or late, the answers that a job keeps are all of one variant.
+//! The status names a variant before any task runs it, and a task with another variant is deleted
+//! without being counted. The variant changes only while the job has no result. So all of a job's
+//! results come from one variant, whatever is restarted, preempted or late.
 
 use std::sync::Arc;
 
@@ -25,16 +25,16 @@ pub fn switch(job: &Arc<InferenceJob>, to: &Listed, why: String, now: Timestamp)
     draft.finish()
 }
 
-/// Whether a job that is about to fail for `reason` can go on to another variant. A batch must have
-/// no line.
+/// Whether a job that is about to fail for `reason` can try another variant. The caller checks that
+/// the job has no results in storage.
 pub fn can_fall_back(job: &InferenceJob, reason: &Reason) -> bool {
     matches!(reason, Reason::CudaOutOfMemory | Reason::HostOutOfMemory)
         && job.results().is_empty()
         && successor(job).is_some()
 }
 
-/// Only this change renews the retries, since it is for good. A job can come back from any other, and
-/// would be tried for ever.
+/// Rules out the job's variant for good, and renews its retries for the next one. A [`switch`] does
+/// not renew them, because a job can switch back and would then be retried for ever.
 pub fn fall_back(draft: &mut Draft, Failure { reason, message }: &Failure) {
     if let Some([from, to]) = successor(draft.job) {
         let from = from.variant.to_string();
@@ -74,8 +74,8 @@ pub fn is_ruled_out(model: Option<&ModelStatus>, one: &Listed) -> bool {
     names.any(|name| *name == one.variant.to_string())
 }
 
-/// What was measured or pinned belongs to the old variant, so a batch is prepared again.
-/// Returns what the job is told.
+/// Drops what was measured or pinned for the old variant, so a file's job is prepared again. Returns
+/// the message for the job's status.
 fn change(draft: &mut Draft, to: &Listed, why: String) -> String {
     let message = format!(
         "changed to {}, of quality {}: {why}",
