@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use warmset_batch::{BatchError, Ending, Job, Source};
-use warmset_core::{Failure, ModelUri, Report};
+use warmset_core::{Batch, Failure, ModelUri, Report};
 use warmset_hub::Part;
 use warmset_openai::ModelName;
 use warmset_storage::Storage;
@@ -18,8 +18,7 @@ use crate::requests::{
     AnswerStreams, ChunkSink, Ended, FileSource, PromptSink, PromptSource, RequestLoop, Run,
 };
 use crate::task::{
-    Attempt, BatchFiles, FinalizeStep, RequestOptions, Task, TaskError, TaskKind, TaskQueue,
-    Watchdog,
+    Attempt, FinalizeStep, RequestOptions, Task, TaskError, TaskKind, TaskQueue, Watchdog,
 };
 
 /// How long a range that is stopped may take to save its last answers.
@@ -61,9 +60,9 @@ impl Runner {
                     Loader::External(loader) => self.answer(loader.load(task, report), attempt),
                 };
             }
-            TaskKind::Prepare(files) => self.prepare(task, files, loader, report),
+            TaskKind::Prepare(batch) => self.prepare(task, batch, loader, report),
             TaskKind::Finalize(step) => {
-                loader.end_job(&step.files.job_uid);
+                loader.end_job(&step.batch.job_uid);
                 self.finalize(task, step, report).map_err(Into::into)
             }
         };
@@ -136,7 +135,7 @@ impl Runner {
             ),
             TaskKind::Run(step) => {
                 let (pinned, range) = (&step.pinned, step.range);
-                let (job, preprocessor) = (self.job(task, &step.files)?, begin(&step.options));
+                let (job, preprocessor) = (self.job(task, &step.batch)?, begin(&step.options));
                 if preprocessor.has_embedding_defaults {
                     job.check_embedding_defaults(pinned)?;
                 }
@@ -180,11 +179,11 @@ impl Runner {
     fn prepare(
         &self,
         task: &Task,
-        files: &BatchFiles,
+        batch: &Batch,
         loader: &mut Loader,
         report: &mut Report,
     ) -> Result<(), TaskError> {
-        let job = self.job(task, files)?;
+        let job = self.job(task, batch)?;
         job.check_input()?;
         // A URI that cannot be used is reported when the model is measured.
         let source = |part: Part| {
@@ -196,7 +195,7 @@ impl Runner {
         };
         let parts = [Part::Model, Part::Adapter, Part::Blend];
         let sources: Vec<_> = parts.into_iter().filter_map(source).collect();
-        job.check_output(files.if_exists, &sources)?;
+        job.check_output(batch.if_exists, &sources)?;
         let model = loader.measure(task, report)?;
         let pinned = job.prepare(report.model.insert(model).revisions())?;
         report.batch.get_or_insert_default().pinned = Some(pinned);
@@ -209,10 +208,11 @@ impl Runner {
         step: &FinalizeStep,
         report: &mut Report,
     ) -> Result<(), BatchError> {
-        let (job, files) = (self.job(task, &step.files)?, &step.files);
+        let job = self.job(task, &step.batch)?;
+        let partial_output = step.batch.partial_output();
         let ending = Ending {
-            if_exists: files.if_exists,
-            partial_output: &self.storage.locate(&files.partial_output, &task.cancel)?,
+            if_exists: step.batch.if_exists,
+            partial_output: &self.storage.locate(&partial_output, &task.cancel)?,
             max_failed_percent: step.max_failed_percent,
             stopped: step.stopped.as_ref(),
         };
@@ -227,13 +227,13 @@ impl Runner {
         Ok(())
     }
 
-    fn job(&self, task: &Task, files: &BatchFiles) -> Result<Job, BatchError> {
-        let locate = |uri| self.storage.locate(uri, &task.cancel);
+    fn job(&self, task: &Task, batch: &Batch) -> Result<Job, BatchError> {
+        let locate = |uri: &_| self.storage.locate(uri, &task.cancel);
         Ok(Job {
-            id: files.job_uid.as_str().into(),
-            input: locate(&files.input)?,
-            output: locate(&files.output)?,
-            working_folder: locate(&files.working_folder)?,
+            id: batch.job_uid.as_str().into(),
+            input: locate(&batch.input)?,
+            output: locate(&batch.output)?,
+            working_folder: locate(&batch.working_folder())?,
             scratch: self.cache_dir.clone(),
             quantization: task.model.variant.quantization.clone(),
             cancel: task.cancel.clone(),

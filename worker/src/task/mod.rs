@@ -15,5 +15,5 @@ mod watchdog;
 pub use self::attempt::Attempt;
 pub use self::error::TaskError;
 pub use self::queue::{OnDevice, TaskQueue};
-pub use self::spec::{BatchFiles, FinalizeStep, ModelSpec, RequestOptions, Task, TaskKind};
+pub use self::spec::{FinalizeStep, ModelSpec, RequestOptions, Task, TaskKind};
 pub use self::watchdog::Watchdog;

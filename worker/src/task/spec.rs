@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use warmset_core::{
-    Failure, IfExists, ModelKey, ModelUri, Parameters, Pinned, Range, Reason, Revisions, Serving,
-    Sizing, Step, StorageUri, Variant, Work, Workload,
+    Batch, Failure, ModelKey, ModelUri, Parameters, Pinned, Range, Reason, Revisions, Serving,
+    Sizing, Step, Variant, Work, Workload,
 };
 use warmset_hub::Part;
 use warmset_storage::CancelToken;
@@ -23,7 +23,7 @@ pub enum TaskKind {
     /// Answers inline prompts.
     Prompts(Vec<String>, Box<RequestOptions>),
     /// Checks a batch's files, and pins its model and its input.
-    Prepare(Box<BatchFiles>),
+    Prepare(Box<Batch>),
     /// Answers a range of a batch's requests.
     Run(Box<RunStep>),
     /// Publishes a batch's output.
@@ -31,7 +31,7 @@ pub enum TaskKind {
 }
 
 pub struct RunStep {
-    pub files: BatchFiles,
+    pub batch: Batch,
     pub pinned: Pinned,
     pub range: Range,
     pub options: RequestOptions,
@@ -40,7 +40,7 @@ pub struct RunStep {
 }
 
 pub struct FinalizeStep {
-    pub files: BatchFiles,
+    pub batch: Batch,
     pub pinned: Pinned,
     pub max_failed_percent: u32,
     pub stopped: Option<Reason>,
@@ -76,15 +76,6 @@ pub struct RequestOptions {
     pub time_limit: Option<Duration>,
     /// The UID of the batch job. Its revision of the model stays in memory until the job ends.
     pub batch_job: Option<String>,
-}
-
-pub struct BatchFiles {
-    pub job_uid: String,
-    pub input: StorageUri,
-    pub output: StorageUri,
-    pub partial_output: StorageUri,
-    pub working_folder: StorageUri,
-    pub if_exists: IfExists,
 }
 
 impl Task {
@@ -147,18 +138,10 @@ impl TaskKind {
             None => return Ok(Self::Prompts(work.prompts, Box::new(options))),
             Some(batch) => *batch,
         };
-        let files = BatchFiles {
-            partial_output: batch.partial_output(),
-            working_folder: batch.working_folder(),
-            job_uid: batch.job_uid,
-            input: batch.input,
-            output: batch.output,
-            if_exists: batch.if_exists,
-        };
-        Ok(match batch.step {
-            Step::Prepare {} => Self::Prepare(Box::new(files)),
+        Ok(match batch.step.clone() {
+            Step::Prepare {} => Self::Prepare(Box::new(batch)),
             Step::Run { pinned, range } => Self::Run(Box::new(RunStep {
-                files,
+                batch,
                 pinned,
                 range,
                 options,
@@ -169,7 +152,7 @@ impl TaskKind {
                 max_failed_percent,
                 stopped,
             } => Self::Finalize(Box::new(FinalizeStep {
-                files,
+                batch,
                 pinned,
                 max_failed_percent,
                 stopped: stopped.map(|failure| failure.reason),

@@ -7,7 +7,9 @@ use backon::{ExponentialBuilder, Retryable};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
+};
 use tokio::sync::mpsc;
 use warmset_core::Workload;
 use warmset_core::feed::{MAX_LINE_BYTES, MAX_TEXT_BYTES, PORT, Piece, path};
@@ -93,14 +95,10 @@ impl Source {
             .call(pods.portforward(&self.worker, &[PORT]))
             .await?;
         let no_feed = || format!("the worker {} does not answer on port {PORT}", self.worker);
-        let mut stream = BufReader::new(forwarder.take_stream(PORT).with_context(no_feed)?);
-        // In HTTP/1.0 the body is not chunked, and ends with the connection.
-        let request = format!("GET {} HTTP/1.0\r\n\r\n", path(task));
-        stream.write_all(request.as_bytes()).await?;
-        let (mut head, mut text) = ((&mut stream).take(MAX_LINE_BYTES as u64), String::new());
-        while !text.ends_with("\r\n\r\n") && head.read_line(&mut text).await? > 0 {}
-        ensure!(text.split(' ').nth(1) == Some("200"), no_feed());
-        Ok(stream)
+        let stream = forwarder.take_stream(PORT).with_context(no_feed)?;
+        get(BufReader::new(stream), task)
+            .await
+            .with_context(no_feed)
     }
 
     /// A worker runs a tenant's model, so its feed is untrusted and the limits are enforced here.
@@ -135,6 +133,19 @@ impl Source {
             }
         }
     }
+}
+
+/// Requests a task's feed, and reads up to its body. In HTTP/1.0 the body is not chunked.
+async fn get<S: AsyncBufRead + AsyncWrite + Unpin>(mut stream: S, task: &str) -> Result<S> {
+    let request = format!("GET {} HTTP/1.0\r\n\r\n", path(task));
+    stream.write_all(request.as_bytes()).await?;
+    let (mut head, mut text) = ((&mut stream).take(MAX_LINE_BYTES as u64), String::new());
+    while !text.ends_with("\r\n\r\n") && head.read_line(&mut text).await? > 0 {}
+    ensure!(
+        text.split(' ').nth(1) == Some("200"),
+        "it may be from another release"
+    );
+    Ok(stream)
 }
 
 #[cfg(test)]
@@ -199,5 +210,19 @@ mod tests {
             let (pieces, outcome) = read(feed).await;
             assert!(pieces.is_empty() && outcome.unwrap_err().to_string().contains(cause));
         }
+    }
+
+    #[tokio::test]
+    async fn only_a_successful_response_is_a_feed() {
+        let body = async |response: &str| {
+            let stream = tokio::io::join(response.as_bytes(), tokio::io::sink());
+            let (mut stream, mut body) = (get(stream, "uid").await.ok()?, String::new());
+            stream.read_to_string(&mut body).await.ok().map(|_| body)
+        };
+        let response = "HTTP/1.0 200 OK\r\ndate: today\r\n\r\n{}\n";
+        assert_eq!(body(response).await.as_deref(), Some("{}\n"));
+        assert_eq!(body("HTTP/1.0 404 Not Found\r\n\r\n").await, None);
+        // A worker of the first release closes the connection.
+        assert_eq!(body("").await, None);
     }
 }

@@ -86,7 +86,9 @@ async fn a_reader_that_stops_reading_costs_the_writer_no_wait_no_decoding_and_bo
 #[test]
 fn a_bad_request_is_refused() {
     let (_streams, address) = served();
-    for (request, status) in [("GET / HTTP/1.0\r\n\r\n", " 404 "), ("{}\n", " 400 ")] {
+    // This is how the first release's kubectl plugin asks. It takes the reply as the end of the stream.
+    let json_line = "{\"task\":\"task\"}\n";
+    for (request, status) in [("GET / HTTP/1.0\r\n\r\n", " 404 "), (json_line, " 400 ")] {
         let mut socket = TcpStream::connect(address).unwrap();
         socket.write_all(request.as_bytes()).unwrap();
         let mut start = [0; 13];

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use bytes::Bytes;
 use eventsource_stream::{EventStreamError, Eventsource};
 use futures::{StreamExt, stream};
 use reqwest::Response;
@@ -37,13 +38,20 @@ pub async fn collect(response: Response, new_text: &NewText) -> Result<Body, Sen
     let held_bytes = &AtomicUsize::new(0);
     let blocks = stream::try_unfold(response, |mut response| async move {
         let block = response.chunk().await?;
-        let new_bytes = block.as_ref().map_or(0, bytes::Bytes::len);
+        let new_bytes = block.as_ref().map_or(0, Bytes::len);
         if held_bytes.fetch_add(new_bytes, Ordering::Relaxed) + new_bytes > MAX_BODY_BYTES {
             return Err(SendError::too_large(MAX_BODY_BYTES));
         }
         Ok(block.zip(Some(response)))
     });
-    let mut events = pin!(blocks.eventsource());
+    // The parser panics on a leading byte-order mark, and drops a last event that has no blank line
+    // after it. So the mark is removed, and the stream is put between blank lines.
+    let blocks = blocks.enumerate().map(|(index, block)| match block {
+        Ok(first) if index == 0 && first.starts_with("\u{feff}".as_bytes()) => Ok(first.slice(3..)),
+        block => block,
+    });
+    let blank = || stream::iter([Ok(Bytes::from("\n\n"))]);
+    let mut events = pin!(blank().chain(blocks).chain(blank()).eventsource());
     let (mut text, mut finish_reason, mut usage) = (String::new(), Value::Null, Value::Null);
     let malformed = || SendError::failed("sent an event that is not JSON");
     while let Some(event) = events.next().await {
@@ -104,6 +112,8 @@ mod tests {
         let choice = json!({"message": {"content": "où?"}, "finish_reason": "stop"});
         let whole = collected(format!("{start}{end}data: [DONE]\n\n")).await;
         assert_eq!(whole, (Ok(choice), "où?".into()));
+        let marked = collected(format!("\u{feff}{start}{}", end.trim_end())).await;
+        assert_eq!(marked, whole);
 
         for (rest, cause) in [
             (String::new(), "broke off"),
