@@ -33,11 +33,6 @@ impl Spans {
         joined.len() - absorbed
     }
 
-    /// Whether inserting the range would leave no more ranges than there are.
-    pub fn touches(&self, range: Range) -> bool {
-        self.last_touching(range).is_some()
-    }
-
     pub fn covers(&self, range: Range) -> bool {
         let around = |span: Range| span.first <= range.first && range.end <= span.end;
         range.is_empty() || self.last_touching(range).is_some_and(around)
