@@ -12,7 +12,7 @@ use super::digest::Commit;
 use super::error::{ModelError, Result};
 use super::listing::RemoteFile;
 use super::repository::Repository;
-use super::retry::retry;
+use super::retry::{FIRST_PAUSE, retry};
 use super::space;
 use super::stored::Stored;
 
@@ -76,7 +76,8 @@ impl Download<'_> {
                         cause,
                         retry_after: None,
                     }) if held.bytes > furthest_bytes => {
-                        tracing::warn!("{cause}; trying again");
+                        tracing::warn!("{cause}; trying again in {FIRST_PAUSE:.1?}");
+                        self.cancel.sleep(FIRST_PAUSE)?;
                         Ok(false)
                     }
                     outcome => outcome.map(|()| true),

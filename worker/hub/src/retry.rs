@@ -8,8 +8,9 @@ use warmset_storage::CancelToken;
 
 use super::error::{ModelError, Result};
 
+pub const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_millis(500))
+    .with_min_delay(FIRST_PAUSE)
     .with_max_times(4);
 /// The hub counts requests in windows of five minutes, so it has no cause to ask for more.
 const MAX_PAUSE: Duration = Duration::from_secs(310);

@@ -24,7 +24,7 @@ pub fn take(body: &mut Fields, job: Option<&ResponseFormat>) -> Result<Format> {
     body.take(NAME).map_or_else(|| of_job(job), parse)
 }
 
-pub fn of_job(format: Option<&ResponseFormat>) -> Result<Format> {
+fn of_job(format: Option<&ResponseFormat>) -> Result<Format> {
     format.map_or(Ok(Format::Text), |format| parse(format.to_request()))
 }
 

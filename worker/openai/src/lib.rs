@@ -20,6 +20,5 @@ mod unsupported;
 pub use body::{Endpoint, sampling_of_job};
 pub use call::{Call, Generation};
 pub use envelope::Envelope;
-pub use format::of_job as format_of_job;
-pub use rejection::{Rejection, too_slow, without_quotes};
+pub use rejection::{Rejection, without_quotes};
 pub use reply::{ModelName, Recipient, Shape};

@@ -63,7 +63,12 @@ impl Rejection {
     }
 
     pub fn timed_out(limit: Duration) -> Self {
-        Self::line("request_timeout", too_slow(limit))
+        let message = format!(
+            "the answer was not finished within {} s; ask for fewer tokens, or give the job a higher \
+             priority, which allows more time",
+            limit.as_secs()
+        );
+        Self::line("request_timeout", message)
     }
 
     /// `complaint` continues a sentence that starts with the parameter's name.
@@ -107,15 +112,6 @@ impl From<RequestError> for Rejection {
             },
         }
     }
-}
-
-/// Why a request that has passed its time limit has no answer.
-pub fn too_slow(limit: Duration) -> String {
-    format!(
-        "the answer was not finished within {} s; ask for fewer tokens, or give the job a higher \
-         priority, which allows more time",
-        limit.as_secs()
-    )
 }
 
 /// An error line's message, fit for a log or a status: with nothing of the request but the name of a
