@@ -156,14 +156,13 @@ impl<'a> Startup<'a> {
         jobs: &[Pending<'a>],
         planned: impl Iterator<Item = (&'a CachedJob, &'a Gpu)>,
     ) -> impl Iterator<Item = Write> {
-        let rechecks = jobs
-            .iter()
-            .filter_map(|it| match self.hold(it.demand.job)? {
-                Hold::Refused(admission) if self.view.clock.has_reached(admission.recheck_at()) => {
-                    Some((it.demand.job, &*self.view.cache.gpus.iter().next()?.object))
-                }
-                _ => None,
-            });
+        let rechecks = jobs.iter().map(|it| it.demand.job).filter(|job| {
+            // Most jobs have no refusal, and that is quicker to see than their hold.
+            self.admission(job).is_some_and(|it| it.refusal.is_some())
+                && matches!(self.hold(job), Some(Hold::Refused(it)) if self.view.clock.has_reached(it.recheck_at()))
+        });
+        let any_gpu = self.view.cache.gpus.iter().next().map(|gpu| &*gpu.object);
+        let rechecks = rechecks.filter_map(move |job| Some((job, any_gpu?)));
         let mut seen = HashSet::new();
         rechecks.chain(planned).filter_map(move |(job, gpu)| {
             let (profile, tolerations) = (&job.derived.profile, tolerations(job));

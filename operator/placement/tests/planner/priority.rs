@@ -35,7 +35,7 @@ fn taken(gpus: &[Gpu], jobs: &[Job]) -> Vec<String> {
     outcomes(&snapshot(gpus, jobs), &measured(20))
 }
 
-/// The jobs in the order in which a fleet with room for all is given them.
+/// The jobs in the order in which a fleet with a GPU for each places them.
 fn order(jobs: &[Job]) -> Vec<usize> {
     let mut snapshot = snapshot(&vec![empty("gpu"); jobs.len()], jobs);
     for job in &mut snapshot.jobs {
