@@ -16,7 +16,7 @@ use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 
 use foldhash::HashMap;
-use warmset_core::Priority;
+use warmset_core::{Mount, Priority};
 
 use crate::filter::Filter;
 use crate::fleet::{Fleet, Request};
@@ -26,13 +26,16 @@ use crate::time::Time;
 /// How many of a new worker's waiting jobs are tried, so that a backlog that cannot use it costs little.
 const MAX_TRIED: usize = 64;
 
+/// Requests, by the identity and the PVCs that their jobs need.
+type Backlogs<'a> = HashMap<(Identity<'a>, &'a [Mount]), VecDeque<usize>>;
+
 pub struct Queue<'a> {
     /// By priority.
     levels: [BinaryHeap<Reverse<Line<'a>>>; Priority::ALL.len()],
     /// By request. One that was placed out of turn stays in its line until it reaches the front.
     decided: Vec<bool>,
     /// The requests of jobs that have no worker, the most urgent first. Most cycles never need them.
-    backlogs: Option<HashMap<Identity<'a>, VecDeque<usize>>>,
+    backlogs: Option<Backlogs<'a>>,
 }
 
 /// Its fields are in the order in which they rank it.
@@ -151,18 +154,16 @@ impl<'a> Queue<'a> {
         let backlogs = self.backlogs.get_or_insert_with(|| {
             let mut firsts: Vec<_> = fleet.requests.iter().filter(|it| it.workers == 0).collect();
             firsts.sort_by_key(|it| (Reverse(it.job.priority), it.job.created));
-            let mut backlogs: HashMap<_, VecDeque<_>> = HashMap::default();
+            let mut backlogs = Backlogs::default();
             for Request { id, job, .. } in firsts {
-                (backlogs.entry(job.tenant().identity()).or_default()).push_back(*id);
+                (backlogs
+                    .entry((job.tenant().identity(), &job.profile.pvcs[..]))
+                    .or_default())
+                .push_back(*id);
             }
             backlogs
         });
-        let backlog = backlogs.get_mut(&tenant.identity())?;
-        while backlog.front().is_some_and(|&id| self.decided[id]) {
-            backlog.pop_front();
-        }
-        let mut tried = backlog.iter().take(MAX_TRIED).map(|&id| fleet.requests[id]);
-        tried.find(|&Request { id, job, .. }| {
+        let can_run = |&Request { id, job, .. }: &Request| {
             !self.decided[id]
                 && slot.serves(job)
                 && job.priority >= newcomer.priority
@@ -171,7 +172,17 @@ impl<'a> Queue<'a> {
                 && job.failures_on(gpu) == 0
                 && !job.oom_on.contains(&gpu.name)
                 && (fleet.learner.footprint(job)).is_none_or(|it| it.fits(gpu.usable_bytes()))
-        })
+        };
+        // The jobs that need just what the worker has go before those that need no PVC.
+        [&tenant.profile.pvcs[..], &[]]
+            .into_iter()
+            .find_map(|pvcs| {
+                let backlog = backlogs.get_mut(&(tenant.identity(), pvcs))?;
+                while backlog.front().is_some_and(|&id| self.decided[id]) {
+                    backlog.pop_front();
+                }
+                (backlog.iter().take(MAX_TRIED).map(|&id| fleet.requests[id])).find(can_run)
+            })
     }
 }
 

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, ResourceQuota};
 use warmset_core::Profile;
 use warmset_crds::{Gpu, InferenceJob, InferenceRuntime, InferenceTask};
+use warmset_placement::Access;
 
 use self::derived::{DerivedGpu, DerivedJob, DerivedNode};
 use self::leases::Leases;
@@ -89,7 +90,7 @@ impl Cache {
     ) -> impl Iterator<Item = Id<'a>> {
         profile.pvcs.iter().filter_map(move |mount| {
             let pvc = (namespace, mount.name.as_str());
-            (self.pvcs.get(pvc)?.sharing_for(mount).is_exclusive()).then_some(pvc)
+            (self.pvcs.get(pvc)?.access_for(mount) != Access::Shared).then_some(pvc)
         })
     }
 

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use warmset_core::Mount;
-use warmset_placement::{NodeAffinity, Requirement};
+use warmset_placement::{Access, NodeAffinity, Requirement};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
 #[resource(inherit = "PersistentVolumeClaim")]
@@ -15,32 +15,20 @@ pub struct Pvc {
     metadata: ObjectMeta,
     /// The bound volume. If there is none, kube-scheduler binds one for the first pod.
     pub volume: Option<String>,
-    sharing: Sharing,
-}
-
-/// Who may mount a PVC at one time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sharing {
-    OnePod,
-    OneNode,
-    Readers,
-    All,
-}
-
-impl Sharing {
-    /// Whether a worker that mounts the PVC keeps some other pods from doing so.
-    pub fn is_exclusive(self) -> bool {
-        matches!(self, Self::OneNode | Self::OnePod)
-    }
+    access: Access,
+    /// Whether only readers can share it.
+    is_read_only: bool,
 }
 
 impl Pvc {
-    pub fn sharing_for(&self, mount: &Mount) -> Sharing {
-        match self.sharing {
-            Sharing::Readers if mount.writable => Sharing::OneNode,
-            // Its volume will be made for the first pod's node, and may reach no other.
-            Sharing::Readers | Sharing::All if self.volume.is_none() => Sharing::OneNode,
-            sharing => sharing,
+    /// Who else can mount it while a worker mounts it in this way.
+    pub fn access_for(&self, mount: &Mount) -> Access {
+        match self.access {
+            // An unbound PVC's volume will be made for the first pod's node, and may reach no other.
+            Access::Shared if self.volume.is_none() || (self.is_read_only && mount.writable) => {
+                Access::OneNode
+            }
+            access => access,
         }
     }
 
@@ -53,17 +41,18 @@ impl From<Box<PersistentVolumeClaim>> for Pvc {
     fn from(claim: Box<PersistentVolumeClaim>) -> Self {
         let spec = claim.spec.unwrap_or_default();
         let modes = spec.access_modes.unwrap_or_default();
-        let widest = [
-            ("ReadWriteMany", Sharing::All),
-            ("ReadOnlyMany", Sharing::Readers),
-            ("ReadWriteOncePod", Sharing::OnePod),
-        ]
-        .into_iter()
-        .find(|(name, _)| modes.iter().any(|mode| mode == name));
+        let has = |mode: &str| modes.iter().any(|own| own == mode);
         Self {
             metadata: identity(claim.metadata),
             volume: spec.volume_name.filter(|name| !name.is_empty()),
-            sharing: widest.map_or(Sharing::OneNode, |(_, sharing)| sharing),
+            access: if has("ReadWriteMany") || has("ReadOnlyMany") {
+                Access::Shared
+            } else if has("ReadWriteOncePod") {
+                Access::OnePod
+            } else {
+                Access::OneNode
+            },
+            is_read_only: !has("ReadWriteMany"),
         }
     }
 }

@@ -60,11 +60,7 @@ impl WorkerStatistics {
         self.of(job_uid).map(|stats| stats.advanced).max()
     }
 
-    /// The same for the workers that have had the task's GPUs. A faulty GPU fails one after another.
-    pub fn last_progress_on(&self, job_uid: &str, task: &InferenceTask) -> Option<Timestamp> {
-        self.last_progress_at(job_uid, &task.spec.gpus)
-    }
-
+    /// The same for the workers that have had these GPUs. A faulty GPU fails one after another.
     pub fn last_progress_at(&self, job_uid: &str, gpus: &[String]) -> Option<Timestamp> {
         let there = self.of(job_uid).filter(|stats| stats.gpus == gpus);
         there.map(|stats| stats.advanced).max()

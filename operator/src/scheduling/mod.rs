@@ -8,7 +8,6 @@ mod snapshot;
 mod startup;
 mod usage;
 
-use self::apply::Applier;
 use self::startup::Startup;
 use crate::meta::since_epoch;
 use crate::metrics::Fleet;
@@ -38,7 +37,7 @@ pub fn schedule<'a>(
     );
 
     check_pods::reconcile(view, &startup, &snapshot, &jobs.planned, &plan, writes);
-    let last_in_turn = Applier::new(view, reservations, &startup, &jobs, writes).apply(&plan);
+    let last_in_turn = apply::apply(view, reservations, &startup, &jobs, &plan, writes);
     (
         last_in_turn,
         plan.is_complete

@@ -12,6 +12,7 @@ use warmset_crds::{Gpu, Phase};
 use super::cluster::Cluster;
 use super::objects;
 use crate::meta::{Id, id};
+use crate::pod::worker_pod;
 
 const JOB: Id = ("team", "batch");
 
@@ -373,4 +374,40 @@ fn work_that_does_not_need_a_workers_pvc_does_not_keep_it_from_a_job_on_another_
         }
         cluster.assert_job(("team", "elsewhere"), Phase::Succeeded, "Succeeded", "");
     }
+}
+
+#[test]
+fn a_batch_that_needs_one_of_a_workers_pvcs_does_not_keep_the_other_mounted() {
+    let mut cluster = Cluster::new(&["a"]);
+    create_claim(&mut cluster, "ReadWriteMany", &[]);
+    let input = json!({"metadata": {"namespace": "team", "name": "in"}});
+    (cluster.pvcs).create(from_value(input).unwrap(), cluster.now);
+    let both = json!({"input": {"uri": "pvc://in/a"}, "output": {"uri": "pvc://data/a"}});
+    cluster.storage.requests = 100;
+    cluster.submit_batch(("team", "first"), &both);
+    cluster.run_to_end(("team", "first"));
+
+    cluster.storage.requests = 100_000;
+    cluster.submit_batch(JOB, &on_claim());
+    for (seconds, pvcs) in [(30, 2), (70, 1)] {
+        cluster.run_for(seconds);
+        assert_eq!(cluster.gpus_of(JOB), ["a.0"]);
+        assert_eq!(worker_pod::profile_of(&cluster.only_pod()).pvcs.len(), pvcs);
+    }
+}
+
+#[test]
+fn even_with_no_pvc_idle_time_a_waiting_job_gets_the_worker_that_mounts_its_pvc() {
+    let mut cluster = Cluster::new(&["a"]);
+    create_claim(&mut cluster, "ReadWriteOnce", &[]);
+    cluster.set("claimIdleSeconds", "0");
+    cluster.behaviour.run = SignedDuration::from_secs(3);
+    let jobs = [("team", "first"), ("team", "second")];
+    for job in jobs {
+        cluster.submit_with(job, &json!({"model": {"uri": "pvc://data/model"}}));
+    }
+    cluster.run_for(10);
+    let [first, second] = jobs.map(|job| &cluster.status(job).attempts[0].worker);
+    assert_eq!(first, second);
+    cluster.assert_empty();
 }

@@ -1,5 +1,10 @@
 //! One request's turn: the GPU that it gets, or why it waits.
 
+#![expect(
+    clippy::result_large_err,
+    reason = "the plan stores the outcome as it is"
+)]
+
 use warmset_core::{Footprint, ModelKey, Policy};
 
 use super::state::Cycle;
@@ -11,11 +16,8 @@ use crate::preempt::{self, Search};
 use crate::score::Pick;
 use crate::snapshot::Job;
 
-/// What comes of a turn, before the fleet shows it.
-enum Verdict<'a> {
-    Take(usize, Why, Vec<ModelKey>),
-    NoGpu(Outcome<'a>),
-}
+/// The GPU that a request gets, why, and the models to evict; or else what becomes of the request.
+type Verdict<'a> = Result<(usize, Why, Vec<ModelKey>), Outcome<'a>>;
 
 /// Which of its feasible GPUs a job's model fits, idle or not.
 struct Fit {
@@ -52,8 +54,8 @@ impl<'a> Cycle<'a> {
             return true;
         }
         let (outcome, is_served) = match self.place(request) {
-            Verdict::NoGpu(outcome) => (outcome, false),
-            Verdict::Take(gpu, why, evict) => {
+            Err(outcome) => (outcome, false),
+            Ok((gpu, why, evict)) => {
                 if let Some(keeper) = self.queue.keeper(&self.fleet, gpu, request.job) {
                     let outcome = self.assign(keeper, gpu, Why::KeepsNewWorker, Vec::new());
                     self.decide(keeper.job_index, false, outcome);
@@ -70,12 +72,12 @@ impl<'a> Cycle<'a> {
 
     fn place(&mut self, request: Request<'a>) -> Verdict<'a> {
         let (snapshot, job) = (self.snapshot, request.job);
-        let wait = |wait| Verdict::NoGpu(Outcome::Wait(wait));
+        let wait = |wait| Err(Outcome::Wait(wait));
         if self.needs_withheld_pvc(job) {
-            return Verdict::NoGpu(Outcome::PvcWithheld);
+            return Err(Outcome::PvcWithheld);
         }
         if !self.clock.has_reached(job.not_before) {
-            return Verdict::NoGpu(Outcome::BackOff);
+            return Err(Outcome::BackOff);
         }
 
         // Filter.
@@ -105,7 +107,7 @@ impl<'a> Cycle<'a> {
             search = (self.victims).search(fleet, job, gpus, fit.footprint.is_some());
         }
         if let Search::Found { gpu, victim } = search {
-            return Verdict::Take(gpu, Why::Preempts { victim }, Vec::new());
+            return Ok((gpu, Why::Preempts { victim }, Vec::new()));
         }
         if let Some(max_gpus) = limit {
             let share = fleet.shares.get(job.namespace);
@@ -119,7 +121,7 @@ impl<'a> Cycle<'a> {
 
         // Score, if any GPU would take the job.
         if let Some(gpu) = offloading_gpu {
-            return Verdict::Take(gpu, Why::Offloads, Vec::new());
+            return Ok((gpu, Why::Offloads, Vec::new()));
         }
         if unsearched.iter().any(|&gpu| match job.policy {
             Policy::Fastest => slots[gpu].is_idle(),
@@ -148,26 +150,23 @@ impl<'a> Cycle<'a> {
 
     /// Whatever its policy, a job does not wait for work that it may preempt.
     fn follow_policy(&mut self, request: Request<'a>, fit: &Fit) -> Verdict<'a> {
-        let pick = match self.pick(request.job, fit) {
-            Ok(pick) => pick,
-            Err(error) => return Verdict::NoGpu(Outcome::Reject(error)),
-        };
+        let pick = self.pick(request.job, fit).map_err(Outcome::Reject)?;
         let (Pick::Take(gpu, ..) | Pick::Sooner(gpu) | Pick::Behind(gpu)) = pick;
         let search = preempt::check(&self.fleet, request.job, gpu, fit.footprint.is_some());
         if let Search::Found { gpu, victim } = search {
-            return Verdict::Take(gpu, Why::Preempts { victim }, Vec::new());
+            return Ok((gpu, Why::Preempts { victim }, Vec::new()));
         }
         let name = self.snapshot.gpus[gpu].name;
         match pick {
-            Pick::Take(_, why, evict) => Verdict::Take(gpu, why, evict),
+            Pick::Take(_, why, evict) => Ok((gpu, why, evict)),
             Pick::Sooner(_) => {
                 self.fleet.await_gpu(request, gpu);
                 self.clock.replan_soon();
-                Verdict::NoGpu(Outcome::Wait(Wait::Sooner { gpu: name }))
+                Err(Outcome::Wait(Wait::Sooner { gpu: name }))
             }
             Pick::Behind(_) => {
                 self.fleet.slots[gpu].add_waiter(request);
-                Verdict::NoGpu(Outcome::Wait(Wait::Behind { gpu: name }))
+                Err(Outcome::Wait(Wait::Behind { gpu: name }))
             }
         }
     }

@@ -57,11 +57,11 @@ impl<'a> Cycle<'a> {
         let nodes: HashSet<_> = full.map(|gpu| gpu.node).collect();
         let slots = &mut self.fleet.slots;
         let mut neighbours = (0..gpus.len()).filter(|&gpu| nodes.contains(&gpus[gpu].node));
-        if !(neighbours.clone()).any(|gpu| slots[gpu].worker.is_unavailable())
+        if !(neighbours.clone()).any(|gpu| slots[gpu].worker == Worker::Unavailable)
             && let Some(gpu) =
                 neighbours.find(|&gpu| slots[gpu].is_idle() && slots[gpu].worker != Worker::None)
         {
-            (slots[gpu].worker, slots[gpu].change) = (Worker::Stopping, Change::Closed);
+            (slots[gpu].worker, slots[gpu].change) = (Worker::Unavailable, Change::Closed);
             if self.may_evict(request, gpu) {
                 self.plan.removals.insert(gpu);
             }

@@ -76,7 +76,7 @@ impl<'a> Cycle<'a> {
                 (to != current).then_some(())?;
                 // The job will ask for that GPU as soon as its status shows the change.
                 let slot = &mut self.fleet.slots[gpu];
-                (slot.worker, slot.change) = (Worker::Reserved, Change::Closed);
+                (slot.worker, slot.change) = (Worker::Unavailable, Change::Closed);
                 return Some((
                     to,
                     Cause::Sooner {

@@ -7,7 +7,7 @@ use warmset_core::{Footprint, ModelKey};
 
 use super::checks::Filter;
 use super::obstacle::{Obstacle, Shortfall, Tally};
-use crate::snapshot::{Gpu, Job, Snapshot};
+use crate::snapshot::{Gpu, Job, Snapshot, Worker};
 
 /// Bounds a cycle's memory, however many jobs have filters of their own.
 const MAX_CACHED_GPUS: usize = 1 << 20;
@@ -162,5 +162,5 @@ impl Feasible<'_> {
 }
 
 fn is_stopping(gpu: &Gpu) -> bool {
-    gpu.worker.is_unavailable() && gpu.tasks.is_empty()
+    gpu.worker == Worker::Unavailable && gpu.tasks.is_empty()
 }

@@ -69,7 +69,7 @@ impl<'a> Slot<'a> {
             priority: (gpu.tasks.iter().map(|task| task.priority))
                 .reduce(|a, b| Some(a?.max(b?)))
                 .flatten()
-                .filter(|_| !gpu.worker.is_unavailable()),
+                .filter(|_| gpu.worker != Worker::Unavailable),
             kept_for: None,
             change: Change::None,
             is_draining: false,
@@ -98,7 +98,7 @@ impl<'a> Slot<'a> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.tasks == 0 && !self.worker.is_unavailable() && !self.crowded_out
+        self.tasks == 0 && self.worker != Worker::Unavailable && !self.crowded_out
     }
 
     pub fn is_unchanged(&self) -> bool {
@@ -125,7 +125,7 @@ impl<'a> Slot<'a> {
     pub fn warmth(&self, job: &Job) -> Warmth {
         match self.worker {
             Worker::None => return Warmth::NoWorker,
-            Worker::Outdated | Worker::Stopping | Worker::Reserved => {
+            Worker::Outdated | Worker::Unavailable => {
                 return Warmth::OutdatedWorker;
             }
             Worker::Usable(own) if own.namespace != job.namespace => {

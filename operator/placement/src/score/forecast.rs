@@ -125,7 +125,9 @@ impl<'a> Forecast<'a> {
         let mut state = GpuForecast {
             gpu,
             in_service,
-            idle: gpu.tasks.is_empty() && slot.kept_for.is_none() && !gpu.worker.is_unavailable(),
+            idle: gpu.tasks.is_empty()
+                && slot.kept_for.is_none()
+                && gpu.worker != Worker::Unavailable,
             tenant: gpu.worker.tenant(),
             free_in_seconds: 0.0,
             held: Vec::new(),

@@ -17,16 +17,17 @@ use crate::snapshot::{Identity, Job, Tenant, Worker};
 /// How many GPUs that the job may use are taken from the front of each bucket.
 const DEPTH: usize = 4;
 
+/// A bucket that names a PVC has only the GPUs whose workers mount it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Bucket<'a> {
     /// It holds this model. Sorted by when it is free.
-    Warm(usize),
+    Warm(usize, Option<&'a str>),
     /// It is idle, and has this model in host memory or on disk.
     Near(usize),
     /// It is idle, and holds a revision of this lineage that no job is expected to ask for.
     Outdated(Identity<'a>, &'a ModelKey),
     /// It is idle, with a worker of this identity. Sorted by the worth of its least wanted copy.
-    Own(Identity<'a>),
+    Own(Identity<'a>, Option<&'a str>),
     /// It is idle. Sorted by what replacing its worker would cost.
     Idle,
     /// Sorted by when it is free.
@@ -73,8 +74,12 @@ impl<'a> CandidateIndex<'a> {
             (self.ranked.entry((product, bucket)).or_default()).insert((rank, gpu));
             self.places[gpu].push((product, bucket, rank));
         };
-        for &(model, _) in &state.held {
-            insert(Bucket::Warm(model), state.free_in_seconds);
+        let mounts = state.tenant.iter().flat_map(|own| &own.profile.pvcs);
+        let pvcs = mounts.map(|mount| Some(mount.name.as_str())).chain([None]);
+        for pvc in pvcs.clone() {
+            for &(model, _) in &state.held {
+                insert(Bucket::Warm(model, pvc), state.free_in_seconds);
+            }
         }
         if !state.idle {
             return insert(Bucket::Busy, state.free_in_seconds);
@@ -90,7 +95,7 @@ impl<'a> CandidateIndex<'a> {
         insert(Bucket::Idle, stop + worths.sum::<f64>());
         let loss = forecast.least_loss(gpu);
         if let Some(tenant) = state.tenant {
-            insert(Bucket::Own(tenant.identity()), loss);
+            pvcs.for_each(|pvc| insert(Bucket::Own(tenant.identity(), pvc), loss));
             for old in state.gpu.resident.iter().filter(|r| r.tier == Tier::Gpu) {
                 let known = forecast.learner.known(tenant.namespace, &old.model);
                 if known.is_none_or(Known::is_out_of_date) {
@@ -120,6 +125,7 @@ impl<'a> CandidateIndex<'a> {
         suits: &dyn Fn(usize) -> bool,
     ) -> Vec<usize> {
         let (filter, identity) = (Filter::of(job), job.tenant().identity());
+        let pvc = job.profile.pvcs.first().map(|mount| mount.name.as_str());
         let may_use = |&index: &usize| {
             let slot = &fleet.slots[index];
             (slot.is_idle() || slot.tasks > 0)
@@ -129,10 +135,10 @@ impl<'a> CandidateIndex<'a> {
         let mut gpus = Vec::new();
         for product in 0..self.products.len() {
             for (bucket, must_serve) in [
-                (Bucket::Warm(load.model), true),
+                (Bucket::Warm(load.model, pvc), true),
                 (Bucket::Near(load.model), false),
                 (Bucket::Outdated(identity, job.lineage), true),
-                (Bucket::Own(identity), true),
+                (Bucket::Own(identity, pvc), true),
                 (Bucket::Idle, false),
                 (Bucket::Busy, false),
             ] {

@@ -120,11 +120,9 @@ pub enum Worker<'a> {
     Usable(Tenant<'a>),
     /// It was made with other settings, so any job replaces it once it is idle.
     Outdated,
-    /// It is on its way out, and nothing says how long that takes.
-    Stopping,
-    /// The next worker will be that of a job which is about to ask for the GPU again, such as one
-    /// that preempted the last worker and then failed to start. No other job may have the GPU.
-    Reserved,
+    /// No job may have the GPU, and nothing says for how long. Its worker is stopping, or it is kept
+    /// for a job that is about to ask for it again, such as one that preempted and failed to start.
+    Unavailable,
 }
 
 impl<'a> Worker<'a> {
@@ -138,10 +136,6 @@ impl<'a> Worker<'a> {
             Self::Usable(tenant) => Some(tenant),
             _ => None,
         }
-    }
-
-    pub(crate) fn is_unavailable(self) -> bool {
-        matches!(self, Self::Stopping | Self::Reserved)
     }
 
     /// Whether it can run a job with these needs. Until it has started, the needs must equal its

@@ -38,7 +38,7 @@ fn a_waiting_job_counts_each_gpu_under_its_longest_lasting_obstacle() {
     let gpus = [
         with(|_| {}),
         Gpu {
-            worker: Worker::Stopping,
+            worker: Worker::Unavailable,
             ..empty("gpu")
         },
         sized(with(|_| {}), 4),

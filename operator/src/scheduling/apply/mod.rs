@@ -25,14 +25,71 @@ use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::reconcile::write_queue::WriteQueue;
 
-pub struct Applier<'w, 'q, 'a> {
+/// Returns the last GPU that `RoundRobin` chose.
+pub fn apply<'a>(
+    view: View<'a>,
+    reservations: &Reservations<'a>,
+    startup: &Startup<'a>,
+    jobs: &PendingJobs<'a>,
+    plan: &Plan,
+    writes: &mut WriteQueue,
+) -> Option<String> {
+    let cache = view.cache;
+    let gpus: &[_] = &cache
+        .gpus
+        .iter()
+        .map(|gpu| &*gpu.object)
+        .collect::<Vec<_>>();
+    let dry_runs =
+        (plan.dry_runs.iter()).map(|&(job, gpu)| (jobs.planned[job].demand.job, gpus[gpu]));
+    writes.extend(startup.dry_runs(&jobs.planned, dry_runs));
+    let mut applier = Applier {
+        view,
+        reservations,
+        startup,
+        jobs,
+        writes,
+        gpus,
+        workers: HashMap::new(),
+        numbers: HashMap::new(),
+        last_in_turn: None,
+    };
+    for (job, blocker) in &jobs.blocked {
+        applier.block(job, blocker);
+    }
+    for decision in &plan.decisions {
+        applier.apply_decision(decision);
+    }
+    let last_in_turn = applier.last_in_turn;
+
+    let recalled = (plan.recall).and_then(|gpu| reservations.on(id(gpus[gpu]).1).last());
+    let recalled = recalled.and_then(|it| cache.tasks.get(id(it.task)));
+    writes.extend(recalled.map(|task| Write::DeleteTask(task.clone())));
+    let workers = (plan.removals.iter())
+        .filter_map(|&gpu| cache.pods.get(gpus[gpu].spec.holder.as_ref()?.worker()));
+    // A check pod takes quota too, and the same one is chosen until it has gone.
+    let checks = plan.short_of_quota.iter().filter_map(|&namespace| {
+        let mut pods = cache.pods.iter().map(|pod| &pod.object);
+        pods.find(|pod| id(&***pod).0 == namespace && check_pod::is_check(pod))
+    });
+    let removed = (workers.chain(checks)).filter(|pod| !worker_pod::is_terminating(pod));
+    writes.extend(removed.map(|pod| Write::DeletePod(pod.clone())));
+    let prefetches = (plan.prefetches.iter()).filter_map(|it| task::for_prefetch(it, gpus[it.gpu]));
+    writes.extend(prefetches.map(|task| Write::CreateTask(task.into())));
+    if let Some(time) = plan.replan_at {
+        view.clock.wake_at(Timestamp::UNIX_EPOCH + time);
+    }
+    last_in_turn
+}
+
+struct Applier<'w, 'q, 'a> {
     view: View<'a>,
     reservations: &'w Reservations<'a>,
     startup: &'w Startup<'a>,
     jobs: &'w PendingJobs<'a>,
     writes: &'w mut WriteQueue<'q>,
     /// In the snapshot's order.
-    gpus: Vec<&'a Gpu>,
+    gpus: &'w [&'a Gpu],
     /// For each GPU that has been given a task: its worker, or `None` if the task was not created.
     workers: HashMap<usize, Option<String>>,
     /// The number of the last task that each job has been given.
@@ -40,65 +97,7 @@ pub struct Applier<'w, 'q, 'a> {
     last_in_turn: Option<String>,
 }
 
-impl<'w, 'q, 'a> Applier<'w, 'q, 'a> {
-    pub fn new(
-        view: View<'a>,
-        reservations: &'w Reservations<'a>,
-        startup: &'w Startup<'a>,
-        jobs: &'w PendingJobs<'a>,
-        writes: &'w mut WriteQueue<'q>,
-    ) -> Self {
-        Self {
-            view,
-            reservations,
-            startup,
-            jobs,
-            writes,
-            gpus: view.cache.gpus.iter().map(|gpu| &*gpu.object).collect(),
-            workers: HashMap::new(),
-            numbers: HashMap::new(),
-            last_in_turn: None,
-        }
-    }
-
-    /// Returns the last GPU that `RoundRobin` chose.
-    pub fn apply(mut self, plan: &Plan) -> Option<String> {
-        let (view, cache, jobs) = (self.view, self.view.cache, self.jobs);
-        for (job, blocker) in &jobs.blocked {
-            self.block(job, blocker);
-        }
-        let dry_runs = (plan.dry_runs.iter())
-            .map(|&(job, gpu)| (jobs.planned[job].demand.job, self.gpus[gpu]));
-        (self.writes).extend(self.startup.dry_runs(&jobs.planned, dry_runs));
-        for decision in &plan.decisions {
-            self.apply_decision(decision);
-        }
-
-        let recalled =
-            (plan.recall).and_then(|gpu| self.reservations.on(id(self.gpus[gpu]).1).last());
-        let recalled = recalled.and_then(|it| cache.tasks.get(id(it.task)));
-        (self.writes).extend(recalled.map(|task| Write::DeleteTask(task.clone())));
-        let workers = (plan.removals.iter()).filter_map(|&gpu| {
-            cache
-                .pods
-                .get(self.gpus[gpu].spec.holder.as_ref()?.worker())
-        });
-        // A check pod takes quota too, and the same one is chosen until it has gone.
-        let checks = plan.short_of_quota.iter().filter_map(|&namespace| {
-            let mut pods = cache.pods.iter().map(|pod| &pod.object);
-            pods.find(|pod| id(&***pod).0 == namespace && check_pod::is_check(pod))
-        });
-        let removed = (workers.chain(checks)).filter(|pod| !worker_pod::is_terminating(pod));
-        (self.writes).extend(removed.map(|pod| Write::DeletePod(pod.clone())));
-        let prefetches =
-            (plan.prefetches.iter()).filter_map(|it| task::for_prefetch(it, self.gpus[it.gpu]));
-        (self.writes).extend(prefetches.map(|task| Write::CreateTask(task.into())));
-        if let Some(time) = plan.replan_at {
-            view.clock.wake_at(Timestamp::UNIX_EPOCH + time);
-        }
-        self.last_in_turn
-    }
-
+impl<'a> Applier<'_, '_, 'a> {
     fn apply_decision(&mut self, decision: &Decision) {
         let (view, pending) = (self.view, &self.jobs.planned[decision.job]);
         let (job, queued) = (pending.demand.job, self.queued());

@@ -30,6 +30,12 @@ pub fn describe<'a>(
     let (template, worker_takes) = (view.template.digest(), view.template.takes());
     let retrying = (demands.iter()).flat_map(|it| preemption::cleared_gpus(view, &it.job.object));
     let reserved: HashSet<_> = retrying.chain(reservations.cleared()).collect();
+    let wanted_pvcs: HashSet<_> = (demands.iter())
+        .flat_map(|it| {
+            view.cache
+                .exclusive_pvcs(id(&*it.job.object).0, &it.job.derived.profile)
+        })
+        .collect();
     let (mut nodes, mut gpus, mut indices) = (Vec::new(), Vec::new(), HashMap::new());
     for cached in view.cache.gpus.iter() {
         let (gpu, name) = (&*cached.object, id(&*cached.object).1);
@@ -46,7 +52,7 @@ pub fn describe<'a>(
         if let Some(spare) = &mut nodes[index].spare_workers {
             *spare = spare.saturating_sub((holder.is_some() || !queue.is_empty()).into());
         }
-        let worker = next_worker(view, gpu, queue, &template);
+        let worker = next_worker(view, gpu, queue, &template, &wanted_pvcs);
         let resident = resident(cached, worker, queue);
         let mut described = describe_gpu(gpu, node);
         if matches!(worker, Worker::Usable(own) if own.profile.runtime.is_some()) {
@@ -56,7 +62,7 @@ pub fn describe<'a>(
         gpus.push(planner::Gpu {
             node: index,
             worker: if reserved.contains(name) {
-                Worker::Reserved
+                Worker::Unavailable
             } else {
                 worker
             },
@@ -92,12 +98,13 @@ fn memory(view: View, gpu: &Gpu) -> Option<Memory> {
     })
 }
 
-/// The worker that one more task would find.
+/// The worker that one more task would find. `wanted_pvcs` are those that waiting jobs need.
 fn next_worker<'a>(
     view: View<'a>,
     gpu: &'a Gpu,
     queue: &[Reservation<'a>],
     template: &str,
+    wanted_pvcs: &HashSet<Id>,
 ) -> Worker<'a> {
     let pod_id: Id = match (queue.last(), &gpu.spec.holder) {
         (Some(last), _) => (id(last.task).0, &last.task.spec.worker),
@@ -124,11 +131,14 @@ fn next_worker<'a>(
     let profile = (cached.map(|pod| &pod.derived))
         .or(first.map(|first| &first.task.spec.profile))
         .unwrap_or(Profile::PLAIN);
-    let needs_pvcs = queue.iter().any(|it| !it.task.spec.profile.pvcs.is_empty());
+    let is_needed = |name: &str| {
+        let mut queued = queue.iter().flat_map(|it| &it.task.spec.profile.pvcs);
+        queued.any(|mount| mount.name == name) || wanted_pvcs.contains(&(pod_id.0, name))
+    };
     match pod {
-        _ if is_leaving => Worker::Stopping,
+        _ if is_leaving => Worker::Unavailable,
         Some(pod) if worker_pod::template_of(pod) != Some(template) => Worker::Outdated,
-        _ if !needs_pvcs && cached.is_some_and(|pod| idle::must_release_pvcs(view, pod)) => {
+        _ if cached.is_some_and(|pod| idle::must_release_pvcs(view, pod, is_needed)) => {
             Worker::Outdated
         }
         _ if has_old_runtime(view, profile, pod.map(|pod| &**pod), queue) => Worker::Outdated,

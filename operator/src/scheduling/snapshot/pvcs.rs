@@ -9,7 +9,7 @@ use warmset_core::Profile;
 use warmset_placement::{Access, Mount, Pvc};
 
 use crate::cache::Cache;
-use crate::cache::volumes::Sharing;
+
 use crate::meta::{Id, id};
 use crate::pod::{check_pod, worker_pod};
 use crate::reconcile::reservations::Reservations;
@@ -64,11 +64,7 @@ impl<'a> Pvcs<'a> {
             (CLAIM_NOT_FOUND, message)
         })?;
         let mut other_nodes = cache.capacity.nodes_with_pvc((namespace, name));
-        let access = match pvc.sharing_for(mount) {
-            Sharing::All | Sharing::Readers => Access::Shared,
-            Sharing::OneNode => Access::OneNode,
-            Sharing::OnePod => Access::OnePod,
-        };
+        let access = pvc.access_for(mount);
         if access == Access::OnePod
             && let Some(node) = other_nodes.next()
         {

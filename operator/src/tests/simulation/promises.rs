@@ -201,7 +201,7 @@ impl Run {
             && (state
                 .history
                 .worker_stats
-                .last_progress_on(uid(&**job), task)
+                .last_progress_at(uid(&**job), &task.spec.gpus)
                 .is_some()
                 || tasks.any(is_sibling))
         {
