@@ -108,7 +108,7 @@ fn with_limits() -> Vec<Stage> {
 }
 
 fn on_gpus() -> Vec<Stage> {
-    let limits = "worker.resources.limits.memory=512Mi,worker.maxResidentModels=1,\
+    let limits = "worker.resources.limits.memory=1Gi,worker.maxResidentModels=1,\
         placement.oomCooldownSeconds=3600";
     vec![
         stage! {

@@ -40,15 +40,6 @@ pub fn pinned(name: &str, model: &str, gpu: &str) -> Value {
 }
 
 #[track_caller]
-pub fn await_missing_secret(tenant: &Tenant, job: &str, secret: &str) {
-    let missing = format!("secret {secret:?} not found");
-    Job::once(&tenant.kubectl, job, "misses its Secret", |job| {
-        let message = job.condition("Complete")["message"].as_str();
-        message.is_some_and(|message| message.contains(&missing))
-    });
-}
-
-#[track_caller]
 pub fn assert_refused(outcome: Result<String, String>, why: &str) {
     assert_mentions(&outcome.expect_err(why), why);
 }

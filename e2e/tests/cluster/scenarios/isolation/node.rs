@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Gpu, Kubectl, Node, Tenant, User, assert_mentions, eventually, text};
-use crate::scenarios::common::{assert_refused, await_missing_secret, pinned};
+use crate::scenarios::common::{assert_refused, pinned};
+use crate::scenarios::held::WarmWorker;
 
 const API: &str = "/apis/warmset.dev/v1alpha1";
 const DRY: &str = "--dry-run=server";
@@ -11,14 +12,13 @@ const OWN_NODE: &str = "only what belongs to its own node";
 
 /// The writes are dry runs, which pass through authorisation and admission like any other.
 pub fn a_plugins_token_writes_only_for_its_own_node(tenant: &Tenant) {
-    let [here, there] = Node::all().try_into().unwrap();
-    let gpu = here.gpu(0);
-    // With no such Secret its worker never starts, and so its task stays.
-    let mut job = pinned("held", "hf://org/name", &gpu);
-    job["spec"]["secretName"] = json!("missing");
-    tenant.submit(&job);
-    let [own, other, unbound] = [Some(&here), Some(&there), None].map(User::plugin);
-    await_missing_secret(tenant, "held", "missing");
+    let warm = WarmWorker::start(tenant);
+    let (here, there, gpu) = (&warm.node, &Node::control_plane(), tenant.last_gpu());
+    let [own, other, unbound] = [Some(here), Some(there), None].map(User::plugin);
+    // A frozen worker never finishes the job, and so its task stays.
+    let _frozen = here.freeze(&warm.container);
+    tenant.submit(&warm.short_job("held"));
+    tenant.showing("held", "Assigned");
     let tasks = || tenant.kubectl.list(&["inferencetasks"]);
     let tasks = eventually("the job has one task", tasks, |tasks| tasks.len() == 1);
     let task = text(&tasks[0]["metadata"]["name"]);
@@ -32,7 +32,7 @@ pub fn a_plugins_token_writes_only_for_its_own_node(tenant: &Tenant) {
         assert_refused(put_back(&own, path, ""), "cannot update resource");
     }
     assert_refused(put_back(&unbound, &gpu_path, "/status"), "its own pod");
-    let delete = ["delete", "gpu", &gpu, DRY];
+    let delete = ["delete", "gpu", gpu, DRY];
     own.attempt(&delete).unwrap();
     assert_refused(other.attempt(&delete), OWN_NODE);
 

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::harness::{Job, Pvc, Tenant, User, assert_mentions, text};
-use crate::scenarios::common::{await_missing_secret, pinned};
+use crate::scenarios::common::pinned;
 
 pub fn a_job_cannot_use_another_namespaces_secret_pvc_or_cache(owner: &Tenant) {
     let (private, folder) = owner.publish("private");
@@ -54,4 +54,13 @@ fn worker_sees(tenant: &Tenant, job: &Job, path: &str) -> bool {
     assert_mentions(&mounts, &own);
     assert_eq!(mounts.matches("/caches").count(), 1, "{mounts}");
     node.has_path(&container, path)
+}
+
+#[track_caller]
+fn await_missing_secret(tenant: &Tenant, job: &str, secret: &str) {
+    let missing = format!("secret {secret:?} not found");
+    Job::once(&tenant.kubectl, job, "misses its Secret", |job| {
+        let message = job.condition("Complete")["message"].as_str();
+        message.is_some_and(|message| message.contains(&missing))
+    });
 }
