@@ -10,7 +10,7 @@ use crate::agree::{Expected, compare};
 use crate::{answer, cases};
 
 /// It has a matrix of each format, also side by side in one product.
-const EVERY_TYPE: &[u8] = include_bytes!("../../models/gguf/every-type.gguf");
+const EVERY_TYPE: &[u8] = include_bytes!("../../support/models/gguf/every-type.gguf");
 
 /// The CPU rounds what it multiplies by a quantised matrix to eight bits, and a GPU to F16.
 const TOLERANCE: f32 = 0.4;
