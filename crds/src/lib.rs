@@ -21,7 +21,7 @@
 //!    then on. The worker that it names may not exist yet.
 //! 2. If the GPU's holder is another worker, the operator deletes that pod and waits until it is
 //!    gone. It then sets `spec.holder`, creates the pod, notes its UID on the `Gpu`, and binds it.
-//! 3. The plugin hands the task to the worker once [`InferenceTask::is_for`] holds, and writes each
+//! 3. The plugin hands the task to the worker once that worker holds the GPU, and writes each
 //!    [`Report`](warmset_core::Report) as the task's status. A finished report is never replaced.
 //! 4. The operator records the report in the job's status, then deletes the task.
 //!

@@ -1,4 +1,4 @@
-//! The cache's budget, as an admin writes it.
+//! Parses the cache's size limit, as an admin writes it.
 
 const UNITS: [(&str, u64); 9] = [
     ("", 1),

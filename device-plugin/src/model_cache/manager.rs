@@ -11,7 +11,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::disk::{Disk, Usage};
+use super::eviction::{Disk, Usage};
 use crate::api::{NamespaceEvent, Namespaces};
 use crate::state_dir::Tenant;
 

@@ -5,7 +5,7 @@
 //! that stop a model from being removed while a worker uses it.
 
 mod budget;
-mod disk;
+mod eviction;
 mod folder;
 mod manager;
 mod requests;
@@ -13,5 +13,5 @@ mod requests;
 mod tests;
 
 pub use budget::parse_budget;
-pub use disk::{Disk, Usage};
+pub use eviction::{Disk, Usage};
 pub use manager::{CacheHandle, CacheManager};

@@ -16,7 +16,7 @@ use warmset_core::ResidentModel;
 use warmset_core::limits::MAX_RESIDENT_MODELS;
 use warmset_wire::space::{REQUESTS_FOLDER, Space, request_prefix};
 
-use super::disk::Disk;
+use super::eviction::Disk;
 use super::manager::{CacheManager, SCAN_INTERVAL};
 use crate::api::{NamespaceEvent, Namespaces};
 use crate::fixtures::state_dir;

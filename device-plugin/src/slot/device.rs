@@ -145,8 +145,10 @@ impl DeviceState {
         let write = match (self.own_object(), &self.object) {
             (Some(gpu), _) => {
                 let mut new = self.status(session)?;
-                let models = &mut new.resident_models;
-                status::add_disk_tier(models, session.worker(), &self.view.cached);
+                if self.view.occupant.device().is_some() {
+                    let models = &mut new.resident_models;
+                    status::add_disk_tier(models, session.worker(), &self.view.cached);
+                }
                 let is_new = (gpu.status.as_ref()).is_none_or(|old| status::differs(old, &new));
                 is_new.then(|| Write::GpuStatus(gpu.clone(), new))?
             }

@@ -10,7 +10,7 @@ use warmset_placement::{Expression, ExpressionError};
 
 use super::store::{Cached, Derived};
 use super::variants::{self, Listed};
-use crate::pod::worker_pod;
+use crate::pod::pod_status;
 
 pub type CachedJob = Cached<InferenceJob, DerivedJob>;
 pub type CachedGpu = Cached<Gpu, DerivedGpu>;
@@ -102,7 +102,7 @@ pub fn size_of_work(work: &Work) -> u64 {
 
 impl Derived<Pod> for Profile {
     fn of(pod: &Pod, _: Option<&Cached<Pod, Self>>, _: Timestamp) -> Self {
-        worker_pod::profile_of(pod)
+        pod_status::profile_of(pod)
     }
 }
 

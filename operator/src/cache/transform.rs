@@ -9,7 +9,7 @@ use warmset_crds::{Gpu, InferenceJob, InferenceJobStatus, InferenceRuntime, Infe
 use super::node_capacity::OtherPod;
 use super::volumes::{Pvc, Volume};
 use crate::pod::overrides::CA_ANNOTATION;
-use crate::pod::worker_pod;
+use crate::pod::pod_status;
 
 /// A kind that the operator watches.
 pub trait Watched: Resource<DynamicType = ()> + Sized {
@@ -40,7 +40,7 @@ impl Watched for InferenceJob {
 
 impl Watched for Pod {
     fn transform(mut self) -> Option<Self> {
-        worker_pod::is_ours(&self).then_some(())?;
+        pod_status::is_ours(&self).then_some(())?;
         (self.metadata.labels, self.metadata.owner_references) = (None, None);
         self.metadata.annotations.as_mut()?.remove(CA_ANNOTATION);
         self.spec = self.spec.map(|spec| PodSpec {
@@ -48,7 +48,7 @@ impl Watched for Pod {
             tolerations: spec.tolerations,
             scheduling_gates: spec.scheduling_gates,
             volumes: Some(only(spec.volumes, |it| {
-                worker_pod::external_source(it).is_some()
+                pod_status::external_source(it).is_some()
             })),
             ..PodSpec::default()
         });
@@ -64,9 +64,9 @@ impl Watched for Pod {
             message: status.message,
             conditions: Some(only(status.conditions, |c| {
                 [
-                    worker_pod::EVICTION,
-                    worker_pod::SCHEDULED,
-                    worker_pod::MOUNTED,
+                    pod_status::EVICTION,
+                    pod_status::SCHEDULED,
+                    pod_status::MOUNTED,
                 ]
                 .contains(&&*c.type_)
             })),

@@ -14,8 +14,8 @@ use crate::cache::watch::Change;
 use crate::executor::write::{Event, Kind, Outcome, Target, Write};
 use crate::history::History;
 use crate::metrics::{Meter, Metrics};
+use crate::pod::pod_status;
 use crate::pod::template::WorkerTemplate;
-use crate::pod::worker_pod;
 use crate::reconcile::clock::Clock;
 use crate::reconcile::view::View;
 use crate::reconcile::worker::health;
@@ -124,7 +124,7 @@ impl OperatorState {
         (self.cache.pods).apply(delta, now, |Transition { id, old, new }| {
             // An earlier change must not make a worker that is being deleted look usable.
             let target = Target::new(Kind::Pod, id);
-            let lives = new.is_some_and(|pod| !worker_pod::is_terminating(&pod.object));
+            let lives = new.is_some_and(|pod| !pod_status::is_terminating(&pod.object));
             if !(lives && self.expectations.is_deleting_pod(&target)) {
                 self.expectations.confirm(&target);
             }

@@ -19,8 +19,8 @@ use warmset_crds::{Gpu, HOLDER_UID_ANNOTATION, Holder, InferenceJob};
 
 use self::write::{Event, Outcome, Write};
 use crate::meta::id;
+use crate::pod::pod_status;
 use crate::pod::template::GATE;
-use crate::pod::worker_pod;
 
 const NAME: &str = "warmset-operator";
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -62,7 +62,7 @@ async fn attempt(client: &Client, write: &Write) -> kube::Result<Outcome> {
     {
         let pods = Api::<Pod>::namespaced(client.clone(), &holder.namespace);
         let pod = pods.get_opt(&holder.pod).await?;
-        if pod.is_some_and(|pod| !worker_pod::is_as_good_as_gone(&pod)) {
+        if pod.is_some_and(|pod| !pod_status::is_as_good_as_gone(&pod)) {
             return Ok(Outcome::Unknown("its worker is still there".to_owned()));
         }
     }

@@ -23,7 +23,7 @@ use crate::cache::table::Table;
 use crate::executor::write::{Outcome, Write};
 use crate::meta::{Id, created, id, since_epoch};
 use crate::pod::check_pod;
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::settings::Settings;
 
 /// How long departed workers and namespaces' turns are remembered.
@@ -197,10 +197,10 @@ impl History {
             return;
         };
         let was_starting = matches!(
-            worker_pod::state(&old.object),
+            pod_status::state(&old.object),
             State::Unbound | State::Starting
         );
-        match new.map(|new| worker_pod::state(&new.object)) {
+        match new.map(|new| pod_status::state(&new.object)) {
             Some(State::Running) if was_starting => {
                 let seconds = now.duration_since(old.first_seen).as_secs_f64();
                 self.learner.worker_started(seconds.max(0.0));
@@ -210,7 +210,7 @@ impl History {
                 self.activity.remove(id(&*old.object));
                 self.departed.insert(
                     id(&*old.object),
-                    (worker_pod::termination(&old.object), now),
+                    (pod_status::termination(&old.object), now),
                 );
             }
         }

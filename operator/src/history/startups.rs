@@ -14,7 +14,7 @@ use warmset_crds::InferenceTask;
 use crate::cache::store::Cached;
 use crate::meta::{created, id};
 use crate::pod::check_pod;
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 
 /// How long a worker keeps its GPU once kubelet has said that it cannot start.
 const STUCK_LIMIT: SignedDuration = SignedDuration::from_secs(5);
@@ -127,19 +127,19 @@ impl Startups {
     /// When a worker that has not started is given up, and why. An image pull has no such limit.
     pub fn limit(&self, pod: &Pod) -> Option<(Timestamp, String)> {
         let wait_limit = || {
-            let record = self.of(id(pod).0, &worker_pod::profile_of(pod));
+            let record = self.of(id(pod).0, &pod_status::profile_of(pod));
             WAIT_LIMIT + record.map_or(SignedDuration::ZERO, |record| record.allowance)
         };
         let name = id(pod).1;
-        match worker_pod::state(pod) {
+        match pod_status::state(pod) {
             State::Stuck { reason, message } => {
-                let may_pass = [worker_pod::UNSCHEDULABLE, worker_pod::GATED].contains(&reason);
+                let may_pass = [pod_status::UNSCHEDULABLE, pod_status::GATED].contains(&reason);
                 let limit = if may_pass { wait_limit() } else { STUCK_LIMIT };
                 let why = format!("pod {name} cannot start ({reason}): {message}");
                 Some((created(pod) + limit, why))
             }
             State::Starting => {
-                let (awaited, since) = worker_pod::awaited(pod)?;
+                let (awaited, since) = pod_status::awaited(pod)?;
                 let why = format!("pod {name} is waiting for {awaited}");
                 Some((since + wait_limit(), why))
             }
@@ -172,15 +172,15 @@ impl Startups {
         }
         let [old, new] = [old, new].map(|pod| {
             pod.map(|pod| &*pod.object)
-                .filter(|pod| !worker_pod::is_terminating(pod))
+                .filter(|pod| !pod_status::is_terminating(pod))
         });
         match (old, new) {
-            (Some(old), _) if worker_pod::has_started(old) => {}
-            (_, Some(pod)) if worker_pod::has_started(pod) && is_check => {
+            (Some(old), _) if pod_status::has_started(old) => {}
+            (_, Some(pod)) if pod_status::has_started(pod) && is_check => {
                 let record = self.entry(namespace, derived, now);
                 (record.fault, record.allowance) = (None, now.duration_since(created(pod)) * 2);
             }
-            (Some(_), Some(pod)) if worker_pod::has_started(pod) => {
+            (Some(_), Some(pod)) if pod_status::has_started(pod) => {
                 let record = self.entry(namespace, derived, now);
                 (record.fault, record.failures) = (None, 0);
             }
@@ -191,7 +191,7 @@ impl Startups {
     }
 
     fn check_is_pending(&mut self, pod: &Pod, profile: &Profile, is_new: bool, now: Timestamp) {
-        let said = match worker_pod::state(pod) {
+        let said = match pod_status::state(pod) {
             State::Stuck { .. } => self.limit(pod).map(|(_, why)| why),
             State::Ended(failure) => Some(failure.message),
             State::Unbound | State::Starting | State::Running => None,
@@ -215,7 +215,7 @@ impl Startups {
         start_limit: std::time::Duration,
         now: Timestamp,
     ) {
-        let fault = match (worker_pod::state(pod), self.limit(pod)) {
+        let fault = match (pod_status::state(pod), self.limit(pod)) {
             (State::Stuck { .. }, Some((_, why))) => Some(Fault::of(pod, why, true)),
             // A check on the same node goes on with the mount or the pull.
             (_, Some((limit, why))) if limit <= now => Some(Fault::of(pod, why, false)),
@@ -225,7 +225,7 @@ impl Startups {
             }
             // A check asks too little of its node to foresee that kubelet refuses a worker.
             (State::Ended(failure), _) if failure.reason == Reason::WorkerNotStarted => {
-                worker_pod::failed_init(pod).map(|_| Fault::of(pod, failure.message, true))
+                pod_status::failed_init(pod).map(|_| Fault::of(pod, failure.message, true))
             }
             _ => return,
         };
@@ -242,7 +242,7 @@ impl Startups {
 
     /// No check can be made, so only a real worker can show whether the fault has passed.
     pub fn check_refused(&mut self, pod: &Pod, now: Timestamp) {
-        self.entry(id(pod).0, &worker_pod::profile_of(pod), now)
+        self.entry(id(pod).0, &pod_status::profile_of(pod), now)
             .fault = None;
     }
 
@@ -254,7 +254,7 @@ impl Startups {
         refusal: Option<&str>,
         now: Timestamp,
     ) {
-        let record = self.entry(id(pod).0, &worker_pod::profile_of(pod), now);
+        let record = self.entry(id(pod).0, &pod_status::profile_of(pod), now);
         let same = (record.admission(tolerations))
             .filter(|last| last.refusal.is_some() == refusal.is_some());
         let admission = Admission {
@@ -300,10 +300,10 @@ impl Startups {
 impl Fault {
     fn of(pod: &Pod, why: String, may_be_the_nodes: bool) -> Self {
         let is_the_jobs =
-            matches!(worker_pod::state(pod), State::Stuck { reason, .. } if reason == CONFIG_ERROR);
+            matches!(pod_status::state(pod), State::Stuck { reason, .. } if reason == CONFIG_ERROR);
         Self {
             why,
-            gpu: worker_pod::gpus_of(pod)
+            gpu: pod_status::gpus_of(pod)
                 .next()
                 .unwrap_or_default()
                 .to_owned(),

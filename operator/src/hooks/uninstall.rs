@@ -19,7 +19,7 @@ use warmset_crds::{Gpu, InferenceTask};
 
 use super::POLL;
 use crate::meta::id;
-use crate::pod::{template, worker_pod};
+use crate::pod::{pod_status, template};
 
 /// Only a worker whose node is down takes longer to stop.
 const PATIENCE: Duration = Duration::from_mins(2);
@@ -73,10 +73,10 @@ async fn sweep(client: &Client) -> Result<Vec<String>> {
     let workers = all.labels(&template::selector());
     let pods = Api::<Pod>::all(client.clone()).list(&workers).await;
     let mut pods = pods.context("cannot list the workers")?.items;
-    pods.retain(|pod| worker_pod::is_ours(pod) && !worker_pod::is_as_good_as_gone(pod));
+    pods.retain(|pod| pod_status::is_ours(pod) && !pod_status::is_as_good_as_gone(pod));
     delete_each(
         client,
-        pods.iter().filter(|it| !worker_pod::is_terminating(it)),
+        pods.iter().filter(|it| !pod_status::is_terminating(it)),
     )
     .await?;
     let names = pods.iter().map(id);

@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use warmset_crds::condition::SUSPENDED;
 use warmset_crds::{InferenceJob, Phase};
 use warmset_telemetry::Page;
 
-use super::outcomes::{name, shown_reason};
+use super::outcomes::{name, pending_since, shown_reason};
 use super::{MAX_NAMESPACES, Meter, OTHERS};
-use crate::meta::{created, id, uid};
+use crate::meta::{id, uid};
 
 const GPU_STATES: [&str; 7] = [
     "Busy",
@@ -118,11 +117,4 @@ impl Gauges {
         let help = "How long the namespace's longest-waiting job has been Pending";
         page.gauges("oldest_pending_job_seconds", help, oldest);
     }
-}
-
-/// When the job was created or resumed, or its last attempt ended.
-pub fn pending_since(job: &InferenceJob) -> Timestamp {
-    let resumed = (job.condition(SUSPENDED)).map(|shown| &shown.last_transition_time);
-    let ends = job.attempts().iter().flat_map(|attempt| &attempt.ended_at);
-    (ends.chain(resumed).map(|time| time.0)).fold(created(job), Timestamp::max)
 }

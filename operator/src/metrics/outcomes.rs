@@ -9,11 +9,10 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Registry, Unit};
 use warmset_core::{Priority, Reason, Report, Start, Step, Tier};
-use warmset_crds::condition::{COMPLETE, FAILED};
+use warmset_crds::condition::{COMPLETE, FAILED, SUSPENDED};
 use warmset_crds::{Attempt, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
 
 use super::Meter;
-use super::gauges::pending_since;
 use crate::cache::derived::CachedJob;
 use crate::executor::write::{Outcome, Write};
 use crate::meta::created;
@@ -203,4 +202,11 @@ pub fn name(phase: Phase) -> &'static str {
         Phase::Succeeded => "Succeeded",
         Phase::Failed => "Failed",
     }
+}
+
+/// When the job was created or resumed, or its last attempt ended.
+pub fn pending_since(job: &InferenceJob) -> Timestamp {
+    let resumed = (job.condition(SUSPENDED)).map(|shown| &shown.last_transition_time);
+    let ends = job.attempts().iter().flat_map(|attempt| &attempt.ended_at);
+    (ends.chain(resumed).map(|time| time.0)).fold(created(job), Timestamp::max)
 }

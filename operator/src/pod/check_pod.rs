@@ -10,8 +10,8 @@ use serde_json::json;
 use warmset_core::Profile;
 use warmset_crds::{Gpu, gpu_resource};
 
+use super::pod_status::{self, State};
 use super::template;
-use super::worker_pod::{self, State};
 use crate::meta::digest;
 
 const ANNOTATION: &str = "warmset.dev/check";
@@ -29,7 +29,7 @@ pub fn is_check(pod: &Pod) -> bool {
 
 /// Whether kube-scheduler finds its node too full for it.
 pub fn lacks_room(check: &Pod) -> bool {
-    matches!(worker_pod::state(check), State::Stuck { reason: worker_pod::UNSCHEDULABLE, message }
+    matches!(pod_status::state(check), State::Stuck { reason: pod_status::UNSCHEDULABLE, message }
         if message.contains("Insufficient ") || message.contains("Too many pods"))
 }
 

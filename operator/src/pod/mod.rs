@@ -1,8 +1,12 @@
 //! The pods that the operator creates, and what their status means.
+//!
+//! `template` builds a worker's pod. `overrides` adds the admin's labels and variables to it,
+//! `tolerations` adds the job's, and `runtime_pod` adapts it for an external runtime. `check_pod`
+//! turns it into a pod with no GPU. `pod_status` reads what became of any of them.
 
 pub mod check_pod;
 pub mod overrides;
+pub mod pod_status;
 pub mod runtime_pod;
 pub mod template;
 pub mod tolerations;
-pub mod worker_pod;

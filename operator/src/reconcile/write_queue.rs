@@ -1,23 +1,23 @@
-//! Collects one decision's writes, so that those that move work go first.
+//! Collects one cycle's writes, and sends those that start or stop work first.
 
 use std::collections::HashSet;
 
 use super::view::View;
 use crate::executor::write::Write;
 
-/// The most writes that may await an answer. It must keep the API server busy between two decisions.
+/// The most writes that may await an answer. It must keep the API server busy between two cycles.
 const MAX_OUTSTANDING: usize = 512;
-/// Chores fill the line only this far, so that an urgent write never waits behind many.
-const MAX_OUTSTANDING_CHORES: usize = 128;
-/// Beside urgent writes this many chores always go, so that none is put off for ever.
-const LEAST_CHORES: usize = 4;
+/// Low-priority writes fill the queue only this far, so that an urgent write never waits behind many.
+const MAX_OUTSTANDING_LOW: usize = 128;
+/// This many low-priority writes are always sent beside urgent ones, so that none starves.
+const MIN_LOW: usize = 4;
 
-/// Drops a write whose object has one outstanding. What is left out is decided afresh next time.
+/// Drops a write whose object has one outstanding. The next cycle decides again on whatever is dropped.
 pub struct WriteQueue<'a> {
     view: View<'a>,
     outstanding: usize,
     urgent: Vec<Write>,
-    chores: Vec<Write>,
+    low: Vec<Write>,
 }
 
 impl<'a> WriteQueue<'a> {
@@ -26,7 +26,7 @@ impl<'a> WriteQueue<'a> {
             view,
             outstanding: view.expectations.unanswered(),
             urgent: Vec::new(),
-            chores: Vec::new(),
+            low: Vec::new(),
         }
     }
 
@@ -35,7 +35,7 @@ impl<'a> WriteQueue<'a> {
         MAX_OUTSTANDING.saturating_sub(self.outstanding + self.urgent.len())
     }
 
-    /// A write that moves work on. Says whether it will be made.
+    /// Queues an urgent write, and returns whether it will be sent.
     pub fn push(&mut self, write: Write) -> bool {
         let is_taken = self.capacity() > 0 && self.allows(&write);
         if is_taken {
@@ -44,27 +44,27 @@ impl<'a> WriteQueue<'a> {
         is_taken
     }
 
-    /// A write that no work waits for. It is not even drafted unless there is room.
-    pub fn chore(&mut self, draft: impl FnOnce() -> Option<Write>) {
-        if self.chores.len() < self.room_for_chores().max(LEAST_CHORES) {
+    /// Queues a write that no work waits for. `draft` is called only if the queue has space.
+    pub fn push_low_priority(&mut self, draft: impl FnOnce() -> Option<Write>) {
+        if self.low.len() < self.low_capacity().max(MIN_LOW) {
             let write = draft().filter(|write| self.allows(write));
-            self.chores.extend(write);
+            self.low.extend(write);
         }
     }
 
     pub fn finish(mut self) -> Vec<Write> {
-        let least = LEAST_CHORES.min(self.urgent.len());
-        self.chores.truncate(self.room_for_chores().max(least));
-        if !self.chores.is_empty() {
+        let least = MIN_LOW.min(self.urgent.len());
+        self.low.truncate(self.low_capacity().max(least));
+        if !self.low.is_empty() {
             let mut taken: HashSet<_> = self.urgent.iter().map(Write::target).collect();
-            self.chores.retain(|chore| taken.insert(chore.target()));
+            self.low.retain(|write| taken.insert(write.target()));
         }
-        self.urgent.append(&mut self.chores);
+        self.urgent.append(&mut self.low);
         self.urgent
     }
 
-    fn room_for_chores(&self) -> usize {
-        MAX_OUTSTANDING_CHORES.saturating_sub(self.outstanding + self.urgent.len())
+    fn low_capacity(&self) -> usize {
+        MAX_OUTSTANDING_LOW.saturating_sub(self.outstanding + self.urgent.len())
     }
 
     fn allows(&self, write: &Write) -> bool {

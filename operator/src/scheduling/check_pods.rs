@@ -13,7 +13,7 @@ use crate::executor::write::Write;
 use crate::history::startups::Fault;
 use crate::meta::{created, id};
 use crate::pod::check_pod;
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::reconcile::view::View;
 use crate::reconcile::write_queue::WriteQueue;
 
@@ -51,7 +51,7 @@ pub fn reconcile<'a>(
         let pod = &cached.object;
         if check_pod::is_check(pod) {
             let is_wanted = held.remove(&(id(&**pod).0, &cached.derived)).is_some();
-            if !worker_pod::is_terminating(pod) && (!is_wanted || has_expired(view, pod)) {
+            if !pod_status::is_terminating(pod) && (!is_wanted || has_expired(view, pod)) {
                 writes.push(Write::DeletePod(pod.clone()));
             }
         }
@@ -64,8 +64,8 @@ pub fn reconcile<'a>(
 }
 
 fn has_expired(view: View, check: &Pod) -> bool {
-    let end = match worker_pod::state(check) {
-        _ if worker_pod::has_started(check) => return true,
+    let end = match pod_status::state(check) {
+        _ if pod_status::has_started(check) => return true,
         State::Stuck { .. } | State::Ended(_) => created(check) + CHECK_INTERVAL,
         _ => created(check) + view.settings.worker_start,
     };

@@ -6,7 +6,7 @@ use warmset_placement::{Job, Obstacle, Outcome, Plan, Scope, Snapshot, Wait};
 
 use crate::meta::id;
 use crate::metrics::Fleet;
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::reconcile::view::View;
 
 /// The plan must be complete.
@@ -30,7 +30,7 @@ pub fn measure(view: View, snapshot: &Snapshot, plan: &Plan) -> Fleet {
     }
 
     let stuck: HashSet<_> = (view.cache.pods.iter())
-        .filter(|pod| matches!(worker_pod::state(&pod.object), State::Stuck { .. }))
+        .filter(|pod| matches!(pod_status::state(&pod.object), State::Stuck { .. }))
         .map(|pod| (id(&*pod.object).0, &pod.derived))
         .collect();
     let short_of_gpus = plan.decisions.iter().filter(|it| match it.outcome {

@@ -24,8 +24,8 @@ use crate::controller::state::OperatorState;
 use crate::executor::write::{Event, Outcome, Write};
 use crate::meta::{Id, id};
 use crate::pod::check_pod::is_check;
+use crate::pod::pod_status;
 use crate::pod::template::WorkerTemplate;
-use crate::pod::worker_pod;
 
 pub const KINDS: usize = 11;
 
@@ -263,8 +263,8 @@ impl Cluster {
                 }
                 self.pods.create(pod, self.now)
             }
-            Write::BindPod { pod, node } => match self.pods.same(pod).map(worker_pod::state) {
-                Some(worker_pod::State::Unbound) => self.pods.edit(id(&**pod), |pod| {
+            Write::BindPod { pod, node } => match self.pods.same(pod).map(pod_status::state) {
+                Some(pod_status::State::Unbound) => self.pods.edit(id(&**pod), |pod| {
                     pod.spec.as_mut().unwrap().node_name = Some(node.clone());
                 }),
                 _ => Outcome::Stale,
@@ -285,12 +285,12 @@ impl Cluster {
 
     fn has_holders_pod(&self, gpu: &Gpu) -> bool {
         let pod = (gpu.spec.holder.as_ref()).and_then(|h| self.pods.get((&h.namespace, &h.pod)));
-        pod.is_some_and(|pod| !worker_pod::is_as_good_as_gone(pod))
+        pod.is_some_and(|pod| !pod_status::is_as_good_as_gone(pod))
     }
 
     /// A pod that may be running stays until its kubelet has stopped it.
     pub fn delete_pod(&mut self, pod: &Pod) -> Outcome {
-        if !worker_pod::occupies_gpu(self.pods.get(id(pod)).unwrap()) {
+        if !pod_status::occupies_gpu(self.pods.get(id(pod)).unwrap()) {
             return self.pods.remove(id(pod));
         }
         self.pods.edit(id(pod), |pod| {

@@ -15,7 +15,7 @@ use warmset_crds::{Gpu, InferenceTask, Oom};
 use super::cluster::Cluster;
 use super::objects;
 use crate::meta::{created, id};
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 
 pub struct Behaviour {
     /// What kubelet says of a pod that has just been bound.
@@ -79,9 +79,9 @@ impl Cluster {
     }
 
     fn run_kubelet(&mut self, pod: &Pod) {
-        if worker_pod::is_terminating(pod) && self.behaviour.stops_pods {
+        if pod_status::is_terminating(pod) && self.behaviour.stops_pods {
             self.pods.remove(id(pod));
-        } else if worker_pod::occupies_gpu(pod) && !worker_pod::has_started(pod) {
+        } else if pod_status::occupies_gpu(pod) && !pod_status::has_started(pod) {
             let is_due = created(pod) + self.behaviour.start <= self.now;
             let usual = || is_due.then(|| self.behaviour.pod_status.clone());
             let status = (self.behaviour.obstacle)(pod).or_else(usual);
@@ -91,7 +91,7 @@ impl Cluster {
 
     fn run_worker(&mut self, gpu: &Gpu, tasks: &[InferenceTask]) {
         let pod = (gpu.spec.holder.as_ref()).and_then(|h| self.pods.get((&h.namespace, &h.pod)));
-        if pod.map(worker_pod::state) != Some(State::Running) {
+        if pod.map(pod_status::state) != Some(State::Running) {
             self.gpus.edit(id(gpu), |gpu| {
                 gpu.status.as_mut().unwrap().resident_models.clear();
             });

@@ -12,7 +12,7 @@ use warmset_crds::{Gpu, Phase};
 use super::cluster::Cluster;
 use super::objects;
 use crate::meta::{Id, id};
-use crate::pod::worker_pod;
+use crate::pod::pod_status;
 
 const JOB: Id = ("team", "batch");
 
@@ -392,7 +392,7 @@ fn a_batch_that_needs_one_of_a_workers_pvcs_does_not_keep_the_other_mounted() {
     for (seconds, pvcs) in [(30, 2), (70, 1)] {
         cluster.run_for(seconds);
         assert_eq!(cluster.gpus_of(JOB), ["a.0"]);
-        assert_eq!(worker_pod::profile_of(&cluster.only_pod()).pvcs.len(), pvcs);
+        assert_eq!(pod_status::profile_of(&cluster.only_pod()).pvcs.len(), pvcs);
     }
 }
 

@@ -12,7 +12,7 @@ use super::profiles::create_claim;
 use crate::executor::write::Write;
 use crate::meta::{Id, created, id};
 use crate::pod::check_pod::is_check;
-use crate::pod::worker_pod;
+use crate::pod::pod_status;
 
 const JOB: Id = ("team", "job");
 const SECOND: Id = ("team", "second");
@@ -232,7 +232,7 @@ fn a_job_leaves_a_node_that_cannot_pull_its_image() {
     let mut cluster = Cluster::new(&["a", "b"]);
     cluster.behaviour.obstacle = |pod| {
         ours(pod, waiting("ErrImagePull"))
-            .filter(|_| worker_pod::gpus_of(pod).any(|gpu| gpu == "a.0"))
+            .filter(|_| pod_status::gpus_of(pod).any(|gpu| gpu == "a.0"))
     };
     cluster.submit(JOB);
     cluster.run_for(7);
@@ -350,7 +350,7 @@ fn a_check_lets_go_of_a_claim_that_a_healthy_worker_is_about_to_mount() {
         create_claim(&mut cluster, mode, &[]);
         cluster.behaviour.obstacle = |pod| {
             let status = ours(pod, waiting("CreateContainerConfigError"));
-            status.filter(|_| worker_pod::profile_of(pod).secret_name.is_some())
+            status.filter(|_| pod_status::profile_of(pod).secret_name.is_some())
         };
         cluster.behaviour.start = SignedDuration::from_secs(5);
         cluster.submit_with(JOB, &on_claim());
@@ -426,7 +426,7 @@ fn an_idle_worker_or_a_check_gives_up_the_quota_that_its_teams_job_needs() {
         if is_stuck {
             cluster.behaviour.obstacle = |pod| {
                 let status = ours(pod, waiting("CreateContainerConfigError"));
-                status.filter(|_| !worker_pod::profile_of(pod).is_plain())
+                status.filter(|_| !pod_status::profile_of(pod).is_plain())
             };
         }
         cluster.submit_with(JOB, &pinned("a.0"));

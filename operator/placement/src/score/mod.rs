@@ -4,7 +4,7 @@ mod fastest;
 mod forecast;
 mod index;
 mod policies;
-mod worth;
+mod replica_value;
 
 pub use self::fastest::{Fastest, Pick};
 pub use self::forecast::{Forecast, Load};

@@ -5,9 +5,9 @@ use std::collections::{HashMap, HashSet};
 use warmset_core::Reason;
 
 use super::halt::Halt;
-use super::show::QUEUED;
+use super::live_status::QUEUED;
+use super::result_store::ResultStore;
 use super::state::{End, Ended, JobState, bounded_report, is_publishing};
-use super::store::ResultStore;
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::worker::progress::{self, Progress};
 

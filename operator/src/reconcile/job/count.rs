@@ -6,9 +6,9 @@
 use warmset_core::{Disposition, Failure, PromptResult, Reason};
 
 use super::draft::Draft;
+use super::result_store::ResultStore;
 use super::state::{End, Ended, JobState};
-use super::store::ResultStore;
-use super::{fallback, isolation, retry, show};
+use super::{crash_isolation, fallback, live_status, retry};
 use crate::reconcile::worker::health;
 
 pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
@@ -20,10 +20,10 @@ pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
         };
         draft.add_usage(added.usage);
         if added.has_answers {
-            isolation::note_answer(&mut draft.status);
+            crash_isolation::note_answer(&mut draft.status);
         }
         draft.note_report(&ended.report, &job.gpus(ended.task));
-        show::attempt(job, draft, ended.task, &ended.report, Some(&ended.end));
+        live_status::attempt(job, draft, ended.task, &ended.report, Some(&ended.end));
         match (store.advance(job, draft, ended), &ended.end) {
             (false, End::Failed(failure)) => {
                 fallback_cause = failed(job, store, draft, ended, failure).or(fallback_cause);
@@ -56,14 +56,14 @@ fn failed<'f>(
     draft.note_failure(failure);
 
     // 1. If a request may have crashed the worker, isolate it. That costs no retry.
-    if isolation::may_blame_request(object, task, &ended.report, reason)
+    if crash_isolation::may_blame_request(object, task, &ended.report, reason)
         && let Some(suspects) = store.unanswered(object, ended)
     {
         let given = task.range().unwrap_or(suspects);
         let was_alone = task.spec.work.isolated && given.len() == 1;
-        let error = isolation::note_crash(&mut draft.status, suspects, was_alone, reason);
+        let error = crash_isolation::note_crash(&mut draft.status, suspects, was_alone, reason);
         store.postpone(draft, retry::back_off(1, reason.as_str()));
-        retry::announce(job, draft, reason, &isolation::explain(message));
+        retry::announce(job, draft, reason, &crash_isolation::explain(message));
         if let Some(error) = error {
             store.reject(draft, PromptResult::failed(suspects.first, error), failure);
         }

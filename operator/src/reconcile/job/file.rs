@@ -19,12 +19,12 @@ use warmset_crds::{
     BatchProgress, BatchRecord, InferenceJob, InferenceTask, Phase, Published, RangeRetries,
 };
 
+use super::crash_isolation;
 use super::demand::{Next, Ranges};
 use super::draft::{Draft, round_to_milliseconds};
 use super::halt::Halt;
-use super::isolation;
+use super::result_store::{Added, ResultStore};
 use super::state::{End, Ended, JobState, committed, is_publishing};
-use super::store::{Added, ResultStore};
 use crate::executor::write::Write;
 use crate::meta::uid;
 use crate::reconcile::view::View;
@@ -238,7 +238,7 @@ impl ResultStore for File {
         retries.retain(|it| it.retries > 0 && !done.covers(it.range));
         retries.sort_by_key(|it| it.range);
         retries.truncate(BatchRecord::MAX_RANGE_RETRIES);
-        isolation::forget_done(&mut draft.status.isolation, |range| done.covers(range));
+        crash_isolation::forget_done(&mut draft.status.isolation, |range| done.covers(range));
         if job.record().pinned.is_some() {
             show_progress(job, draft, done);
         }

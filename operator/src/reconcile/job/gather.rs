@@ -6,8 +6,8 @@ use warmset_crds::InferenceTask;
 
 use super::fallback;
 use super::halt::Halt;
+use super::result_store::ResultStore;
 use super::state::{JobState, committed};
-use super::store::ResultStore;
 use crate::cache::derived::CachedJob;
 use crate::cache::store::Cached;
 use crate::executor::write::Write;

@@ -11,9 +11,9 @@ use warmset_crds::{Attempt, InferenceJob, InferenceTask};
 
 use super::demand::Next;
 use super::draft::Draft;
+use super::result_store::{Added, ResultStore};
 use super::state::{End, Ended, JobState, bounded_report};
-use super::store::{Added, ResultStore};
-use super::{isolation, prompts, retry};
+use super::{crash_isolation, prompts, retry};
 use crate::reconcile::worker::progress::Progress;
 
 pub struct Inline;
@@ -145,7 +145,7 @@ impl ResultStore for Inline {
         status.attempts.drain(..unlisted);
         let has_result = |index| status.results.iter().any(|result| result.index == index);
         let is_done = |range: Range| (range.first..range.end).all(has_result);
-        isolation::forget_done(&mut status.isolation, is_done);
+        crash_isolation::forget_done(&mut status.isolation, is_done);
     }
 
     /// An outdated task may still have the next number, and with it the next task's name.

@@ -3,9 +3,9 @@
 //! 1. [`gather`] finds the job's tasks, and reserves their GPUs.
 //! 2. [`classify`] decides which of them have ended, and how.
 //! 3. [`count`] adds those to the status, and applies the failure policy: isolate a request
-//!    ([`isolation`]), retry after a back-off ([`retry`]), fall back ([`fallback`]), or give up.
+//!    ([`crash_isolation`]), retry after a back-off ([`retry`]), fall back ([`fallback`]), or give up.
 //! 4. [`halt`] applies suspension, cancellation and the deadline.
-//! 5. [`show`] says what the live tasks are doing.
+//! 5. [`live_status`] says what the live tasks are doing.
 //! 6. The job's [`Demand`] tells the scheduler what it needs next. If it has to wait, [`waiting`] says why.
 //!
 //! Stages 3 to 5 edit one [`Draft`] of the status, and run only when [`pace`] finds a write due. A task
@@ -16,6 +16,7 @@
 
 mod classify;
 mod count;
+pub mod crash_isolation;
 pub mod demand;
 pub mod draft;
 pub mod fallback;
@@ -23,15 +24,14 @@ pub mod file;
 mod gather;
 pub mod halt;
 mod inline;
-pub mod isolation;
+mod live_status;
 mod pace;
 pub mod preemption;
 pub mod priority_cap;
 pub mod prompts;
+mod result_store;
 pub mod retry;
-mod show;
 mod state;
-mod store;
 pub mod waiting;
 
 use warmset_crds::{InferenceJob, Phase, condition};
@@ -39,8 +39,8 @@ use warmset_crds::{InferenceJob, Phase, condition};
 use self::demand::{Demand, Next};
 use self::draft::Draft;
 use self::gather::Tasks;
+use self::result_store::ResultStore;
 use self::state::{JobState, is_publishing};
-use self::store::ResultStore;
 use super::reservations::Reservations;
 use super::view::View;
 use super::write_queue::WriteQueue;
@@ -58,12 +58,12 @@ pub fn reconcile<'a>(
         let object = &cached.object;
         if object.phase().is_finished() {
             if has_expired(view, object) {
-                writes.chore(|| Some(Write::DeleteJob(object.clone())));
+                writes.push_low_priority(|| Some(Write::DeleteJob(object.clone())));
             }
             continue;
         }
         if let Some(write) = priority_cap::refresh(view, object) {
-            writes.chore(|| Some(write));
+            writes.push_low_priority(|| Some(write));
         }
         let store = store_of(object);
         let job = tasks.gather(cached, store, reservations);
@@ -111,10 +111,10 @@ fn step<'a>(
         }
     } else if let Some(due) = pace::progress_due(job) {
         if clock.has_reached(due) {
-            writes.chore(|| update_status(job, store));
+            writes.push_low_priority(|| update_status(job, store));
         }
     } else if let Some(refusal) = job.refusal.filter(|_| !job.is_suspended()) {
-        writes.chore(|| waiting::task_refused(&job.cached.object, refusal, clock.now));
+        writes.push_low_priority(|| waiting::task_refused(&job.cached.object, refusal, clock.now));
     }
     if job.is_suspended() || job.refusal.is_some() {
         return None;
@@ -136,7 +136,7 @@ fn update_status(job: &JobState, store: &dyn ResultStore) -> Option<Write> {
         if job.is_suspended() {
             halt::show_suspended(&mut draft);
         }
-        show::live_tasks(job, &mut draft);
+        live_status::live_tasks(job, &mut draft);
     }
     store.finish(job, &mut draft);
     draft.finish()

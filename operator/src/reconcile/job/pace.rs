@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use warmset_crds::{BatchRecord, Phase};
 
-use super::show;
+use super::live_status;
 use super::state::{End, Ended, JobState};
 
 /// A new job or task is left alone for this long, so that a quick job's only status is its last.
@@ -28,7 +28,7 @@ pub fn progress_due(job: &JobState) -> Option<Timestamp> {
     }
     let has_news = !job.ended.iter().all(Ended::has_succeeded)
         || job.ended.len() >= BatchRecord::MAX_COUNTED
-        || show::has_new_activity(job);
+        || live_status::has_new_activity(job);
     let interval = if has_news {
         QUIET_START
     } else {

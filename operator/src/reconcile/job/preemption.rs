@@ -7,7 +7,7 @@ use warmset_crds::{Attempt, InferenceJob, InferenceTask, Preemption};
 
 use super::{halt, retry};
 use crate::meta::{id, uid};
-use crate::pod::worker_pod;
+use crate::pod::pod_status;
 use crate::reconcile::reservations::Reservation;
 use crate::reconcile::view::View;
 
@@ -36,7 +36,7 @@ pub fn task_priority(view: View, reservation: &Reservation) -> Option<Priority> 
 /// Whether the task is still waiting for its worker to start.
 pub fn is_unstarted(view: View, task: &InferenceTask) -> bool {
     let pod = || view.cache.pods.get(task.worker());
-    task.status.is_none() && !pod().is_some_and(|pod| worker_pod::has_started(pod))
+    task.status.is_none() && !pod().is_some_and(|pod| pod_status::has_started(pod))
 }
 
 /// The preemption of a GPU's tasks by `job`. Other namespaces are not told the job's name.

@@ -7,7 +7,7 @@
 use warmset_core::{Range, Revisions};
 use warmset_crds::InferenceJob;
 
-use super::isolation;
+use super::crash_isolation;
 
 /// The prompts that have no result yet, with their indices.
 pub fn remaining(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
@@ -19,7 +19,7 @@ pub fn remaining(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
 /// The remaining prompts without the deferred ones, unless no others are left. The job's task has the
 /// first of these.
 pub fn runnable(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
-    let is_deferred = |index| isolation::deferred(job).any(|range| range.first == index);
+    let is_deferred = |index| crash_isolation::deferred(job).any(|range| range.first == index);
     let has_others = remaining(job).any(|(index, _)| !is_deferred(index));
     remaining(job).filter(move |&(index, _)| !(has_others && is_deferred(index)))
 }
@@ -27,7 +27,7 @@ pub fn runnable(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
 /// The prompts for the job's next task.
 pub fn next_group(job: &InferenceJob) -> impl Iterator<Item = (u64, &String)> {
     let first = runnable(job).next().map_or(0, |(index, _)| index);
-    let end = isolation::group_end(isolation::suspects(job), first);
+    let end = crash_isolation::group_end(crash_isolation::suspects(job), first);
     runnable(job).take_while(move |&(index, _)| index < end)
 }
 

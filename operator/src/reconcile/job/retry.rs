@@ -4,8 +4,8 @@ use jiff::{SignedDuration, Timestamp};
 use warmset_core::Reason;
 use warmset_crds::{InferenceJob, InferenceJobStatus};
 
+use super::crash_isolation;
 use super::draft::Draft;
-use super::isolation;
 use super::state::JobState;
 
 const MAX_BACK_OFF: SignedDuration = SignedDuration::from_mins(1);
@@ -34,7 +34,8 @@ pub fn back_off(failures: u32, reason: &str) -> SignedDuration {
 pub fn failed_attempts(status: &InferenceJobStatus) -> u32 {
     let last = status.attempts.last();
     let reason = last.and_then(|last| last.reason.clone());
-    if status.isolation.is_some() && reason.is_some_and(|it| isolation::is_crash(&it.into())) {
+    if status.isolation.is_some() && reason.is_some_and(|it| crash_isolation::is_crash(&it.into()))
+    {
         return 1;
     }
     let attempts = last.map_or(0, |last| last.number);

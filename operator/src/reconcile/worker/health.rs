@@ -7,7 +7,7 @@ use warmset_crds::{Gpu, GpuState, gpu_resource};
 
 use crate::cache::Cache;
 use crate::meta::{Id, created, id};
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::reconcile::view::View;
 
 pub fn state(gpu: &Gpu) -> GpuState {
@@ -48,7 +48,7 @@ pub fn is_broken(gpu: &Gpu, worker: Id) -> bool {
 /// Whether an idle worker could take a task.
 pub fn is_worth_keeping(view: View, pod: &Pod) -> bool {
     let start_deadline = || created(pod) + view.settings.worker_start;
-    let is_alive = match worker_pod::state(pod) {
+    let is_alive = match pod_status::state(pod) {
         State::Running => true,
         State::Starting => {
             !view.clock.has_reached(start_deadline()) && failed_start(view, pod).is_none()

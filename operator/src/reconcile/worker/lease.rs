@@ -22,7 +22,7 @@ use warmset_crds::{Gpu, HOLDER_UID_ANNOTATION};
 use super::health;
 use crate::executor::write::{Kind, Target, Write};
 use crate::meta::{Id, id, uid};
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::pod::{check_pod, tolerations};
 use crate::reconcile::reservations::{Reservation, Reservations};
 use crate::reconcile::view::View;
@@ -85,12 +85,12 @@ impl<'a> Leases<'_, 'a> {
             if first.exists() && first.task.spec.gpus.iter().all(is_held) {
                 start(view, held, pod, queue, writes);
             }
-        } else if let Some(pod) = pod.filter(|pod| !worker_pod::is_as_good_as_gone(pod)) {
+        } else if let Some(pod) = pod.filter(|pod| !pod_status::is_as_good_as_gone(pod)) {
             // A deletion that had no clear answer is sent again.
             let must_go = held.iter().any(|gpu| self.next_on(gpu).is_some())
                 || view.expectations.is_deleting_pod(&pod_target)
                 || !health::is_worth_keeping(view, pod);
-            if must_go && !worker_pod::is_terminating(pod) {
+            if must_go && !pod_status::is_terminating(pod) {
                 writes.push(Write::DeletePod(pod.clone()));
             }
         } else {
@@ -123,7 +123,7 @@ fn start(
         writes.push(Write::CreatePod(pod.into()));
         return;
     };
-    if worker_pod::state(pod) != State::Unbound {
+    if pod_status::state(pod) != State::Unbound {
         let widened = tolerations::widened(pod, wanted);
         return writes.extend(widened.map(|all| Write::SetTolerations(pod.clone(), all)));
     }
@@ -133,7 +133,7 @@ fn start(
     if !held.iter().all(is_sealed) {
         let unsealed = held.iter().filter(|gpu| !is_sealed(gpu));
         writes.extend(unsealed.map(|gpu| Write::SealLease(gpu.clone(), uid(&**pod).to_owned())));
-    } else if worker_pod::is_gated(pod) {
+    } else if pod_status::is_gated(pod) {
         writes.push(Write::UngatePod(pod.clone()));
     } else {
         writes.push(Write::BindPod {
@@ -155,13 +155,13 @@ fn remove_strays<'a>(
         let held = view.cache.held_by(id(&**pod));
         let is_held = |name| held.iter().any(|gpu| id(&**gpu).1 == name);
         let is_wanted = !held.is_empty() || !reservations.of(id(&**pod)).is_empty();
-        if check_pod::is_check(pod) || (is_wanted && worker_pod::gpus_of(pod).all(is_held)) {
+        if check_pod::is_check(pod) || (is_wanted && pod_status::gpus_of(pod).all(is_held)) {
             continue;
         }
-        if !worker_pod::is_as_good_as_gone(pod) {
-            occupied.extend(worker_pod::gpus_of(pod));
+        if !pod_status::is_as_good_as_gone(pod) {
+            occupied.extend(pod_status::gpus_of(pod));
         }
-        if !worker_pod::is_terminating(pod) {
+        if !pod_status::is_terminating(pod) {
             writes.push(Write::DeletePod(pod.clone()));
         }
     }

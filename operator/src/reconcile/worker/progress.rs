@@ -9,7 +9,7 @@ use super::schedulable;
 use crate::cache::store::Cached;
 use crate::executor::write::{Kind, Target};
 use crate::meta::{created, id};
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 
@@ -162,12 +162,15 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
         gpus.push(&*cached.object);
     }
 
-    let state = cache.pods.get(pod_id).map(|pod| worker_pod::state(pod));
+    let state = cache.pods.get(pod_id).map(|pod| pod_status::state(pod));
     let end = match &state {
         Some(State::Ended(failure)) => Some(failure),
         Some(_) => None,
         None => view.history.departure(pod_id),
     };
+    let lost_node = gpus.iter().find_map(|gpu| health::lost_node(view, gpu));
+    // The operator deletes the pod on a lost node, perhaps before the job's status has said why.
+    let end = end.filter(|end| end.reason != Reason::WorkerLost || lost_node.is_none());
     if let Some(mut failure) = end.cloned() {
         // The memory may have gone to the task before this one, and kubelet reports a start late.
         if matches!(
@@ -178,7 +181,7 @@ fn observe(view: View, task: &InferenceTask) -> Result<Progress, Failure> {
         }
         return Err(failure);
     }
-    if let Some(failure) = gpus.iter().find_map(|gpu| health::lost_node(view, gpu)) {
+    if let Some(failure) = lost_node {
         return Err(failure);
     }
     if begun {

@@ -17,7 +17,7 @@ use super::startup::Startup;
 use crate::cache::derived::CachedJob;
 use crate::executor::write::Write;
 use crate::meta::id;
-use crate::pod::{check_pod, worker_pod};
+use crate::pod::{check_pod, pod_status};
 use crate::reconcile::job::demand::Next;
 use crate::reconcile::job::file::end_unpublished;
 use crate::reconcile::job::{fallback, preemption, waiting};
@@ -72,7 +72,7 @@ pub fn apply<'a>(
         let mut pods = cache.pods.iter().map(|pod| &pod.object);
         pods.find(|pod| id(&***pod).0 == namespace && check_pod::is_check(pod))
     });
-    let removed = (workers.chain(checks)).filter(|pod| !worker_pod::is_terminating(pod));
+    let removed = (workers.chain(checks)).filter(|pod| !pod_status::is_terminating(pod));
     writes.extend(removed.map(|pod| Write::DeletePod(pod.clone())));
     let prefetches = (plan.prefetches.iter()).filter_map(|it| task::for_prefetch(it, gpus[it.gpu]));
     writes.extend(prefetches.map(|task| Write::CreateTask(task.into())));
@@ -110,12 +110,16 @@ impl<'a> Applier<'_, '_, 'a> {
             Outcome::Wait(wait) => self.show_wait(job, wait),
             Outcome::PvcWithheld => {
                 let why = "an earlier job is waiting to mount the job's PVC";
-                (self.writes)
-                    .chore(|| waiting::blocked(job, CLAIM_IN_USE, why, queued, view.clock));
+                (self.writes).push_low_priority(|| {
+                    waiting::blocked(job, CLAIM_IN_USE, why, queued, view.clock)
+                });
             }
-            Outcome::BackOff => self.writes.chore(|| waiting::back_off(view, &job.object)),
-            Outcome::CoolDown => (self.writes)
-                .chore(|| waiting::cool_down(job, pending.cooldown?, queued, view.clock)),
+            Outcome::BackOff => self
+                .writes
+                .push_low_priority(|| waiting::back_off(view, &job.object)),
+            Outcome::CoolDown => (self.writes).push_low_priority(|| {
+                waiting::cool_down(job, pending.cooldown?, queued, view.clock)
+            }),
             Outcome::Reject(error) => self.block(job, &(INVALID_EXPRESSION, error.to_string())),
         }
     }
@@ -189,7 +193,7 @@ impl<'a> Applier<'_, '_, 'a> {
 
     fn show_wait(&mut self, job: &'a CachedJob, wait: &Wait) {
         let (view, startup, queued) = (self.view, self.startup, self.queued());
-        self.writes.chore(|| {
+        self.writes.push_low_priority(|| {
             if let Wait::RuledOut(tally) = wait
                 && tally.count(Obstacle::NeedsNewWorker) > 0
                 && let Some(blocker) = startup.blocker(job)
@@ -208,8 +212,9 @@ impl<'a> Applier<'_, '_, 'a> {
         if [CLAIM_IN_USE, CLAIM_NOT_FOUND, RUNTIME_NOT_FOUND].contains(reason)
             || job.object.batch_record().pinned.is_some()
         {
-            (self.writes)
-                .chore(|| show_blocker(view, job, blocker, *reason == CLAIM_NOT_FOUND, queued));
+            (self.writes).push_low_priority(|| {
+                show_blocker(view, job, blocker, *reason == CLAIM_NOT_FOUND, queued)
+            });
         } else {
             (self.writes).extend(waiting::reject(&job.object, reason, why, view.clock.now));
         }

@@ -7,7 +7,7 @@ use warmset_crds::{Gpu, InferenceTask, InferenceTaskSpec, Preemption};
 use warmset_placement::{Assignment, Prefetch, Why};
 
 use crate::meta::{controlled_by, created, digest, id, uid};
-use crate::reconcile::job::{isolation, prompts};
+use crate::reconcile::job::{crash_isolation, prompts};
 use crate::reconcile::view::View;
 use crate::scheduling::pending::Pending;
 use crate::scheduling::runtimes;
@@ -73,8 +73,8 @@ pub fn for_job(
         batch,
         parameters: job.spec.parameters.clone().unwrap_or_default(),
         job_created_seconds: created(job).as_second().try_into().ok(),
-        isolated: range.is_some_and(|range| isolation::has_suspect(job, range)),
-        rejection: range.and_then(|range| isolation::rejection(job, range)),
+        isolated: range.is_some_and(|range| crash_isolation::has_suspect(job, range)),
+        rejection: range.and_then(|range| crash_isolation::rejection(job, range)),
         request_timeout_seconds: Some(timeout_seconds),
         evict: assignment.evict.clone(),
     };

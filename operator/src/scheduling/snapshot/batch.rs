@@ -8,15 +8,15 @@ use warmset_crds::InferenceJob;
 use warmset_placement::{Batch, Gpu, Member};
 
 use crate::meta::{id, uid};
+use crate::reconcile::job::crash_isolation;
 use crate::reconcile::job::demand::Ranges;
-use crate::reconcile::job::isolation;
 use crate::reconcile::view::View;
 
 pub fn describe(view: View, gpus: &[Gpu], job: &InferenceJob, ranges: &Ranges) -> Batch {
-    let suspects = isolation::suspects(job);
+    let suspects = crash_isolation::suspects(job);
     let boundaries = suspects.iter().flat_map(|suspect| {
         successors(Some(suspect.range.first), |&at| {
-            (at < suspect.range.end).then(|| isolation::group_end(suspects, at))
+            (at < suspect.range.end).then(|| crash_isolation::group_end(suspects, at))
         })
     });
     let retried = job.batch_record().range_retries.iter().map(|it| it.range);
@@ -26,7 +26,7 @@ pub fn describe(view: View, gpus: &[Gpu], job: &InferenceJob, ranges: &Ranges) -
     Batch {
         requests: ranges.pinned.requests,
         done: ranges.done.clone(),
-        deferred: isolation::deferred(job).collect(),
+        deferred: crash_isolation::deferred(job).collect(),
         failed: retried.chain(crashed.map(|it| it.range)).collect(),
         boundaries: boundaries.collect(),
         parallelism: if is_single {

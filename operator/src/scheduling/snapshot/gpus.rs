@@ -10,8 +10,8 @@ use warmset_placement::{self as planner, IdleState, Memory, Resident, Tenant, Wo
 use crate::cache::derived::{self, CachedGpu};
 use crate::executor::write::{Kind, Target};
 use crate::meta::{Id, id, since_epoch};
+use crate::pod::pod_status::{self, State};
 use crate::pod::runtime_pod;
-use crate::pod::worker_pod::{self, State};
 use crate::reconcile::job::demand::Demand;
 use crate::reconcile::job::preemption;
 use crate::reconcile::reservations::{Reservation, Reservations};
@@ -122,7 +122,7 @@ fn next_worker<'a>(
     } else {
         pod.is_some_and(|pod| {
             // Its tasks have not started, and must stay open to preemption.
-            !matches!(worker_pod::state(pod), State::Unbound | State::Stuck { .. })
+            !matches!(pod_status::state(pod), State::Unbound | State::Stuck { .. })
                 && !is_worth_keeping(view, pod)
         })
     };
@@ -137,7 +137,7 @@ fn next_worker<'a>(
     };
     match pod {
         _ if is_leaving => Worker::Unavailable,
-        Some(pod) if worker_pod::template_of(pod) != Some(template) => Worker::Outdated,
+        Some(pod) if pod_status::template_of(pod) != Some(template) => Worker::Outdated,
         _ if cached.is_some_and(|pod| idle::must_release_pvcs(view, pod, is_needed)) => {
             Worker::Outdated
         }
@@ -173,7 +173,7 @@ fn has_old_runtime(
     let current = runtimes::find(view, profile.runtime.as_deref());
     match queue.last() {
         Some(last) => last.task.spec.work.runtime.as_ref().map(|own| &own.spec) != current,
-        None => pod.and_then(worker_pod::runtime_of) != current.map(runtime_pod::digest).as_deref(),
+        None => pod.and_then(pod_status::runtime_of) != current.map(runtime_pod::digest).as_deref(),
     }
 }
 

@@ -11,7 +11,7 @@ use warmset_placement::{Access, Mount, Pvc};
 use crate::cache::Cache;
 
 use crate::meta::{Id, id};
-use crate::pod::{check_pod, worker_pod};
+use crate::pod::{check_pod, pod_status};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::scheduling::pending::{Blocker, CLAIM_IN_USE, CLAIM_NOT_FOUND};
@@ -28,10 +28,10 @@ impl<'a> Pvcs<'a> {
         for cached in cache.pods.iter() {
             let pod = &*cached.object;
             for pvc in cache.exclusive_pvcs(id(pod).0, &cached.derived) {
-                if !check_pod::is_check(pod) && !worker_pod::is_as_good_as_gone(pod) {
+                if !check_pod::is_check(pod) && !pod_status::is_as_good_as_gone(pod) {
                     gpus.entry(pvc)
                         .or_default()
-                        .extend(worker_pod::gpus_of(pod));
+                        .extend(pod_status::gpus_of(pod));
                 }
             }
         }

@@ -7,7 +7,7 @@ use super::device::Device;
 use super::process::GIB;
 use super::run::Run;
 use crate::meta::id;
-use crate::pod::worker_pod;
+use crate::pod::pod_status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -110,7 +110,7 @@ impl Run {
         let pods = cluster
             .pods
             .iter()
-            .filter(|pod| worker_pod::gpus_of(pod).any(|gpu| gpu == device.name));
+            .filter(|pod| pod_status::gpus_of(pod).any(|gpu| gpu == device.name));
         let pod = fate.any(pods).cloned();
         match (fault, pod) {
             (Fault::PluginDown, _) => {
@@ -166,7 +166,7 @@ impl Run {
             for device in &host.devices {
                 cluster.gpus.remove(("", &device.name));
                 for pod in cluster.pods.all() {
-                    if worker_pod::gpus_of(&pod).any(|gpu| gpu == device.name) {
+                    if pod_status::gpus_of(&pod).any(|gpu| gpu == device.name) {
                         cluster.pods.remove(id(&pod));
                     }
                 }
@@ -220,7 +220,7 @@ impl Run {
 
 fn mark_evicted(pod: &mut Pod) {
     pod.status.get_or_insert_default().conditions = Some(vec![PodCondition {
-        type_: worker_pod::EVICTION.to_owned(),
+        type_: pod_status::EVICTION.to_owned(),
         status: "True".to_owned(),
         ..PodCondition::default()
     }]);

@@ -13,7 +13,7 @@ use super::promises::Truth;
 use super::run::Fate;
 use crate::meta::{id, uid};
 use crate::pod::check_pod::is_check;
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::tests::cluster::Cluster;
 use crate::tests::objects;
 
@@ -154,9 +154,9 @@ impl Host {
         };
         let checks: Vec<_> = cluster.pods.iter().filter(is_here).cloned().collect();
         for pod in checks {
-            if worker_pod::is_terminating(&pod) {
+            if pod_status::is_terminating(&pod) {
                 cluster.pods.remove(id(&pod));
-            } else if !worker_pod::has_started(&pod) {
+            } else if !pod_status::has_started(&pod) {
                 let status = if self.can_pull_image {
                     objects::pod_status("Succeeded", &json!({"terminated": {"exitCode": 0}}))
                 } else {
@@ -171,12 +171,12 @@ impl Host {
     fn run_kubelet(&mut self, slot: usize, cluster: &mut Cluster, fate: &Fate) {
         let device = &mut self.devices[slot];
         let is_here = |pod: &&Pod| {
-            worker_pod::gpus_of(pod).any(|gpu| gpu == device.name)
-                && worker_pod::occupies_gpu(pod)
+            pod_status::gpus_of(pod).any(|gpu| gpu == device.name)
+                && pod_status::occupies_gpu(pod)
                 && !is_check(pod)
         };
         let pod = cluster.pods.iter().find(is_here);
-        let wanted = pod.filter(|pod| !worker_pod::is_terminating(pod)).map(uid);
+        let wanted = pod.filter(|pod| !pod_status::is_terminating(pod)).map(uid);
         if device
             .process
             .take_if(|process| Some(&*process.pod_uid) != wanted)
@@ -185,7 +185,7 @@ impl Host {
             return fate.note(cluster.now, &device.name, format_args!("stops its worker"));
         }
         let Some(pod) = pod else { return };
-        let status = match worker_pod::state(pod) {
+        let status = match pod_status::state(pod) {
             State::Ended(_) => None,
             State::Running if device.process.is_some() => return,
             State::Running => {

@@ -19,7 +19,7 @@ use super::users::MALFORMED;
 use crate::executor::write::Write;
 use crate::meta::{controller_uid, id, uid};
 use crate::pod::check_pod::is_check;
-use crate::pod::worker_pod::{self, State};
+use crate::pod::pod_status::{self, State};
 use crate::reconcile::clock::Clock;
 use crate::reconcile::worker::health;
 
@@ -56,10 +56,10 @@ impl Run {
             .cluster
             .pods
             .iter()
-            .filter(|pod| worker_pod::occupies_gpu(pod) && !is_check(pod))
+            .filter(|pod| pod_status::occupies_gpu(pod) && !is_check(pod))
         {
             self.check_profile(pod);
-            let name = worker_pod::gpus_of(pod).next().unwrap();
+            let name = pod_status::gpus_of(pod).next().unwrap();
             // A binding can cross the deletion of its node. kubelet is then the only guard.
             let is_owner = |gpu: &&_| controller_uid(pod) == Some(uid(*gpu));
             if let Some(gpu) = self.cluster.gpus.get(("", name)).filter(is_owner) {
@@ -75,7 +75,7 @@ impl Run {
         for task in tasks
             .filter(|task| task.worker() == id(pod) && task.status.is_some() && !task.is_finished())
         {
-            let (has, name) = (worker_pod::profile_of(pod), id(task).1);
+            let (has, name) = (pod_status::profile_of(pod), id(task).1);
             assert!(has.covers(&task.spec.profile), "{name} runs on {has:?}");
             if let Some(job) = self
                 .cluster
@@ -101,7 +101,7 @@ impl Run {
         let clock = Clock::new(self.cluster.now);
         let view = (self.cluster.operator.state).view(&self.cluster.template, &clock);
         let is_starting = matches!(
-            worker_pod::state(pod),
+            pod_status::state(pod),
             State::Starting | State::Stuck { .. }
         );
         if is_starting && !health::is_worth_keeping(view, pod) {
@@ -346,7 +346,7 @@ impl Run {
     /// Call it once the operator has had half a minute to see and delete each one.
     pub fn check_no_worker_is_stuck(&self) {
         for pod in self.cluster.pods.iter().filter(|pod| !is_check(pod)) {
-            let is_stuck = matches!(worker_pod::state(pod), State::Stuck { .. });
+            let is_stuck = matches!(pod_status::state(pod), State::Stuck { .. });
             assert!(!is_stuck, "{} is stuck and keeps its GPU", id(pod).1);
         }
     }

@@ -1,4 +1,4 @@
-//! The caches on disk: what they hold, and what must go. Every call blocks.
+//! Measures the caches on disk, and chooses which models to evict. Every call blocks.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
