@@ -1,4 +1,7 @@
 //! For the metrics: what the GPUs are doing, and how many more the waiting jobs could use.
+//!
+//! A job counts as unmet demand only if another GPU would let it start. So it does not count while it
+//! backs off, is pinned, is at its team's limit, fits no GPU, or cannot start a worker.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 

@@ -60,6 +60,7 @@ struct Answer<'a> {
     #[serde(flatten)]
     model: &'a ModelName,
     choices: Vec<Choice<'a>>,
+    /// It leaves out `cached_tokens`, which would make a line depend on what ran before it.
     usage: Value,
 }
 

@@ -1,4 +1,6 @@
 //! What a model will take of a GPU, before any of it is there.
+//!
+//! The workspace of `cuBLASLt` and the slices for dequantization count as part of the CUDA context.
 
 use std::collections::BTreeSet;
 
