@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 use std::process::Command;
-use std::{env, io};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result};
 
@@ -66,6 +66,9 @@ fn check_without_cluster(filter: Option<&str>, log: &File) -> Result<()> {
     let test = |targets| {
         let mut test = cargo();
         test.args(["test", "--workspace", "--exclude=warmset-e2e", targets]);
+        // Many tests wait for a server or a worker, so one thread for each core leaves the cores idle.
+        let threads = thread::available_parallelism().map_or(1, usize::from) * 2;
+        test.env("RUST_TEST_THREADS", threads.to_string());
         logged(test.args(["--no-fail-fast", "--"]).args(filter))
     };
     // A build through clippy must cover every target. A program that no test runs, such as a

@@ -88,7 +88,7 @@ fn a_gguf_file_that_is_unnamed_misspelt_cut_off_or_out_of_its_pvc_is_refused_unf
         ("hf://test/gguf/b16.gguf", Reason::ModelNotFound, listed),
         ("pvc://data/b16.gguf", Reason::ModelNotFound, "b16.gguf"),
         ("hf://test/gguf/bf16.gguf", Reason::CorruptModel, "cut off"),
-        ("pvc://data/link.gguf", Reason::InvalidStorage, "claim"),
+        ("pvc://data/link.gguf", Reason::InvalidStorage, "PVC"),
     ] {
         let failure = plugin.run("task", work(uri, &[])).failure.unwrap();
         assert_eq!(failure.reason, reason, "{uri}");

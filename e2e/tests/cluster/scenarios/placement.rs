@@ -92,14 +92,19 @@ pub fn a_jobs_tolerations_reach_its_worker(tenant: &Tenant) {
     await_message(tenant, "first", "1 on a node with a taint");
     tenant.submit(&tolerating("first", &["spot"]));
     let first = tenant.succeeded("first");
-    tenant.submit(&tolerating("second", &["spot", "legacy"]));
+    // A job that ends before the operator has seen its task has no need of its tolerations.
+    let mut second = endless_job("second");
+    second["spec"]["placement"] =
+        tolerating("second", &["spot", "legacy"])["spec"]["placement"].take();
+    tenant.submit(&second);
 
-    assert_eq!(tenant.succeeded("second").worker(), first.worker());
+    assert_eq!(running(tenant, "second").worker(), first.worker());
     eventually(
         "the pod has both jobs' tolerations",
         || tenant.kubectl.get(&["pod", first.worker()])["spec"]["tolerations"].to_string(),
         |tolerations| tolerations.contains("spot") && tolerations.contains("legacy"),
     );
+    tenant.kubectl.run(&["delete", "ij/second"]);
 }
 
 pub fn a_job_queues_behind_the_warm_gpu(tenant: &Tenant) {
