@@ -14,7 +14,7 @@ pub fn job() -> Vec<Value> {
         column("Reason", "string", &complete("reason")),
         age(),
         column("Error", "string", ".status.firstError"),
-        wide("Runtime", "string", ".spec.runtime"),
+        wide("Runtime", "string", ".status.runtime.name"),
         wide("Adapter", "string", ".spec.model.adapter.uri"),
         wide("Priority", "string", ".spec.priority"),
         wide("Workers", "integer", ".status.progress.workers"),

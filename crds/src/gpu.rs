@@ -40,6 +40,10 @@ pub struct GpuSpec {
     /// operator writes this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
+    /// A model for the holder to download while it runs another, because a job that needs the model
+    /// is waiting for this device. Only the operator writes this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub download: Option<ModelUri>,
 }
 
 /// A pod that holds a device.
@@ -95,6 +99,9 @@ pub struct GpuStatus {
     /// The number of streaming multiprocessors, if it can be determined from the driver.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub multiprocessors: Option<u32>,
+    /// The slots of the node's GPUs that this one reaches over `NVLink`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nvlink_peers: Vec<u32>,
     /// The device's state: Idle, Generating, Degraded or Unhealthy. A Degraded or Unhealthy device
     /// takes no work.
     pub state: GpuState,
@@ -217,6 +224,7 @@ impl Gpu {
             weight: None,
             clear_faults_before: None,
             holder: None,
+            download: None,
         };
         Self::new(&Self::name_for(node, slot), spec)
     }

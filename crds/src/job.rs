@@ -35,9 +35,14 @@ pub struct InferenceJobSpec {
     pub workload: Option<Workload>,
     /// The model to run.
     pub model: Model,
-    /// The name of the `InferenceRuntime` that runs the model. Default: the built-in engine.
+    /// The name of the `InferenceRuntime` that runs the model, or builtin for the built-in engine.
+    /// Default: the built-in engine if it can run the job, and otherwise the chart's defaultRuntime.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<String>,
+    /// The number of GPUs that each worker splits the model across, from 1 to 16. They are on one
+    /// node. More than one needs an external runtime. Default: the fewest that fit the model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpus_per_worker: Option<u32>,
     /// The CPU and memory of each worker pod. Default: the chart's, with the memory raised to what
     /// the model needs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -130,6 +135,9 @@ pub struct InferenceJobStatus {
     /// The variant of the model that the job runs, with its revision and its memory needs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<ModelStatus>,
+    /// The engine that runs the job, and why.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<RuntimeStatus>,
     /// The last failure of the external runtime's server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime_fault: Option<Box<RuntimeFault>>,
@@ -172,6 +180,14 @@ pub struct InferenceJobStatus {
     /// caused it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct RuntimeStatus {
+    /// The name of the `InferenceRuntime`, or builtin for the built-in engine.
+    pub name: String,
+    /// Why this engine was chosen.
+    pub why: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -247,6 +263,20 @@ impl Attempt {
 
 impl InferenceJob {
     pub const DEFAULT_RETRY_LIMIT: u32 = 3;
+    /// The name by which a job asks for the built-in engine.
+    pub const BUILTIN_RUNTIME: &str = "builtin";
+
+    /// The `InferenceRuntime` that the job names or has been sent to. `None` is the built-in engine.
+    pub fn runtime(&self) -> Option<&str> {
+        let chosen = || Some(self.status.as_ref()?.runtime.as_ref()?.name.as_str());
+        (self.spec.runtime.as_deref().or_else(chosen)).filter(|&it| it != Self::BUILTIN_RUNTIME)
+    }
+
+    /// The number of GPUs that the job asks for or has been given for each worker.
+    pub fn gpus_per_worker(&self) -> u32 {
+        let chosen = || self.model_status()?.gpus_per_worker;
+        self.spec.gpus_per_worker.or_else(chosen).unwrap_or(1)
+    }
 
     pub fn workload(&self) -> Workload {
         self.spec.workload.unwrap_or_default()

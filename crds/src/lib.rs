@@ -67,7 +67,9 @@ pub use batch::{BatchProgress, BatchRecord, Output, Published, RangeRetries};
 pub use definitions::definitions;
 pub use gpu::{Allocation, Gpu, GpuMemory, GpuSpec, GpuState, GpuStatus, Holder, Oom, Withheld};
 pub use isolation::{Isolation, Suspect};
-pub use job::{Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Phase};
+pub use job::{
+    Attempt, InferenceJob, InferenceJobSpec, InferenceJobStatus, Input, Phase, RuntimeStatus,
+};
 pub use model::{Adapter, Blend, Fallback, Model, ModelStatus, ModelVariant};
 pub use resources::{Quantity, Resources};
 pub use runtime::{InferenceRuntime, InferenceRuntimeSpec};

@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{Footprint, Revisions};
+use warmset_core::{Footprint, Parsers, Revisions};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -30,6 +30,10 @@ pub struct Model {
     /// whichever adapters they use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter: Option<Adapter>,
+    /// The parsers with which an external runtime finds tool calls and reasoning in the model's
+    /// text. Default: those that the runtime lists for the model's family.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parsers: Option<Parsers>,
     /// Another model with the same tensors, to average with this one. The job runs (1 - alpha)
     /// times this model's weights plus alpha times the other's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -98,6 +102,9 @@ pub struct ModelStatus {
     /// The memory that the model needs. It is reported even if the model did not fit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub footprint: Option<Footprint>,
+    /// The number of GPUs of each worker, if the model needs several and the job does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpus_per_worker: Option<u32>,
     /// The memory of the job's workers, if the default was too small for the model and was raised.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worker_memory_bytes: Option<u64>,

@@ -28,7 +28,7 @@ pub struct InferenceTaskSpec {
     pub attempt: u32,
     /// The node that has the GPUs.
     pub node: String,
-    /// The Gpu objects that the task is planned for. There is exactly one.
+    /// The Gpu objects that the task is planned for. The worker holds all of them.
     pub gpus: Vec<String>,
     /// The node's other Gpu objects that the task may run on. In shared allocation kubelet chooses a
     /// new worker's GPU, and may choose one of these.

@@ -27,6 +27,9 @@ spec:
                 description: An admin sets this, usually to the current time, to clear the faults, failures and out-of-memory errors recorded up to then. Each value takes effect once, so it never hides a later fault.
                 format: date-time
                 type: string
+              download:
+                description: A model for the holder to download while it runs another, because a job that needs the model is waiting for this device. Only the operator writes this.
+                type: string
               holder:
                 description: The worker that holds the device's lease, and is the only one that may use it. Only the operator writes this.
                 properties:
@@ -157,6 +160,13 @@ spec:
                 format: int64
                 minimum: 0.0
                 type: integer
+              nvlinkPeers:
+                description: The slots of the node's GPUs that this one reaches over `NVLink`.
+                items:
+                  format: int64
+                  minimum: 0.0
+                  type: integer
+                type: array
               product:
                 description: The product name that the driver reports.
                 type: string

@@ -36,6 +36,14 @@ spec:
               cancel:
                 description: Set this to true to stop the job permanently. A job with input.uri publishes the answers that it has, and names the file in status.output.
                 type: boolean
+              gpusPerWorker:
+                description: 'The number of GPUs that each worker splits the model across, from 1 to 16. They are on one node. More than one needs an external runtime. Default: the fewest that fit the model.'
+                format: int64
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - rule: self >= 1 && self <= 16
+                  message: set gpusPerWorker between 1 and 16, or leave it out for the fewest that fit
               input:
                 description: The requests to answer, either inline or in a file.
                 properties:
@@ -203,6 +211,16 @@ spec:
                     x-kubernetes-validations:
                     - rule: self >= 0.0 && self <= 1.0
                       message: set minQuality between 0 and 1, or leave it out for the workload's default
+                  parsers:
+                    description: 'The parsers with which an external runtime finds tool calls and reasoning in the model''s text. Default: those that the runtime lists for the model''s family.'
+                    properties:
+                      reasoning:
+                        description: The parser for reasoning, such as qwen3. The word none turns it off.
+                        type: string
+                      tools:
+                        description: The parser for tool calls, such as hermes. The word none turns it off.
+                        type: string
+                    type: object
                   quantization:
                     description: 'The format to load the weights in. The built-in engine accepts `Q8_0` and `Q4_0`, and an external runtime accepts whatever its server does. Default: the format that they are stored in.'
                     type: string
@@ -513,7 +531,7 @@ spec:
                 - rule: self >= 0 && self <= 100
                   message: set retryLimit between 0 and 100, or leave it out for 3
               runtime:
-                description: 'The name of the `InferenceRuntime` that runs the model. Default: the built-in engine.'
+                description: 'The name of the `InferenceRuntime` that runs the model, or builtin for the built-in engine. Default: the built-in engine if it can run the job, and otherwise the chart''s defaultRuntime.'
                 type: string
                 maxLength: 253
                 x-kubernetes-validations:
@@ -561,6 +579,8 @@ spec:
               message: 'workload cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.runtime) ? has(oldSelf.runtime) && self.runtime == oldSelf.runtime : !has(oldSelf.runtime)'
               message: 'runtime cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
+            - rule: 'has(self.gpusPerWorker) ? has(oldSelf.gpusPerWorker) && self.gpusPerWorker == oldSelf.gpusPerWorker : !has(oldSelf.gpusPerWorker)'
+              message: 'gpusPerWorker cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)'
               message: 'resources cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: 'has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)'
@@ -583,8 +603,8 @@ spec:
               message: 'images and videos are written beside an output file: use input.uri and output.uri'
             - rule: '!has(self.parameters) || !(has(self.workload) && self.workload in [''ImageGeneration'', ''VideoGeneration''])'
               message: 'parameters apply only to text generation: remove them, and put size and seed in each line of the input'
-            - rule: '!has(self.runtime) || !(has(self.model.adapter) || has(self.model.blend))'
-              message: 'only the built-in engine runs an adapter or a blend: merge it into the model, or remove runtime'
+            - rule: '!has(self.runtime) || self.runtime == ''builtin'' || !has(self.model.blend)'
+              message: 'only the built-in engine runs a blend: merge it into the model, or remove runtime'
             - rule: has(self.runtime) || !has(self.placement) || !has(self.placement.components)
               message: 'only an external runtime places components: set runtime, or remove placement.components'
             - rule: '!has(self.input.uri) || has(self.output)'
@@ -908,6 +928,23 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      heads:
+                        description: The model's attention heads, which decide how many GPUs it can be split across.
+                        properties:
+                          keyValue:
+                            description: The number of key and value heads in a layer.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          query:
+                            description: The number of attention heads in a layer.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        required:
+                        - keyValue
+                        - query
+                        type: object
                       host:
                         default:
                           fileBytes: 0
@@ -975,6 +1012,11 @@ spec:
                     - weightBytes
                     - workspaceBytes
                     type: object
+                  gpusPerWorker:
+                    description: The number of GPUs of each worker, if the model needs several and the job does not say.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                   revision:
                     description: The hub commit that ran, or a fingerprint of the model's files.
                     type: string
@@ -1135,6 +1177,19 @@ spec:
                 format: int64
                 minimum: 0.0
                 type: integer
+              runtime:
+                description: The engine that runs the job, and why.
+                properties:
+                  name:
+                    description: The name of the `InferenceRuntime`, or builtin for the built-in engine.
+                    type: string
+                  why:
+                    description: Why this engine was chosen.
+                    type: string
+                required:
+                - name
+                - why
+                type: object
               runtimeFault:
                 description: The last failure of the external runtime's server.
                 properties:
@@ -1220,7 +1275,7 @@ spec:
       jsonPath: .status.firstError
     - name: Runtime
       type: string
-      jsonPath: .spec.runtime
+      jsonPath: .status.runtime.name
       priority: 1
     - name: Adapter
       type: string

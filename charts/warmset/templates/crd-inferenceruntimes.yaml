@@ -29,13 +29,13 @@ spec:
                 description: Whether the server can offload part of a model to host memory, using up to half of the pod's memory. If so, a job may be placed on a GPU that is too small, as a last resort.
                 type: boolean
               command:
-                description: The program and its arguments, with placeholders such as $(modelPath) and $(port). They are not run through a shell. An argument is left out if its placeholder has no value. If the placeholder is the whole argument, the option before it is left out too.
+                description: The program and its arguments, with placeholders such as $(modelPath) and $(port). They are not run through a shell. An argument is left out if its placeholder has no value. If the placeholder is the whole argument, the option before it is left out too. $(if:name) adds no text, so it makes an argument depend on whether $(name) has a value.
                 items:
                   type: string
                   maxLength: 2048
                   x-kubernetes-validations:
-                  - rule: self.findAll(r'\$\(\w+\)').size() == self.findAll(r'\$\((modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|textEncoder|transformer|vae)\)').size()
-                    message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(textEncoder), $(transformer), $(vae)
+                  - rule: self.findAll(r'\$\((if:)?\w+\)').size() == self.findAll(r'\$\((if:)?(modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|gpus|cpuKvCacheGiB|compileCache|sleep|toolParser|reasoningParser|adapterPath|adapterRank|adapterName|textEncoder|transformer|vae)\)').size()
+                    message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(gpus), $(cpuKvCacheGiB), $(compileCache), $(sleep), $(toolParser), $(reasoningParser), $(adapterPath), $(adapterRank), $(adapterName), $(textEncoder), $(transformer), $(vae)
                 type: array
                 maxItems: 256
                 x-kubernetes-validations:
@@ -54,8 +54,8 @@ spec:
                   type: string
                   maxLength: 2048
                   x-kubernetes-validations:
-                  - rule: self.findAll(r'\$\(\w+\)').size() == self.findAll(r'\$\((modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|textEncoder|transformer|vae)\)').size()
-                    message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(textEncoder), $(transformer), $(vae)
+                  - rule: self.findAll(r'\$\((if:)?\w+\)').size() == self.findAll(r'\$\((if:)?(modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|gpus|cpuKvCacheGiB|compileCache|sleep|toolParser|reasoningParser|adapterPath|adapterRank|adapterName|textEncoder|transformer|vae)\)').size()
+                    message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(gpus), $(cpuKvCacheGiB), $(compileCache), $(sleep), $(toolParser), $(reasoningParser), $(adapterPath), $(adapterRank), $(adapterName), $(textEncoder), $(transformer), $(vae)
                 description: Environment variables for the server, which may use the same placeholders as command. Every tenant can read them.
                 type: object
                 maxProperties: 128
@@ -93,6 +93,37 @@ spec:
                 x-kubernetes-validations:
                 - rule: self >= 1 && self <= 604800
                   message: set hangSeconds between 1 and 604800, or leave it out
+              hostMemory:
+                description: 'How to estimate the host memory that the server needs for a model. Default: no estimate.'
+                properties:
+                  baseMiB:
+                    default: 0
+                    description: The memory that the server needs whatever its model, in MiB.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                    x-kubernetes-validations:
+                    - rule: self >= 0 && self <= 1048576
+                      message: set hostMemory.baseMiB between 0 and 1048576, or leave it out
+                  perGpuMiB:
+                    default: 0
+                    description: The memory that it needs for each of its GPUs, in MiB.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                    x-kubernetes-validations:
+                    - rule: self >= 0 && self <= 1048576
+                      message: set hostMemory.perGpuMiB between 0 and 1048576, or leave it out
+                  weightsPercent:
+                    default: 0
+                    description: The memory that it needs to load the weights, as a percentage of their size.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                    x-kubernetes-validations:
+                    - rule: self >= 0 && self <= 1000
+                      message: set hostMemory.weightsPercent between 0 and 1000, or leave it out
+                type: object
               image:
                 description: The server's image, which is used unchanged. It runs as user 65532, and can write only to /tmp and /dev/shm.
                 type: string
@@ -107,8 +138,16 @@ spec:
                 - IfNotPresent
                 - Always
                 - Never
+              mediaHosts:
+                description: 'The hosts from which a request''s images, audio and video may be fetched. Default: none, so each must be a data URL or a file in the job''s storage.'
+                items:
+                  type: string
+                  minLength: 1
+                  maxLength: 200
+                type: array
+                maxItems: 32
               memory:
-                description: 'The pod''s memory limit, such as 32Gi, for a job that sets no resources.memory. Default: the chart''s limit for workers.'
+                description: 'The pod''s memory limit, such as 32Gi, for a job that sets no resources.memory. Default: the chart''s limit for workers, raised to what hostMemory estimates.'
                 type: string
                 maxLength: 64
                 x-kubernetes-validations:
@@ -122,6 +161,27 @@ spec:
                   maxLength: 200
                 type: array
                 maxItems: 32
+              parsers:
+                description: The values of $(toolParser) and $(reasoningParser). Each comes from the first rule that applies to the model and names one, unless the job sets it in model.parsers.
+                items:
+                  description: The parsers for one family of models.
+                  properties:
+                    modelTypes:
+                      description: 'The rule applies if the `model_type` in the model''s config.json is one of these. Default: any.'
+                      items:
+                        type: string
+                      type: array
+                    reasoning:
+                      description: The parser for reasoning, such as qwen3. The word none turns it off.
+                      type: string
+                    templateContains:
+                      description: 'The rule applies if the model''s chat template contains this text. Default: any template.'
+                      type: string
+                    tools:
+                      description: The parser for tool calls, such as hermes. The word none turns it off.
+                      type: string
+                  type: object
+                type: array
               readinessPath:
                 description: 'The HTTP path that returns 200 once the model is loaded. Default: /health.'
                 type: string
@@ -155,6 +215,27 @@ spec:
               showLog:
                 description: Whether the server's output is copied to the pod's log. Some servers print prompts.
                 type: boolean
+              sleep:
+                description: 'How the server moves its model to host memory and back. Default: it cannot, so it is stopped when its worker needs another model.'
+                properties:
+                  path:
+                    description: The HTTP path to which a POST makes the server free its GPU memory, such as /sleep?level=1.
+                    type: string
+                    maxLength: 2048
+                    x-kubernetes-validations:
+                    - rule: self.matches('^/[!-~]*$')
+                      message: write sleep.path as a path with no space, such as /sleep
+                  wakePath:
+                    description: The HTTP path to which a POST makes the server ready again, such as `/wake_up`.
+                    type: string
+                    maxLength: 2048
+                    x-kubernetes-validations:
+                    - rule: self.matches('^/[!-~]*$')
+                      message: write sleep.wakePath as a path with no space, such as /wake_up
+                required:
+                - path
+                - wakePath
+                type: object
               startSeconds:
                 description: 'How long the server may take to become ready, once the model is on disk. Default: 900.'
                 format: int64

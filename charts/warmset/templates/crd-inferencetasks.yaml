@@ -40,12 +40,12 @@ spec:
                 minimum: 0.0
                 type: integer
               gpus:
-                description: The Gpu objects that the task is planned for. There is exactly one.
+                description: The Gpu objects that the task is planned for. The worker holds all of them.
                 items:
                   type: string
                 type: array
                 minItems: 1
-                maxItems: 1
+                maxItems: 16
               node:
                 description: The node that has the GPUs.
                 type: string
@@ -82,6 +82,11 @@ spec:
                       - writable
                       type: object
                     type: array
+                  gpus:
+                    description: The number of GPUs that the worker holds, if it is more than one.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                   runtime:
                     description: 'The `InferenceRuntime` whose image the pod runs. Default: the built-in engine.'
                     type: string
@@ -450,6 +455,16 @@ spec:
                       offloads:
                         description: True if the GPU is too small for the model, so that the server must offload part of it.
                         type: boolean
+                      parsers:
+                        description: The job's model.parsers.
+                        properties:
+                          reasoning:
+                            description: The parser for reasoning, such as qwen3. The word none turns it off.
+                            type: string
+                          tools:
+                            description: The parser for tool calls, such as hermes. The word none turns it off.
+                            type: string
+                        type: object
                       spec:
                         description: The runtime's spec at the time that the task was created.
                         properties:
@@ -457,7 +472,7 @@ spec:
                             description: Whether the server can offload part of a model to host memory, using up to half of the pod's memory. If so, a job may be placed on a GPU that is too small, as a last resort.
                             type: boolean
                           command:
-                            description: The program and its arguments, with placeholders such as $(modelPath) and $(port). They are not run through a shell. An argument is left out if its placeholder has no value. If the placeholder is the whole argument, the option before it is left out too.
+                            description: The program and its arguments, with placeholders such as $(modelPath) and $(port). They are not run through a shell. An argument is left out if its placeholder has no value. If the placeholder is the whole argument, the option before it is left out too. $(if:name) adds no text, so it makes an argument depend on whether $(name) has a value.
                             items:
                               type: string
                             type: array
@@ -496,19 +511,67 @@ spec:
                             format: int64
                             minimum: 0.0
                             type: integer
+                          hostMemory:
+                            description: 'How to estimate the host memory that the server needs for a model. Default: no estimate.'
+                            properties:
+                              baseMiB:
+                                default: 0
+                                description: The memory that the server needs whatever its model, in MiB.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              perGpuMiB:
+                                default: 0
+                                description: The memory that it needs for each of its GPUs, in MiB.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              weightsPercent:
+                                default: 0
+                                description: The memory that it needs to load the weights, as a percentage of their size.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                            type: object
                           image:
                             description: The server's image, which is used unchanged. It runs as user 65532, and can write only to /tmp and /dev/shm.
                             type: string
                           imagePullPolicy:
                             description: 'The image''s pull policy: `IfNotPresent`, Always or Never. Default: the same as for any pod.'
                             type: string
+                          mediaHosts:
+                            description: 'The hosts from which a request''s images, audio and video may be fetched. Default: none, so each must be a data URL or a file in the job''s storage.'
+                            items:
+                              type: string
+                            type: array
                           memory:
-                            description: 'The pod''s memory limit, such as 32Gi, for a job that sets no resources.memory. Default: the chart''s limit for workers.'
+                            description: 'The pod''s memory limit, such as 32Gi, for a job that sets no resources.memory. Default: the chart''s limit for workers, raised to what hostMemory estimates.'
                             type: string
                           oomPatterns:
                             description: 'If the server fails and its log or its reply contains one of these strings, the failure counts as out of memory. Matching ignores case. Default: "out of memory".'
                             items:
                               type: string
+                            type: array
+                          parsers:
+                            description: The values of $(toolParser) and $(reasoningParser). Each comes from the first rule that applies to the model and names one, unless the job sets it in model.parsers.
+                            items:
+                              description: The parsers for one family of models.
+                              properties:
+                                modelTypes:
+                                  description: 'The rule applies if the `model_type` in the model''s config.json is one of these. Default: any.'
+                                  items:
+                                    type: string
+                                  type: array
+                                reasoning:
+                                  description: The parser for reasoning, such as qwen3. The word none turns it off.
+                                  type: string
+                                templateContains:
+                                  description: 'The rule applies if the model''s chat template contains this text. Default: any template.'
+                                  type: string
+                                tools:
+                                  description: The parser for tool calls, such as hermes. The word none turns it off.
+                                  type: string
+                              type: object
                             type: array
                           readinessPath:
                             description: 'The HTTP path that returns 200 once the model is loaded. Default: /health.'
@@ -529,6 +592,19 @@ spec:
                           showLog:
                             description: Whether the server's output is copied to the pod's log. Some servers print prompts.
                             type: boolean
+                          sleep:
+                            description: 'How the server moves its model to host memory and back. Default: it cannot, so it is stopped when its worker needs another model.'
+                            properties:
+                              path:
+                                description: The HTTP path to which a POST makes the server free its GPU memory, such as /sleep?level=1.
+                                type: string
+                              wakePath:
+                                description: The HTTP path to which a POST makes the server ready again, such as `/wake_up`.
+                                type: string
+                            required:
+                            - path
+                            - wakePath
+                            type: object
                           startSeconds:
                             description: 'How long the server may take to become ready, once the model is on disk. Default: 900.'
                             format: int64
@@ -691,6 +767,23 @@ spec:
                     format: int64
                     minimum: 0.0
                     type: integer
+                  heads:
+                    description: The model's attention heads, which decide how many GPUs it can be split across.
+                    properties:
+                      keyValue:
+                        description: The number of key and value heads in a layer.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      query:
+                        description: The number of attention heads in a layer.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - keyValue
+                    - query
+                    type: object
                   host:
                     default:
                       fileBytes: 0
@@ -798,6 +891,9 @@ spec:
                 format: int64
                 minimum: 0.0
                 type: integer
+              needsRuntime:
+                description: If the model or a request needs something that the built-in engine lacks and an external runtime may have, what that is. It never quotes a request.
+                type: string
               requests:
                 default:
                   total: 0

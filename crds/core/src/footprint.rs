@@ -5,6 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Heads;
+
 /// A model fits a device only if the device can hold this many tokens, or the model's whole context
 /// if that is shorter.
 const LEAST_CONTEXT_LENGTH: u64 = 1024;
@@ -54,6 +56,9 @@ pub struct Footprint {
     pub cuda_context_bytes: u64,
     /// The model's own context length, in tokens. It is 0 on an external runtime.
     pub max_context_length: u64,
+    /// The model's attention heads, which decide how many GPUs it can be split across.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heads: Option<Heads>,
     /// The host memory that the model needs.
     #[serde(default)]
     pub host: HostFootprint,
@@ -214,6 +219,7 @@ impl Footprint {
             &mut self.host.overhead_bytes,
         ];
         (always.into_iter())
+            .chain((self.heads.iter_mut()).flat_map(|it| [&mut it.query, &mut it.key_value]))
             .chain(&mut self.sizing.context_length)
             .chain(&mut self.sizing.gpu_memory_bytes)
     }

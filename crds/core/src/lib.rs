@@ -14,6 +14,7 @@ pub mod limits;
 mod model;
 mod offload;
 mod parameters;
+mod parsers;
 mod placeholder;
 mod placement;
 mod priority;
@@ -27,6 +28,7 @@ mod revisions;
 mod runtime;
 mod spans;
 mod storage;
+mod tensor_parallel;
 mod text;
 mod usage;
 mod variant;
@@ -40,6 +42,7 @@ pub use file_format::{OutputNameError, check_output_name, other_format};
 pub use footprint::{Footprint, HostFootprint, Size, Sizing};
 pub use model::{HubModel, ModelKey, ModelUri, ModelUriError, is_gguf};
 pub use parameters::Parameters;
+pub use parsers::{ParserRule, Parsers};
 pub use placeholder::Placeholder;
 pub use placement::{
     Components, Placement, Policy, Side, Toleration, TolerationOperator, UnknownPolicy,
@@ -52,9 +55,12 @@ pub use residency::{ResidentModel, Tier};
 pub use response_format::{ResponseFormat, ResponseKind, ResponseSchema};
 pub use result::{FinishReason, PromptResult};
 pub use revisions::Revisions;
-pub use runtime::{FootprintRule, FootprintSource, Runtime, RuntimeFault, Serving};
+pub use runtime::{
+    FootprintRule, FootprintSource, HostMemoryRule, Runtime, RuntimeFault, Serving, Sleep,
+};
 pub use spans::Spans;
 pub use storage::{PVC_MOUNT_DIR, Scheme, StorageUri, StorageUriError};
+pub use tensor_parallel::Heads;
 pub use text::message;
 pub use usage::{Requests, Usage};
 pub use variant::{Quantization, QuantizationError, Variant};

@@ -44,6 +44,9 @@ pub const MAX_MODELS_IN_MEMORY: usize = 32;
 /// The most unfinished tasks on one GPU, with the one that is running.
 pub const MAX_QUEUED_TASKS: usize = 4;
 
+/// The most GPUs that one worker holds.
+pub const MAX_GPUS_PER_WORKER: u32 = 16;
+
 /// The largest count or size that is stored. Any JSON reader holds it exactly, and sums of a
 /// thousand of them stay within the API's 64-bit integers.
 pub const MAX_COUNT: u64 = 1 << 53;

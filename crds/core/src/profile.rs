@@ -24,6 +24,9 @@ pub struct Profile {
     /// The pod's CPU and memory. Default: the runtime's or the chart's.
     #[serde(default, skip_serializing_if = "WorkerSize::is_default")]
     pub size: WorkerSize,
+    /// The number of GPUs that the worker holds, if it is more than one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -42,7 +45,12 @@ impl Profile {
         service_account_name: None,
         pvcs: Vec::new(),
         size: WorkerSize::DEFAULT,
+        gpus: None,
     };
+
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.unwrap_or(1) as usize
+    }
 
     pub fn is_plain(&self) -> bool {
         self == Self::PLAIN
@@ -57,6 +65,7 @@ impl Profile {
                 .any(|own| own.name == needed.name && (own.writable || !needed.writable))
         };
         self.runtime == needs.runtime
+            && self.gpu_count() == needs.gpu_count()
             && self.secret_name == needs.secret_name
             && self.service_account_name == needs.service_account_name
             && needs.pvcs.iter().all(is_mounted)

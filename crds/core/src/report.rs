@@ -7,7 +7,7 @@ use crate::limits::MAX_COUNT;
 use crate::usage::bounded_seconds;
 use crate::{
     BatchReport, Failure, Footprint, PromptResult, Reason, Requests, Revisions, RuntimeFault, Tier,
-    Usage, result, revisions,
+    Usage, result, revisions, text,
 };
 
 /// The worker's latest report on the task. Each report replaces the previous one.
@@ -29,6 +29,10 @@ pub struct Report {
     /// If the model did not fit the worker's memory limit, a limit that it would fit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub needed_memory_bytes: Option<u64>,
+    /// If the model or a request needs something that the built-in engine lacks and an external
+    /// runtime may have, what that is. It never quotes a request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needs_runtime: Option<String>,
     /// If the GPU ran out of memory and the worker continued with a smaller batch, the size of that
     /// batch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -164,6 +168,7 @@ impl Report {
     pub fn bounded(mut self) -> Self {
         self.batch = self.batch.map(BatchReport::bounded);
         self.failure = self.failure.map(Failure::bounded);
+        self.needs_runtime = self.needs_runtime.as_deref().map(text::message);
         self.runtime_fault = self.runtime_fault.map(|fault| fault.bounded().into());
         // Once a server has been sent a request, its log may quote it.
         if let Some(fault) = &mut self.runtime_fault
@@ -253,6 +258,10 @@ mod tests {
                 kv_bytes_per_token: count,
                 cuda_context_bytes: count,
                 max_context_length: count,
+                heads: Some(crate::Heads {
+                    query: count,
+                    key_value: count,
+                }),
                 host: crate::HostFootprint {
                     file_bytes: count,
                     embedding_bytes: count,

@@ -6,7 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_LOG_LINE_BYTES, MAX_LOG_LINES};
-use crate::{Components, Failure, Placeholder, Priority, Reason, Workload, text};
+use crate::{
+    Components, Failure, ParserRule, Parsers, Placeholder, Priority, Reason, Workload, text,
+};
 
 /// How to start a server, and what it can do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -20,7 +22,8 @@ pub struct Runtime {
     pub image_pull_policy: Option<String>,
     /// The program and its arguments, with placeholders such as $(modelPath) and $(port). They are
     /// not run through a shell. An argument is left out if its placeholder has no value. If the
-    /// placeholder is the whole argument, the option before it is left out too.
+    /// placeholder is the whole argument, the option before it is left out too. $(if:name) adds no
+    /// text, so it makes an argument depend on whether $(name) has a value.
     pub command: Vec<String>,
     /// Environment variables for the server, which may use the same placeholders as command. Every
     /// tenant can read them.
@@ -35,9 +38,12 @@ pub struct Runtime {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<u32>,
     /// The pod's memory limit, such as 32Gi, for a job that sets no resources.memory. Default: the
-    /// chart's limit for workers.
+    /// chart's limit for workers, raised to what hostMemory estimates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<String>,
+    /// How to estimate the host memory that the server needs for a model. Default: no estimate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_memory: Option<HostMemoryRule>,
     /// The size of /dev/shm, such as 2Gi. The part in use counts toward the pod's memory. Default:
     /// 64Mi.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,6 +66,18 @@ pub struct Runtime {
     /// memory. If so, a job may be placed on a GPU that is too small, as a last resort.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub can_offload: Option<bool>,
+    /// The values of $(toolParser) and $(reasoningParser). Each comes from the first rule that
+    /// applies to the model and names one, unless the job sets it in model.parsers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parsers: Vec<ParserRule>,
+    /// The hosts from which a request's images, audio and video may be fetched. Default: none, so
+    /// each must be a data URL or a file in the job's storage.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub media_hosts: Vec<String>,
+    /// How the server moves its model to host memory and back. Default: it cannot, so it is stopped
+    /// when its worker needs another model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sleep: Option<Sleep>,
     /// How long the server may take to become ready, once the model is on disk. Default: 900.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_seconds: Option<u32>,
@@ -74,6 +92,40 @@ pub struct Runtime {
     /// Whether the server's output is copied to the pod's log. Some servers print prompts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub show_log: Option<bool>,
+}
+
+/// How a server sleeps and wakes. It is used only if the command or the environment has $(sleep).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Sleep {
+    /// The HTTP path to which a POST makes the server free its GPU memory, such as /sleep?level=1.
+    pub path: String,
+    /// The HTTP path to which a POST makes the server ready again, such as `/wake_up`.
+    pub wake_path: String,
+}
+
+/// How to estimate the host memory that a server needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HostMemoryRule {
+    /// The memory that the server needs whatever its model, in MiB.
+    #[serde(default, rename = "baseMiB")]
+    pub base_mib: u32,
+    /// The memory that it needs for each of its GPUs, in MiB.
+    #[serde(default, rename = "perGpuMiB")]
+    pub per_gpu_mib: u32,
+    /// The memory that it needs to load the weights, as a percentage of their size.
+    #[serde(default)]
+    pub weights_percent: u32,
+}
+
+impl HostMemoryRule {
+    /// What one server needs while it is awake on GPUs. On CPU slots it also holds the model.
+    pub fn bytes(self, weight_bytes: u64, gpus: usize) -> u64 {
+        let fixed_mib = u64::from(self.base_mib) + u64::from(self.per_gpu_mib) * gpus as u64;
+        let loading_bytes = weight_bytes.saturating_mul(self.weights_percent.into()) / 100;
+        loading_bytes.saturating_add(fixed_mib << 20)
+    }
 }
 
 /// How to estimate the GPU memory that a model needs.
@@ -144,8 +196,9 @@ impl Runtime {
 
     /// Whether the runtime's command or environment uses the placeholder.
     pub fn takes(&self, placeholder: Placeholder) -> bool {
-        let spelling = placeholder.to_string();
-        (self.command.iter().chain(self.env.values())).any(|text| text.contains(&spelling))
+        let spellings = [placeholder.to_string(), placeholder.as_condition()];
+        (self.command.iter().chain(self.env.values()))
+            .any(|text| spellings.iter().any(|spelling| text.contains(spelling)))
     }
 }
 
@@ -170,6 +223,9 @@ pub struct Serving {
     /// The job's placement.components.
     #[serde(default, skip_serializing_if = "Components::is_default")]
     pub components: Components,
+    /// The job's model.parsers.
+    #[serde(default, skip_serializing_if = "Parsers::is_default")]
+    pub parsers: Parsers,
     /// True if the GPU is too small for the model, so that the server must offload part of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub offloads: bool,

@@ -1,6 +1,8 @@
 //! The rules for the kinds that Warmset creates itself: `InferenceTask` and `Gpu`.
 
-use warmset_core::limits::{MAX_MESSAGE_BYTES, MAX_PROMPTS, MAX_RESIDENT_MODELS};
+use warmset_core::limits::{
+    MAX_GPUS_PER_WORKER, MAX_MESSAGE_BYTES, MAX_PROMPTS, MAX_RESIDENT_MODELS,
+};
 
 use super::schema::{MAX_NAME_CHARS, Schema};
 
@@ -11,7 +13,7 @@ pub fn task(schema: &mut Schema) {
     );
     (schema.at("spec.gpus"))
         .set("minItems", 1)
-        .set("maxItems", 1);
+        .set("maxItems", MAX_GPUS_PER_WORKER);
     schema.at("spec.work.prompts").set("maxItems", MAX_PROMPTS);
     schema.at("status.results").set("maxItems", MAX_PROMPTS);
     (schema.at("status.failure.message")).set("maxLength", MAX_MESSAGE_BYTES);

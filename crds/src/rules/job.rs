@@ -1,6 +1,6 @@
 //! The rules for an `InferenceJob`.
 
-use warmset_core::limits::{MAX_INPUT_CHARS, MAX_PROMPTS};
+use warmset_core::limits::{MAX_GPUS_PER_WORKER, MAX_INPUT_CHARS, MAX_PROMPTS};
 
 use super::schema::{MAX_INT32, Schema};
 use super::{model, placement, runtime, storage};
@@ -22,6 +22,7 @@ pub fn job(schema: &mut Schema) {
     for field in [
         "workload",
         "runtime",
+        "gpusPerWorker",
         "resources",
         "output",
         "parameters",
@@ -180,6 +181,12 @@ fn controls(schema: &mut Schema) {
         );
     for (field, min, max, rest) in [
         ("parallelism", 1, 5000, ". To hold the job, use suspend"),
+        (
+            "gpusPerWorker",
+            1,
+            MAX_GPUS_PER_WORKER,
+            ", or leave it out for the fewest that fit",
+        ),
         ("maxFailedPercent", 0, 100, ", or leave it out for 10"),
         ("retryLimit", 0, 100, ", or leave it out for 3"),
     ] {

@@ -25,17 +25,23 @@ pub fn runtime(schema: &mut Schema) {
         "size(self) > 0",
         "list the workloads that it serves, such as LlmInference",
     );
-    (schema.at("spec.readinessPath"))
-        .set("maxLength", MAX_TEXT_CHARS)
-        .rule(
-            "self.matches('^/[!-~]*$')",
-            "write readinessPath as a path with no space, such as /health",
-        );
+    for (field, example) in [
+        ("readinessPath", "/health"),
+        ("sleep.path", "/sleep"),
+        ("sleep.wakePath", "/wake_up"),
+    ] {
+        (schema.at(&format!("spec.{field}")))
+            .set("maxLength", MAX_TEXT_CHARS)
+            .rule(
+                "self.matches('^/[!-~]*$')",
+                format!("write {field} as a path with no space, such as {example}"),
+            );
+    }
     for field in ["memory", "sharedMemory"] {
         let fix = format!("write {field} as a number above 0 and a unit, such as 2Gi");
         schema.at(&format!("spec.{field}")).quantity(fix);
     }
-    for field in ["oomPatterns", "unsupportedFields"] {
+    for field in ["oomPatterns", "unsupportedFields", "mediaHosts"] {
         (schema.at(&format!("spec.{field}")))
             .set("maxItems", MAX_PATTERNS)
             .items()
@@ -54,6 +60,9 @@ pub fn runtime(schema: &mut Schema) {
         ("requestSeconds", 1, WEEK_SECONDS),
         ("footprint.weightsPercent", 1, 1000),
         ("footprint.overheadMiB", 0, 1 << 20),
+        ("hostMemory.baseMiB", 0, 1 << 20),
+        ("hostMemory.perGpuMiB", 0, 1 << 20),
+        ("hostMemory.weightsPercent", 0, 1000),
     ] {
         schema.between(field, min, max, ", or leave it out");
     }
@@ -62,7 +71,7 @@ pub fn runtime(schema: &mut Schema) {
 fn command(schema: &mut Schema) {
     let names: Vec<_> = Placeholder::ALL.iter().map(|one| one.name()).collect();
     let has_only_known = format!(
-        r"self.findAll(r'\$\(\w+\)').size() == self.findAll(r'\$\(({})\)').size()",
+        r"self.findAll(r'\$\((if:)?\w+\)').size() == self.findAll(r'\$\((if:)?({})\)').size()",
         names.join("|")
     );
     let fix = format!("the placeholders are $({})", names.join("), $("));
@@ -109,8 +118,8 @@ pub fn job(schema: &mut Schema) {
             "parameters apply only to text generation: remove them, and put size and seed in each line of the input",
         )
         .rule(
-            "!has(self.runtime) || !(has(self.model.adapter) || has(self.model.blend))",
-            "only the built-in engine runs an adapter or a blend: merge it into the model, or remove runtime",
+            "!has(self.runtime) || self.runtime == 'builtin' || !has(self.model.blend)",
+            "only the built-in engine runs a blend: merge it into the model, or remove runtime",
         )
         .rule(
             "has(self.runtime) || !has(self.placement) || !has(self.placement.components)",

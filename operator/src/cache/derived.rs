@@ -37,11 +37,12 @@ impl Derived<InferenceJob> for DerivedJob {
         };
         let files = files(job);
         let mut profile = Profile {
-            runtime: job.spec.runtime.clone(),
+            runtime: job.runtime().map(str::to_owned),
             secret_name: job.spec.secret_name.clone(),
             service_account_name: job.spec.service_account_name.clone(),
             pvcs: Vec::new(),
             size: stated_size(job),
+            gpus: Some(job.gpus_per_worker()).filter(|&count| count > 1),
         };
         for (uri, writable) in files
             .iter()

@@ -88,7 +88,7 @@ impl Listed {
             uri: uri.parse().map_err(|error| format!("{error}"))?,
             quantization: quantization.map_err(|error| format!("{error}"))?,
             blend: job.spec.model.blend.as_ref().map(blend).transpose()?,
-            runtime: job.spec.runtime.clone(),
+            runtime: job.runtime().map(str::to_owned),
         };
         let adapter = job.spec.model.adapter.as_ref();
         let adapter = adapter.map(|adapter| adapter.uri.parse()).transpose();

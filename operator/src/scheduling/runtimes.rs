@@ -19,7 +19,7 @@ pub fn find<'a>(view: View<'a>, name: Option<&str>) -> Option<&'a Runtime> {
 }
 
 pub fn of_job<'a>(view: View<'a>, job: &InferenceJob) -> Option<&'a Runtime> {
-    find(view, job.spec.runtime.as_deref())
+    find(view, job.runtime())
 }
 
 /// `None` if the job's runtime cannot offload.
@@ -36,8 +36,9 @@ pub fn max_offload_bytes(view: View, job: &CachedJob) -> Option<u64> {
 pub fn serving(view: View, job: &InferenceJob, offloads: bool) -> Option<Serving> {
     Some(Serving {
         spec: of_job(view, job)?.clone(),
-        name: job.spec.runtime.clone()?,
+        name: job.runtime()?.to_owned(),
         components: (job.spec.placement.as_ref().map(|p| p.components)).unwrap_or_default(),
+        parsers: job.spec.model.parsers.clone().unwrap_or_default(),
         offloads,
     })
 }
@@ -45,7 +46,7 @@ pub fn serving(view: View, job: &InferenceJob, offloads: bool) -> Option<Serving
 /// A setting that the server would never hear of is refused, and not ignored.
 pub fn check(view: View, cached: &CachedJob) -> Result<(), Blocker> {
     let job = &*cached.object;
-    let Some(name) = &job.spec.runtime else {
+    let Some(name) = job.runtime() else {
         return Ok(());
     };
     let runtime = of_job(view, job).ok_or_else(|| (RUNTIME_NOT_FOUND, not_found(view, name)))?;

@@ -53,6 +53,7 @@ impl Demand {
             kv_bytes_per_token: engine.kv_bytes_per_token,
             cuda_context_bytes: context_bytes + engine.scratch_bytes,
             max_context_length: engine.max_context_length,
+            heads: None,
             host,
             sizing: Sizing::default(),
         };

@@ -78,6 +78,9 @@ impl Launch {
             if let Some((placeholder, rest)) = Placeholder::strip_from(text) {
                 filled += &self.value(placeholder, port)?;
                 text = rest;
+            } else if let Some((placeholder, rest)) = Placeholder::strip_condition_from(text) {
+                self.value(placeholder, port)?;
+                text = rest;
             } else {
                 filled.push(next);
                 text = &text[next.len_utf8()..];
@@ -106,6 +109,15 @@ impl Launch {
                 0 => return None,
                 bytes => bytes.div_ceil(1 << 30).to_string(),
             },
+            Placeholder::Gpus => "1".to_owned(),
+            Placeholder::CpuKvCacheGib
+            | Placeholder::CompileCache
+            | Placeholder::Sleep
+            | Placeholder::ToolParser
+            | Placeholder::ReasoningParser
+            | Placeholder::AdapterPath
+            | Placeholder::AdapterRank
+            | Placeholder::AdapterName => return None,
             Placeholder::TextEncoder | Placeholder::Transformer | Placeholder::Vae => {
                 let mut chosen = self.components.chosen();
                 chosen.find(|(own, _)| *own == placeholder)?.1.to_owned()
