@@ -42,15 +42,16 @@ fn main() {
 /// The worker thread handles Ctrl-C while the main thread is blocked writing to stdout.
 #[tokio::main(worker_threads = 1)]
 async fn run_and_exit(cli: Cli) {
-    let exit =
-        (dispatch(cli).await).unwrap_or_else(|error| match error.downcast_ref::<io::Error>() {
+    let exit = (Box::pin(dispatch(cli)).await).unwrap_or_else(|error| {
+        match error.downcast_ref::<io::Error>() {
             Some(error) if error.kind() == io::ErrorKind::BrokenPipe => Exit::BrokenPipe,
             _ => {
                 let message = warmset_core::message(&format!("{error:#}"));
                 terminal::note(&format!("error: {message}"));
                 Exit::Error
             }
-        });
+        }
+    });
     // Returning would wait for any DNS lookup that is still hanging.
     process::exit(exit as i32);
 }
