@@ -24,7 +24,7 @@ pub async fn tenant(namespaces: &impl Namespaces, worker: &Holder) -> Result<Ten
 /// Mounts the worker's socket folder, device lock and model cache. `device` is `None` if kubelet has
 /// yet to say which GPU the worker has.
 pub fn mount(mounts: &Mounts, device: Option<&Device>) -> ContainerResponse {
-    let inside = Environment::in_container(device.cloned().unwrap_or(Device::Cpu));
+    let inside = Environment::in_container(device.into_iter().cloned().collect());
     let mount = |host: &Path, container: &Path, read_only| Mount {
         container_path: container.display().to_string(),
         host_path: host.display().to_string(),

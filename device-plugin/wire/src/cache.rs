@@ -5,16 +5,21 @@
 //! <cache>/v1/<org>/<name>/refs/<revision>   holds the commit of a revision that was fetched whole
 //! <cache>/v1/<org>/<name>+<file>/           a GGUF file of a repository is one of its own
 //! <cache>/v1/s3:/<name>/uri                 for a model from a bucket, holds its URI
+//! <cache>/compiled/<runtime digest>/        what a runtime's servers compile: also removed whole
 //! ```
 //!
 //! A worker holds a shared `flock` on a repository's folder while it fetches the model or has it in
 //! memory, and sets the folder's modification time at each use. The plugin moves a folder away only
 //! under an exclusive lock, so a worker that has got its lock checks that the folder is still there.
+//! It treats a runtime's folder in the same way, for as long as one of that runtime's servers runs.
 
 use warmset_core::{HubModel, ModelUri};
 
 /// The folder that holds the repositories, named for the version of this layout.
 pub const MODELS_FOLDER: &str = "v1";
+
+/// The folder that holds a compile cache for each runtime.
+pub const COMPILED_FOLDER: &str = "compiled";
 
 /// The folder in a repository that has a file for each revision.
 pub const REFERENCES_FOLDER: &str = "refs";

@@ -5,10 +5,10 @@
 //!
 //! # Starting
 //!
-//! A worker reads its [`Environment`], takes [`Environment::lock_device`] and keeps it for life,
-//! and calls [`connect`]. It opens its device meanwhile, so that a hang there is seen. The socket's
-//! folder is mounted into the pod that holds the device's lease and into no other, so reaching the
-//! socket is the worker's only credential.
+//! A worker reads its [`Environment`], takes [`Environment::lock_devices`] and keeps them for life,
+//! and calls [`connect`]. It opens its devices meanwhile, so that a hang there is seen. The socket's
+//! folder is mounted into the pod that holds the devices' leases and into no other, so reaching the
+//! socket is the worker's only credential. A worker has one socket, however many devices it holds.
 //!
 //! # The conversation
 //!

@@ -41,11 +41,12 @@ pub enum ToPlugin {
     },
     /// A task's progress or its end. Send it [`Report::bounded`], so that it fits in a message.
     Report { task: TaskId, report: Report },
-    /// Every model that the worker has in its device's memory or has parked in host memory.
+    /// Every model that the worker has in its devices' memory or has parked in host memory. All
+    /// sizes are sums over the worker's devices.
     #[serde(rename_all = "camelCase")]
     Residency {
         models: Vec<ResidentModel>,
-        /// All that they take of the device's memory, with any buffers and KV cache.
+        /// All that they take of the devices' memory, with any buffers and KV cache.
         device_bytes: u64,
     },
     /// The work has advanced since the last pulse. At most one in each [`PULSE_INTERVAL`].

@@ -33,15 +33,15 @@ pub fn run(options: &Options) -> Result<()> {
     let queue: &'static TaskQueue = Box::leak(Box::default());
     save_and_exit_on_signals(queue)?;
     let environment = Environment::from_env()?;
-    let _lock = environment
-        .lock_device(|| tracing::info!("waiting for the device's last worker to exit"))?;
+    let _locks = environment
+        .lock_devices(|| tracing::info!("waiting for the device's last worker to exit"))?;
     // This comes first, because a wedged GPU hangs whoever opens it, and the plugin must see that.
     let socket = environment.socket.clone();
     thread::spawn(move || connection::maintain(&socket, queue));
 
     let Err(failure) = match open_loader(options, &environment, queue) {
         Ok(loader) => Runner {
-            device: environment.device.clone(),
+            device: environment.devices[0].clone(),
             queue,
             // A runtime's requests are in another process, and stop when their connections close.
             watchdog: (!options.runtime).then(|| Watchdog::start(queue)),
@@ -69,12 +69,21 @@ fn open_loader(
 ) -> Result<Loader, Failure> {
     let store = ModelStore::new(environment.cache_dir.clone(), Storage::from_env())
         .map_err(|error| Failure::new(Reason::HubUnavailable, format!("{error:#}")))?;
-    let (device, resolver) = (&environment.device, Resolver::new(store));
-    Ok(if options.runtime {
-        Loader::External(external::Loader::open(device, resolver, queue)?.into())
-    } else {
-        Loader::Builtin(builtin::Loader::open(device, resolver, queue)?.into())
-    })
+    let (devices, resolver) = (&environment.devices[..], Resolver::new(store));
+    if options.runtime {
+        let loader = external::Loader::open(&devices[0], resolver, queue)?;
+        return Ok(Loader::External(loader.into()));
+    }
+    let [device] = devices else {
+        let message = format!(
+            "the built-in engine runs a model on one GPU, and this worker has {}; set \
+             spec.runtime to an external runtime, or spec.gpusPerWorker to 1",
+            devices.len()
+        );
+        return Err(Failure::new(Reason::UnsupportedModel, message));
+    };
+    let loader = builtin::Loader::open(device, resolver, queue)?;
+    Ok(Loader::Builtin(loader.into()))
 }
 
 /// Exits at once unless a range has answers to save. Every other file changes only by a rename.

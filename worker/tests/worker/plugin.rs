@@ -6,19 +6,22 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 
 use warmset_core::{Failure, ModelUri, Parameters, Reason, Report, ResidentModel, Work};
-use warmset_wire::{Environment, PROTOCOL, TaskId, ToPlugin, ToWorker};
+use warmset_wire::{Device, Environment, PROTOCOL, TaskId, ToPlugin, ToWorker};
 
 use crate::sandbox::{DEADLINE, Process, Sandbox, eventually};
 
-/// `warmset-worker serve`, as kubelet starts it on `device`.
-pub fn serve_command(sandbox: &Sandbox, device: &str) -> Command {
+/// `warmset-worker serve`, as kubelet starts it on a list of devices.
+pub fn serve_command(sandbox: &Sandbox, devices: &str) -> Command {
     let environment = Environment {
-        device: device.parse().unwrap(),
+        devices: Device::parse_list(devices).unwrap(),
         socket: sandbox.path("plugin.sock"),
         cache_dir: sandbox.path("cache"),
         lock_file: sandbox.path("device.lock"),
     };
     File::create(&environment.lock_file).unwrap();
+    for index in 1..environment.devices.len() {
+        File::create(sandbox.path(&Environment::lock_file_name(index))).unwrap();
+    }
     let mut command = sandbox.worker();
     command.arg("serve").envs(environment.variables());
     command.stderr(File::create(sandbox.path("worker.log")).unwrap());

@@ -360,6 +360,14 @@ fn a_second_worker_waits_for_the_device_until_sigterm_ends_the_first() {
 }
 
 #[test]
+fn the_built_in_engine_refuses_several_devices() {
+    let sandbox = Sandbox::new();
+    let (_worker, mut plugin) = start(&sandbox, &mut serve_command(&sandbox, "cpu,cpu"));
+    let report = plugin.run("task", work(TINY, &["hello"]));
+    assert_fails(report, &Reason::UnsupportedModel, "this worker has 2");
+}
+
+#[test]
 fn a_download_asks_the_plugin_for_space_and_never_takes_the_disks_reserve() {
     let sandbox = Sandbox::new();
     let mut command = serve_command(&sandbox, "cpu");
