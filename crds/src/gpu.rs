@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use warmset_core::{ModelKey, ModelUri, ResidentModel};
+use warmset_core::{Download, ModelKey, ModelUri, ResidentModel};
 
 /// Where the device is, and who may use it.
 #[derive(CustomResource, Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -43,7 +43,7 @@ pub struct GpuSpec {
     /// A model for the holder to download while it runs another, because a job that needs the model
     /// is waiting for this device. Only the operator writes this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub download: Option<ModelUri>,
+    pub download: Option<Download>,
 }
 
 /// A pod that holds a device.

@@ -6,6 +6,7 @@
 
 mod batch;
 mod blend;
+mod download;
 pub mod feed;
 mod file_format;
 mod footprint;
@@ -38,6 +39,7 @@ mod workload;
 
 pub use batch::{Batch, BatchReport, IfExists, Pinned, Range, Step};
 pub use blend::{Alpha, AlphaError, Blend};
+pub use download::Download;
 pub use file_format::{OutputNameError, check_output_name, other_format};
 pub use footprint::{Footprint, HostFootprint, Size, Sizing};
 pub use model::{HubModel, ModelKey, ModelUri, ModelUriError, is_gguf};
