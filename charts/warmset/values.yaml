@@ -192,6 +192,11 @@ operator:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
 
+# The runtime for a job that names none and that the built-in engine cannot run. It is an entry of
+# `runtimes`, or an InferenceRuntime that you create. If this is empty or that entry is not enabled,
+# such a job fails. Changing it restarts nothing.
+defaultRuntime: vllm
+
 # External runtimes. Each enabled entry creates an InferenceRuntime of that name. An entry can set
 # any field of the InferenceRuntime spec, which overrides files/runtimes/NAME.yaml, and `extraArgs`,
 # which are added to the end of the command. To add your own runtime, write its whole spec under a
@@ -201,8 +206,9 @@ operator:
 # the tag.
 runtimes:
   vllm:
-    enabled: false
-    image: docker.io/vllm/vllm-openai:v0.29.0
+    # A node pulls the image only when a job first needs it.
+    enabled: true
+    image: docker.io/vllm/vllm-openai:v0.32.0
   sglang:
     enabled: false
     image: docker.io/lmsysorg/sglang:v0.5.19

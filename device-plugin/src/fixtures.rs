@@ -69,6 +69,7 @@ pub fn resident(name: &str) -> ResidentModel {
         quantization: None,
         blend: None,
         runtime: None,
+        needs_runtime: false,
         revision: "abc".to_owned(),
         tier: Tier::Gpu,
         bytes: 1,

@@ -17,6 +17,6 @@ worker:
 # AKS chooses the driver, which may be older than the 580 that the default images need.
 runtimes:
   vllm:
-    image: docker.io/vllm/vllm-openai:v0.29.0-cu129
+    image: docker.io/vllm/vllm-openai:v0.32.0-cu129
   sglang:
     image: docker.io/lmsysorg/sglang:v0.5.19-cu129

@@ -227,6 +227,9 @@ spec:
                     namespace:
                       description: For the Disk tier, the only namespace that can use this copy. Models in the other tiers belong to the holder's namespace.
                       type: string
+                    needsRuntime:
+                      description: True if that runtime's worker has found that the built-in engine cannot run the model.
+                      type: boolean
                     quantization:
                       description: The format that the weights were loaded in. A copy on disk has none, and can be loaded in any format.
                       type: string

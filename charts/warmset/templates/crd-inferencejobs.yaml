@@ -217,10 +217,21 @@ spec:
                       reasoning:
                         description: The parser for reasoning, such as qwen3. The word none turns it off.
                         type: string
+                        maxLength: 64
+                        x-kubernetes-validations:
+                        - rule: self.matches('^[A-Za-z0-9][-_.A-Za-z0-9]*$')
+                          message: write a parser's name, such as qwen3, or none. It begins with a letter or a digit, and may also have '-', '_' and '.'
                       tools:
                         description: The parser for tool calls, such as hermes. The word none turns it off.
                         type: string
+                        maxLength: 64
+                        x-kubernetes-validations:
+                        - rule: self.matches('^[A-Za-z0-9][-_.A-Za-z0-9]*$')
+                          message: write a parser's name, such as hermes, or none. It begins with a letter or a digit, and may also have '-', '_' and '.'
                     type: object
+                    x-kubernetes-validations:
+                    - rule: has(self.tools) || has(self.reasoning)
+                      message: name a parser in tools or in reasoning
                   quantization:
                     description: 'The format to load the weights in. The built-in engine accepts `Q8_0` and `Q4_0`, and an external runtime accepts whatever its server does. Default: the format that they are stored in.'
                     type: string
@@ -536,7 +547,7 @@ spec:
                 maxLength: 253
                 x-kubernetes-validations:
                 - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
-                  message: set runtime to the name of an InferenceRuntime, or leave it out for the built-in engine
+                  message: set runtime to builtin or the name of an InferenceRuntime, or leave it out to have one chosen
               secretName:
                 description: 'The name of a Secret in the job''s namespace that holds the workers'' credentials: `HF_TOKEN` for the hub, and keys such as `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION` and `AWS_ENDPOINT_URL` for S3.'
                 type: string
@@ -597,15 +608,21 @@ spec:
               message: 'maxFailedPercent cannot change: delete the job, or use a new name. Only suspend, cancel, priority, parallelism, placement, activeDeadlineSeconds and ttlSecondsAfterFinished can change'
             - rule: '!has(self.model.adapter) || !has(self.workload) || self.workload != ''Embedding'''
               message: 'adapters run only on models that generate text: merge this one into the model with PEFT''s merge_and_unload, and remove model.adapter'
-            - rule: has(self.runtime) || !(has(self.workload) && self.workload in ['ImageGeneration', 'VideoGeneration'])
+            - rule: '!(has(self.gpusPerWorker) && self.gpusPerWorker > 1) || !((has(self.runtime) && self.runtime == ''builtin'') || has(self.model.blend))'
+              message: 'the built-in engine, which alone runs a blend, uses one GPU: remove gpusPerWorker, or use an external runtime'
+            - rule: '!has(self.model.parsers) || !((has(self.runtime) && self.runtime == ''builtin'') || has(self.model.blend))'
+              message: 'the built-in engine, which alone runs a blend, has no parsers: remove model.parsers, or use an external runtime'
+            - rule: '!has(self.model.parsers) || !has(self.workload) || self.workload == ''LlmInference'''
+              message: 'parsers apply only to text generation: remove model.parsers'
+            - rule: (has(self.runtime) && self.runtime != 'builtin') || !(has(self.workload) && self.workload in ['ImageGeneration', 'VideoGeneration'])
               message: 'the built-in engine makes no images or video: set runtime to an InferenceRuntime that does'
             - rule: has(self.input.uri) || !(has(self.workload) && self.workload in ['ImageGeneration', 'VideoGeneration'])
               message: 'images and videos are written beside an output file: use input.uri and output.uri'
             - rule: '!has(self.parameters) || !(has(self.workload) && self.workload in [''ImageGeneration'', ''VideoGeneration''])'
               message: 'parameters apply only to text generation: remove them, and put size and seed in each line of the input'
-            - rule: '!has(self.runtime) || self.runtime == ''builtin'' || !has(self.model.blend)'
+            - rule: '!(has(self.runtime) && self.runtime != ''builtin'') || !has(self.model.blend)'
               message: 'only the built-in engine runs a blend: merge it into the model, or remove runtime'
-            - rule: has(self.runtime) || !has(self.placement) || !has(self.placement.components)
+            - rule: (has(self.runtime) && self.runtime != 'builtin') || !has(self.placement) || !has(self.placement.components)
               message: 'only an external runtime places components: set runtime, or remove placement.components'
             - rule: '!has(self.input.uri) || has(self.output)'
               message: 'input.uri needs a file for its answers: set output.uri'

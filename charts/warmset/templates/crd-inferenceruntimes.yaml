@@ -144,6 +144,9 @@ spec:
                   type: string
                   minLength: 1
                   maxLength: 200
+                  x-kubernetes-validations:
+                  - rule: self.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                    message: write each of mediaHosts as a whole host name in lower case or an IPv4 address, with no scheme, port or wildcard, such as images.example.com
                 type: array
                 maxItems: 32
               memory:
@@ -170,18 +173,35 @@ spec:
                       description: 'The rule applies if the `model_type` in the model''s config.json is one of these. Default: any.'
                       items:
                         type: string
+                        minLength: 1
+                        maxLength: 64
                       type: array
+                      maxItems: 64
                     reasoning:
                       description: The parser for reasoning, such as qwen3. The word none turns it off.
                       type: string
+                      maxLength: 64
+                      x-kubernetes-validations:
+                      - rule: self.matches('^[A-Za-z0-9][-_.A-Za-z0-9]*$')
+                        message: write a parser's name, such as qwen3, or none. It begins with a letter or a digit, and may also have '-', '_' and '.'
                     templateContains:
                       description: 'The rule applies if the model''s chat template contains this text. Default: any template.'
                       type: string
+                      minLength: 1
+                      maxLength: 200
                     tools:
                       description: The parser for tool calls, such as hermes. The word none turns it off.
                       type: string
+                      maxLength: 64
+                      x-kubernetes-validations:
+                      - rule: self.matches('^[A-Za-z0-9][-_.A-Za-z0-9]*$')
+                        message: write a parser's name, such as hermes, or none. It begins with a letter or a digit, and may also have '-', '_' and '.'
                   type: object
+                  x-kubernetes-validations:
+                  - rule: has(self.tools) || has(self.reasoning)
+                    message: name a parser in tools or in reasoning
                 type: array
+                maxItems: 128
               readinessPath:
                 description: 'The HTTP path that returns 200 once the model is loaded. Default: /health.'
                 type: string
@@ -189,6 +209,9 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.matches('^/[!-~]*$')
                   message: write readinessPath as a path with no space, such as /health
+              readsGguf:
+                description: 'Whether the server reads GGUF files. If not, a job that has one is not sent to it as the default runtime. Default: true.'
+                type: boolean
               requestSeconds:
                 description: 'The time limit for one request at Normal priority, not counting time in the server''s queue. Default: 600.'
                 format: int64
@@ -280,6 +303,9 @@ spec:
         - spec
         title: InferenceRuntime
         type: object
+        x-kubernetes-validations:
+        - rule: self.metadata.name != 'builtin'
+          message: 'the name builtin stands for the built-in engine: choose another'
     served: true
     storage: true
     additionalPrinterColumns:

@@ -576,6 +576,9 @@ spec:
                           readinessPath:
                             description: 'The HTTP path that returns 200 once the model is loaded. Default: /health.'
                             type: string
+                          readsGguf:
+                            description: 'Whether the server reads GGUF files. If not, a job that has one is not sent to it as the default runtime. Default: true.'
+                            type: boolean
                           requestSeconds:
                             description: 'The time limit for one request at Normal priority, not counting time in the server''s queue. Default: 600.'
                             format: int64

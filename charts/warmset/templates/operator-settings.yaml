@@ -9,6 +9,7 @@ metadata:
     {{- include "warmset.labels" $operator | nindent 4 }}
 data:
   defaultPolicy: {{ .Values.placement.defaultPolicy | quote }}
+  defaultRuntime: {{ include "warmset.defaultRuntime" . | quote }}
   teams: {{ .Values.teams | toJson | quote }}
   pools: {{ include "warmset.pools" . | quote }}
   workerIdleSeconds: {{ int .Values.worker.idleSeconds | quote }}

@@ -31,6 +31,9 @@ pub struct ResidentModel {
     /// The external runtime that holds the model. It is absent for the built-in engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runtime: Option<String>,
+    /// True if that runtime's worker has found that the built-in engine cannot run the model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_runtime: bool,
     /// The model's hub commit, or a fingerprint of its files.
     pub revision: String,
     /// Where the model is: Gpu for the device's memory, Host for the worker's host memory, or Disk

@@ -66,6 +66,10 @@ pub struct Runtime {
     /// memory. If so, a job may be placed on a GPU that is too small, as a last resort.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub can_offload: Option<bool>,
+    /// Whether the server reads GGUF files. If not, a job that has one is not sent to it as the
+    /// default runtime. Default: true.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reads_gguf: Option<bool>,
     /// The values of $(toolParser) and $(reasoningParser). Each comes from the first rule that
     /// applies to the model and names one, unless the job sets it in model.parsers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -192,6 +196,10 @@ impl Runtime {
         let [own, normal] = [priority, Priority::Normal].map(Priority::request_timeout_seconds);
         let scaled = u64::from(self.request_seconds.unwrap_or(normal)) * u64::from(own);
         (scaled.div_ceil(normal.into()).try_into()).unwrap_or(u32::MAX)
+    }
+
+    pub fn reads_gguf(&self) -> bool {
+        self.reads_gguf != Some(false)
     }
 
     /// Whether the runtime's command or environment uses the placeholder.

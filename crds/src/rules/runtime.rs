@@ -2,7 +2,7 @@
 
 use warmset_core::Placeholder;
 
-use super::schema::{MAX_NAME_CHARS, Schema};
+use super::schema::{DNS_LABEL, MAX_NAME_CHARS, Schema};
 
 const MAX_ARGUMENTS: usize = 256;
 const MAX_VARIABLES: usize = 128;
@@ -11,16 +11,27 @@ const MAX_PATTERNS: usize = 32;
 const MAX_PATTERN_CHARS: usize = 200;
 const MAX_CONCURRENCY: u32 = 4096;
 const WEEK_SECONDS: u32 = 7 * 24 * 3600;
+const MAX_PARSER_RULES: usize = 128;
+const MAX_MODEL_TYPES: usize = 64;
+const MAX_WORD_CHARS: usize = 64;
+const NAMES_BUILTIN: &str = "(has(self.runtime) && self.runtime == 'builtin')";
+const NAMES_EXTERNAL: &str = "(has(self.runtime) && self.runtime != 'builtin')";
+const IS_WIDE: &str = "(has(self.gpusPerWorker) && self.gpusPerWorker > 1)";
 const MAKES_FILES: &str =
     "(has(self.workload) && self.workload in ['ImageGeneration', 'VideoGeneration'])";
 
 pub fn runtime(schema: &mut Schema) {
+    schema.rule(
+        "self.metadata.name != 'builtin'",
+        "the name builtin stands for the built-in engine: choose another",
+    );
     schema.at("spec.image").set("maxLength", 512).rule(
         r"self.matches(r'^\S+$')",
         "write the image as for a pod, such as example.com/server:1.0",
     );
     (schema.at("spec.imagePullPolicy")).set("enum", vec!["IfNotPresent", "Always", "Never"]);
     command(schema);
+    parser_rules(&mut schema.at("spec.parsers"));
     (schema.at("spec.workloads")).set("maxItems", 16).rule(
         "size(self) > 0",
         "list the workloads that it serves, such as LlmInference",
@@ -48,6 +59,11 @@ pub fn runtime(schema: &mut Schema) {
             .set("minLength", 1)
             .set("maxLength", MAX_PATTERN_CHARS);
     }
+    schema.at("spec.mediaHosts").items().rule(
+        format!("self.matches('^{DNS_LABEL}([.]{DNS_LABEL})*$')"),
+        "write each of mediaHosts as a whole host name in lower case or an IPv4 address, with no \
+         scheme, port or wildcard, such as images.example.com",
+    );
     (schema.at("spec.roleAliases"))
         .set("maxProperties", MAX_PATTERNS)
         .values()
@@ -65,6 +81,35 @@ pub fn runtime(schema: &mut Schema) {
         ("hostMemory.weightsPercent", 0, 1000),
     ] {
         schema.between(field, min, max, ", or leave it out");
+    }
+}
+
+fn parser_rules(rules: &mut Schema) {
+    let mut rule = rules.set("maxItems", MAX_PARSER_RULES).items();
+    parsers(&mut rule);
+    (rule.at("modelTypes").set("maxItems", MAX_MODEL_TYPES))
+        .items()
+        .set("minLength", 1)
+        .set("maxLength", MAX_WORD_CHARS);
+    (rule.at("templateContains"))
+        .set("minLength", 1)
+        .set("maxLength", MAX_PATTERN_CHARS);
+}
+
+/// A parser's name goes in a command, where it must not be read as an option.
+fn parsers(parsers: &mut Schema) {
+    parsers.rule(
+        "has(self.tools) || has(self.reasoning)",
+        "name a parser in tools or in reasoning",
+    );
+    for (field, example) in [("tools", "hermes"), ("reasoning", "qwen3")] {
+        parsers.at(field).set("maxLength", MAX_WORD_CHARS).rule(
+            "self.matches('^[A-Za-z0-9][-_.A-Za-z0-9]*$')",
+            format!(
+                "write a parser's name, such as {example}, or none. It begins with a letter or a \
+                 digit, and may also have '-', '_' and '.'"
+            ),
+        );
     }
 }
 
@@ -102,11 +147,24 @@ fn command(schema: &mut Schema) {
 
 pub fn job(schema: &mut Schema) {
     schema.at("spec.runtime").object_name(
-        "set runtime to the name of an InferenceRuntime, or leave it out for the built-in engine",
+        "set runtime to builtin or the name of an InferenceRuntime, or leave it out to have one chosen",
     );
+    parsers(&mut schema.at("spec.model.parsers"));
     (schema.at("spec"))
         .rule(
-            format!("has(self.runtime) || !{MAKES_FILES}"),
+            format!("!{IS_WIDE} || !({NAMES_BUILTIN} || has(self.model.blend))"),
+            "the built-in engine, which alone runs a blend, uses one GPU: remove gpusPerWorker, or use an external runtime",
+        )
+        .rule(
+            format!("!has(self.model.parsers) || !({NAMES_BUILTIN} || has(self.model.blend))"),
+            "the built-in engine, which alone runs a blend, has no parsers: remove model.parsers, or use an external runtime",
+        )
+        .rule(
+            "!has(self.model.parsers) || !has(self.workload) || self.workload == 'LlmInference'",
+            "parsers apply only to text generation: remove model.parsers",
+        )
+        .rule(
+            format!("{NAMES_EXTERNAL} || !{MAKES_FILES}"),
             "the built-in engine makes no images or video: set runtime to an InferenceRuntime that does",
         )
         .rule(
@@ -118,11 +176,11 @@ pub fn job(schema: &mut Schema) {
             "parameters apply only to text generation: remove them, and put size and seed in each line of the input",
         )
         .rule(
-            "!has(self.runtime) || self.runtime == 'builtin' || !has(self.model.blend)",
+            format!("!{NAMES_EXTERNAL} || !has(self.model.blend)"),
             "only the built-in engine runs a blend: merge it into the model, or remove runtime",
         )
         .rule(
-            "has(self.runtime) || !has(self.placement) || !has(self.placement.components)",
+            format!("{NAMES_EXTERNAL} || !has(self.placement) || !has(self.placement.components)"),
             "only an external runtime places components: set runtime, or remove placement.components",
         );
     for component in ["textEncoder", "transformer", "vae"] {

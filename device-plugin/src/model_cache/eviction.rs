@@ -161,6 +161,7 @@ impl Disk {
                 quantization: None,
                 blend: None,
                 runtime: None,
+                needs_runtime: false,
                 revision: Some(commit).filter(|commit| !commit.is_empty())?,
                 tier: Tier::Disk,
                 bytes: repository.bytes.min(MAX_COUNT),

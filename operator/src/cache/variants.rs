@@ -1,6 +1,6 @@
 //! The variants of its model that a job may run, and which of them it has now.
 
-use warmset_core::{Blend, ModelKey, ModelUri, Profile, Sizing, Variant};
+use warmset_core::{Blend, ModelKey, ModelUri, Profile, Quantization, Sizing, Variant};
 use warmset_crds::{InferenceJob, ModelVariant};
 
 use crate::quantity;
@@ -17,8 +17,9 @@ pub struct Listed {
     pub sizing: Sizing,
 }
 
-/// The first choice, and then the fallbacks that are good enough, the best first. The error says
-/// what is wrong with one of them.
+/// The first choice, and then the fallbacks that are good enough, the best first. A job that has been
+/// sent to the default runtime loses those that need the built-in engine. The error says what is wrong
+/// with one of them.
 pub fn listed(job: &InferenceJob) -> Result<Vec<Listed>, String> {
     let model = &job.spec.model;
     let sizing = Sizing {
@@ -32,18 +33,33 @@ pub fn listed(job: &InferenceJob) -> Result<Vec<Listed>, String> {
     let mut fallbacks: Vec<_> = (model.fallbacks.iter().filter(|f| f.quality >= least)).collect();
     fallbacks.sort_by(|a, b| b.quality.total_cmp(&a.quality));
     let mut all = vec![first];
+    let is_routed = job.spec.runtime.is_none() && job.runtime().is_some();
     for fallback in fallbacks {
         let uri = fallback.uri.as_ref().unwrap_or(&model.uri);
         let quantization = fallback.quantization.as_deref();
         let listed = Listed::parse(job, uri, quantization, fallback.quality, sizing)
             .map_err(|error| format!("model.fallbacks: {error}"))?;
-        if all.iter().all(|better| better.key != listed.key) {
+        let is_for_builtin = listed
+            .variant
+            .quantization
+            .as_ref()
+            .is_some_and(is_gguf_type);
+        if !(is_routed && is_for_builtin) && all.iter().all(|better| better.key != listed.key) {
             all.push(listed);
         }
     }
     let running = current(job, &all);
     pin_context(job, &mut all[running].sizing);
     Ok(all)
+}
+
+/// Whether the quantization is named like one of GGUF's types, such as `Q8_0`. The built-in engine makes
+/// some of those while it loads, and no others.
+pub fn is_gguf_type(quantization: &Quantization) -> bool {
+    matches!(
+        quantization.as_str().as_bytes(),
+        [b'Q' | b'q', b'0'..=b'9', ..]
+    )
 }
 
 /// A job that has begun needs the same context length on every GPU.

@@ -2,6 +2,7 @@
 //! decisions are worse for a while, and never wrong.
 
 pub mod holds;
+mod runtime_needs;
 pub mod scale_ups;
 pub mod startups;
 mod turns;
@@ -16,6 +17,7 @@ use warmset_crds::{Gpu, InferenceTask};
 use warmset_placement::{Learner, Observation};
 
 use self::holds::Holds;
+use self::runtime_needs::RuntimeNeeds;
 use self::scale_ups::ScaleUps;
 use self::startups::Startups;
 use self::turns::WorkerTurns;
@@ -43,6 +45,7 @@ pub struct History {
     pub turns: WorkerTurns,
     pub holds: Holds,
     pub scale_ups: ScaleUps,
+    pub runtime_needs: RuntimeNeeds,
     /// When each namespace was last given a GPU.
     pub last_served: HashMap<String, Timestamp>,
     /// When a namespace's job of each priority was last placed with aged levels.
@@ -149,6 +152,7 @@ impl History {
         let (namespace, work) = (id(task).0, &task.spec.work);
         let model = work.model_key();
         let report = task.status.clone().unwrap_or_default().bounded();
+        self.runtime_needs.task_ended(namespace, work, &report, now);
         // Until it has run, an adapter may be what fails or does not fit. Other jobs share the base.
         let has_run = report.is_finished()
             && report.failure.is_none()
@@ -313,6 +317,7 @@ impl History {
         self.denied.retain(|at| *at > oldest);
         self.worker_stats.forget_before(oldest);
         self.startups.forget_before(oldest);
+        self.runtime_needs.forget_before(oldest);
         self.last_served.retain(|_, at| *at > oldest);
         self.last_promoted.retain(|_, at| *at > oldest);
         self.refusals.retain(|_, refusal| refusal.until > now);

@@ -14,6 +14,7 @@ use warmset_placement::{Pool, Teams};
 use crate::meta::id;
 
 const DEFAULT_POLICY: &str = "defaultPolicy";
+const DEFAULT_RUNTIME: &str = "defaultRuntime";
 const POOLS: &str = "pools";
 const TEAMS: &str = "teams";
 
@@ -31,6 +32,8 @@ pub struct SettingsSource {
 pub struct Settings {
     /// The placement policy of jobs that do not name one.
     pub default_policy: Policy,
+    /// The `InferenceRuntime` for jobs that name none, and that the built-in engine cannot run.
+    pub default_runtime: Option<String>,
     /// How long a worker stays after its last job.
     pub worker_idle: Duration,
     /// How long the workers of an autoscaled node stay after the node's last job.
@@ -56,6 +59,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             default_policy: Policy::default(),
+            default_runtime: None,
             worker_idle: Duration::from_hours(1),
             node_idle: Duration::from_mins(1),
             pvc_idle: Duration::from_mins(1),
@@ -93,6 +97,9 @@ impl Settings {
                 self.default_policy
             )),
         }
+        self.default_runtime = value(DEFAULT_RUNTIME)
+            .filter(|name| !["", InferenceJob::BUILTIN_RUNTIME].contains(name))
+            .map(str::to_owned);
         match teams::parse(value(TEAMS).unwrap_or("{}")) {
             Ok(teams) => self.teams = teams,
             Err(fix) => warnings.push(format!("{TEAMS} stay as they were: {fix}")),

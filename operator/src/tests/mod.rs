@@ -28,6 +28,7 @@ mod quality;
 mod releases;
 mod resources;
 mod retries;
+mod routing;
 mod runtimes;
 mod scale_down;
 mod shared_node;

@@ -202,6 +202,7 @@ impl Cluster {
                 quantization: work.quantization.clone(),
                 blend: work.blend.clone(),
                 runtime: work.variant().runtime,
+                needs_runtime: false,
                 revision: "commit".to_owned(),
                 tier: Tier::Gpu,
                 bytes: 1,

@@ -110,6 +110,7 @@ impl Commits {
             quantization: variant.quantization.clone(),
             blend: variant.blend.clone(),
             runtime: variant.runtime.clone(),
+            needs_runtime: false,
             revision: self.model.to_string(),
             tier,
             bytes,

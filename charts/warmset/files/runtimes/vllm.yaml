@@ -28,6 +28,7 @@ footprint: {overheadMiB: 3072}
 # It has dropped this field, and ignores those that it does not know.
 unsupportedFields: [best_of]
 canOffload: true
+readsGguf: false
 oomPatterns:
   - out of memory
   - not enough GPU memory

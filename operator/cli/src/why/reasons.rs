@@ -46,7 +46,8 @@ fn waiting(cx: &Context) -> Option<&'static str> {
         | "Prepared" | "LoadingModel" | "Generating" | "IsolatingRequest"
         | "WorkerMemoryRaised" | "Resumed" | "Superseded" | "Stopping" | "Publishing"
         | "Succeeded" | "Cancelled" | "WorkerEvicted" | "WorkerBusy" | "GpuDegraded"
-        | "BatchShrunk" | "PriorityCapped" | "NodeReclaimed" | "GpuTaken" | "Recovered" => "",
+        | "BatchShrunk" | "PriorityCapped" | "NodeReclaimed" | "GpuTaken" | "Recovered"
+        | "RuntimeChosen" => "",
         NO_STATUS | "Assigned" => "If this lasts, check the installation.\nwarmset doctor",
         "Suspended" => "Resume the job.\nwarmset resume {job} -n {ns}",
         "UnknownGpu" => obstacles::UNPIN,

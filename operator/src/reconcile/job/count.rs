@@ -9,7 +9,7 @@ use super::draft::Draft;
 use super::result_store::ResultStore;
 use super::state::{End, Ended, JobState};
 use super::worker_memory::{self, Verdict};
-use super::{crash_isolation, fallback, live_status, retry};
+use super::{crash_isolation, fallback, live_status, retry, routing};
 use crate::reconcile::worker::health;
 
 pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
@@ -24,8 +24,23 @@ pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
             crash_isolation::note_answer(&mut draft.status);
         }
         draft.note_report(&ended.report, &job.gpus(ended.task));
-        live_status::attempt(job, draft, ended.task, &ended.report, Some(&ended.end));
-        match (store.advance(job, draft, ended), &ended.end) {
+        let explained;
+        let mut end = &ended.end;
+        match routing::judge(job, ended) {
+            Some(routing::Verdict::Send(runtime, why)) => {
+                let end = End::Withdrawn(routing::RUNTIME_CHOSEN.to_owned());
+                live_status::attempt(job, draft, ended.task, &ended.report, Some(&end));
+                return routing::send(draft, runtime, why);
+            }
+            Some(routing::Verdict::Failed(failure)) => {
+                explained = End::Failed(failure);
+                end = &explained;
+            }
+            Some(routing::Verdict::Stays(why)) => routing::stay(draft, &why),
+            None => {}
+        }
+        live_status::attempt(job, draft, ended.task, &ended.report, Some(end));
+        match (store.advance(job, draft, ended), end) {
             (false, End::Failed(failure)) => {
                 let failure = match worker_memory::raise(job.view, draft, ended, failure) {
                     Some(Verdict::Raised(message)) => {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use warmset_core::{Failure, Reason, Report, Usage, message};
 use warmset_crds::condition::{COMPLETE, DEGRADED, FAILED, OUT_OF_MEMORY, PLACED};
-use warmset_crds::{InferenceJob, InferenceJobStatus, Phase};
+use warmset_crds::{InferenceJob, InferenceJobStatus, Phase, RuntimeStatus};
 
 use crate::cache::variants;
 use crate::executor::write::{Event, Write};
@@ -28,6 +28,7 @@ impl<'a> Draft<'a> {
         if !job.is_batch() {
             status.requests.total = job.spec.input.prompts.len() as u64;
         }
+        status.runtime.get_or_insert_with(|| first_runtime(job));
         Self {
             job,
             status,
@@ -206,6 +207,19 @@ impl<'a> Draft<'a> {
             self.announce(true, &entered.reason, &entered.message);
         }
     }
+}
+
+/// The engine that a job has until it is sent to another.
+fn first_runtime(job: &InferenceJob) -> RuntimeStatus {
+    let (name, why) = match &job.spec.runtime {
+        Some(name) => (name.as_str(), "the job names it in spec.runtime"),
+        None => (
+            InferenceJob::BUILTIN_RUNTIME,
+            "it is the first choice for a job that names no runtime",
+        ),
+    };
+    let (name, why) = (name.to_owned(), why.to_owned());
+    RuntimeStatus { name, why }
 }
 
 /// Few digits read well, and survive JSON exactly, so that an unchanged status compares equal.

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use warmset_crds::InferenceTask;
 
-use super::fallback;
 use super::halt::Halt;
 use super::result_store::ResultStore;
 use super::state::{JobState, committed};
+use super::{fallback, routing};
 use crate::cache::derived::CachedJob;
 use crate::cache::store::Cached;
 use crate::executor::write::Write;
@@ -91,7 +91,9 @@ impl<'a> Tasks<'a> {
             if store.is_counted(job, number) {
                 state.counted.push(number);
                 self.unwanted.push(task);
-            } else if fallback::is_outdated(cached, &task.object) {
+            } else if fallback::is_outdated(cached, &task.object)
+                || routing::is_outdated(job, &task.object)
+            {
                 self.unwanted.push(task);
             } else if task.object.metadata.deletion_timestamp.is_none() {
                 let progress = progress::judge(view, task, reservations);

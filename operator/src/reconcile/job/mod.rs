@@ -2,9 +2,9 @@
 //!
 //! 1. [`gather`] finds the job's tasks, and reserves their GPUs.
 //! 2. [`classify`] decides which of them have ended, and how.
-//! 3. [`count`] adds those to the status, and applies the failure policy: enlarge the worker
-//!    ([`worker_memory`]), isolate a request ([`crash_isolation`]), retry after a back-off ([`retry`]),
-//!    fall back ([`fallback`]), or give up.
+//! 3. [`count`] adds those to the status, and applies the failure policy: change the engine
+//!    ([`routing`]), enlarge the worker ([`worker_memory`]), isolate a request ([`crash_isolation`]),
+//!    retry after a back-off ([`retry`]), fall back ([`fallback`]), or give up.
 //! 4. [`halt`] applies suspension, cancellation and the deadline.
 //! 5. [`live_status`] says what the live tasks are doing.
 //! 6. The job's [`Demand`] tells the scheduler what it needs next. If it has to wait, [`waiting`] says why.
@@ -32,6 +32,8 @@ pub mod priority_cap;
 pub mod prompts;
 mod result_store;
 pub mod retry;
+pub mod routing;
+pub mod runtime_support;
 mod state;
 pub mod waiting;
 mod worker_memory;
@@ -42,6 +44,7 @@ use self::demand::{Demand, Next};
 use self::draft::Draft;
 use self::gather::Tasks;
 use self::result_store::ResultStore;
+use self::routing::Router;
 use self::state::{JobState, is_publishing};
 use super::reservations::Reservations;
 use super::view::View;
@@ -81,6 +84,11 @@ pub fn reconcile<'a>(
         demands.extend(step(&job, store, reservations, writes));
     }
     tasks.delete_rest(reservations, writes);
+    let router = Router::new(view);
+    demands.retain(|demand| {
+        let write = (demand.is_untouched).then(|| router.route(demand.job));
+        write.flatten().map(|write| writes.push(write)).is_none()
+    });
     // A creation time is in whole seconds. Within one, the order of arrival decides.
     demands.sort_by_key(|demand| demand.job.first_seen);
     demands

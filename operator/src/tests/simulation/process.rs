@@ -111,6 +111,7 @@ impl Process {
             quantization: model.quantization,
             blend: model.blend,
             runtime: model.runtime,
+            needs_runtime: false,
             revision: String::new(),
             tier: Tier::Gpu,
             bytes: GIB,
