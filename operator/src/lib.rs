@@ -41,6 +41,7 @@ mod scheduling;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 pub use controller::run;
 pub use hooks::Hook;

@@ -10,8 +10,9 @@ use crate::meta::{Id, id};
 #[derive(Default)]
 pub struct Leases {
     leased: Index,
-    /// In shared allocation kubelet gives a worker its GPU before the lease, and takes it back first.
-    allocated: Index,
+    /// In shared allocation kubelet gives a worker its GPUs before the leases, and takes them back
+    /// first. So either counts.
+    chosen: Index,
 }
 
 #[derive(Default)]
@@ -20,9 +21,11 @@ struct Index(Table<Vec<Arc<Gpu>>>);
 impl Leases {
     pub fn replace(&mut self, old: Option<&Arc<Gpu>>, new: Option<&Arc<Gpu>>) {
         self.leased
-            .replace(old, new, |gpu| gpu.spec.holder.as_ref());
-        self.allocated.replace(old, new, |gpu| {
-            (gpu.allocated_to()).filter(|_| gpu.allocation() == Allocation::Shared)
+            .replace(old, new, |gpu| [gpu.spec.holder.as_ref(), None]);
+        self.chosen.replace(old, new, |gpu| {
+            let holder = gpu.spec.holder.as_ref();
+            let pod = gpu.allocated_to().filter(|&pod| Some(pod) != holder);
+            [holder, pod].map(|it| it.filter(|_| gpu.allocation() == Allocation::Shared))
         });
     }
 
@@ -30,12 +33,9 @@ impl Leases {
         self.leased.get(worker)
     }
 
-    /// The GPUs that kubelet has chosen for a pod, in shared allocation.
+    /// The GPUs that kubelet has chosen for a pod, in shared allocation. They show one by one.
     pub fn chosen_for(&self, pod: Id) -> &[Arc<Gpu>] {
-        match self.leased.get(pod) {
-            held @ [first, ..] if first.allocation() == Allocation::Shared => held,
-            _ => self.allocated.get(pod),
-        }
+        self.chosen.get(pod)
     }
 }
 
@@ -44,23 +44,23 @@ impl Index {
         &mut self,
         old: Option<&Arc<Gpu>>,
         new: Option<&Arc<Gpu>>,
-        pod_of: fn(&Gpu) -> Option<&Holder>,
+        pods_of: fn(&Gpu) -> [Option<&Holder>; 2],
     ) {
-        if let Some(gpu) = old
-            && let Some(pod) = pod_of(gpu)
-        {
-            let held = self.0.get_or_default(pod.worker());
-            held.retain(|other| id(&**other) != id(&**gpu));
-            if held.is_empty() {
-                self.0.remove(pod.worker());
+        if let Some(gpu) = old {
+            for pod in pods_of(gpu).into_iter().flatten() {
+                let held = self.0.get_or_default(pod.worker());
+                held.retain(|other| id(&**other) != id(&**gpu));
+                if held.is_empty() {
+                    self.0.remove(pod.worker());
+                }
             }
         }
-        if let Some(gpu) = new
-            && let Some(pod) = pod_of(gpu)
-        {
-            let held = self.0.get_or_default(pod.worker());
-            let position = held.partition_point(|other| id(&**other) < id(&**gpu));
-            held.insert(position, gpu.clone());
+        if let Some(gpu) = new {
+            for pod in pods_of(gpu).into_iter().flatten() {
+                let held = self.0.get_or_default(pod.worker());
+                let position = held.partition_point(|other| id(&**other) < id(&**gpu));
+                held.insert(position, gpu.clone());
+            }
         }
     }
 

@@ -86,13 +86,15 @@ impl Cache {
     /// task may use them, and otherwise the planned ones. It has none while its worker waits for
     /// kubelet's choice and another worker has been given a planned one.
     pub fn gpus_of<'a>(&'a self, task: &'a InferenceTask) -> impl Iterator<Item = &'a str> + Clone {
-        let chosen = self.leases.chosen_for(task.worker());
+        let chosen = self.whole_choice(task);
         let is_another_workers = |name: &String| {
             let gpu = self.gpus.get(("", name));
             let pod = gpu
                 .filter(|gpu| gpu.allocation() == Allocation::Shared)
                 .and_then(|gpu| gpu.allocated_to());
-            pod.is_some_and(|pod| self.pods.get(pod.worker()).is_some())
+            pod.is_some_and(|it| {
+                it.worker() != task.worker() && self.pods.get(it.worker()).is_some()
+            })
         };
         let (chosen, planned): (&[_], &[_]) = match chosen {
             [] if task.spec.gpus.iter().any(is_another_workers)
@@ -104,6 +106,16 @@ impl Cache {
             _ => (&[], &task.spec.gpus),
         };
         (chosen.iter().map(|gpu| id(&**gpu).1)).chain(planned.iter().map(String::as_str))
+    }
+
+    /// The GPUs that kubelet has chosen for the task's worker. It is empty until all of them show.
+    pub fn whole_choice(&self, task: &InferenceTask) -> &[Arc<Gpu>] {
+        let chosen = self.leases.chosen_for(task.worker());
+        if chosen.len() == task.spec.gpus.len() {
+            chosen
+        } else {
+            &[]
+        }
     }
 
     /// The names of the GPUs that a worker's pod has, or else is planned for.

@@ -15,6 +15,7 @@ use warmset_crds::{Gpu, InferenceTask};
 
 use super::{MAX_NAMESPACES, Meter, OTHERS};
 use crate::meta::id;
+use crate::usage;
 
 /// A namespace that has used nothing for this long loses its series.
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
@@ -65,7 +66,7 @@ fn own_usage(task: &InferenceTask) -> Usage {
     let Some(report) = &task.status else {
         return Usage::default();
     };
-    let usage = report.usage.bounded();
+    let usage = usage::on_all_gpus(task, report.usage.bounded());
     let skipped = match task.step() {
         Some(Step::Finalize { .. }) => report.requests.done(),
         _ => report.batch.as_ref().map_or(0, |batch| batch.skipped),

@@ -52,28 +52,42 @@ pub fn add(pod: &mut Pod, node: &str, gpus: &[&Gpu]) {
             binding::leave_to_kube_scheduler(spec, node);
         }
         Allocation::Dra => {
-            add_claim(spec, Some(name), None);
+            let claim = PodResourceClaim {
+                name: CLAIM.to_owned(),
+                resource_claim_name: Some(name),
+                resource_claim_template_name: None,
+            };
+            add_claim(spec, claim);
             binding::leave_to_kube_scheduler_once_leased(spec, node);
-            let uuids = (gpus.iter()).filter_map(|gpu| gpu.status.as_ref()?.uuid.as_deref());
-            let uuids = uuids.collect::<Vec<_>>().join(",");
+            // A GPU that an autoscaler has yet to add has no UUID, and a quota still counts it.
+            let uuids = (gpus.iter()).map(|gpu| gpu.status.as_ref()?.uuid.as_deref());
+            let uuids: Vec<_> = uuids.map(Option::unwrap_or_default).collect();
+            let uuids = uuids.join(",");
             (pod.annotations_mut()).insert(CLAIM_ANNOTATION.to_owned(), uuids);
         }
     }
     (pod.annotations_mut()).insert(ALLOCATION_ANNOTATION.to_owned(), format!("{allocation:?}"));
 }
 
-/// Gives the container a claim that has this name, or that is made from this template.
-pub fn add_claim(spec: &mut PodSpec, name: Option<String>, template: Option<String>) {
+/// Gives the container this many claims that are made from the template, which asks for one GPU.
+pub fn add_claims_from(spec: &mut PodSpec, template: &str, count: usize) {
+    for index in 0..count {
+        let claim = PodResourceClaim {
+            name: format!("{CLAIM}-{index}"),
+            resource_claim_name: None,
+            resource_claim_template_name: Some(template.to_owned()),
+        };
+        add_claim(spec, claim);
+    }
+}
+
+fn add_claim(spec: &mut PodSpec, claim: PodResourceClaim) {
     let resources = spec.containers[0].resources.get_or_insert_default();
-    resources.claims = Some(vec![core::ResourceClaim {
-        name: CLAIM.to_owned(),
+    (resources.claims.get_or_insert_default()).push(core::ResourceClaim {
+        name: claim.name.clone(),
         request: None,
-    }]);
-    spec.resource_claims = Some(vec![PodResourceClaim {
-        name: CLAIM.to_owned(),
-        resource_claim_name: name,
-        resource_claim_template_name: template,
-    }]);
+    });
+    spec.resource_claims.get_or_insert_default().push(claim);
 }
 
 /// Takes back the requests that [`add`] made.

@@ -1,4 +1,4 @@
-//! A pod that requests one GPU and does nothing with it.
+//! A pod that requests GPUs and does nothing with them.
 //!
 //! Placeholders run in Warmset's own namespace, at a priority that any other pod preempts.
 
@@ -59,8 +59,9 @@ pub fn new(template: &WorkerTemplate, name: String) -> Pod {
     }
 }
 
-/// A placeholder that needs what `worker` would on a node of the pool. Its name lacks a number.
-pub fn for_pool(template: &WorkerTemplate, pool: &Pool, worker: &Pod) -> Pod {
+/// A placeholder that needs what `worker` and its `gpus` would on a node of the pool. Its name lacks
+/// a number.
+pub fn for_pool(template: &WorkerTemplate, pool: &Pool, worker: &Pod, gpus: usize) -> Pod {
     let mut pod = new(template, String::new());
     let widened = tolerations::widened(&pod, pool.tolerations.iter());
     let spec = pod.spec.get_or_insert_default();
@@ -74,17 +75,21 @@ pub fn for_pool(template: &WorkerTemplate, pool: &Pool, worker: &Pod) -> Pod {
         .spec
         .and_then(|mut it| it.containers.swap_remove(0).resources))
     .unwrap_or_default();
-    let claim_template = template.placeholders.claim_template.clone();
+    let claim_template = template.placeholders.claim_template.as_deref();
     if claim_template.is_none() {
-        let one = (NVIDIA_GPU_RESOURCE.to_owned(), Quantity("1".to_owned()));
-        resources.limits.get_or_insert_default().extend([one]);
+        let request = (NVIDIA_GPU_RESOURCE.to_owned(), Quantity(gpus.to_string()));
+        resources.limits.get_or_insert_default().extend([request]);
     }
-    let needs = json!([spec.node_selector, spec.tolerations, resources]);
     spec.containers[0].resources = Some(resources);
-    if claim_template.is_some() {
-        gpu_request::add_claim(spec, None, claim_template);
+    if let Some(claim_template) = claim_template {
+        gpu_request::add_claims_from(spec, claim_template, gpus);
     }
 
+    let needs = json!([
+        spec.node_selector,
+        spec.tolerations,
+        spec.containers[0].resources
+    ]);
     let name = format!("warmset-pool-{}-{}-", pool.name, digest(&needs.to_string()));
     pod.metadata.name = Some(name);
     (pod.labels_mut()).insert(POOL_LABEL.to_owned(), pool.name.clone());

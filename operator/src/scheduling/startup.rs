@@ -200,6 +200,7 @@ impl<'a> Startup<'a> {
         &GPUS[usize::from(self.view.template.placeholders.claim_template.is_some())]
     }
 
+    /// A pod that requests as many GPUs like `gpu` as the job's worker would, and never gets them.
     pub fn pod(&self, job: &CachedJob, gpu: &Gpu, name: String) -> Pod {
         let holder = Holder {
             namespace: id(&*job.object).0.to_owned(),
@@ -213,7 +214,8 @@ impl<'a> Startup<'a> {
         let tolerations = tolerations(job)
             .iter()
             .chain(self.view.pool_tolerations(&gpu.spec.node));
-        (self.view.template).worker(&gpu.spec.node, &[gpu], &holder, needs, tolerations)
+        let gpus = vec![gpu; needs.profile.gpu_count()];
+        (self.view.template).worker(&gpu.spec.node, &gpus, &holder, needs, tolerations)
     }
 
     fn hold(&self, job: &CachedJob) -> Option<Hold<'a>> {

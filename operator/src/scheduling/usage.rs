@@ -43,21 +43,25 @@ pub fn measure(view: View, snapshot: &Snapshot, plan: &Plan, autoscaling: &Autos
         Outcome::Wait(Wait::Behind { .. }) => true,
         _ => false,
     });
-    let mut wanted = HashMap::<_, usize>::new();
+    let (mut allowed, mut unmet_gpus) = (HashMap::new(), 0);
     for index in short_of_gpus.map(|it| it.job).collect::<BTreeSet<_>>() {
         let job = &snapshot.jobs[index];
         if could_use_new_node(job) && !stuck.contains(&(job.namespace, job.profile)) {
-            *wanted.entry(job.namespace).or_default() += plan.vacancies[index];
+            let left = allowed.entry(job.namespace).or_insert_with(|| {
+                let held = busy.get(job.namespace).copied().unwrap_or(0);
+                let limit = gpu_quota::max_gpus(view, job.namespace).unwrap_or(usize::MAX);
+                limit.saturating_sub(held)
+            });
+            // Only whole workers count.
+            let width = job.profile.gpu_count();
+            let wanted = plan.vacancies[index].min(*left / width) * width;
+            *left -= wanted;
+            unmet_gpus += wanted as u64;
         }
     }
-    let allowed = wanted.into_iter().map(|(namespace, wanted)| {
-        let held = busy.get(namespace).copied().unwrap_or(0);
-        let limit = gpu_quota::max_gpus(view, namespace).unwrap_or(usize::MAX);
-        wanted.min(limit.saturating_sub(held)) as u64
-    });
     Fleet {
         gpus,
-        unmet_gpus: allowed.sum(),
+        unmet_gpus,
         placeholders: autoscaling.count_placeholders(),
     }
 }

@@ -34,7 +34,7 @@ fn a_job_runs_on_the_gpu_that_kubelet_chose_and_the_next_is_warm_there() {
     let limits = &json!(pod.spec)["containers"][0]["resources"]["limits"];
     let expected = json!({"memory": "1Gi", "nvidia.com/gpu": "1", "warmset.dev/worker": "1"});
     assert_eq!(*limits, expected);
-    assert_eq!(cluster.shared_gpu_of(&pod), Some("a.2"));
+    assert_eq!(cluster.shared_gpus_of(&pod), ["a.2"]);
     assert_eq!(json!(pod.spec)["schedulerName"], Value::Null);
 
     cluster.submit(SECOND);

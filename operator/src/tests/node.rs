@@ -100,15 +100,22 @@ impl Cluster {
             });
             return;
         }
-        if (gpu.status.as_ref())
-            .is_some_and(|s| !s.state.takes_work() || s.broken_worker == gpu.spec.holder)
-        {
+        // A worker takes its step on its first GPU.
+        let members = self.members(gpu);
+        let is_troubled = |gpu: &Gpu| {
+            (gpu.status.as_ref())
+                .is_some_and(|s| !s.state.takes_work() || s.broken_worker == gpu.spec.holder)
+        };
+        if id(&members[0]) != id(gpu) || members.iter().any(is_troubled) {
             return;
         }
+        let is_ours = |task: &InferenceTask| {
+            task.spec.gpus.len() == members.len() && members.iter().all(|gpu| task.is_for(gpu))
+        };
         let stop = |task: &InferenceTask| tasks.iter().find_map(|other| other.stops(task));
         let tasks = tasks
             .iter()
-            .filter(|task| task.is_for(gpu) && !task.is_finished());
+            .filter(|task| is_ours(task) && !task.is_finished());
         if let Some((task, failure)) = tasks.clone().find_map(|task| Some((task, stop(task)?))) {
             return self.stop_task(task, failure);
         }
@@ -144,6 +151,12 @@ impl Cluster {
         };
         self.note_outcome(gpu, task, &report);
         (self.tasks).edit(id(task), |task| task.status = Some(report));
+    }
+
+    /// The GPUs that have the same holder as this one.
+    fn members(&self, gpu: &Gpu) -> Vec<Gpu> {
+        let members = (self.gpus.iter()).filter(|other| other.spec.holder == gpu.spec.holder);
+        members.cloned().collect()
     }
 
     /// Each answer repeats its prompt.
@@ -209,7 +222,9 @@ impl Cluster {
                 namespace: None,
             });
         }
-        self.gpus.edit(id(gpu), |gpu| gpu.status = Some(status));
+        for member in self.members(gpu) {
+            self.edit_status(id(&member).1, |it| it.resident_models.clone_from(models));
+        }
         let mut report = Report {
             stage: Stage::Generating,
             model: Some(LoadedModel::new(revisions(work), 1)),

@@ -79,13 +79,10 @@ impl Cluster {
         (self.shared_gpus.get_mut(gpu).unwrap().pod).take_if(|(_, uid)| uid.is_none());
     }
 
-    /// The GPU that kubelet has given to the pod.
-    pub fn shared_gpu_of(&self, pod: &Pod) -> Option<&str> {
-        let (name, _) = self
-            .shared_gpus
-            .iter()
-            .find(|(_, gpu)| gpu.is_held_by(pod))?;
-        Some(name)
+    /// The GPUs that kubelet has given to the pod.
+    pub fn shared_gpus_of(&self, pod: &Pod) -> Vec<&str> {
+        let given = (self.shared_gpus.iter()).filter(|(_, gpu)| gpu.is_held_by(pod));
+        given.map(|(name, _)| name.as_str()).collect()
     }
 
     pub(super) fn store_of(&mut self, pod: &Pod) -> &mut Store<Pod> {
@@ -130,10 +127,11 @@ impl Cluster {
         let mut free: Vec<_> = (self.shared_gpus.values_mut())
             .filter(|gpu| gpu.node == node && gpu.pod.is_none() && is_wanted(gpu))
             .collect();
-        let is_placed = !free.is_empty();
-        if is_placed {
-            let chosen = choose(free.len());
-            free[chosen].pod = Some((holder(id(pod)), Some(uid(pod).to_owned())));
+        let count = pod_status::gpus_of(pod).count().max(1);
+        let is_placed = free.len() >= count;
+        for _ in (0..count).filter(|_| is_placed) {
+            let chosen = free.remove(choose(free.len()));
+            chosen.pod = Some((holder(id(pod)), Some(uid(pod).to_owned())));
         }
         let lack = claim.map_or(
             "Insufficient nvidia.com/gpu",

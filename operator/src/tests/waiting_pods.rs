@@ -29,7 +29,7 @@ fn warm(cluster: &mut Cluster, gpu: &str) {
 /// The GPUs that have workers.
 fn workers(cluster: &Cluster) -> Vec<&str> {
     let pods = cluster.pods.iter();
-    let mut gpus: Vec<_> = pods.filter_map(|it| cluster.shared_gpu_of(it)).collect();
+    let mut gpus: Vec<_> = pods.flat_map(|it| cluster.shared_gpus_of(it)).collect();
     gpus.sort_unstable();
     gpus
 }
@@ -39,7 +39,7 @@ fn limits(limits: &Value) -> Value {
 }
 
 /// A pod that kube-scheduler has refused.
-fn pod(name: &str, gpus: u32, spec: &Value) -> Value {
+pub fn pod(name: &str, gpus: u32, spec: &Value) -> Value {
     let mut whole = limits(&json!({"nvidia.com/gpu": gpus.to_string()}));
     (whole.as_object_mut().unwrap()).extend(spec.as_object().unwrap().clone());
     let refusal = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});

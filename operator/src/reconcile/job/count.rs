@@ -11,6 +11,7 @@ use super::state::{End, Ended, JobState};
 use super::worker_memory::{self, Verdict};
 use super::{crash_isolation, fallback, live_status, retry, routing};
 use crate::reconcile::worker::health;
+use crate::usage;
 
 pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
     store.note_deleted_tasks(job, draft);
@@ -19,7 +20,7 @@ pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
         let Some(added) = store.add_results(job, draft, ended) else {
             continue;
         };
-        draft.add_usage(added.usage);
+        draft.add_usage(usage::on_all_gpus(ended.task, added.usage));
         if added.has_answers {
             crash_isolation::note_answer(&mut draft.status);
         }

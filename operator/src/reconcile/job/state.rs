@@ -96,7 +96,7 @@ impl<'a> JobState<'a> {
     /// The names of the task's GPUs, as its job shows them. They outlast the worker's lease.
     pub fn gpus(&self, task: &InferenceTask) -> Vec<String> {
         let cache = self.view.cache;
-        if cache.leases.chosen_for(task.worker()).is_empty() {
+        if cache.whole_choice(task).is_empty() {
             let mut attempts = self.cached.object.attempts().iter();
             let shown =
                 attempts.find(|it| it.number == task.spec.attempt && it.worker == task.spec.worker);

@@ -1,6 +1,7 @@
 //! The GPUs that no job is using, and which of them a waiting pod should get.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
@@ -12,7 +13,7 @@ use super::needs::Needs;
 use crate::cache::waiting_pods::Selection;
 use crate::executor::write::{Kind, Target};
 use crate::history::holds::Hold;
-use crate::meta::id;
+use crate::meta::{Id, id};
 use crate::pod::{pod_status, requests};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
@@ -38,7 +39,8 @@ struct SpareGpu<'a> {
     gpu: &'a Gpu,
     loss: Loss,
     worker: Option<&'a Holder>,
-    /// What removing its worker frees. A worker that is stopping is not counted to begin with.
+    /// What removing its worker frees, which is the same for each of that worker's GPUs. A worker
+    /// that is stopping is not counted to begin with.
     frees: Resources,
 }
 
@@ -64,6 +66,8 @@ pub struct SpareNode<'a> {
     offered: usize,
     /// What its pods request, those that have a hold on it included.
     taken: Resources,
+    /// The workers that `taken` includes.
+    counted: HashSet<Id<'a>>,
 }
 
 /// The GPUs that a pod would get on one node.
@@ -93,6 +97,7 @@ pub fn nodes<'a>(view: View<'a>, reservations: &Reservations<'a>) -> Vec<SpareNo
             gpus: Vec::new(),
             offered: 0,
             taken: cache.capacity.taken(&gpu.spec.node),
+            counted: HashSet::new(),
         });
         node.add(view, reservations, gpu);
     }
@@ -103,7 +108,7 @@ pub fn nodes<'a>(view: View<'a>, reservations: &Reservations<'a>) -> Vec<SpareNo
     }
     let mut nodes: Vec<_> = nodes.into_values().filter(SpareNode::has_workers).collect();
     for node in &mut nodes {
-        node.gpus.sort_by_key(|gpu| gpu.loss);
+        (node.gpus).sort_by_key(|gpu| (gpu.loss, gpu.worker.map(Holder::worker)));
     }
     nodes
 }
@@ -136,7 +141,11 @@ impl<'a> SpareNode<'a> {
         } else {
             Resources::default()
         };
-        self.taken = self.taken.plus(frees);
+        let next = reservations.on(name).last().map(|it| it.task.worker());
+        let owner = worker.map(Holder::worker).or(next);
+        if stays && owner.is_none_or(|owner| self.counted.insert(owner)) {
+            self.taken = self.taken.plus(frees);
+        }
         if let Some(loss) = loss.filter(|_| is_offered && !reservations.is_held(name)) {
             self.gpus.push(SpareGpu {
                 gpu,
@@ -158,19 +167,17 @@ impl<'a> SpareNode<'a> {
             return None;
         }
         let mut rest: Vec<_> = (0..self.gpus.len()).collect();
-        let mut chosen = Vec::new();
-        for request in &needs.requests {
-            let count = request.count.unwrap_or(match &request.selection {
-                Selection::Uuids(uuids) => uuids.len(),
-                Selection::Unknown | Selection::Any => self.offered,
-            });
-            let before = chosen.len();
-            let suitable = rest.extract_if(.., |gpu| self.gpus[*gpu].is_in(&request.selection));
-            chosen.extend(suitable.take(count));
-            if chosen.len() - before < count {
-                return None;
-            }
-        }
+        let cheapest = self.pick(needs, &mut rest.clone())?;
+        // A worker gives up all its GPUs at once, and may so spare the cheaper workers.
+        rest.sort_by_cached_key(|&index| {
+            let gpu = &self.gpus[index];
+            let is_chosen = |&other: &usize| self.gpus[other].worker == gpu.worker;
+            let width = self.gpus.iter().filter(|it| it.worker == gpu.worker);
+            let gain = cheapest.iter().any(is_chosen).then(|| width.count());
+            gpu.is_idle().then_some(Reverse(gain))
+        });
+        let mut chosen = self.pick(needs, &mut rest)?;
+        rest.sort_unstable();
         let has_worker = |&gpu: &usize| self.gpus[gpu].worker.is_some();
         let mut workers = rest.into_iter().filter(has_worker);
         while !self.has_room(needs, &chosen) {
@@ -183,9 +190,9 @@ impl<'a> SpareNode<'a> {
         } else if is_unknown && !chosen.iter().any(has_worker) {
             chosen.extend(workers.next());
         }
-        let gpus = chosen.iter().map(|&gpu| &self.gpus[gpu]);
-        let loss = gpus.clone().map(|gpu| gpu.loss).max()?;
-        let cost = Cost(gpus.filter(|gpu| gpu.is_idle()).count(), loss);
+        let loss = chosen.iter().map(|&gpu| self.gpus[gpu].loss).max()?;
+        let removed = self.workers(&chosen).filter(|gpu| gpu.is_idle());
+        let cost = Cost(removed.count(), loss);
         (loss != Loss::Free).then_some(Choice {
             gpus: chosen,
             is_guess: is_unknown && !is_repeat,
@@ -193,8 +200,34 @@ impl<'a> SpareNode<'a> {
         })
     }
 
+    /// Takes the first of the `candidates` that meet the pod's requests.
+    fn pick(&self, needs: &Needs, candidates: &mut Vec<usize>) -> Option<Vec<usize>> {
+        let mut chosen = Vec::new();
+        for request in &needs.requests {
+            let count = request.count.unwrap_or(match &request.selection {
+                Selection::Uuids(uuids) => uuids.len(),
+                Selection::Unknown | Selection::Any => self.offered,
+            });
+            let before = chosen.len();
+            let suitable =
+                candidates.extract_if(.., |gpu| self.gpus[*gpu].is_in(&request.selection));
+            chosen.extend(suitable.take(count));
+            if chosen.len() - before < count {
+                return None;
+            }
+        }
+        Some(chosen)
+    }
+
+    /// One GPU for each of the workers that have these.
+    fn workers(&self, gpus: &[usize]) -> impl Iterator<Item = &SpareGpu<'a>> {
+        let mut seen = HashSet::new();
+        let gpus = gpus.iter().map(|&gpu| &self.gpus[gpu]);
+        gpus.filter(move |gpu| gpu.worker.is_some_and(|worker| seen.insert(worker)))
+    }
+
     fn taken_without(&self, gpus: &[usize]) -> Resources {
-        let freed = gpus.iter().map(|&gpu| self.gpus[gpu].frees);
+        let freed = self.workers(gpus).map(|gpu| gpu.frees);
         freed.fold(self.taken, Resources::minus)
     }
 
@@ -209,13 +242,22 @@ impl<'a> SpareNode<'a> {
         let hold = Hold {
             pod: needs.pod.clone(),
             node: id(self.node).1.to_owned(),
-            gpus: gpus.clone().map(|it| id(it.gpu).1.to_owned()).collect(),
-            workers: gpus.filter_map(|it| it.worker.cloned()).collect(),
+            gpus: gpus.map(|it| id(it.gpu).1.to_owned()).collect(),
+            workers: (self
+                .workers(&choice.gpus)
+                .filter_map(|it| it.worker.cloned()))
+            .collect(),
             is_guess: choice.is_guess,
             since: now,
             over_since: None,
         };
         (self.gpus).retain(|it| !hold.gpus.iter().any(|name| name == id(it.gpu).1));
+        for gpu in &mut self.gpus {
+            if gpu.worker.is_some_and(|it| hold.workers.contains(it)) {
+                (gpu.loss, gpu.frees) = (Loss::Stopping, Resources::default());
+            }
+        }
+        self.gpus.sort_by_key(|gpu| gpu.loss);
         hold
     }
 }

@@ -55,8 +55,14 @@ pub fn is_worth_keeping(view: View, pod: &Pod) -> bool {
         }
         State::Unbound | State::Stuck { .. } | State::Ended(_) => false,
     };
+    let (held, width) = (
+        view.cache.held_by(id(pod)),
+        pod_status::gpus_of(pod).count(),
+    );
     let is_usable = |gpu: &Gpu| {
         state(gpu).takes_work()
+            // A worker that one cordoned GPU keeps idle would keep its other GPUs idle too.
+            && (width == 1 || !gpu.spec.unschedulable)
             && gpu.withheld() != Some(Withheld::Excluded)
             && !is_broken(gpu, id(pod))
             && !is_node_lost(view, gpu)
@@ -64,7 +70,8 @@ pub fn is_worth_keeping(view: View, pod: &Pod) -> bool {
     };
     is_alive
         && !view.history.was_denied(id(pod))
-        && view.cache.held_by(id(pod)).iter().all(|gpu| is_usable(gpu))
+        && (held.is_empty() || held.len() == width)
+        && held.iter().all(|gpu| is_usable(gpu))
 }
 
 /// Why a worker that has not started must give up its GPU now.

@@ -10,6 +10,10 @@
 //! changes the holder has seen the seal and looked for the pod after it. So a GPU never has two
 //! workers, however stale a cache is, even while two operators run.
 //!
+//! A worker takes its leases only when it is next on all of its GPUs and all of them are free. They
+//! are separate objects, so it may still end up with only some, and it gives those back if it loses
+//! that place. The tasks are in the same order on every GPU, so two workers never wait for each other.
+//!
 //! kube-scheduler binds a pod that has PVCs or a claim, so its last step removes its scheduling gate.
 //! In shared allocation it is kubelet that gives a GPU to one pod at a time. There the holder is
 //! whichever worker kubelet chose, and the steps before "delete pod" are those of [`shared`].
@@ -19,7 +23,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use warmset_crds::{Allocation, Gpu, HOLDER_UID_ANNOTATION, Holder};
+use warmset_crds::{Allocation, Gpu, HOLDER_UID_ANNOTATION, Holder, InferenceTask};
 
 use super::occupant::{self, Occupant};
 use super::{health, launch, shared};
@@ -78,8 +82,26 @@ impl<'a> Leases<'_, 'a> {
         match (gpu.allocation(), occupant::of(self.view, gpu)) {
             (Allocation::Shared, Occupant::Worker(worker)) => Some(worker.clone()),
             (Allocation::Shared, _) => None,
-            _ => self.next_on(gpu).map(|next| next.task.holder()),
+            _ => (self.next_on(gpu).map(|next| next.task))
+                .filter(|task| self.may_lease_all(task))
+                .map(InferenceTask::holder),
         }
+    }
+
+    /// Whether the task's worker is next on each of its GPUs, and no other worker's pod is on any.
+    fn may_lease_all(&self, task: &InferenceTask) -> bool {
+        let cache = self.view.cache;
+        let is_in_the_way = |holder: &Holder| {
+            let pod = cache.pods.get(holder.worker());
+            holder.worker() != task.worker()
+                && pod.is_some_and(|pod| !pod_status::is_as_good_as_gone(pod))
+        };
+        task.spec.gpus.iter().all(|name| {
+            cache.gpus.get(("", name)).is_some_and(|gpu| {
+                (self.next_on(gpu)).is_some_and(|next| next.task.worker() == task.worker())
+                    && !gpu.spec.holder.as_ref().is_some_and(is_in_the_way)
+            })
+        })
     }
 
     fn hand_over(&self, gpu: &Arc<Gpu>) -> Write {
@@ -99,8 +121,12 @@ impl<'a> Leases<'_, 'a> {
         let has_left = pod.is_none() && held[0].allocation() == Allocation::Shared;
         if let Some(first) = queue.first().filter(|_| !has_left) {
             let is_held = |name| held.iter().any(|gpu| id(&**gpu).1 == name);
-            if first.exists() && view.cache.gpus_of(first.task).all(is_held) {
+            if !first.exists() {
+                // It may yet be refused.
+            } else if view.cache.gpus_of(first.task).all(is_held) {
                 start(view, held, pod, queue, writes);
+            } else if pod.is_none() && !self.may_lease_all(first.task) {
+                writes.extend(held.iter().map(|gpu| self.hand_over(gpu)));
             }
         } else if let Some(pod) = pod.filter(|pod| !pod_status::is_as_good_as_gone(pod)) {
             // A deletion that had no clear answer is sent again.

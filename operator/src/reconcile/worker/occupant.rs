@@ -74,6 +74,8 @@ pub fn taken(view: View, task: &InferenceTask, placed: Timestamp) -> Option<Fail
             "another pod got GPU {} first",
             task.spec.gpus.iter().find(is_taken)?
         )
+    } else if chosen.len() > task.spec.gpus.len() {
+        format!("worker pod {worker} has the lease of a GPU that an earlier pod of its name had")
     } else {
         let is_planned = |gpu: &Gpu| task.spec.gpus.iter().any(|name| name == id(gpu).1);
         let is_fit = |gpu: &Gpu| task.may_use(id(gpu).1) && health::fault(gpu).is_none();

@@ -5,6 +5,7 @@ use warmset_core::{Disposition, Failure, Reason};
 use warmset_crds::{Gpu, GpuState, InferenceTask};
 
 use super::{health, occupant, reclaim, schedulable};
+use crate::cache::derived::CachedGpu;
 use crate::cache::store::Cached;
 use crate::executor::write::{Kind, Target};
 use crate::meta::{created, id};
@@ -154,21 +155,20 @@ fn observe(view: View, cached: &Cached<InferenceTask>) -> Result<Progress, Failu
         return Err(failure);
     }
     // A fault on any of the worker's GPUs stops the whole worker.
-    let mut gpus = Vec::new();
-    for gpu in cache.gpus_of(task) {
+    let members = cache.gpus_of(task).map(|gpu| {
         let gone = || Failure::new(Reason::WorkerLost, format!("GPU {gpu} is gone"));
-        let cached = cache.gpus.cached(("", gpu)).ok_or_else(gone)?;
-        if let Some(failure) = trouble(&cached.object, task) {
-            let is_unhealthy = health::state(&cached.object) == GpuState::Unhealthy;
-            return match cached.derived.troubled_since.filter(|_| !is_unhealthy) {
-                Some(since) if view.clock.has_reached(since + REPORT_GRACE) => Err(failure),
-                Some(_) if begun => Ok(Progress::Working),
-                Some(_) => Ok(awaiting_report(name)),
-                None => Err(failure),
-            };
-        }
-        gpus.push(&*cached.object);
+        cache.gpus.cached(("", gpu)).ok_or_else(gone)
+    });
+    let members = members.collect::<Result<Vec<_>, _>>()?;
+    if let Some((failure, since)) = worst_trouble(&members, task) {
+        return match since {
+            Some(since) if view.clock.has_reached(since + REPORT_GRACE) => Err(failure),
+            Some(_) if begun => Ok(Progress::Working),
+            Some(_) => Ok(awaiting_report(name)),
+            None => Err(failure),
+        };
     }
+    let gpus: Vec<_> = members.iter().map(|gpu| &*gpu.object).collect();
 
     let state = cache.pods.get(pod_id).map(|pod| pod_status::state(pod));
     let end = match &state {
@@ -196,7 +196,7 @@ fn observe(view: View, cached: &Cached<InferenceTask>) -> Result<Progress, Failu
         // The operator saw the pod, and its lease or kubelet's choice, before the task could begin. So
         // this is no lag.
         let is_leased = if occupant::is_shared(view, task) {
-            !cache.leases.chosen_for(pod_id).is_empty()
+            !cache.whole_choice(task).is_empty()
         } else {
             gpus.iter().all(|gpu| task.is_for(gpu))
         };
@@ -241,6 +241,21 @@ fn awaiting_report(worker: &str) -> Progress {
     Progress::Assigned(format!(
         "waiting for the first report from worker pod {worker}"
     ))
+}
+
+/// The trouble that best explains why the task stops, and since when its report is awaited, if it is.
+/// Every GPU of a broken worker shows that, so the one that has a fault comes first.
+fn worst_trouble(
+    gpus: &[&CachedGpu],
+    task: &InferenceTask,
+) -> Option<(Failure, Option<Timestamp>)> {
+    let troubles = gpus.iter().filter_map(|gpu| {
+        let (failure, state) = (trouble(&gpu.object, task)?, health::state(&gpu.object));
+        let since = (gpu.derived.troubled_since).filter(|_| state != GpuState::Unhealthy);
+        Some((state.takes_work(), since, failure))
+    });
+    let (_, since, failure) = troubles.min_by_key(|&(is_healthy, since, _)| (is_healthy, since))?;
+    Some((failure, since))
 }
 
 /// Why the device plugin will not have the task run.

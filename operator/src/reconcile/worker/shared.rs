@@ -8,6 +8,9 @@
 //! a blocker takes each free GPU ─▶ those on suitable GPUs go ─▶ the worker starts ─▶ the rest go
 //! ```
 //!
+//! A worker with several GPUs starts once all of them are free. Until then no other worker should get
+//! those that are free already, so they count as unsuitable for the others.
+//!
 //! A blocker is a placeholder pod, so it counts against no team's quota and any pod preempts it. The
 //! blockers only make a good choice likely. It is the task's own list of GPUs that rules out a bad one.
 
@@ -17,7 +20,7 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::ResourceExt;
-use warmset_crds::{Gpu, Withheld};
+use warmset_crds::{Gpu, InferenceTask, Withheld};
 
 use super::occupant::{self, Occupant};
 use super::{health, launch};
@@ -66,10 +69,10 @@ pub fn reconcile<'a>(
     }
 }
 
-/// Whether the worker is in shared allocation, and kubelet has not chosen its GPU yet.
+/// Whether the worker is in shared allocation, and kubelet has not chosen all its GPUs yet.
 pub fn awaits_gpu(view: View, start: Start) -> bool {
     let task = start[0].task;
-    view.cache.leases.chosen_for(task.worker()).is_empty() && occupant::is_shared(view, task)
+    view.cache.whole_choice(task).is_empty() && occupant::is_shared(view, task)
 }
 
 pub fn is_blocker(pod: &Pod) -> bool {
@@ -81,38 +84,48 @@ struct Node<'r, 'a> {
     starts: Vec<Start<'r, 'a>>,
     gpus: Vec<&'a Gpu>,
     blockers: Vec<&'a Arc<Pod>>,
+    /// The tasks whose workers need several GPUs, and cannot start yet.
+    gathering: Vec<&'a InferenceTask>,
 }
 
 impl<'a> Node<'_, 'a> {
     fn advance(
-        &self,
+        &mut self,
         view: View<'a>,
         reservations: &Reservations,
         occupied: &HashSet<&str>,
         writes: &mut WriteQueue,
     ) {
-        let (mut is_choosing, mut first_blocked) = (false, None);
-        for &start in &self.starts {
-            let worker = start[0].task.worker();
+        let has_its_gpus = |node: &Self, start: Start| {
             let is_next_on = |gpu: &&Gpu| {
                 let (name, next) = (id(*gpu).1, reservations.on(id(*gpu).1).first());
                 is_vacant(view, gpu)
                     && !occupied.contains(name)
-                    && next.is_some_and(|next| next.task.worker() == worker)
+                    && next.is_some_and(|next| next.task.worker() == start[0].task.worker())
             };
-            let planned: Vec<_> = self.planned(start).collect();
-            if let Some(pod) = view.cache.pods.get(worker) {
-                launch::add_tolerations(view, pod, start, writes);
+            start[0].exists()
+                && node.planned(start).filter(is_next_on).count() == start[0].task.spec.gpus.len()
+        };
+        let gathering = self.starts.iter().filter(|start| {
+            start[0].task.spec.gpus.len() > 1
+                && !has_pod(view, start[0].task)
+                && !(has_its_gpus(self, start) && self.may_start(view, start))
+        });
+        self.gathering = gathering.map(|start| start[0].task).collect();
+
+        let (mut is_choosing, mut first_blocked) = (false, None);
+        for &start in &self.starts {
+            if has_pod(view, start[0].task) {
+                if let Some(pod) = view.cache.pods.get(start[0].task.worker()) {
+                    launch::add_tolerations(view, pod, start, writes);
+                }
                 is_choosing = true;
-            } else if (view.expectations)
-                .is_unsettled(&Target::new(Kind::Pod, worker), view.clock.now)
-            {
-                is_choosing = true;
-            } else if !start[0].exists() || !planned.iter().all(is_next_on) {
-                // It waits for the worker that it replaces.
-            } else if (self.is_safe(view, start) && !self.is_freeing_unsuitable(view, start))
+            } else if !has_its_gpus(self, start) {
+                // It waits for the workers that it replaces.
+            } else if self.may_start(view, start)
                 || view.clock.has_reached(start[0].first_seen + BLOCKING_LIMIT)
             {
+                let planned: Vec<_> = self.planned(start).collect();
                 is_choosing |= writes.push(launch::create_pod(view, &planned, start));
             } else if self.is_freeing_unsuitable(view, start) {
                 // Until that GPU is free, nothing shows how many blockers are needed.
@@ -137,14 +150,29 @@ impl<'a> Node<'_, 'a> {
         (self.gpus.iter().copied()).filter(|gpu| names.iter().any(|name| name == id(*gpu).1))
     }
 
+    fn suits(&self, gpu: &Gpu, start: Start) -> bool {
+        let name = id(gpu).1;
+        let is_planned = |task: &InferenceTask| task.spec.gpus.iter().any(|it| it == name);
+        health::state(gpu).takes_work()
+            && !gpu.spec.unschedulable
+            && gpu.withheld().is_none()
+            && start.iter().all(|it| it.task.may_use(name))
+            && (is_planned(start[0].task) || !self.gathering.iter().copied().any(is_planned))
+    }
+
+    fn may_start(&self, view: View<'a>, start: Start) -> bool {
+        self.is_safe(view, start) && !self.is_freeing_unsuitable(view, start)
+    }
+
     /// The GPUs that kubelet could give the worker, now or once their placeholders go, and should not.
     fn unsuitable(&self, view: View<'a>, start: Start) -> impl Iterator<Item = &'a Gpu> {
-        (self.gpus.iter().copied()).filter(move |gpu| is_vacant(view, gpu) && !suits(gpu, start))
+        (self.gpus.iter().copied())
+            .filter(move |gpu| is_vacant(view, gpu) && !self.suits(gpu, start))
     }
 
     /// Whether a worker is leaving a GPU that would not do, as one does after the GPU's fault.
     fn is_freeing_unsuitable(&self, view: View<'a>, start: Start) -> bool {
-        (self.gpus.iter()).any(|gpu| !suits(gpu, start) && is_being_freed(view, gpu))
+        (self.gpus.iter()).any(|gpu| !self.suits(gpu, start) && is_being_freed(view, gpu))
     }
 
     /// The blockers that kubelet has not given a GPU yet.
@@ -179,7 +207,7 @@ impl<'a> Node<'_, 'a> {
         }
         self.pending_blockers(view)
             .for_each(|pod| delete(pod, writes));
-        for &gpu in self.gpus.iter().filter(|gpu| suits(gpu, start)) {
+        for &gpu in self.gpus.iter().filter(|gpu| self.suits(gpu, start)) {
             if let Occupant::Placeholder(pod) = occupant::of(view, gpu)
                 && (is_blocker(pod) || self.planned(start).any(|it| std::ptr::eq(it, gpu)))
             {
@@ -215,11 +243,12 @@ fn is_free(view: View, gpu: &Gpu) -> bool {
     is_vacant(view, gpu) && occupant::of(view, gpu) == Occupant::Nobody
 }
 
-fn suits(gpu: &Gpu, start: Start) -> bool {
-    health::state(gpu).takes_work()
-        && !gpu.spec.unschedulable
-        && gpu.withheld().is_none()
-        && start.iter().all(|it| it.task.may_use(id(gpu).1))
+/// Whether the task's worker has a pod, or may have one that the watch does not show.
+fn has_pod(view: View, task: &InferenceTask) -> bool {
+    let worker = task.worker();
+    view.cache.pods.get(worker).is_some()
+        || (view.expectations).is_unsettled(&Target::new(Kind::Pod, worker), view.clock.now)
+        || !view.cache.leases.chosen_for(worker).is_empty()
 }
 
 /// A `Gpu` names its last pod for a moment after that has gone, so each worker has its own names.

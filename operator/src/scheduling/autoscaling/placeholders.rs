@@ -132,7 +132,12 @@ impl<'c, 'q, 'a> Changes<'c, 'q, 'a> {
         let (view, state, profile) = (self.view, &self.pools[pool], &job.derived.profile);
         let build = || {
             let worker = (self.startup).pod(job, self.startup.future_gpu(), String::new());
-            let mut pod = placeholder::for_pool(view.template, state.capacity.pool, &worker);
+            let mut pod = placeholder::for_pool(
+                view.template,
+                state.capacity.pool,
+                &worker,
+                profile.gpu_count(),
+            );
             // The pods go with the release, and `kubectl drain` evicts only pods with a controller.
             let settings = view.cache.config_maps.iter().next();
             pod.metadata.owner_references = settings.map(|it| controlled_by(&*it.object));

@@ -54,7 +54,7 @@ impl Device {
     pub fn has(&self, cluster: &Cluster, pod: &Pod) -> bool {
         match self.allocation {
             Allocation::Exclusive => pod_status::gpus_of(pod).any(|gpu| gpu == self.name),
-            _ => cluster.shared_gpu_of(pod) == Some(&self.name),
+            _ => cluster.shared_gpus_of(pod).contains(&&*self.name),
         }
     }
 

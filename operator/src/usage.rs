@@ -1,0 +1,13 @@
+//! What a task has used, for both its job's status and the metrics.
+
+use warmset_core::Usage;
+use warmset_crds::InferenceTask;
+
+/// A worker reports the time that has passed, and each of its GPUs was occupied for that long.
+pub fn on_all_gpus(task: &InferenceTask, reported: Usage) -> Usage {
+    let gpus = u32::try_from(task.spec.gpus.len()).unwrap_or(u32::MAX);
+    Usage {
+        gpu_seconds: reported.gpu_seconds * f64::from(gpus),
+        ..reported
+    }
+}
