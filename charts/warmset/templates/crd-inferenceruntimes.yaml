@@ -229,7 +229,7 @@ spec:
                 type: object
                 maxProperties: 32
               sharedMemory:
-                description: 'The size of /dev/shm, such as 2Gi. The part in use counts toward the pod''s memory. Default: 64Mi.'
+                description: 'The size of /dev/shm for each GPU of a worker, such as 2Gi. The part in use counts toward the pod''s memory. Default: 64Mi.'
                 type: string
                 maxLength: 64
                 x-kubernetes-validations:

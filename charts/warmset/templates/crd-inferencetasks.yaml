@@ -590,7 +590,7 @@ spec:
                             description: Maps each chat role that the server does not know to the role that is sent instead.
                             type: object
                           sharedMemory:
-                            description: 'The size of /dev/shm, such as 2Gi. The part in use counts toward the pod''s memory. Default: 64Mi.'
+                            description: 'The size of /dev/shm for each GPU of a worker, such as 2Gi. The part in use counts toward the pod''s memory. Default: 64Mi.'
                             type: string
                           showLog:
                             description: Whether the server's output is copied to the pod's log. Some servers print prompts.

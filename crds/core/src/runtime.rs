@@ -44,8 +44,8 @@ pub struct Runtime {
     /// How to estimate the host memory that the server needs for a model. Default: no estimate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host_memory: Option<HostMemoryRule>,
-    /// The size of /dev/shm, such as 2Gi. The part in use counts toward the pod's memory. Default:
-    /// 64Mi.
+    /// The size of /dev/shm for each GPU of a worker, such as 2Gi. The part in use counts toward
+    /// the pod's memory. Default: 64Mi.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_memory: Option<String>,
     /// How to estimate the GPU memory that a model needs. Default: from the size of its files.
