@@ -9,8 +9,8 @@ use warmset_core::{Footprint, Parsers, Revisions};
 pub struct Model {
     /// Where the model is. For the Hugging Face hub, write `hf://org/name`, or
     /// `hf://org/name@revision` for a branch, tag or commit. For a folder of model files, write
-    /// `pvc://name/path` or `s3://bucket/prefix`. A path that ends in `.gguf` names a single file,
-    /// as in `hf://org/name/file.gguf[@revision]`.
+    /// `pvc://name/path` or `s3://bucket/prefix`. A path that ends in `.gguf` names a GGUF file, or
+    /// the first part of a split one, as in `hf://org/name/[folder/]file.gguf[@revision]`.
     pub uri: String,
     /// The format to load the weights in. The built-in engine accepts `Q8_0` and `Q4_0`, and an
     /// external runtime accepts whatever its server does. Default: the format that they are stored

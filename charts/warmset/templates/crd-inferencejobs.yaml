@@ -109,7 +109,7 @@ spec:
                           message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
                         - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                           message: no part of the path may be empty, '.' or '..', or hold a control character
-                        - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
+                        - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}((/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})*/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && self.matches('^hf://[^/]*/[^/@]*(/[^@]{1,158})?(@|$)') && !self.contains('..'))
                           message: write the adapter as hf://org/name or hf://org/name@revision, or its folder as pvc://name/path or s3://bucket/prefix
                         - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                           message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
@@ -139,7 +139,7 @@ spec:
                           message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
                         - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                           message: no part of the path may be empty, '.' or '..', or hold a control character
-                        - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
+                        - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}((/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})*/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && self.matches('^hf://[^/]*/[^/@]*(/[^@]{1,158})?(@|$)') && !self.contains('..'))
                           message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://name/path or s3://bucket/prefix
                         - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                           message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
@@ -184,7 +184,7 @@ spec:
                             message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
                           - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                             message: no part of the path may be empty, '.' or '..', or hold a control character
-                          - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
+                          - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}((/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})*/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && self.matches('^hf://[^/]*/[^/@]*(/[^@]{1,158})?(@|$)') && !self.contains('..'))
                             message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://name/path or s3://bucket/prefix
                           - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                             message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch
@@ -240,7 +240,7 @@ spec:
                     - rule: self.matches('^[-_A-Za-z0-9]{1,32}$')
                       message: write the quantization as 1 to 32 letters, digits, '_' and '-', such as Q8_0, or leave it out to run the model as it is stored
                   uri:
-                    description: Where the model is. For the Hugging Face hub, write `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit. For a folder of model files, write `pvc://name/path` or `s3://bucket/prefix`. A path that ends in `.gguf` names a single file, as in `hf://org/name/file.gguf[@revision]`.
+                    description: Where the model is. For the Hugging Face hub, write `hf://org/name`, or `hf://org/name@revision` for a branch, tag or commit. For a folder of model files, write `pvc://name/path` or `s3://bucket/prefix`. A path that ends in `.gguf` names a GGUF file, or the first part of a split one, as in `hf://org/name/[folder/]file.gguf[@revision]`.
                     type: string
                     x-kubernetes-validations:
                     - rule: '!self.startsWith(''pvc://'') || self.matches(''^pvc://[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?(/|$)'')'
@@ -249,7 +249,7 @@ spec:
                       message: after s3:// write the name of a bucket. The server's address goes in the job's Secret, as AWS_ENDPOINT_URL
                     - rule: '!(self.startsWith(''pvc://'') || self.startsWith(''s3://'')) || !self.matches(r''://.*//|/[.][.]?(/|$)|\p{Cc}'')'
                       message: no part of the path may be empty, '.' or '..', or hold a control character
-                    - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}(/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && !self.contains('..'))
+                    - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || (self.matches('^hf://[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}((/[A-Za-z0-9_][A-Za-z0-9_.-]{0,95})*/[A-Za-z0-9_][A-Za-z0-9_.-]{0,90}[.]gguf)?(@[^@]*)?$') && self.matches('^hf://[^/]*/[^/@]*(/[^@]{1,158})?(@|$)') && !self.contains('..'))
                       message: write the model as hf://org/name or hf://org/name@revision, such as hf://HuggingFaceTB/SmolLM2-135M-Instruct, or name a GGUF file as hf://org/name/file.gguf, or its folder or GGUF file as pvc://name/path or s3://bucket/prefix
                     - rule: (self.startsWith('pvc://') || self.startsWith('s3://')) || !self.contains('@') || (self.matches('@[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$') && self.matches('@.{1,128}$'))
                       message: after @ write a branch, tag or commit of at most 128 characters, or leave @ out for the main branch

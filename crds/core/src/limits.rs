@@ -25,6 +25,10 @@ pub const MAX_LOG_LINE_BYTES: usize = 300;
 /// The most bytes in a model's URI.
 pub const MAX_URI_BYTES: usize = 330;
 
+/// The most bytes in the path of a GGUF file within a repository on the hub. With the repository's
+/// name, it becomes the name of one folder in the model cache.
+pub const MAX_HUB_FILE_BYTES: usize = 158;
+
 /// The most bytes in the name of a quantization.
 pub const MAX_QUANTIZATION_BYTES: usize = 32;
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MAX_URI_BYTES;
+use crate::limits::{MAX_HUB_FILE_BYTES, MAX_URI_BYTES};
 use crate::text::serde_as_string;
 use crate::{StorageUri, StorageUriError};
 
@@ -25,10 +25,10 @@ pub enum ModelUri {
     Stored(StorageUri),
 }
 
-/// A model on the Hugging Face hub: `hf://org/name[/file.gguf][@revision]`.
+/// A model on the Hugging Face hub: `hf://org/name[/path/file.gguf][@revision]`.
 ///
-/// The organisation, the name and the file are each safe as one segment of a path or a URL. The
-/// revision is one or more such segments joined by `/`, as in `refs/pr/1`.
+/// The organisation and the name are each safe as one segment of a path or a URL. The file and the
+/// revision are each one or more such segments joined by `/`, as in `refs/pr/1`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HubModel {
     org: String,
@@ -48,7 +48,7 @@ pub enum ModelUriError {
     #[error(
         "write the model as hf://org/name or hf://org/name/file.gguf; each part is 1 to \
          {MAX_NAME_BYTES} letters, digits, '_', '-' and '.', does not start with '-' or '.', and \
-         holds no '..'"
+         holds no '..'; a file may be in subfolders, with a path of at most {MAX_HUB_FILE_BYTES} bytes"
     )]
     Repository,
     #[error(
@@ -71,7 +71,7 @@ impl HubModel {
         &self.name
     }
 
-    /// The GGUF file that is the model, at the top of the repository.
+    /// The path of the GGUF file that is the model, from the top of the repository.
     pub fn file(&self) -> Option<&str> {
         self.file.as_deref()
     }
@@ -92,7 +92,10 @@ impl ModelUri {
     /// The last part of its path.
     pub fn name(&self) -> &str {
         match self {
-            Self::Hub(model) => model.file().unwrap_or(model.name()),
+            Self::Hub(model) => {
+                let path = model.file().unwrap_or(model.name());
+                path.rsplit_once('/').map_or(path, |(_, name)| name)
+            }
             Self::Stored(folder) if folder.path().is_empty() => folder.store(),
             Self::Stored(folder) => folder.file_name(),
         }
@@ -158,11 +161,13 @@ impl FromStr for ModelUri {
             None => (rest, None),
         };
         let is_name = |part: &str| part.len() <= MAX_NAME_BYTES && is_segment(part);
-        let parts: Vec<&str> = path.split('/').collect();
+        let parts: Vec<&str> = path.splitn(3, '/').collect();
         let (org, name, file) = match parts[..] {
-            _ if !parts.iter().copied().all(is_name) => return Err(ModelUriError::Repository),
+            _ if !path.split('/').all(is_name) => return Err(ModelUriError::Repository),
             [org, name] => (org, name, None),
-            [org, name, file] if is_gguf(file) => (org, name, Some(file)),
+            [org, name, file] if is_gguf(file) && file.len() <= MAX_HUB_FILE_BYTES => {
+                (org, name, Some(file))
+            }
             _ => return Err(ModelUriError::Repository),
         };
         if revision.is_some_and(|r| r.len() > MAX_REVISION_BYTES || !r.split('/').all(is_segment)) {
@@ -265,6 +270,7 @@ mod tests {
             "hf://Org_1/Llama-3.2@v1.0",
             "hf://a/b@refs/pr/1",
             "hf://a/b/c.Q4_K_M.gguf@v1",
+            "hf://a/b/Q8_0/c-00001-of-00002.gguf@refs/pr/1",
             "pvc://models/a@b/",
             "s3://bucket/a/b",
         ] {
@@ -289,6 +295,12 @@ mod tests {
             ("hf://../name", ModelUriError::Repository),
             ("hf://a/b/c", ModelUriError::Repository),
             ("hf://a/b/../c.gguf", ModelUriError::Repository),
+            ("hf://a/b//c.gguf", ModelUriError::Repository),
+            ("hf://a/b/.git/c.gguf", ModelUriError::Repository),
+            (
+                &format!("hf://a/b/{}c.gguf", "d/".repeat(MAX_HUB_FILE_BYTES / 2)),
+                ModelUriError::Repository,
+            ),
             ("hf://a/b/.gguf", ModelUriError::Repository),
             ("hf://a/b?x=1", ModelUriError::Repository),
             ("hf://a/b\n", ModelUriError::Repository),
@@ -306,6 +318,8 @@ mod tests {
         assert_ne!(key("hf://a/b"), key("hf://a/b@v2"));
         assert_ne!(key("hf://a/b"), key("hf://c/b"));
         assert_ne!(key("hf://a/b/c.gguf"), key("hf://a/d/c.gguf"));
+        assert_ne!(key("hf://a/b/q4/c.gguf"), key("hf://a/b/q8/c.gguf"));
+        assert!(key("hf://a/b/q4/c.gguf").as_str().starts_with("c-gguf-"));
         assert!(key("hf://a/Llama-3.2").as_str().starts_with("llama-3-2-"));
     }
 

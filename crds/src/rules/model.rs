@@ -1,6 +1,6 @@
 //! The rules for a job's model: its size, its adapter, its blend and its fallbacks.
 
-use warmset_core::limits::{MAX_QUANTIZATION_BYTES, MAX_URI_BYTES};
+use warmset_core::limits::{MAX_HUB_FILE_BYTES, MAX_QUANTIZATION_BYTES, MAX_URI_BYTES};
 use warmset_core::{AlphaError, QuantizationError};
 
 use super::schema::Schema;
@@ -37,7 +37,8 @@ fn uri(parent: &mut Schema, how: &str) {
         .rule(
             format!(
                 "{IS_STORED} || \
-                 (self.matches('^hf://{NAME}/{NAME}(/{GGUF})?(@[^@]*)?$') && \
+                 (self.matches('^hf://{NAME}/{NAME}((/{NAME})*/{GGUF})?(@[^@]*)?$') && \
+                 self.matches('^hf://[^/]*/[^/@]*(/[^@]{{1,{MAX_HUB_FILE_BYTES}}})?(@|$)') && \
                  !self.contains('..'))"
             ),
             how,

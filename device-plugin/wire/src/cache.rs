@@ -33,7 +33,7 @@ pub const URI_FILE: &str = "uri";
 /// The name of a model's folder within its organisation's. No part of a path holds a '+'.
 pub fn repository_name(model: &HubModel) -> String {
     match model.file() {
-        Some(file) => format!("{}+{file}", model.name()),
+        Some(file) => format!("{}+{}", model.name(), file.replace('/', "+")),
         None => model.name().to_owned(),
     }
 }
@@ -74,11 +74,16 @@ mod tests {
 
     #[test]
     fn a_gguf_files_folder_names_it() {
-        let uri: ModelUri = "hf://a/b/c.gguf@v1".parse().unwrap();
-        let ModelUri::Hub(model) = &uri else {
-            panic!("{uri} is on the hub");
-        };
-        let folder = repository_name(model);
-        assert_eq!(referenced_model("a", &folder, "v1"), Some(uri));
+        for (uri, folder) in [
+            ("hf://a/b/c.gguf@v1", "b+c.gguf"),
+            ("hf://a/b/Q8_0/c.gguf@v1", "b+Q8_0+c.gguf"),
+        ] {
+            let uri: ModelUri = uri.parse().unwrap();
+            let ModelUri::Hub(model) = &uri else {
+                panic!("{uri} is on the hub");
+            };
+            assert_eq!(repository_name(model), folder);
+            assert_eq!(referenced_model("a", folder, "v1"), Some(uri));
+        }
     }
 }

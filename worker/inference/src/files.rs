@@ -136,6 +136,23 @@ pub fn weight_files(index_json: &[u8]) -> Result<Vec<String>, LoadError> {
     Ok(names.into_iter().collect())
 }
 
+/// The files of the GGUF model that has the file `name`, in order. There are several if the name ends
+/// as `llama-gguf-split` has it end, such as in `-00002-of-00003.gguf`.
+pub fn gguf_parts(name: &str) -> Vec<String> {
+    let digits = |text: &str| {
+        let is_number = text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
+        text.parse::<u32>().ok().filter(|_| is_number)
+    };
+    let split = || {
+        let (start, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = start.rsplit_once('-')?;
+        let (number, count) = (digits(number)?, digits(count)?);
+        let parts = (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf"));
+        (1..=count).contains(&number).then(|| parts.collect())
+    };
+    split().unwrap_or_else(|| vec![name.to_owned()])
+}
+
 fn decode(name: &str, bytes: &[u8]) -> Result<String, LoadError> {
     let mut decoder = DecodeReaderBytesBuilder::new();
     io::read_to_string(decoder.utf8_passthru(true).strip_bom(true).build(bytes))

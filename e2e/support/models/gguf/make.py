@@ -187,6 +187,8 @@ def make(scratch: Path) -> dict[str, dict[str, Any]]:
         convert(scratch / name, path)
     for name in FAMILIES:
         convert(scratch / name, HERE / f"{name}.gguf")
+    split = [str(BUILT / "llama-gguf-split"), "--split-max-tensors", "10", "qwen2.gguf", "qwen2"]
+    subprocess.run(split, cwd=HERE, check=True)
 
     mix = [part for name, to in TYPES.items() for part in ["--tensor-type", f"blk.{name}={to}"]]
     every_type = quantize(converted["wide"], HERE / "every-type.gguf", "Q4_K_M", *mix)

@@ -71,6 +71,13 @@ pub fn path(name: &str) -> PathBuf {
         .join(name)
 }
 
+/// The parts that `llama-gguf-split` made of `qwen2.gguf`.
+pub const PARTS: [&str; 3] = [
+    "qwen2-00001-of-00003.gguf",
+    "qwen2-00002-of-00003.gguf",
+    "qwen2-00003-of-00003.gguf",
+];
+
 /// What llama.cpp and its Python package gave.
 ///
 /// # Panics

@@ -24,13 +24,7 @@ const GEMMA_27B_LAYERS: usize = 62;
 
 impl GgufHeader {
     pub(super) fn config(&self) -> Result<Config, LoadError> {
-        if let Some(parts @ 2..) = self.get::<usize>("split.count")? {
-            return Err(LoadError::Unsupported(format!(
-                "{} is one part of a model that is split in {parts}; join them with \
-                 `llama-gguf-split --merge`",
-                self.name
-            )));
-        }
+        self.check_has_all_parts()?;
         let name: &str = self.require("general.architecture")?;
         let Some(&(architecture, family)) = ARCHITECTURES.iter().find(|known| known.0 == name)
         else {

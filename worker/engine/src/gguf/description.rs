@@ -12,7 +12,6 @@ use crate::model::config::{Config, Family};
 use crate::model::layout::{Layout, Place};
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
-const USUAL_ALIGNMENT_BYTES: usize = 32;
 
 /// A header that has been found to describe a model that the engine runs.
 pub(crate) struct Description {
@@ -65,7 +64,7 @@ impl GgufHeader {
             layout,
             tensors: tensors.collect(),
             rope_divisors,
-            file_bytes: self.file_bytes,
+            file_bytes: self.total_bytes(),
             tokenizer_bytes,
         })
     }
@@ -90,32 +89,30 @@ impl GgufHeader {
         if !shape.columns.is_multiple_of(format.block_values()) {
             return Err(self.corrupt(format!("a row of {name} is not whole blocks of {format}")));
         }
-        let alignment = self.alignment()?;
-        if !entry.offset.is_multiple_of(alignment) {
-            return Err(self.corrupt(format!("{name} is not aligned to {alignment} bytes")));
+        let part = self.part(entry.part)?;
+        if !entry.offset.is_multiple_of(part.alignment) {
+            let problem = format!("{name} is not aligned to {} bytes", part.alignment);
+            return Err(LoadError::corrupt(&part.name, problem));
         }
-        let data_start = (self.bytes.len() as u64).next_multiple_of(alignment);
-        let place = Place::new(0, data_start.saturating_add(entry.offset), shape);
-        if place.end() > self.file_bytes {
-            return Err(files::cut_off(&self.name, self.file_bytes, place.end()));
+        let start = part.data_start.saturating_add(entry.offset);
+        let place = Place::new(entry.part, start, shape);
+        if place.end() > part.file_bytes {
+            return Err(files::cut_off(&part.name, part.file_bytes, place.end()));
         }
         Ok(place)
     }
 
-    fn alignment(&self) -> Result<u64, LoadError> {
-        let bytes = (self.get("general.alignment")?).unwrap_or(USUAL_ALIGNMENT_BYTES);
-        (bytes.is_power_of_two().then_some(bytes as u64))
-            .ok_or_else(|| self.corrupt(format!("its alignment of {bytes} is no power of two")))
-    }
-
     /// Tensors that shared their bytes would let a small file ask for any amount of memory.
     fn check_apart<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<(), LoadError> {
-        let mut spans: Vec<_> = places.map(|place| (place.start, place.end())).collect();
-        spans.sort_unstable();
-        match spans.windows(2).find(|pair| pair[0].1 > pair[1].0) {
-            Some(pair) => Err(self.corrupt(format!("two tensors share byte {}", pair[1].0))),
-            None => Ok(()),
+        let mut places: Vec<_> = places.collect();
+        places.sort_unstable_by_key(|place| (place.file, place.start));
+        for (one, next) in places.iter().zip(places.iter().skip(1)) {
+            if one.file == next.file && one.end() > next.start {
+                let problem = format!("two tensors share byte {}", next.start);
+                return Err(LoadError::corrupt(&self.part(one.file)?.name, problem));
+            }
         }
+        Ok(())
     }
 
     pub(super) fn unsupported(&self, feature: &str) -> LoadError {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use warmset_inference::files;
 
+use super::parts::Part;
 use super::value::{ARRAY, Kind, Value};
 use crate::LoadError;
 
@@ -13,7 +14,7 @@ use crate::LoadError;
 const MAX_HEADER_BYTES: u64 = 64 << 20;
 const FIRST_READ_BYTES: u64 = 1 << 20;
 /// Of keys, and of tensors.
-const MAX_ENTRIES: u64 = 1 << 16;
+pub(super) const MAX_ENTRIES: u64 = 1 << 16;
 /// Of a key, and of a tensor's name.
 const MAX_NAME_BYTES: u64 = 512;
 const MAX_DIMENSIONS: u32 = 4;
@@ -25,13 +26,17 @@ pub struct GgufHeader {
     pub(super) bytes: Vec<u8>,
     pub(super) values: BTreeMap<String, Value>,
     pub(super) tensors: BTreeMap<String, TensorEntry>,
+    /// The other files of a split model, whose tensors are among `tensors`.
+    pub(super) later_parts: Vec<Part>,
 }
 
 pub(super) struct TensorEntry {
     /// The outermost first, which is the reverse of the file's order.
     pub sizes: Vec<u64>,
     pub type_number: u32,
-    /// From the start of the data.
+    /// Which file of a split model has it.
+    pub part: usize,
+    /// From the start of that file's data.
     pub offset: u64,
 }
 
@@ -61,6 +66,7 @@ impl GgufHeader {
             bytes: cursor.bytes,
             values,
             tensors,
+            later_parts: Vec::new(),
         })
     }
 
@@ -195,6 +201,7 @@ impl<E: From<LoadError>> Cursor<'_, E> {
         Ok(TensorEntry {
             sizes,
             type_number: self.u32()?,
+            part: 0,
             offset: self.u64()?,
         })
     }

@@ -9,6 +9,7 @@ mod config;
 mod description;
 mod header;
 mod metadata;
+mod parts;
 mod sampling;
 mod splitting;
 #[cfg(test)]

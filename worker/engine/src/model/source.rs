@@ -14,7 +14,7 @@ use crate::{LoadError, Sampling};
 /// A model on this machine, and how to load it. A path alone is the model as it is stored.
 #[derive(Debug, Clone, Copy)]
 pub struct Source<'a> {
-    /// A folder as transformers saves it, or a GGUF file.
+    /// A folder as transformers saves it, or a GGUF file, which is the first part of a split one.
     pub path: &'a Path,
     pub quantization: Option<Quantization>,
     /// It comes before the quantization.
@@ -80,10 +80,16 @@ fn open_folder<'a>(
 }
 
 fn open_gguf<'a>(path: &Path, on_read: &'a (dyn Fn() + Sync)) -> Result<Opened<'a>, LoadError> {
-    let file = WeightFile::open(path)?;
-    let header = GgufHeader::read(&file.name, file.bytes, |range| file.read(range))?;
+    let first = WeightFile::open(path)?;
+    let (mut header, names) = (gguf_header(&first)?, files::gguf_parts(&first.name));
+    let mut parts = vec![first];
+    for name in &names[1..] {
+        let part = WeightFile::open(&path.with_file_name(name))?;
+        header.append(gguf_header(&part)?)?;
+        parts.push(part);
+    }
     let mut description = header.describe()?;
-    let checkpoint = Checkpoint::new(vec![file], on_read);
+    let checkpoint = Checkpoint::new(parts, on_read);
     if let Some(place) = description.rope_divisors {
         let divisors = checkpoint.tensor(place).to_f32()?;
         let rope = &mut description.config.ropes[0];
@@ -101,8 +107,11 @@ pub fn recommended_sampling(path: &Path) -> Result<Sampling, LoadError> {
     if !path.is_file() {
         return Sampling::of_folder(path);
     }
-    let file = WeightFile::open(path)?;
-    GgufHeader::read(&file.name, file.bytes, |range| file.read(range))?.sampling()
+    gguf_header(&WeightFile::open(path)?)?.sampling()
+}
+
+fn gguf_header(file: &WeightFile) -> Result<GgufHeader, LoadError> {
+    GgufHeader::read(&file.name, file.bytes, |range| file.read(range))
 }
 
 impl Outline {

@@ -177,6 +177,36 @@ fn only_floats_are_quantized_and_only_to_the_listed_types() {
 }
 
 #[test]
+fn a_split_file_answers_as_the_whole_one_does() {
+    let [whole, split] = ["qwen2.gguf", gguf::PARTS[0]].map(|name| {
+        let mut engine = load(&gguf::path(name), None).unwrap();
+        answer(&mut engine, request("Once", 8))
+    });
+    assert_eq!(whole, split);
+}
+
+#[test]
+fn a_part_that_is_out_of_place_or_cut_off_is_named() {
+    let second = fixture(gguf::PARTS[1]);
+    for (bytes, cause) in [
+        (fixture(gguf::PARTS[2]), "not part 2 of"),
+        (fixture("qwen2.gguf"), "not part 2 of"),
+        (second[..second.len() - 64].to_vec(), "cut off"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let [first, second, third] = gguf::PARTS.map(|name| folder.path().join(name));
+        fs::write(&first, fixture(gguf::PARTS[0])).unwrap();
+        fs::write(second, bytes).unwrap();
+        fs::write(third, fixture(gguf::PARTS[2])).unwrap();
+        let message = load(&first, None).err().expect("a refusal").to_string();
+        assert!(
+            message.starts_with(gguf::PARTS[1]) && message.contains(cause),
+            "{message}"
+        );
+    }
+}
+
+#[test]
 fn version_2_is_read_as_version_3_is() {
     let answers = [2, 3].map(|version| {
         let mut bytes = fixture("bf16.gguf");
