@@ -15,7 +15,7 @@ use harness::{Scenario, Stage};
 use scenarios::{
     admission, allocation, autoscaling, batches, devices, diffusion, examples, failures, faults,
     isolation, jobs, monitoring, outages, placement, plugin, presets, priority, quality, release,
-    residency, resources, reuse, runtimes, startup, upgrade, weights,
+    residency, resources, reuse, runtimes, startup, upgrade, vllm, weights,
 };
 use warmset_mocks::nvml;
 
@@ -36,6 +36,19 @@ fn main() -> ExitCode {
             Cluster: [
                 diffusion::images_are_those_of_diffusers_itself,
                 diffusion::a_video_plays_and_shows_the_frames_of_diffusers_itself,
+            ]
+        }]);
+    }
+    if vllm::is_asked_for() {
+        return harness::run(vec![stage! {
+            CpuSlots(2), vllm::SETTINGS,
+            ControlPlaneNode: [
+                vllm::smollm2_runs_cold_then_warm_like_the_built_in_engine_and_outlives_a_kill,
+                vllm::an_image_question_is_sent_to_vllm_unasked,
+                vllm::granite_calls_a_tool_and_answers_alike_on_one_slot_and_on_two,
+                vllm::a_model_is_not_split_across_slots_that_do_not_divide_its_heads,
+                vllm::a_reranker_is_sent_to_vllm_unasked,
+                vllm::an_adapter_changes_the_answers_as_on_the_built_in_engine,
             ]
         }]);
     }

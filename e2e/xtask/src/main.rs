@@ -21,6 +21,7 @@ mod prometheus;
 mod release;
 mod simulate;
 mod upgrade;
+mod vllm;
 mod workspace;
 
 use std::ffi::OsString;
@@ -43,6 +44,11 @@ enum Task {
     },
     /// Runs image and video jobs through examples/diffusers on a kind cluster
     Diffusion,
+    /// Runs real vLLM with published models on a kind cluster
+    Vllm {
+        /// Runs only the scenarios whose names contain this
+        filter: Option<String>,
+    },
     /// Installs the latest release on a kind cluster, and upgrades it in the middle of a batch
     Upgrade,
     /// Checks format and lints
@@ -93,6 +99,7 @@ impl Task {
             Self::Demo => demo::run(),
             Self::Test { filter } => check::test(filter.as_deref()),
             Self::Diffusion => diffusion::run(),
+            Self::Vllm { filter } => vllm::run(filter.as_deref()),
             Self::Upgrade => upgrade::run(),
             Self::Lint => lint::run(),
             Self::Up { no_build, bare } => commands::up(!no_build && !bare, !bare),

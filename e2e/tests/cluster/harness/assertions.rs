@@ -1,20 +1,24 @@
 //! Waits for conditions, and checks text.
 
 use std::fmt::Debug;
-use std::thread;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use serde_json::Value;
 
 /// Far longer than anything takes on a busy machine. It is there only to end a hang.
-const TIMEOUT: Duration = Duration::from_mins(3);
+static TIMEOUT: LazyLock<Duration> = LazyLock::new(|| {
+    let minutes = env::var("WARMSET_TEST_TIMEOUT_MINUTES");
+    Duration::from_mins(minutes.map_or(3, |it| it.parse().expect("a number of minutes")))
+});
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(300);
 
 /// Polls until the result is the wanted one, and returns it.
 #[track_caller]
 pub fn eventually<T: Debug>(what: &str, poll: impl Fn() -> T, is_wanted: impl Fn(&T) -> bool) -> T {
-    let deadline = Instant::now() + TIMEOUT;
+    let deadline = Instant::now() + *TIMEOUT;
     loop {
         let began = Instant::now();
         let seen = poll();

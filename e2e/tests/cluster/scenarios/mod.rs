@@ -28,4 +28,5 @@ pub mod reuse;
 pub mod runtimes;
 pub mod startup;
 pub mod upgrade;
+pub mod vllm;
 pub mod weights;

@@ -14,6 +14,7 @@ use crate::process::{Run, cmd};
 use crate::{conda, paths, progress};
 
 pub const LLAMA_IMAGE: &str = "localhost/llama-server:conda";
+const VLLM_IMAGE: &str = "localhost/vllm:conda";
 const DIFFUSERS_IMAGE: &str = "localhost/diffusers-server:conda";
 
 const LLAMA_PACKAGES: [&str; 4] = [
@@ -35,6 +36,13 @@ const DIFFUSERS_PACKAGES: [&str; 7] = [
     "accelerate=1.13",
     "av=19",
     "ftfy",
+];
+const VLLM_PACKAGES: [&str; 5] = [
+    "python=3.12",
+    "pytorch-cpu=2.13",
+    "torchvision",
+    "libnuma",
+    "uv",
 ];
 /// The parts of glibc that conda-forge's packages take from the system, beside libc and the loader.
 const GLIBC: [&str; 7] = [
@@ -92,16 +100,7 @@ impl Cluster {
     /// Returns its Python.
     pub fn load_diffusers_server(&self) -> Result<PathBuf> {
         let prefix = conda::environment("diffusers", &DIFFUSERS_PACKAGES)?;
-        let (root, python) = (paths::work("diffusers-root"), prefix.join("bin/python"));
-        paths::empty(&root)?;
-        let mut system = libraries(&python)?;
-        system.retain(|library| !library.starts_with(&prefix));
-        let libc = system.iter().find(|path| path.ends_with("libc.so.6"));
-        let libc = libc.context("this machine has no glibc")?.clone();
-        system.extend(GLIBC.map(|name| libc.with_file_name(name)));
-        for library in system {
-            copy(&library, &root.join(library.strip_prefix("/")?))?;
-        }
+        let root = python_root("diffusers-root", &prefix)?;
         let mut recipe = DIFFUSERS_PACKAGES.join(" ");
         for entry in fs::read_dir(paths::root().join("examples/diffusers"))? {
             let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
@@ -111,17 +110,44 @@ impl Cluster {
             }
         }
         paths::cached(&state("diffusers-image"), &recipe, || {
-            self.import(DIFFUSERS_IMAGE, "PATH=/prefix/bin", |tar| {
-                (tar.args(["--exclude=*.a", "--exclude=include"]))
-                    .arg("--directory")
-                    .arg(&root)
-                    .arg(".")
-                    .arg("--directory")
-                    .arg(prefix.join(".."))
-                    .args(["prefix/bin", "prefix/lib"])
+            self.import_python(DIFFUSERS_IMAGE, &root, &prefix)
+        })?;
+        Ok(prefix.join("bin/python"))
+    }
+
+    /// Gives the nodes a CPU build of this version of vLLM. Returns its Python.
+    pub fn load_vllm(&self, version: &str) -> Result<PathBuf> {
+        let script = paths::asset("install_vllm.py");
+        let prefix = conda::environment(&format!("vllm-{version}"), &VLLM_PACKAGES)?;
+        let python = prefix.join("bin/python");
+        paths::cached(&prefix.join("share/vllm"), version, || {
+            progress::silent_step("Installing vLLM", || {
+                cmd!(python, script, version).quietly()
             })
         })?;
+        paths::cached(&state("vllm-image"), version, || {
+            let root = python_root("vllm-root", &prefix)?;
+            // The installed script names this machine's path to its Python.
+            let program = root.join("bin/vllm");
+            copy(&prefix.join("bin/vllm"), &program)?;
+            let installed = fs::read_to_string(&program)?;
+            fs::write(program, format!("#!/prefix/bin/python\n{installed}"))?;
+            self.import_python(VLLM_IMAGE, &root, &prefix)
+        })?;
         Ok(python)
+    }
+
+    /// Loads an image of the folder `root`, with a conda environment in `/prefix`.
+    fn import_python(&self, image: &str, root: &Path, prefix: &Path) -> Result<()> {
+        self.import(image, "PATH=/bin:/prefix/bin", |tar| {
+            (tar.args(["--exclude=*.a", "--exclude=include"]))
+                .arg("--directory")
+                .arg(root)
+                .arg(".")
+                .arg("--directory")
+                .arg(prefix.join(".."))
+                .args(["prefix/bin", "prefix/lib"])
+        })
     }
 
     /// Loads an image of one layer, whose files `pack` names to tar.
@@ -144,6 +170,21 @@ impl Cluster {
             loaded.and(self.command("docker").args(["rmi", image]).quietly())
         })
     }
+}
+
+/// Makes the folder `name` anew, with the system libraries that a conda environment needs.
+fn python_root(name: &str, prefix: &Path) -> Result<PathBuf> {
+    let root = paths::work(name);
+    paths::empty(&root)?;
+    let mut system = libraries(&prefix.join("bin/python"))?;
+    system.retain(|library| !library.starts_with(prefix));
+    let libc = system.iter().find(|path| path.ends_with("libc.so.6"));
+    let libc = libc.context("this machine has no glibc")?.clone();
+    system.extend(GLIBC.map(|name| libc.with_file_name(name)));
+    for library in system {
+        copy(&library, &root.join(library.strip_prefix("/")?))?;
+    }
+    Ok(root)
 }
 
 /// All that the loader maps for a program, itself included.
