@@ -29,7 +29,21 @@ spec:
                 type: string
               download:
                 description: A model for the holder to download while it runs another, because a job that needs the model is waiting for this device. Only the operator writes this.
-                type: string
+                properties:
+                  forRuntime:
+                    description: True if the model is for an external runtime, which needs more of its files.
+                    type: boolean
+                  maxBytes:
+                    description: The model is skipped if its files are larger than this, since it may not fit the node's GPUs.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  model:
+                    description: The model's URI.
+                    type: string
+                required:
+                - model
+                type: object
               holder:
                 description: The worker that holds the device's lease, and is the only one that may use it. Only the operator writes this.
                 properties:

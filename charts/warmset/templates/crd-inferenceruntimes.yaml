@@ -34,7 +34,9 @@ spec:
                   type: string
                   maxLength: 2048
                   x-kubernetes-validations:
-                  - rule: self.findAll(r'\$\((if:)?\w+\)').size() == self.findAll(r'\$\((if:)?(modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|gpus|cpuKvCacheGiB|compileCache|sleep|toolParser|reasoningParser|adapterPath|adapterRank|adapterName|textEncoder|transformer|vae)\)').size()
+                  - rule: self.findAll(r'\$\((if:)?([a-l]\w*)\)').size() == self.findAll(r'\$\((if:)?(device|concurrency|contextLength|gpus|cpuKvCacheGiB|compileCache|adapterPath|adapterRank|adapterName)\)').size()
+                    message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(gpus), $(cpuKvCacheGiB), $(compileCache), $(sleep), $(toolParser), $(reasoningParser), $(adapterPath), $(adapterRank), $(adapterName), $(textEncoder), $(transformer), $(vae)
+                  - rule: self.findAll(r'\$\((if:)?([m-zA-Z0-9_]\w*)\)').size() == self.findAll(r'\$\((if:)?(modelPath|modelName|port|quantization|memoryMiB|memoryFraction|offloadGiB|sleep|toolParser|reasoningParser|textEncoder|transformer|vae)\)').size()
                     message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(gpus), $(cpuKvCacheGiB), $(compileCache), $(sleep), $(toolParser), $(reasoningParser), $(adapterPath), $(adapterRank), $(adapterName), $(textEncoder), $(transformer), $(vae)
                 type: array
                 maxItems: 256
@@ -54,7 +56,9 @@ spec:
                   type: string
                   maxLength: 2048
                   x-kubernetes-validations:
-                  - rule: self.findAll(r'\$\((if:)?\w+\)').size() == self.findAll(r'\$\((if:)?(modelPath|modelName|port|device|concurrency|contextLength|quantization|memoryMiB|memoryFraction|offloadGiB|gpus|cpuKvCacheGiB|compileCache|sleep|toolParser|reasoningParser|adapterPath|adapterRank|adapterName|textEncoder|transformer|vae)\)').size()
+                  - rule: self.findAll(r'\$\((if:)?([a-l]\w*)\)').size() == self.findAll(r'\$\((if:)?(device|concurrency|contextLength|gpus|cpuKvCacheGiB|compileCache|adapterPath|adapterRank|adapterName)\)').size()
+                    message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(gpus), $(cpuKvCacheGiB), $(compileCache), $(sleep), $(toolParser), $(reasoningParser), $(adapterPath), $(adapterRank), $(adapterName), $(textEncoder), $(transformer), $(vae)
+                  - rule: self.findAll(r'\$\((if:)?([m-zA-Z0-9_]\w*)\)').size() == self.findAll(r'\$\((if:)?(modelPath|modelName|port|quantization|memoryMiB|memoryFraction|offloadGiB|sleep|toolParser|reasoningParser|textEncoder|transformer|vae)\)').size()
                     message: the placeholders are $(modelPath), $(modelName), $(port), $(device), $(concurrency), $(contextLength), $(quantization), $(memoryMiB), $(memoryFraction), $(offloadGiB), $(gpus), $(cpuKvCacheGiB), $(compileCache), $(sleep), $(toolParser), $(reasoningParser), $(adapterPath), $(adapterRank), $(adapterName), $(textEncoder), $(transformer), $(vae)
                 description: Environment variables for the server, which may use the same placeholders as command. Every tenant can read them.
                 type: object

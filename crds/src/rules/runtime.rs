@@ -114,26 +114,13 @@ fn parsers(parsers: &mut Schema) {
 }
 
 fn command(schema: &mut Schema) {
-    let names: Vec<_> = Placeholder::ALL.iter().map(|one| one.name()).collect();
-    let has_only_known = format!(
-        r"self.findAll(r'\$\((if:)?\w+\)').size() == self.findAll(r'\$\((if:)?({})\)').size()",
-        names.join("|")
-    );
-    let fix = format!("the placeholders are $({})", names.join("), $("));
     let mut command = schema.at("spec.command");
-    (command.set("maxItems", MAX_ARGUMENTS))
-        .rule(
-            "size(self) > 0 && size(self[0]) > 0 && !self[0].contains('$(')",
-            "begin the command with the server's program, with no placeholder in it",
-        )
-        .items()
-        .set("maxLength", MAX_TEXT_CHARS)
-        .rule(&has_only_known, &fix);
-    (schema.at("spec.env"))
-        .set("maxProperties", MAX_VARIABLES)
-        .values()
-        .set("maxLength", MAX_TEXT_CHARS)
-        .rule(&has_only_known, &fix);
+    command.set("maxItems", MAX_ARGUMENTS).rule(
+        "size(self) > 0 && size(self[0]) > 0 && !self[0].contains('$(')",
+        "begin the command with the server's program, with no placeholder in it",
+    );
+    argument(&mut command.items());
+    argument(&mut (schema.at("spec.env").set("maxProperties", MAX_VARIABLES)).values());
     for needed in [Placeholder::Port, Placeholder::ModelPath] {
         schema.at("spec").rule(
             format!(
@@ -142,6 +129,19 @@ fn command(schema: &mut Schema) {
             ),
             format!("the server must be told {needed}: put that in its command or its env"),
         );
+    }
+}
+
+/// One rule for all the placeholders would be past the API server's limit on a rule's cost.
+fn argument(text: &mut Schema) {
+    let names: Vec<_> = Placeholder::ALL.iter().map(|one| one.name()).collect();
+    let fix = format!("the placeholders are $({})", names.join("), $("));
+    let (early, late): (Vec<_>, Vec<_>) = names.into_iter().partition(|&name| name < "m");
+    text.set("maxLength", MAX_TEXT_CHARS);
+    for (initials, known) in [("a-l", early), ("m-zA-Z0-9_", late)] {
+        let count = |name: &str| format!(r"self.findAll(r'\$\((if:)?({name})\)').size()");
+        let [all, known] = [format!(r"[{initials}]\w*"), known.join("|")].map(|it| count(&it));
+        text.rule(format!("{all} == {known}"), &fix);
     }
 }
 
