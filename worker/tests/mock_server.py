@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from pathlib import Path
 
 PORT, MODEL, NOTES = int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3])
@@ -28,6 +29,38 @@ def is_first(event: str) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+class Gpus:
+    """Takes memory on the GPUs of the NVML mock, by rewriting its file."""
+
+    def __init__(self) -> None:
+        uuids = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self.held = {uuid: 0 for uuid in uuids if uuid}
+
+    def hold(self, mebibytes: str) -> None:
+        """Takes a figure for each GPU, or one for all."""
+        if not self.held:
+            return
+        config = Path(os.environ["NVML_MOCK_CONFIG"])
+        lines = {line.split()[1]: line.split() for line in config.read_text().splitlines()}
+        wanted = dict(zip(self.held, (int(it) << 20 for it in cycle(mebibytes.split(",")))))
+        for uuid, held in self.held.items():
+            used = int(lines[uuid][3]) + wanted[uuid] - held
+            if used > int(lines[uuid][2]):
+                sys.exit("CUDA out of memory")
+            lines[uuid][3] = str(used)
+        draft = config.with_suffix(".draft")
+        draft.write_text("".join(" ".join(line) + "\n" for line in lines.values()))
+        draft.replace(config)
+        self.held = wanted
+
+    def release_and_exit(self, *_: object) -> None:
+        self.hold("0")
+        os._exit(0)
+
+
+GPUS = Gpus()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -51,7 +84,19 @@ class Handler(BaseHTTPRequestHandler):
         is_first("deleted")
         self.reply(200, {})
 
+    def sleep_or_wake(self, path: str) -> None:
+        is_first("controlled")
+        fault = os.environ.get("FAULT")
+        if fault == f"hang {path}":
+            FOREVER.wait()
+        if fault not in (f"fail {path}", f"ignore {path}"):
+            GPUS.hold(os.environ["ASLEEP_MIB" if path == "/sleep" else "AWAKE_MIB"])
+        self.reply(500 if fault == f"fail {path}" else 200, {})
+
     def do_POST(self) -> None:
+        if self.path in ("/sleep?level=1", "/wake_up"):
+            self.sleep_or_wake(self.path.split("?")[0])
+            return
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         prompt = body.get("prompt") or body.get("input") or body["messages"][-1]["content"]
         print("asked", prompt, flush=True)
@@ -159,8 +204,9 @@ def end_with(parent: int) -> None:
 note_start()
 if "REFUSE" in os.environ:
     sys.exit(os.environ["REFUSE"])
-if "NVML_AFTER" in os.environ:
-    Path(os.environ["NVML_MOCK_CONFIG"]).write_text(os.environ["NVML_AFTER"])
+if "AWAKE_MIB" in os.environ:
+    GPUS.hold(os.environ["AWAKE_MIB"])
+    signal.signal(signal.SIGTERM, GPUS.release_and_exit)
 threading.Thread(target=end_with, args=[os.getppid()], daemon=True).start()
 ThreadingHTTPServer.request_queue_size = 128
 ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever()

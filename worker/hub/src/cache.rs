@@ -58,6 +58,25 @@ pub struct RepositoryCache {
 pub struct CacheLock(File);
 
 impl CacheLock {
+    /// Locks a folder of the cache, which it creates if need be.
+    pub fn acquire(path: &Path) -> io::Result<Self> {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        loop {
+            fs::create_dir_all(path)?;
+            let folder = match File::open(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            folder.lock_shared()?;
+            let in_place = fs::metadata(path).ok().map(identity);
+            if in_place == Some(identity(folder.metadata()?)) {
+                let lock = Self(folder);
+                lock.renew();
+                return Ok(lock);
+            }
+        }
+    }
+
     /// Makes the repository the most recently used.
     pub fn renew(&self) {
         // A cache that is read-only or another user's can still be loaded from.
@@ -100,21 +119,7 @@ impl RepositoryCache {
 
     /// Keeps the plugin from removing the repository. Any number of processes may hold this at once.
     pub fn lock_in_use(&self) -> io::Result<CacheLock> {
-        let identity = |found: fs::Metadata| (found.dev(), found.ino());
-        loop {
-            fs::create_dir_all(&self.folder)?;
-            let folder = match File::open(&self.folder) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                opened => opened?,
-            };
-            folder.lock_shared()?;
-            let in_place = fs::metadata(&self.folder).ok().map(identity);
-            if in_place == Some(identity(folder.metadata()?)) {
-                let lock = CacheLock(folder);
-                lock.renew();
-                return Ok(lock);
-            }
-        }
+        CacheLock::acquire(&self.folder)
     }
 
     /// Waits for other processes to finish their changes. Dropping the file lets them in again.

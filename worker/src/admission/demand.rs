@@ -19,7 +19,19 @@ pub(super) enum BackendDemand {
     /// A server that may offload keeps in host memory what its GPU cannot hold.
     External {
         may_offload: bool,
+        /// The footprint is what each of them needs.
+        gpus: u64,
+        host: Option<ServerMemory>,
     },
+}
+
+/// The host memory that a runtime's server needs, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct ServerMemory {
+    pub own: u64,
+    /// This and the KV cache are 0 on a GPU.
+    pub weights: u64,
+    pub kv_cache: u64,
 }
 
 impl Demand {
@@ -32,8 +44,29 @@ impl Demand {
     pub fn external(footprint: Option<Footprint>, may_offload: bool) -> Self {
         Self {
             footprint: footprint.unwrap_or_default(),
-            backend: BackendDemand::External { may_offload },
+            backend: BackendDemand::External {
+                may_offload,
+                gpus: 1,
+                host: None,
+            },
         }
+    }
+
+    #[must_use]
+    pub fn with_host_memory(mut self, memory: Option<ServerMemory>) -> Self {
+        if let BackendDemand::External { host, .. } = &mut self.backend {
+            *host = memory;
+        }
+        self
+    }
+
+    /// What a server asks of each of `count` GPUs.
+    #[must_use]
+    pub fn split_across(mut self, count: usize) -> Self {
+        if let BackendDemand::External { gpus, .. } = &mut self.backend {
+            (*gpus, self.footprint) = (count as u64, self.footprint.per_gpu(count));
+        }
+        self
     }
 
     pub(super) fn new(engine: warmset_engine::Footprint, context_bytes: u64) -> Self {

@@ -10,8 +10,9 @@
 //! GPU the weights only pass through the host, so the second line has only the overhead. The files of
 //! a model that is quantised while it loads count at their quantised size.
 //!
-//! Less is known of an external runtime's server. On a GPU it needs its weights and the runtime's
-//! overhead, unless it may offload some weights to host memory. On the CPU it needs its weights.
+//! Less is known of an external runtime's server. Each of its GPUs needs a share of the weights and
+//! of the KV cache, and the runtime's overhead, unless it may offload some weights to host memory. Its
+//! host memory is what the runtime's rule estimates. With no rule, it needs only its weights on a CPU.
 
 mod demand;
 mod host_memory;
@@ -20,7 +21,7 @@ mod supply;
 mod tests;
 mod verdict;
 
-pub use self::demand::Demand;
+pub use self::demand::{Demand, ServerMemory};
 pub use self::host_memory::HostMemory;
 pub use self::supply::{Held, Supply};
 pub use self::verdict::{Budget, Verdict};

@@ -238,3 +238,39 @@ fn a_server_on_the_cpu_needs_memory_for_its_weights() {
         "{refusal}"
     );
 }
+
+#[test]
+fn a_server_that_exceeds_its_pod_is_told_a_limit_that_holds_it() {
+    let memory = ServerMemory {
+        own: 3000 * MIB,
+        weights: 500 * MIB,
+        kv_cache: 1000 * MIB,
+    };
+    let demand = server(1, false).with_host_memory(Some(memory));
+    // The worker itself has taken 100 MiB.
+    let in_pod = |limit_bytes| {
+        let (bytes, source) = (limit_bytes - 100 * MIB, Source::Cgroup { limit_bytes });
+        let host = Some(HostMemory { bytes, source });
+        Verdict::new(
+            &demand,
+            Supply {
+                host,
+                gpu: None,
+                held: Held::default(),
+            },
+        )
+    };
+    let refused = in_pod(4096 * MIB);
+    assert_eq!(refused.admit().unwrap_err().reason, Reason::HostOutOfMemory);
+    assert_eq!(
+        refused.supply.limit_for(refused.host_need_bytes()),
+        Some(5100 * MIB)
+    );
+    assert!(in_pod(5100 * MIB).admit().is_ok());
+}
+
+#[test]
+fn a_wide_server_needs_its_share_of_the_weights_and_all_of_its_overhead_on_each_gpu() {
+    let fits = |gpus| admit(&server(2000, false).split_across(gpus), gpu(700 * MIB)).is_ok();
+    assert_eq!([2, 4].map(fits), [false, true]);
+}

@@ -3,7 +3,7 @@
 use warmset_core::{Failure, Footprint, Reason, Report, Size};
 use warmset_engine::Room;
 
-use super::demand::{BackendDemand, Demand};
+use super::demand::{BackendDemand, Demand, ServerMemory};
 use super::supply::Supply;
 use crate::task::{ModelSpec, TaskError};
 
@@ -16,7 +16,7 @@ pub struct Verdict {
     backend: BackendDemand,
 }
 
-/// What an external runtime's server may take of its GPU.
+/// What an external runtime's server may take of each of its GPUs.
 #[derive(Clone, Copy)]
 pub struct Budget {
     pub bytes: u64,
@@ -96,15 +96,58 @@ impl Verdict {
     /// For a server that has been admitted. It returns `None` on the CPU.
     pub fn budget(&self) -> Option<Budget> {
         let (need, usable_bytes) = (&self.footprint, self.supply.gpu_usable_bytes()?);
-        let mut bytes = Footprint::gpu_budget_bytes(usable_bytes);
-        if need.fits(usable_bytes) {
-            bytes = (need.sizing.gpu_memory_bytes).unwrap_or(bytes.max(need.least_bytes()));
-        }
+        let offload_bytes = need.offload_bytes(usable_bytes);
+        let wanted_bytes = (self.wanted_gpu_bytes().saturating_sub(offload_bytes))
+            .min(usable_bytes.saturating_sub(need.cuda_context_bytes));
+        let bytes = (need.sizing.gpu_memory_bytes.filter(|_| offload_bytes == 0))
+            .unwrap_or(wanted_bytes.max(Footprint::gpu_budget_bytes(usable_bytes)));
         Some(Budget {
             bytes,
             total_bytes: self.supply.gpu?.total_bytes,
-            offload_bytes: need.offload_bytes(usable_bytes),
+            offload_bytes,
         })
+    }
+
+    /// A server's overhead is only an estimate, so it gets half as much KV cache again as it needs.
+    fn wanted_gpu_bytes(&self) -> u64 {
+        let need = &self.footprint;
+        let tokens = need.least_context_length();
+        let computed = need.running_bytes(tokens.saturating_add(tokens / 2));
+        need.sizing.gpu_memory_bytes.unwrap_or(computed)
+    }
+
+    /// Whether a server has all that it wants, so that no other needs to be stopped for it.
+    pub fn is_ample_for_server(&self) -> bool {
+        let wanted_bytes =
+            (self.wanted_gpu_bytes()).saturating_add(self.footprint.cuda_context_bytes);
+        (self.supply.gpu_usable_bytes()).is_none_or(|bytes| wanted_bytes <= bytes)
+            && self.host_holds(0)
+    }
+
+    fn gpus(&self) -> u64 {
+        match self.backend {
+            BackendDemand::External { gpus, .. } => gpus,
+            BackendDemand::Builtin(_) => 1,
+        }
+    }
+
+    /// What all of a server's GPUs together leave in host memory.
+    fn offload_bytes(&self) -> u64 {
+        let each =
+            (self.supply.gpu_usable_bytes()).map_or(0, |it| self.footprint.offload_bytes(it));
+        each.saturating_mul(self.gpus())
+    }
+
+    fn server_memory(&self) -> Option<ServerMemory> {
+        let BackendDemand::External {
+            host: Some(mut memory),
+            ..
+        } = self.backend
+        else {
+            return None;
+        };
+        memory.weights = memory.weights.saturating_add(self.offload_bytes());
+        Some(memory)
     }
 
     fn is_external(&self) -> bool {
@@ -118,8 +161,10 @@ impl Verdict {
         };
         let fix = match self.backend {
             _ if self.footprint.fits(usable_bytes) => return Ok(()),
-            BackendDemand::External { may_offload: true } if !self.supply.is_unified() => {
-                let offload = Size(self.footprint.offload_bytes(usable_bytes));
+            BackendDemand::External {
+                may_offload: true, ..
+            } if !self.supply.is_unified() => {
+                let offload = Size(self.offload_bytes());
                 let most = Size(self.supply.max_offload_bytes());
                 if offload.0 <= most.0 {
                     return Ok(());
@@ -131,7 +176,11 @@ impl Verdict {
             _ => format!("it takes a larger GPU, or {}", self.smaller()),
         };
         let terms = self.footprint.terms();
-        let message = format!("the model needs {terms} of GPU memory, and {supply}; {fix}");
+        let each = match self.gpus() {
+            1 => String::new(),
+            gpus => format!(" on each of its {gpus} GPUs"),
+        };
+        let message = format!("the model needs {terms} of GPU memory{each}, and {supply}; {fix}");
         Err(Failure::new(Reason::InsufficientGpuMemory, message))
     }
 
@@ -182,7 +231,9 @@ impl Verdict {
 
     fn host_bytes(&self, kv_tokens: u64) -> u64 {
         let loaded_bytes = self.footprint.host.loaded_bytes();
-        if self.supply.gpu.is_some() {
+        if let Some(memory) = self.server_memory() {
+            return (memory.own.saturating_add(memory.weights)).saturating_add(memory.kv_cache);
+        } else if self.supply.gpu.is_some() {
             return loaded_bytes;
         } else if self.is_external() {
             return self.footprint.weight_bytes;
@@ -194,7 +245,12 @@ impl Verdict {
 
     pub fn host_terms(&self) -> String {
         let (need, host) = (Size(self.host_need_bytes()), self.footprint.host);
-        if self.supply.gpu.is_some() {
+        if let Some(memory) = self.server_memory() {
+            let [own, weights, cache] = [memory.own, memory.weights, memory.kv_cache].map(Size);
+            return format!(
+                "{need} (the runtime's hostMemory {own} + weights {weights} + KV cache {cache})"
+            );
+        } else if self.supply.gpu.is_some() {
             return format!("{need} (overhead: the weights only pass through)");
         }
         let tokens = self.capacity.kv_tokens;

@@ -4,6 +4,7 @@
 //! Each has a loader, which keeps models in memory between tasks. Loading a task's model returns a
 //! [`Backend`], which is all that the request loop knows of either.
 
+mod architecture;
 pub mod builtin;
 pub mod external;
 mod interface;

@@ -71,7 +71,8 @@ fn open_loader(
         .map_err(|error| Failure::new(Reason::HubUnavailable, format!("{error:#}")))?;
     let (devices, resolver) = (&environment.devices[..], Resolver::new(store));
     if options.runtime {
-        let loader = external::Loader::open(&devices[0], resolver, queue)?;
+        let loader =
+            external::Loader::open(devices, environment.cache_dir.clone(), resolver, queue)?;
         return Ok(Loader::External(loader.into()));
     }
     let [device] = devices else {

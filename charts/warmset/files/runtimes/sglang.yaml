@@ -9,6 +9,7 @@ command:
   - --served-model-name=$(modelName)
   - --host=127.0.0.1
   - --port=$(port)
+  - --tp-size=$(gpus)
   - --max-running-requests=$(concurrency)
   - --context-length=$(contextLength)
   - --quantization=$(quantization)

@@ -45,7 +45,7 @@ pub fn diagnose(
             Reason::HostOutOfMemory,
             "was killed for passing its pod's memory limit: raise spec.resources.memory".to_owned(),
         ),
-        (Some(pattern), ..) => out_of_memory(&launch.device, &pattern),
+        (Some(pattern), ..) => out_of_memory(&launch.devices[0], &pattern),
         (None, Some(exit), _) if since.is_none() => (
             Reason::RuntimeNotStarted,
             format!("ended before it was ready ({exit}): check that it runs this model"),

@@ -1,13 +1,14 @@
 //! The command line that starts a server for one model.
 
-use std::env;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, thread};
 
 use warmset_core::{Components, Placeholder, Quantization, Runtime};
 use warmset_engine::Sampling;
 use warmset_wire::Device;
 
+use super::quantization;
 use crate::admission::Budget;
 
 /// The worker does all the fetching and storing, so the server is shown no credential.
@@ -20,7 +21,8 @@ pub const SERVED_NAME: &str = "model";
 #[derive(Clone)]
 pub struct Launch {
     pub runtime: Runtime,
-    pub device: Device,
+    /// At least one, and all of one kind.
+    pub devices: Vec<Device>,
     pub model_path: PathBuf,
     /// What the model recommends. The worker applies it, since servers differ in whether they do.
     pub sampling: Sampling,
@@ -29,6 +31,11 @@ pub struct Launch {
     pub components: Components,
     /// A CPU slot has none.
     pub budget: Option<Budget>,
+    /// For each CPU slot.
+    pub cpu_kv_cache_bytes: Option<u64>,
+    pub concurrency: usize,
+    pub compile_cache: Option<PathBuf>,
+    pub may_sleep: bool,
 }
 
 impl Launch {
@@ -44,16 +51,27 @@ impl Launch {
         }
         // The pod's user has no entry in the image, and no other folder to write to.
         command.env("HOME", env::temp_dir()).env("USER", "warmset");
+        if self.is_on_cpu() && self.devices.len() > 1 {
+            // Each slot gets a process, and each would start a thread for every core of the pod.
+            let cores = thread::available_parallelism().map_or(1, usize::from);
+            let threads = (cores / self.devices.len()).max(1);
+            command.env("OMP_NUM_THREADS", threads.to_string());
+        }
         for (name, text) in &self.runtime.env {
             command.envs(self.fill(text, port).map(|value| (name, value)));
         }
         // A container may be shown other GPUs too.
-        let visible = match &self.device {
-            Device::Cpu => "",
-            Device::Gpu { uuid } => uuid,
+        let gpus = if self.is_on_cpu() {
+            &[][..]
+        } else {
+            &self.devices
         };
-        command.env("CUDA_VISIBLE_DEVICES", visible);
+        command.env("CUDA_VISIBLE_DEVICES", Device::list(gpus));
         command
+    }
+
+    fn is_on_cpu(&self) -> bool {
+        self.devices.contains(&Device::Cpu)
     }
 
     fn arguments(&self, port: u16) -> Vec<String> {
@@ -94,11 +112,11 @@ impl Launch {
             Placeholder::ModelPath => self.model_path.display().to_string(),
             Placeholder::ModelName => SERVED_NAME.to_owned(),
             Placeholder::Port => port.to_string(),
-            Placeholder::Device if self.device == Device::Cpu => "cpu".to_owned(),
+            Placeholder::Device if self.is_on_cpu() => "cpu".to_owned(),
             Placeholder::Device => "cuda".to_owned(),
-            Placeholder::Concurrency => self.runtime.concurrency().to_string(),
+            Placeholder::Concurrency => self.concurrency.to_string(),
             Placeholder::ContextLength => self.context_length?.to_string(),
-            Placeholder::Quantization => self.quantization.as_ref()?.to_string(),
+            Placeholder::Quantization => quantization::spelling(self.quantization.as_ref()?),
             Placeholder::MemoryMib => (self.budget?.bytes >> 20).to_string(),
             Placeholder::MemoryFraction => {
                 let budget = self.budget?;
@@ -109,11 +127,11 @@ impl Launch {
                 0 => return None,
                 bytes => bytes.div_ceil(1 << 30).to_string(),
             },
-            Placeholder::Gpus => "1".to_owned(),
-            Placeholder::CpuKvCacheGib
-            | Placeholder::CompileCache
-            | Placeholder::Sleep
-            | Placeholder::ToolParser
+            Placeholder::Gpus => self.devices.len().to_string(),
+            Placeholder::CpuKvCacheGib => (self.cpu_kv_cache_bytes? >> 30).to_string(),
+            Placeholder::CompileCache => self.compile_cache.as_ref()?.display().to_string(),
+            Placeholder::Sleep => self.may_sleep.then_some("1")?.to_owned(),
+            Placeholder::ToolParser
             | Placeholder::ReasoningParser
             | Placeholder::AdapterPath
             | Placeholder::AdapterRank
@@ -137,13 +155,17 @@ pub(super) mod tests {
         Launch {
             runtime: from_value(json!({"image": "i", "command": command, "workloads": []}))
                 .unwrap(),
-            device: Device::Cpu,
+            devices: vec![Device::Cpu],
             model_path: "/pvcs/a b; $(port)".into(),
             sampling: Sampling::default(),
             context_length: None,
             quantization: None,
             components: from_value(json!({"vae": "Cpu", "transformer": "Auto"})).unwrap(),
             budget: None,
+            cpu_kv_cache_bytes: None,
+            concurrency: 1,
+            compile_cache: None,
+            may_sleep: false,
         }
     }
 

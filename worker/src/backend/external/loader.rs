@@ -1,127 +1,136 @@
-//! Starts a server for a task's model. There is one server at a time, and evicting a model stops it.
+//! Gives a task a server for its model: the one that is awake, one that sleeps, or a new one.
 
 use std::cell::Cell;
+use std::path::PathBuf;
 
-use nvml_wrapper::Nvml;
-use nvml_wrapper::error::NvmlError;
-use warmset_core::{Failure, Footprint, LoadedModel, Reason, Report, Serving, Start, Tier};
-use warmset_engine::{DeviceMemory, Sampling};
-use warmset_hub::{CacheLock, Part};
+use warmset_core::{Failure, LoadedModel, Placeholder, Reason, Report, Serving, Start, Tier};
+use warmset_engine::Sampling;
+use warmset_hub::{CacheLock, Files, Part};
 use warmset_wire::Device;
 
+use super::compile_cache;
+use super::gpus::Gpus;
 use super::launch::Launch;
+use super::plan::{Plan, Planner};
+use super::pool::Pool;
+use super::resident::Resident;
 use super::supervisor::Supervisor;
-use crate::admission::{Demand, Held, Supply, Verdict};
-use crate::backend::resolver::{Commits, Resolver, Versions};
+use crate::admission::Verdict;
+use crate::backend::architecture::Architecture;
+use crate::backend::resolver::{Resolver, Versions};
 use crate::task::{ModelSpec, Task, TaskError, TaskQueue};
 
 pub struct Loader {
-    device: Device,
-    /// `None` on the CPU.
-    nvml: Option<Nvml>,
+    devices: Vec<Device>,
+    cache_dir: PathBuf,
     resolver: Resolver,
     queue: &'static TaskQueue,
-    running: Option<Running>,
-}
-
-struct Running {
-    supervisor: Supervisor,
-    spec: ModelSpec,
-    commits: Commits,
-    footprint: Option<Footprint>,
-    /// NVML names processes by the host's ids, which a pod cannot match with its own. So a server's
-    /// use of its GPU is measured as the fall in free memory from this figure.
-    free_before_bytes: u64,
-    /// The most memory that the server has been seen to hold.
-    bytes: u64,
-    cache_lock: Option<CacheLock>,
+    pool: Pool,
 }
 
 impl Loader {
     pub fn open(
-        device: &Device,
+        devices: &[Device],
+        cache_dir: PathBuf,
         resolver: Resolver,
         queue: &'static TaskQueue,
     ) -> Result<Self, Failure> {
         let _on_device = queue.on_device();
-        let nvml = (*device != Device::Cpu).then(Nvml::init).transpose();
         Ok(Self {
-            nvml: nvml.map_err(|error| {
-                let message = format!(
-                    "cannot use {device}: NVML does not start ({error}); check the chart's \
-                     devices.injection and devices.runtimeClassName"
-                );
-                Failure::new(Reason::WorkerNotStarted, message)
-            })?,
-            device: device.clone(),
+            pool: Pool::new(Gpus::open(devices)?, queue),
+            devices: devices.to_vec(),
+            cache_dir,
             resolver,
             queue,
-            running: None,
         })
     }
 
     pub fn measure(&mut self, task: &Task, report: &mut Report) -> Result<LoadedModel, TaskError> {
         let versions = self.resolver.resolve(task, Part::Whole)?;
-        let files = versions.model.open(&task.cancel, &|_, _, _| {})?;
-        report.footprint = footprint(&task.model, files.size_bytes()?)?;
-        Ok(loaded_model(&task.model, &versions.commits()))
+        let (spec, commits) = (&task.model, versions.commits());
+        self.pool.refresh();
+        let mut files = versions.model.open(&task.cancel, &|_, _, _| {})?;
+        let (plan, verdict) = self.plan(spec, &mut files, report)?;
+        let resident = self.pool.find(spec).filter(|it| it.commits == commits);
+        let context_length = match (resident, verdict.admit()) {
+            (Some(resident), _) => resident.plan.context_length,
+            // The first GPU that holds the model decides.
+            (None, Err(refusal)) if refusal.reason == Reason::InsufficientGpuMemory => None,
+            (None, _) => verdict
+                .admit_task(spec, report)
+                .map(|_| plan.context_length)?,
+        };
+        let context_length = context_length.unwrap_or(0);
+        Ok(LoadedModel::new(commits.revisions(None), context_length))
     }
 
     /// What is learnt about the model goes in `report`, even if loading fails.
     pub fn load(&mut self, task: &Task, report: &mut Report) -> Result<&mut Supervisor, TaskError> {
-        self.running.take_if(|it| !it.supervisor.is_running());
+        self.pool.refresh();
         let outcome = self.find(task, report);
-        self.refresh();
+        self.pool.refresh();
         outcome?;
-        let Some(running) = &mut self.running else {
+        let Some(resident) = &mut self.pool.awake else {
             let message = "the server ended as soon as it was ready";
             return Err(TaskError::new(Reason::RuntimeCrashed, message));
         };
-        running.cache_lock.iter().for_each(CacheLock::renew);
-        report.model = Some(loaded_model(&task.model, &running.commits));
-        // What a server takes of host memory says nothing about what it would take of a GPU.
-        let measured = self.nvml.is_some().then(|| Footprint {
-            weight_bytes: running.bytes,
-            ..Footprint::default().sized(task.model.sizing)
-        });
-        report.footprint = running.footprint.or(measured);
-        Ok(&mut running.supervisor)
+        resident.cache_locks.iter().for_each(CacheLock::renew);
+        report.model = Some(resident.loaded_model());
+        report.footprint = resident.footprint(&task.model);
+        Ok(&mut resident.supervisor)
     }
 
-    /// Tells the device plugin what the server holds, and forgets a server that has died.
     pub fn refresh(&mut self) {
-        self.running.take_if(|it| !it.supervisor.is_running());
-        let gpu = self.running.as_ref().map(|_| self.gpu_memory());
-        let (Some(running), Some(gpu)) = (&mut self.running, gpu) else {
-            return self.queue.set_residency(Vec::new(), 0);
-        };
-        let bytes = match gpu {
-            Ok(Some(gpu)) => running.free_before_bytes.saturating_sub(gpu.free_bytes),
-            Ok(None) => running.supervisor.resident_set_bytes().unwrap_or(0),
-            Err(_) => 0,
-        };
-        // Each change is a write to the API server, so small ones are ignored.
-        if bytes > running.bytes + running.bytes / 20 {
-            running.bytes = bytes;
-        }
-        let model = (running.commits).describe(&running.spec.variant, Tier::Gpu, running.bytes);
-        self.queue.set_residency(vec![model], running.bytes);
+        self.pool.refresh();
     }
 
     fn find(&mut self, task: &Task, report: &mut Report) -> Result<(), TaskError> {
-        let running = self.running.as_ref().filter(|it| it.suits(&task.model));
-        let running = running.map(|running| &running.commits);
-        if running.is_none() || running != self.resolver.known(&task.model)?.as_ref() {
+        let held = self.pool.find(&task.model).map(|it| it.commits.clone());
+        if held.is_none() || held != self.resolver.known(&task.model)? {
             let versions = self.resolver.resolve(task, Part::Whole)?;
-            if running != Some(&versions.commits()) {
+            if held != Some(versions.commits()) {
                 return self.start(task, &versions, report);
             }
         }
-        (report.start, report.loaded_from) = (Some(Start::Warm), Some(Tier::Gpu));
+        let Some(tier) = self.pool.activate(task)? else {
+            let versions = self.resolver.resolve(task, Part::Whole)?;
+            return self.start(task, &versions, report);
+        };
+        let start = if tier == Tier::Gpu {
+            Start::Warm
+        } else {
+            Start::Cold
+        };
+        (report.start, report.loaded_from) = (Some(start), Some(tier));
         Ok(())
     }
 
-    /// No weights are fetched until the model is known to fit, and the running server is not stopped
+    /// Sizes a server as if it were alone, so that the other models do not change a job's context.
+    fn plan(
+        &mut self,
+        spec: &ModelSpec,
+        files: &mut Files,
+        report: &mut Report,
+    ) -> Result<(Plan, Verdict), TaskError> {
+        let (file_bytes, architecture) = (
+            files.size_bytes()?,
+            Architecture::read(files, &spec.variant.uri)?,
+        );
+        let supply = self.pool.supply_if_empty()?;
+        let planner = Planner {
+            spec,
+            serving: serving(spec)?,
+            architecture,
+            file_bytes,
+            devices: self.devices.len(),
+            usable_bytes: supply.gpu_usable_bytes(),
+        };
+        let plan = planner.plan()?;
+        report.footprint = plan.footprint;
+        Ok((plan, Verdict::new(&plan.demand, supply)))
+    }
+
+    /// No weights are fetched until the model is known to fit, and the awake server is not disturbed
     /// until they are on disk.
     fn start(
         &mut self,
@@ -136,108 +145,89 @@ impl Loader {
         let tier = Cell::new(Some(Tier::Disk));
         let on_download = |_: &str, _, _| tier.set(None);
         let mut files = versions.model.open(&task.cancel, &on_download)?;
-        let footprint = footprint(spec, files.size_bytes()?)?;
-        report.footprint = footprint;
-        let demand = Demand::external(footprint, serving.offloads && serving.spec.can_offload());
-        self.refresh();
-        self.judge(&demand)?.admit_task(spec, report)?;
-        let model_path = files.read(|path| Ok(path.to_owned()))?;
-        self.running = None;
-        self.refresh();
-        let verdict = self.judge(&demand)?;
+        let (plan, verdict) = self.plan(spec, &mut files, report)?;
         verdict.admit_task(spec, report)?;
+        let model_path = files.read(|path| Ok(path.to_owned()))?;
 
         // The server may well run a model whose files the built-in engine cannot read.
         let sampling = warmset_engine::recommended_sampling(&model_path).unwrap_or_else(|error| {
             tracing::warn!("the model's own sampling settings are not used: {error}");
             Sampling::default()
         });
+        let (compile_cache, compile_lock) =
+            compile_cache::open(&self.cache_dir, &serving.spec).unzip();
         let launch = Launch {
             runtime: serving.spec.clone(),
-            device: self.device.clone(),
+            devices: self.devices.clone(),
             model_path,
             sampling,
-            context_length: spec.sizing.context_length,
+            context_length: plan.context_length,
             quantization: spec.variant.quantization.clone(),
             components: serving.components,
-            budget: verdict.budget(),
+            cpu_kv_cache_bytes: plan.cpu_kv_cache_bytes,
+            compile_cache,
+            may_sleep: may_sleep(serving, &verdict),
+            // These depend on what the sleeping servers keep.
+            concurrency: 0,
+            budget: None,
         };
-        let supervisor = Supervisor::start(launch, self.queue, &task.cancel, report)?;
+        let (supervisor, host_need_bytes) = self.launch(launch, &plan, task, report)?;
         // A folder on a PVC may have been overwritten while the server read it.
         files.read(|_| Ok(()))?;
         report.loaded_from = tier.get();
-        self.running = Some(Running {
+        self.pool.awake = Some(Resident {
             supervisor,
             spec: spec.clone(),
             commits: versions.commits(),
-            footprint,
-            free_before_bytes: verdict.supply.gpu_usable_bytes().unwrap_or(0),
-            bytes: 0,
-            cache_lock: files.into_cache_lock(),
+            plan,
+            host_need_bytes,
+            awake_bytes: Vec::new(),
+            cache_locks: files
+                .into_cache_lock()
+                .into_iter()
+                .chain(compile_lock)
+                .collect(),
         });
         Ok(())
     }
 
-    /// The running server's memory counts as free, because it would be stopped.
-    fn judge(&self, demand: &Demand) -> Result<Verdict, Failure> {
-        let bytes = self.running.as_ref().map_or(0, |running| running.bytes);
-        let held = Held {
-            gpu_bytes: bytes,
-            host_bytes: bytes,
-        };
-        let gpu = self.gpu_memory().map_err(|error| {
-            let message = format!("cannot read the memory of {}: {error}", self.device);
-            Failure::new(Reason::DeviceError, message)
-        })?;
-        Ok(Verdict::new(demand, Supply::new(gpu, held)))
-    }
-
-    fn gpu_memory(&self) -> anyhow::Result<Option<DeviceMemory>> {
-        let (Some(nvml), Device::Gpu { uuid }) = (&self.nvml, &self.device) else {
-            return Ok(None);
-        };
-        let mut gpus = (0..nvml.device_count()?).filter_map(|it| nvml.device_by_index(it).ok());
-        let own = gpus.find(|gpu| gpu.uuid().is_ok_and(|it| it.eq_ignore_ascii_case(uuid)));
-        let memory = match own.ok_or(NvmlError::NotFound)?.memory_info() {
-            Err(NvmlError::NotSupported) => return Ok(Some(DeviceMemory::unified(0)?)),
-            memory => memory?,
-        };
-        Ok(Some(DeviceMemory {
-            free_bytes: memory.free,
-            total_bytes: memory.total,
-            context_bytes: 0,
-            is_unified: false,
-        }))
+    /// Returns the running server and the host memory that it needs. A lack of memory counts against
+    /// a model only if it had the worker to itself.
+    fn launch(
+        &mut self,
+        mut launch: Launch,
+        plan: &Plan,
+        task: &Task,
+        report: &mut Report,
+    ) -> Result<(Supervisor, u64), TaskError> {
+        loop {
+            let verdict = self.pool.make_room(task, &plan.demand)?;
+            verdict.admit_task(&task.model, report)?;
+            launch.budget = verdict.budget();
+            launch.concurrency = plan.concurrency(launch.budget);
+            match Supervisor::start(launch.clone(), self.queue, &task.cancel, report) {
+                Err(TaskError::Failed(failure))
+                    if matches!(
+                        failure.reason,
+                        Reason::CudaOutOfMemory | Reason::HostOutOfMemory
+                    ) && self.pool.stop_sleepers() =>
+                {
+                    tracing::warn!("stopped the sleeping servers to try again after {failure}");
+                    report.runtime_fault = None;
+                }
+                started => return Ok((started?, verdict.host_need_bytes())),
+            }
+        }
     }
 }
 
-impl Running {
-    /// Whether `spec` would start the same server, if its model's files are the same.
-    fn suits(&self, spec: &ModelSpec) -> bool {
-        let launch = &self.supervisor.launch;
-        let is_same_command = |serving: &Serving| {
-            serving.spec == launch.runtime
-                && serving.components.chosen().eq(launch.components.chosen())
-        };
-        spec.runtime.as_deref().is_some_and(is_same_command)
-            && (spec.variant.key(), spec.sizing) == (self.spec.variant.key(), self.spec.sizing)
-    }
-}
-
-/// `None` if it will be known only once the server has run.
-fn footprint(spec: &ModelSpec, file_bytes: u64) -> Result<Option<Footprint>, Failure> {
-    let rule = serving(spec)?.spec.footprint.clone().unwrap_or_default();
-    let terms = (rule.terms(file_bytes)).or(spec.sizing.gpu_memory_bytes.map(|_| [0, 0]));
-    Ok(terms.map(|[weight_bytes, workspace_bytes]| Footprint {
-        weight_bytes,
-        workspace_bytes,
-        ..Footprint::default().sized(spec.sizing)
-    }))
-}
-
-fn loaded_model(spec: &ModelSpec, commits: &Commits) -> LoadedModel {
-    let context_length = spec.sizing.context_length.unwrap_or(0);
-    LoadedModel::new(commits.revisions(None), context_length)
+/// On a CPU or with unified memory, the weights have nowhere else to go. A server that offloads has
+/// taken the host memory already.
+fn may_sleep(serving: &Serving, verdict: &Verdict) -> bool {
+    serving.spec.sleep.is_some()
+        && serving.spec.takes(Placeholder::Sleep)
+        && verdict.supply.gpu.is_some_and(|gpu| !gpu.is_unified)
+        && verdict.budget().is_some_and(|it| it.offload_bytes == 0)
 }
 
 fn serving(spec: &ModelSpec) -> Result<&Serving, Failure> {

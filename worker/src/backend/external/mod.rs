@@ -1,22 +1,31 @@
 //! An external runtime as a back end: a server that speaks OpenAI's protocol, run as a child process.
 //!
 //! ```text
-//! loader ─▶ launch (command line) ─▶ server (process) ─▶ log, diagnosis
-//!                                       ▲
-//! request ─▶ supervisor ────────────────┴─▶ client ─▶ HTTP on loopback
+//! loader ─┬▶ plan (memory, context) ─▶ quantization
+//!         ├▶ pool (sleep, wake, evict) ─▶ resident, gpus
+//!         └▶ launch (command line) ─▶ startup ─▶ server (process) ─▶ log, diagnosis
+//!                                                  ▲
+//! request ─▶ supervisor ───────────────────────────┴─▶ client ─▶ HTTP on loopback
 //!             └─ in_flight, concurrency, timer
 //! ```
 
 mod client;
+mod compile_cache;
 mod concurrency;
 mod diagnosis;
 mod executor;
+mod gpus;
 mod in_flight;
 mod launch;
 mod loader;
 mod log;
+mod plan;
+mod pool;
+mod quantization;
 mod request;
+mod resident;
 mod server;
+mod startup;
 mod supervisor;
 mod timer;
 

@@ -70,10 +70,16 @@ impl Server {
         oom_kills() > self.oom_kills_before
     }
 
-    /// What its first process has in host memory.
-    pub fn resident_set_bytes(&self) -> Option<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).ok()?;
-        Some(number_after(&status, "VmRSS:")?.saturating_mul(1024))
+    /// What its processes have in host memory.
+    pub fn resident_set_bytes(&self) -> u64 {
+        let group = u64::from(self.process.id());
+        let of_member = |entry: fs::DirEntry| {
+            let status = fs::read_to_string(entry.path().join("status")).ok()?;
+            let ids = ["Pid:", "NSpgid:"].map(|label| number_after(&status, label));
+            number_after(&status, "VmRSS:").filter(|_| ids.contains(&Some(group)))
+        };
+        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+        processes.filter_map(of_member).sum::<u64>() * 1024
     }
 
     pub fn stop(&mut self) {

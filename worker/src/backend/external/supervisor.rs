@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
-use warmset_core::{Failure, Reason, Report, RuntimeFault};
+use warmset_core::{Reason, Report, Sleep};
 use warmset_openai::Rejection;
 use warmset_storage::CancelToken;
 
@@ -24,6 +24,7 @@ use super::launch::Launch;
 use super::log::oom_pattern;
 use super::request::{Request, Response};
 use super::server::Server;
+use super::startup::{record, start_server};
 use super::timer::Timer;
 use crate::backend::interface::{Backend, Outcome, Preprocessor};
 use crate::task::{RequestOptions, TaskError, TaskQueue};
@@ -94,7 +95,7 @@ impl Supervisor {
     ) -> Result<Self, TaskError> {
         Ok(Self {
             server: Some(start_server(&launch, cancel, report)?),
-            limit: ConcurrencyLimit::new(launch.runtime.concurrency()),
+            limit: ConcurrencyLimit::new(launch.concurrency),
             launch,
             queue,
             unsent: VecDeque::new(),
@@ -111,8 +112,25 @@ impl Supervisor {
         (self.server.as_mut()).is_some_and(|server| server.exit_within(Duration::ZERO).is_none())
     }
 
-    pub fn resident_set_bytes(&self) -> Option<u64> {
-        self.server.as_ref()?.resident_set_bytes()
+    pub fn resident_set_bytes(&self) -> u64 {
+        self.server.as_ref().map_or(0, Server::resident_set_bytes)
+    }
+
+    /// The error continues a sentence that starts with "the server".
+    pub fn sleep(&self, cancel: &CancelToken) -> Result<(), String> {
+        self.control(|sleep| &sleep.path, cancel)
+    }
+
+    pub fn wake(&self, cancel: &CancelToken) -> Result<(), String> {
+        self.control(|sleep| &sleep.wake_path, cancel)
+    }
+
+    fn control(&self, path: fn(&Sleep) -> &String, cancel: &CancelToken) -> Result<(), String> {
+        let (Some(server), Some(sleep)) = (&self.server, &self.launch.runtime.sleep) else {
+            return Err("had ended".to_owned());
+        };
+        block_on(server.client.control(path(sleep)), || cancel.check())
+            .unwrap_or_else(|_| Err("had not answered when the task was stopped".to_owned()))
     }
 }
 
@@ -410,37 +428,6 @@ impl Supervisor {
             self.limit.on_suspects_cleared();
         }
     }
-}
-
-/// Starts a server, and waits until it has loaded its model.
-fn start_server(
-    launch: &Launch,
-    cancel: &CancelToken,
-    report: &mut Report,
-) -> Result<Server, TaskError> {
-    let mut server = Server::spawn(launch).map_err(|error| {
-        let program = launch.runtime.command.first().map_or("", String::as_str);
-        let message = format!(
-            "cannot start {program:?} in the runtime's image ({error}): fix the runtime's command"
-        );
-        let failure = Failure::new(Reason::RuntimeNotStarted, message);
-        record(RuntimeFault::new(failure, Vec::new()), report)
-    })?;
-    let timeout = Duration::from_secs(launch.runtime.start_seconds().into());
-    let ready = block_on(server.client.clone().wait_until_ready(), || {
-        let is_alive = server.exit_within(Duration::ZERO).is_none();
-        let may_wait = is_alive && server.started.elapsed() <= timeout && cancel.check().is_ok();
-        may_wait.then_some(()).ok_or(())
-    });
-    if ready.is_ok() {
-        return Ok(server);
-    }
-    cancel.check()?;
-    Err(record(diagnose(server, launch, Symptom::NotReady, None), report).into())
-}
-
-fn record(fault: RuntimeFault, report: &mut Report) -> Failure {
-    report.runtime_fault.insert(fault.into()).failure()
 }
 
 /// `what` continues a sentence that starts with "the server".

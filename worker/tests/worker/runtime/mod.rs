@@ -3,6 +3,8 @@
 mod answers;
 mod faults;
 mod models;
+mod sizing;
+mod sleep;
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,6 +12,7 @@ use std::process::Command;
 
 use serde_json::{Value, from_value, json};
 use warmset_core::{Report, Work};
+use warmset_mocks::{library_dir, nvml};
 
 use crate::plugin::{Plugin, serve_command, start, work};
 use crate::sandbox::{Process, Sandbox, TINY, json_lines, read_json_lines};
@@ -30,6 +33,26 @@ impl Pod {
     fn new(overrides: &Value) -> Self {
         let sandbox = Sandbox::new();
         let command = serve_command(&sandbox, "cpu");
+        Self::with_command(sandbox, command, overrides)
+    }
+
+    /// Each of its GPUs has 1,000 MiB, of which other processes use `used_mib`. The node has one more.
+    fn on_gpus(used_mib: &[u64], overrides: &Value) -> Self {
+        let gpu = |(serial, used_mib): (u32, &u64)| nvml::Gpu {
+            total_bytes: 1000 << 20,
+            used_bytes: used_mib << 20,
+            ..nvml::Gpu::new(serial)
+        };
+        let gpus: Vec<_> = (0..)
+            .zip([&990].into_iter().chain(used_mib))
+            .map(gpu)
+            .collect();
+        let sandbox = Sandbox::new();
+        let config = sandbox.path("nvml.conf");
+        nvml::write_config(&config, &gpus).unwrap();
+        let uuids: Vec<_> = gpus[1..].iter().map(|gpu| gpu.uuid.as_str()).collect();
+        let mut command = serve_command(&sandbox, &uuids.join(","));
+        (command.env("LD_LIBRARY_PATH", library_dir())).env(nvml::CONFIG_VARIABLE, config);
         Self::with_command(sandbox, command, overrides)
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use warmset_core::{Reason, Start};
-use warmset_mocks::{library_dir, nvml};
+use warmset_mocks::nvml;
 use warmset_test_s3::{Keys, Server};
 
 use super::Pod;
@@ -30,18 +30,8 @@ fn write_pipeline(folder: &Path) {
 
 /// Its GPU has 1,000 MiB, of which others use 100 and a server 300.
 fn pod_with_gpu(mut overrides: Value) -> Pod {
-    let gpu = |used_mib| nvml::Gpu {
-        total_bytes: 1000 * MIB,
-        used_bytes: used_mib * MIB,
-        ..nvml::Gpu::new(7)
-    };
-    let sandbox = Sandbox::new();
-    let config = sandbox.path("nvml.conf");
-    nvml::write_config(&config, &[nvml::Gpu::new(1), gpu(100)]).unwrap();
-    let mut command = serve_command(&sandbox, &gpu(0).uuid);
-    (command.env("LD_LIBRARY_PATH", library_dir())).env(nvml::CONFIG_VARIABLE, config);
-    overrides["env"] = json!({"NVML_AFTER": nvml::config(&[gpu(400)])});
-    Pod::with_command(sandbox, command, &overrides)
+    overrides["env"] = json!({"AWAKE_MIB": "300"});
+    Pod::on_gpus(&[100], &overrides)
 }
 
 #[test]
@@ -93,7 +83,7 @@ fn a_server_is_told_its_share_and_what_it_holds_is_measured() {
     assert_eq!(pod.plugin.residency[0].bytes, 300 * MIB);
     let start = &pod.starts()[0];
     assert_eq!(start["options"], json!(["-c", "64", "--mib=810"]));
-    assert_eq!(start["env"]["CUDA_VISIBLE_DEVICES"], nvml::Gpu::new(7).uuid);
+    assert_eq!(start["env"]["CUDA_VISIBLE_DEVICES"], nvml::Gpu::new(1).uuid);
     assert_fails(pod.ask(&["oom"]), &Reason::CudaOutOfMemory, "larger GPU");
 }
 
@@ -104,7 +94,7 @@ fn too_large_a_model_is_not_fetched_unless_its_gpu_was_chosen_for_offloading() {
     assert_fails(
         report.clone(),
         &Reason::InsufficientGpuMemory,
-        "overhead 2000 MiB",
+        "workspace 1500 MiB + CUDA context 500 MiB",
     );
     assert_eq!(report.usable_bytes, Some(900 * MIB));
     assert_eq!(pod.sandbox.weight_downloads(), [0; 0]);
@@ -113,7 +103,7 @@ fn too_large_a_model_is_not_fetched_unless_its_gpu_was_chosen_for_offloading() {
     success(pod.ask(&["a"]));
     assert_eq!(
         pod.starts()[0]["options"],
-        json!(["--mib=810", "--offload=2"])
+        json!(["-c", "512", "--mib=810", "--offload=2"])
     );
 }
 

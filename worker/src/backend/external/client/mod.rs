@@ -1,5 +1,6 @@
 //! An HTTP client for a server on loopback. It checks every response before it uses it.
 
+mod control;
 mod events;
 mod media;
 mod response;
