@@ -34,6 +34,7 @@ pub fn card(uuid: &str) -> Card {
         compute_capability: "9.0".to_owned(),
         multiprocessors: Some(132),
         uncorrected_ecc_errors: Some(0),
+        nvlink_peers: Vec::new(),
     }
 }
 

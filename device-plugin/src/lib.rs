@@ -12,9 +12,9 @@
 //! operator leases the `Gpu` to a worker and binds the worker's pod. kubelet then asks the plugin to
 //! allocate the device, the worker connects to a unix socket, and the plugin hands it its tasks and
 //! stores its reports. In shared allocation kubelet chooses the GPU first. The plugin reports that choice,
-//! and the lease follows it.
+//! and the lease follows it. A worker that holds several slots has all of their leases, and one socket.
 //!
-//! All of a slot's decisions are made by [`SlotState`], which does no I/O and reads no clock. The
+//! Every decision about a slot is made by [`NodeState`], which does no I/O and reads no clock. The
 //! operator's simulation runs that same code. Only the slot numbers and the devices' faults are kept
 //! on disk. After a restart, the API server, the workers and the model caches supply the rest.
 //!
@@ -23,7 +23,7 @@
 //! | module | holds |
 //! | --- | --- |
 //! | `node` | the `serve` command, which starts everything else |
-//! | `slot` | the state machine that joins a device to its worker, and the loop that drives it |
+//! | `slot` | the state machine that joins the devices to their workers, and the loop that drives it |
 //! | `allocation`, `metrics` | the resources that kubelet sees; the metrics that Prometheus sees |
 //! | `session` | the conversation with one worker: its socket, its tasks and its watchdog |
 //! | `discovery` | which devices the node has, which of them Warmset may offer, and in which mode |
@@ -57,4 +57,4 @@ pub use discovery::{GpuAllocation, Occupant, discover};
 pub use health::{Alarm, Alarms, Cause, Faults, Timeouts, probe};
 pub use node::{Options, serve};
 pub use nvml::Card;
-pub use slot::{SlotState, View};
+pub use slot::{NodeState, View};

@@ -1,26 +1,22 @@
 //! `warmset-device-plugin serve`: starts the watches and the device monitor, and runs the slots.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
 use futures::StreamExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinSet;
-use tracing::{Instrument, info, info_span};
-use warmset_core::Tier;
+use tracing::info;
 use warmset_core::limits::MAX_MODELS_IN_MEMORY;
 use warmset_crds::Holder;
 use warmset_wire::Environment;
 
-use crate::allocation::{
-    Endpoint, Injection, ResidentIds, ResidentModels, VISIBLE_DEVICES, WorkerResource,
-};
+use crate::allocation::{Injection, ResidentIds, VISIBLE_DEVICES, WorkerResource};
 use crate::api::{self, Client, Objects};
 use crate::discovery::selection::{self, Selection};
 use crate::discovery::{Inventory, Selector, monitor, skip_warnings};
@@ -189,38 +185,5 @@ async fn run(
         timeouts: options.health.timeouts,
         metrics,
     };
-    run_slots(Arc::new(node), tasks).await
-}
-
-/// Starts each slot when it first has a device or a `Gpu`. It fails if any of `tasks` panics.
-async fn run_slots(
-    node: Arc<Shared>,
-    mut tasks: JoinSet<Infallible>,
-) -> anyhow::Result<Infallible> {
-    let mut objects = node.objects.changes.clone();
-    let mut inventory = node.inventory.clone();
-    let mut cache = node.cache.usage.clone();
-    let mut running = BTreeSet::new();
-    loop {
-        node.resident_ids.advertise_disk(&cache.borrow().models);
-        // A slot that has only a Gpu object runs too, to mark that object Unhealthy or to delete it.
-        let mut wanted = node.objects.slots();
-        wanted.extend(inventory.borrow().occupied_slots());
-        if running.is_empty() && !wanted.is_empty() {
-            for tier in [Tier::Gpu, Tier::Host, Tier::Disk] {
-                let ids = node.resident_ids.subscribe(tier);
-                tasks.spawn(Endpoint::new(ResidentModels(tier), &node.plugins_dir, ids).run());
-            }
-        }
-        for number in wanted.into_iter().filter(|&number| running.insert(number)) {
-            tasks.spawn(slot::run(node.clone(), number).instrument(info_span!("slot", number)));
-        }
-
-        tokio::select! {
-            Ok(()) = objects.changed() => {}
-            Ok(()) = inventory.changed() => {}
-            Ok(()) = cache.changed() => {}
-            Some(Err(error)) = tasks.join_next() => bail!(error),
-        }
-    }
+    slot::run(Arc::new(node), tasks).await
 }

@@ -21,10 +21,10 @@ pub async fn tenant(namespaces: &impl Namespaces, worker: &Holder) -> Result<Ten
     Ok(Tenant { namespace, uid })
 }
 
-/// Mounts the worker's socket folder, device lock and model cache. `device` is `None` if kubelet has
-/// yet to say which GPU the worker has.
-pub fn mount(mounts: &Mounts, device: Option<&Device>) -> ContainerResponse {
-    let inside = Environment::in_container(device.into_iter().cloned().collect());
+/// Mounts the worker's socket folder, device lock and model cache. `devices` is empty if kubelet has
+/// yet to say which GPUs the worker has.
+pub fn mount(mounts: &Mounts, devices: Vec<Device>) -> ContainerResponse {
+    let inside = Environment::in_container(devices);
     let mount = |host: &Path, container: &Path, read_only| Mount {
         container_path: container.display().to_string(),
         host_path: host.display().to_string(),
@@ -33,9 +33,9 @@ pub fn mount(mounts: &Mounts, device: Option<&Device>) -> ContainerResponse {
     let socket_folder_inside = inside.socket.parent().expect("a socket is in a folder");
     // By default the driver caches compiled kernels on the root file system, which is read-only.
     let kernels = inside.cache_dir.join("cuda").display().to_string();
-    let kernels = (device != Some(&Device::Cpu)).then_some(("CUDA_CACHE_PATH", kernels));
+    let kernels = (!inside.devices.contains(&Device::Cpu)).then_some(("CUDA_CACHE_PATH", kernels));
     let variables = (inside.variables().into_iter().chain(kernels))
-        .filter(|&(name, _)| device.is_some() || name != Environment::DEVICE_VARIABLE);
+        .filter(|&(name, _)| !inside.devices.is_empty() || name != Environment::DEVICE_VARIABLE);
     ContainerResponse {
         envs: variables.map(|(name, it)| (name.to_owned(), it)).collect(),
         mounts: vec![

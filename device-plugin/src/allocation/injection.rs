@@ -1,4 +1,4 @@
-//! Makes a GPU and its driver visible in a worker's container.
+//! Makes GPUs and their driver visible in a worker's container.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -61,32 +61,35 @@ impl Injection {
         Ok(self)
     }
 
-    /// Makes a GPU visible in the container, under exclusive allocation.
+    /// Makes GPUs visible in the container, under exclusive allocation.
     pub(super) fn inject(
         &self,
-        card: &Card,
+        cards: &[&Card],
         container: &mut ContainerResponse,
     ) -> anyhow::Result<()> {
-        let uuid = &card.uuid;
         // The runtime generates this kind of CDI spec on demand, so none has to be on the node.
-        let (name, folder) = if self.is_runtime_in_cdi_mode {
-            (format!("runtime.nvidia.com/gpu={uuid}"), "cdi/")
+        let (kind, folder) = if self.is_runtime_in_cdi_mode {
+            ("runtime.nvidia.com/gpu=", "cdi/")
         } else {
-            (uuid.clone(), "")
+            ("", "")
+        };
+        let names = |prefix: &str| -> Vec<_> {
+            (cards.iter().map(|card| format!("{prefix}{}", card.uuid))).collect()
         };
         match self.method {
-            Method::Env => self.ask_runtime(&name, card, container),
+            Method::Env => self.ask_runtime(&names(kind).join(","), cards, container),
             Method::VolumeMounts => {
-                let request = format!("{DEVICE_LIST_FOLDER}/{folder}{name}");
-                (container.mounts).push(read_only(Path::new("/dev/null"), request));
+                for request in names(&format!("{DEVICE_LIST_FOLDER}/{folder}{kind}")) {
+                    (container.mounts).push(read_only(Path::new("/dev/null"), request));
+                }
                 // This replaces the `all` that CUDA's images set.
-                self.ask_runtime(DEVICE_LIST_FOLDER, card, container);
+                self.ask_runtime(DEVICE_LIST_FOLDER, cards, container);
             }
             Method::Cdi => {
-                let name = format!("nvidia.com/gpu={uuid}");
-                container.cdi_devices.push(CdiDevice { name });
+                let names = names("nvidia.com/gpu=").into_iter();
+                (container.cdi_devices).extend(names.map(|name| CdiDevice { name }));
             }
-            Method::HostDriver => self.mount_driver(card, container)?,
+            Method::HostDriver => self.mount_driver(cards, container)?,
         }
         Ok(())
     }
@@ -100,7 +103,7 @@ impl Injection {
         }
     }
 
-    fn ask_runtime(&self, visible: &str, card: &Card, container: &mut ContainerResponse) {
+    fn ask_runtime(&self, visible: &str, cards: &[&Card], container: &mut ContainerResponse) {
         let variables = [
             (VISIBLE_DEVICES, visible),
             ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"),
@@ -109,19 +112,23 @@ impl Injection {
         // In legacy mode a hook grants the devices without systemd's knowledge, and `systemctl
         // daemon-reload` revokes them. Those that kubelet passes on are kept.
         if !self.is_runtime_in_cdi_mode {
-            container.devices = self.device_nodes(card);
+            container.devices = self.device_nodes(cards);
         }
     }
 
-    fn mount_driver(&self, card: &Card, container: &mut ContainerResponse) -> anyhow::Result<()> {
-        if let Some(name) = required_nodes(card).find(|name| !self.has_node(name)) {
+    fn mount_driver(
+        &self,
+        cards: &[&Card],
+        container: &mut ContainerResponse,
+    ) -> anyhow::Result<()> {
+        if let Some(name) = required_nodes(cards).find(|name| !self.has_node(name)) {
             bail!(
                 "the node has no {}; wait for the driver's installer to finish, or correct the \
                  chart's devices.devDir",
                 self.dev_dir.join(name).display()
             );
         }
-        container.devices = self.device_nodes(card);
+        container.devices = self.device_nodes(cards);
         let driver = self.driver_dir.iter();
         (container.mounts).extend(driver.map(|folder| read_only(folder, DRIVER_FOLDER.into())));
         self.set_library_path(container);
@@ -129,8 +136,8 @@ impl Injection {
     }
 
     /// Only those that exist, because a missing one would keep the container from starting.
-    fn device_nodes(&self, card: &Card) -> Vec<DeviceSpec> {
-        let names = required_nodes(card).chain(["nvidia-uvm-tools".to_owned()]);
+    fn device_nodes(&self, cards: &[&Card]) -> Vec<DeviceSpec> {
+        let names = required_nodes(cards).chain(["nvidia-uvm-tools".to_owned()]);
         let spec = |name| DeviceSpec {
             container_path: format!("/dev/{name}"),
             host_path: self.dev_dir.join(name).display().to_string(),
@@ -144,10 +151,12 @@ impl Injection {
     }
 }
 
-/// The device nodes without which CUDA cannot use the card.
-fn required_nodes(card: &Card) -> impl Iterator<Item = String> {
-    let own = card.minor.map(|minor| format!("nvidia{minor}"));
-    (own.into_iter()).chain(["nvidiactl", "nvidia-uvm"].map(str::to_owned))
+/// The device nodes without which CUDA cannot use the cards.
+fn required_nodes(cards: &[&Card]) -> impl Iterator<Item = String> {
+    let own = cards
+        .iter()
+        .filter_map(|card| Some(format!("nvidia{}", card.minor?)));
+    own.chain(["nvidiactl", "nvidia-uvm"].map(str::to_owned))
 }
 
 fn read_only(host: &Path, container_path: String) -> Mount {
@@ -170,6 +179,15 @@ mod tests {
 
     /// Injects `GPU-a`, whose minor number is 3, on a node that has these device nodes.
     fn inject(flags: &[&str], own: &str, nodes: &[&str]) -> anyhow::Result<ContainerResponse> {
+        inject_all(&[("GPU-a", 3)], flags, own, nodes)
+    }
+
+    fn inject_all(
+        gpus: &[(&str, u32)],
+        flags: &[&str],
+        own: &str,
+        nodes: &[&str],
+    ) -> anyhow::Result<ContainerResponse> {
         let dev = tempfile::tempdir().unwrap();
         for name in nodes {
             symlink("/dev/null", dev.path().join(name)).unwrap();
@@ -178,12 +196,13 @@ mod tests {
             dev_mount: dev.path().to_owned(),
             ..from_flags(flags)
         };
-        let card = Card {
-            minor: Some(3),
-            ..card("GPU-a")
-        };
+        let cards = gpus.iter().map(|&(uuid, minor)| Card {
+            minor: Some(minor),
+            ..card(uuid)
+        });
+        let cards: Vec<_> = cards.collect();
         let mut container = ContainerResponse::default();
-        (injection.for_runtime(Some(own))?).inject(&card, &mut container)?;
+        (injection.for_runtime(Some(own))?).inject(&Vec::from_iter(&cards), &mut container)?;
         Ok(container)
     }
 
@@ -227,6 +246,37 @@ mod tests {
             assert_eq!(host_nodes(&container), expected);
             assert_eq!(inject(&[method], "all", &[]).unwrap().devices, []);
             assert_eq!(inject(&[method], "void", &NODES).unwrap().devices, []);
+        }
+    }
+
+    #[test]
+    fn every_method_passes_on_each_of_a_workers_gpus() {
+        let inject = |flags: &[&str], own| {
+            inject_all(&[("GPU-a", 3), ("GPU-b", 0)], flags, own, &NODES).unwrap()
+        };
+        assert_eq!(inject(&[], "all").envs[VISIBLE_DEVICES], "GPU-a,GPU-b");
+        let names = "runtime.nvidia.com/gpu=GPU-a,runtime.nvidia.com/gpu=GPU-b";
+        assert_eq!(inject(&[], "void").envs[VISIBLE_DEVICES], names);
+
+        let mounts = inject(&["--injection=volume-mounts"], "all").mounts;
+        let paths: Vec<_> = mounts.into_iter().map(|it| it.container_path).collect();
+        assert_eq!(
+            paths,
+            ["a", "b"].map(|it| format!("{DEVICE_LIST_FOLDER}/GPU-{it}"))
+        );
+
+        let devices = inject(&["--injection=cdi"], "all").cdi_devices;
+        let names: Vec<_> = devices.iter().map(|it| &it.name).collect();
+        assert_eq!(names, ["nvidia.com/gpu=GPU-a", "nvidia.com/gpu=GPU-b"]);
+
+        for flags in [&[][..], &GKE] {
+            let nodes = [
+                "/dev/nvidia3",
+                "/dev/nvidia0",
+                "/dev/nvidiactl",
+                "/dev/nvidia-uvm",
+            ];
+            assert_eq!(host_nodes(&inject(flags, "all")), nodes);
         }
     }
 

@@ -1,7 +1,7 @@
-//! Shared allocation: a worker gets its GPU from NVIDIA's device plugin, and its socket, lock and cache
+//! Shared allocation: a worker gets its GPUs from NVIDIA's device plugin, and its socket, lock and cache
 //! from the resource `warmset.dev/worker`.
 //!
-//! `Allocate` must return the mounts, but it is told neither the pod nor its GPU. So it returns the
+//! `Allocate` must return the mounts, but it is told neither the pod nor its GPUs. So it returns the
 //! paths of links that do not exist yet. kubelet then calls `PreStartContainer`, by when it can say which
 //! pod has which devices. That creates the links, and the container runtime resolves them.
 
@@ -25,7 +25,7 @@ use super::proto::ContainerResponse;
 use crate::api::Namespaces;
 use crate::discovery::Inventory;
 use crate::pod_resources::{DeviceId, Usage};
-use crate::state_dir::StateDir;
+use crate::state_dir::{SlotDevices, StateDir};
 
 /// More than any node has GPUs, so that this resource is never what a worker waits for.
 const DEVICE_COUNT: u32 = 64;
@@ -59,7 +59,7 @@ impl<N: Namespaces> Resource for WorkerResource<N> {
             Status::internal(format!("cannot prepare a worker's mounts: {error}"))
         })?;
         self.poll_now.notify_one();
-        let mut response = container::mount(&links, None);
+        let mut response = container::mount(&links, Vec::new());
         self.injection.set_library_path(&mut response);
         Ok(response)
     }
@@ -68,15 +68,16 @@ impl<N: Namespaces> Resource for WorkerResource<N> {
         let id = self.only(ids)?;
         // This comes before any wait, during which the device may pass to another namespace's pod.
         let links = self.state_dir.latest_links(id);
-        let (pod, slot, device) = self.identify(id, &self.poll().await?)?;
+        let (pod, devices) = self.identify(id, &self.poll().await?)?;
         let tenant = container::tenant(&self.namespaces, &pod).await?;
-        let linked = (self.state_dir.prepare_mounts(slot, &device, &pod, &tenant))
-            .and_then(|targets| StateDir::link(links?, &targets, &device));
+        let list = Device::list(&devices.values().cloned().collect::<Vec<_>>());
+        let linked = (self.state_dir.prepare_mounts(&devices, &pod, &tenant))
+            .and_then(|targets| StateDir::link(links?, &targets, &list));
         let Holder { namespace, pod } = pod;
         linked.map_err(|error| {
             Status::internal(format!("cannot prepare the mounts of {pod}: {error}"))
         })?;
-        info!(slot, "kubelet gave {device} to {namespace}/{pod}");
+        info!("kubelet gave {list} to {namespace}/{pod}");
         Ok(())
     }
 }
@@ -127,8 +128,8 @@ impl<N: Namespaces> WorkerResource<N> {
         })
     }
 
-    /// The worker that has the device `id`, and the slot and the GPU that it was given.
-    fn identify(&self, id: &str, usage: &Usage) -> Result<(Holder, u32, Device), Status> {
+    /// The worker that has the device `id`, and the GPUs that it was given.
+    fn identify(&self, id: &str, usage: &Usage) -> Result<(Holder, SlotDevices), Status> {
         let refuse = |message: String| Err(Status::failed_precondition(message));
         let wanted = DeviceId::new(WORKER_RESOURCE, id);
         let Some((pod, _)) = usage.held.iter().find(|(_, device)| *device == wanted) else {
@@ -142,23 +143,24 @@ impl<N: Namespaces> WorkerResource<N> {
         }
         let gpus = (usage.held.iter())
             .filter(|(holder, device)| holder == pod && device.resource == NVIDIA_GPU_RESOURCE);
-        let gpus: Vec<_> = gpus.map(|(_, device)| device).collect();
-        let [gpu] = gpus[..] else {
-            let count = gpus.len();
+        let (inventory, mut devices) = (self.inventory.borrow(), SlotDevices::new());
+        for (_, gpu) in gpus {
+            let found = (inventory.cards()).find(|it| gpu.is_on(it.1) && !gpu.is_part_of_a_gpu());
+            let Some((slot, card)) = found else {
+                return refuse(format!(
+                    "kubelet gave the worker {}, which is not a GPU that Warmset's device plugin \
+                     has found; see that plugin's log",
+                    gpu.id
+                ));
+            };
+            let uuid = card.uuid.clone();
+            devices.insert(slot, Device::Gpu { uuid });
+        }
+        if devices.is_empty() {
             return refuse(format!(
-                "a worker needs exactly one {NVIDIA_GPU_RESOURCE}, and this one has {count}"
+                "a worker needs {NVIDIA_GPU_RESOURCE}, and this one has none"
             ));
-        };
-        let inventory = self.inventory.borrow();
-        let found = (inventory.cards()).find(|it| gpu.is_on(it.1) && !gpu.is_part_of_a_gpu());
-        let Some((slot, card)) = found else {
-            return refuse(format!(
-                "kubelet gave the worker {}, which is not a GPU that Warmset's device plugin has \
-                 found; see that plugin's log",
-                gpu.id
-            ));
-        };
-        let uuid = card.uuid.clone();
-        Ok((pod.clone(), slot, Device::Gpu { uuid }))
+        }
+        Ok((pod.clone(), devices))
     }
 }

@@ -8,14 +8,14 @@ use anyhow::Context;
 use k8s_openapi::api::core::v1::{Namespace, Node};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use kube::api::{DeleteParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tracing::{debug, info, warn};
-use warmset_crds::{DRA_DRIVER, Gpu, InferenceJob, InferenceTask};
+use warmset_crds::{DRA_DRIVER, Gpu, InferenceJob, InferenceTask, on_node};
 
 use super::lookup::{Claims, Leases, Namespaces};
 use super::write::{Outcome, Write};
@@ -169,8 +169,9 @@ async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> anyh
 }
 
 impl Leases for Client {
-    async fn current_gpu(&self, slot: u32) -> anyhow::Result<Gpu> {
-        with_timeout(self.all().get(&Gpu::name_for(&self.node, slot))).await
+    async fn current_gpus(&self) -> anyhow::Result<Vec<Gpu>> {
+        let params = ListParams::default().fields(&on_node(&self.node));
+        Ok(with_timeout(self.all().list(&params)).await?.items)
     }
 }
 

@@ -3,8 +3,8 @@
 use warmset_crds::Gpu;
 
 pub trait Leases: Send + Sync + 'static {
-    /// The slot's `Gpu`, which names its current holder.
-    fn current_gpu(&self, slot: u32) -> impl Future<Output = anyhow::Result<Gpu>> + Send;
+    /// The node's `Gpu` objects, which name their current holders.
+    fn current_gpus(&self) -> impl Future<Output = anyhow::Result<Vec<Gpu>>> + Send;
 }
 
 pub trait Namespaces: Send + Sync + 'static {

@@ -20,7 +20,7 @@ use super::client::Client;
 
 /// The node's `Gpu` objects and tasks, as the watches last saw them.
 pub struct Objects {
-    node: String,
+    pub node: String,
     gpus: Store<Gpu>,
     tasks: Store<InferenceTask>,
     /// Clone it to be woken by each change.
@@ -60,12 +60,8 @@ impl Objects {
         (self.gpus).get(&ObjectRef::new(&Gpu::name_for(&self.node, slot)))
     }
 
-    /// The tasks that may use the slot's `Gpu`, whichever worker they are for.
-    pub fn tasks(&self, slot: u32) -> Vec<Arc<InferenceTask>> {
-        let gpu = Gpu::name_for(&self.node, slot);
-        let mut tasks = self.tasks.state();
-        tasks.retain(|task| task.may_use(&gpu));
-        tasks
+    pub fn tasks(&self) -> Vec<Arc<InferenceTask>> {
+        self.tasks.state()
     }
 }
 

@@ -125,6 +125,14 @@ impl Inventory {
         (self.occupied.iter()).filter_map(|(&slot, occupant)| Some((slot, occupant.card()?)))
     }
 
+    /// The slots of the offered GPUs that this one reaches over `NVLink`.
+    pub fn nvlink_peers(&self, slot: u32) -> Vec<u32> {
+        let own = self.occupant(slot).card();
+        let is_peer = |card: &Card| own.is_some_and(|own| own.nvlink_peers.contains(&card.uuid));
+        let peers = self.cards().filter(|(_, card)| is_peer(card));
+        peers.map(|(slot, _)| slot).collect()
+    }
+
     pub fn allocation(&self, slot: u32) -> GpuAllocation {
         let never_found = || GpuAllocation {
             mode: self.mode,

@@ -1,4 +1,4 @@
-//! Measures the caches on disk, and chooses which models to evict. Every call blocks.
+//! Measures the caches on disk, and chooses which models and compile caches to evict. Every call blocks.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use warmset_core::limits::{MAX_COUNT, MAX_RESIDENT_MODELS, MAX_URI_BYTES};
 use warmset_core::{ModelUri, ResidentModel, Tier};
 use warmset_wire::cache::{
-    BUCKETS_ORG, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, referenced_model,
+    BUCKETS_ORG, COMPILED_FOLDER, MODELS_FOLDER, REFERENCES_FOLDER, URI_FILE, referenced_model,
 };
 use warmset_wire::space::Space;
 
@@ -18,8 +18,8 @@ use super::folder::Folder;
 use super::requests::{Requests, granted_bytes};
 use crate::state_dir::{StateDir, Tenant};
 
-/// A worker's files lie two folders deep in a repository.
-const MAX_DEPTH: u32 = 8;
+/// A model's files lie two folders deep, and a compiler's about ten.
+const MAX_DEPTH: u32 = 24;
 const MAX_COMMIT_BYTES: u64 = 64;
 
 #[derive(Clone)]
@@ -42,16 +42,18 @@ pub struct Usage {
     pub shortfall_bytes: u64,
 }
 
-struct Repository {
+/// A folder that is evicted whole: a model's repository, or a runtime's compile cache.
+struct Entry {
     tenant: Tenant,
-    org: String,
+    /// A compile cache has none.
+    org: Option<String>,
     name: String,
     bytes: u64,
     last_used: SystemTime,
 }
 
-fn total_bytes<'a>(repositories: impl IntoIterator<Item = &'a Repository>) -> u64 {
-    let sizes = repositories.into_iter().map(|repository| repository.bytes);
+fn total_bytes<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> u64 {
+    let sizes = entries.into_iter().map(|entry| entry.bytes);
     sizes.fold(0, u64::saturating_add)
 }
 
@@ -78,7 +80,7 @@ impl Disk {
         self.tenants().iter().filter_map(read).collect()
     }
 
-    /// Removes the least recently used repositories until the rest are within the budget, and the
+    /// Removes the least recently used entries until the rest are within the budget, and the
     /// disk has its minimum free space plus the space that workers have asked for.
     pub fn trim(&self) -> Usage {
         // A removal may have been cut short.
@@ -88,29 +90,29 @@ impl Disk {
 
     pub(super) fn trim_with(&self, space: Space) -> Usage {
         let requests = self.requests();
-        let mut repositories = self.repositories();
-        repositories.sort_by_key(|repository| repository.last_used);
+        let mut entries = self.entries();
+        entries.sort_by_key(|entry| entry.last_used);
         let wanted_bytes = if requests.is_empty() {
             0
         } else {
-            let unused = (repositories.iter()).filter(|it| self.lock(it).is_some());
+            let unused = (entries.iter()).filter(|it| self.lock(it).is_some());
             granted_bytes(&requests, space, total_bytes(unused))
         };
-        let bytes_before = total_bytes(&repositories);
+        let bytes_before = total_bytes(&entries);
         let mut bytes_to_free = (bytes_before.saturating_sub(self.budget_bytes))
             .max(space.shortfall_bytes(wanted_bytes));
-        repositories.retain(|repository| {
-            let is_removed = bytes_to_free > 0 && self.remove_unless_locked(repository);
+        entries.retain(|entry| {
+            let is_removed = bytes_to_free > 0 && self.remove_unless_locked(entry);
             if is_removed {
-                bytes_to_free = bytes_to_free.saturating_sub(repository.bytes);
+                bytes_to_free = bytes_to_free.saturating_sub(entry.bytes);
             }
             !is_removed
         });
         requests.into_iter().for_each(Requests::acknowledge);
 
-        let bytes = total_bytes(&repositories);
-        repositories.sort_by_key(|repository| Reverse(repository.last_used));
-        let models = (repositories.iter()).flat_map(|repository| self.models(repository));
+        let bytes = total_bytes(&entries);
+        entries.sort_by_key(|entry| Reverse(entry.last_used));
+        let models = (entries.iter()).flat_map(|entry| self.models(entry));
         Usage {
             models: models.take(MAX_RESIDENT_MODELS).collect(),
             bytes,
@@ -121,13 +123,15 @@ impl Disk {
         }
     }
 
-    fn repositories(&self) -> Vec<Repository> {
-        let mut repositories = Vec::new();
+    fn entries(&self) -> Vec<Entry> {
+        let mut entries = Vec::new();
         for tenant in self.tenants() {
-            let orgs = self.models_folder(&tenant);
-            for (org, org_folder) in orgs.iter().flat_map(Folder::children) {
-                repositories.extend(org_folder.children().filter_map(|(name, folder)| {
-                    Some(Repository {
+            let orgs = self.folder(&tenant, MODELS_FOLDER);
+            let orgs = (orgs.iter().flat_map(Folder::children)).map(|(org, it)| (Some(org), it));
+            let compiled = self.folder(&tenant, COMPILED_FOLDER).map(|it| (None, it));
+            for (org, parent) in orgs.chain(compiled) {
+                entries.extend(parent.children().filter_map(|(name, folder)| {
+                    Some(Entry {
                         tenant: tenant.clone(),
                         org: org.clone(),
                         name,
@@ -137,21 +141,21 @@ impl Disk {
                 }));
             }
         }
-        repositories
+        entries
     }
 
     /// The revisions that were fetched whole.
-    fn models(&self, repository: &Repository) -> Vec<ResidentModel> {
-        let Some((_, folder)) = self.open(repository) else {
+    fn models(&self, entry: &Entry) -> Vec<ResidentModel> {
+        let (Some(org), Some((_, folder))) = (&entry.org, self.open(entry)) else {
             return Vec::new();
         };
         let Some(references) = folder.child(REFERENCES_FOLDER) else {
             return Vec::new();
         };
-        let uri = |reference: &str| match repository.org.as_str() {
+        let uri = |reference: &str| match org.as_str() {
             BUCKETS_ORG => (folder.read(URI_FILE, MAX_URI_BYTES as u64)?.parse().ok())
                 .filter(|uri: &ModelUri| uri.to_string().starts_with(BUCKETS_ORG)),
-            org => referenced_model(org, &repository.name, reference),
+            org => referenced_model(org, &entry.name, reference),
         };
         let models = references.names().filter_map(|file| {
             let is_commit = |text: &String| text.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -164,17 +168,17 @@ impl Disk {
                 needs_runtime: false,
                 revision: Some(commit).filter(|commit| !commit.is_empty())?,
                 tier: Tier::Disk,
-                bytes: repository.bytes.min(MAX_COUNT),
-                namespace: Some(repository.tenant.namespace.clone()),
+                bytes: entry.bytes.min(MAX_COUNT),
+                namespace: Some(entry.tenant.namespace.clone()),
             })
         });
         models.take(MAX_RESIDENT_MODELS).collect()
     }
 
     /// The folder is first renamed out of the tenant's cache, so no worker sees half of it.
-    fn remove_unless_locked(&self, repository: &Repository) -> bool {
-        let (name, bytes) = (&repository.name, repository.bytes);
-        let Some((parent, folder)) = self.lock(repository) else {
+    fn remove_unless_locked(&self, entry: &Entry) -> bool {
+        let (name, bytes) = (&entry.name, entry.bytes);
+        let Some((parent, folder)) = self.lock(entry) else {
             return false;
         };
         // Each removal has its own folder, so that a failed removal cannot block a later one.
@@ -185,28 +189,32 @@ impl Disk {
             drop(folder);
             bin.close()
         });
-        let namespace = &repository.tenant.namespace;
-        let model = format!("{}/{name}", repository.org);
+        let namespace = &entry.tenant.namespace;
+        let parent = entry.org.as_deref().unwrap_or(COMPILED_FOLDER);
+        let folder = format!("{parent}/{name}");
         match &removed {
-            Ok(()) => info!(namespace, model, bytes, "evicted from the cache"),
-            Err(error) => warn!(namespace, model, "cannot remove from the cache: {error}"),
+            Ok(()) => info!(namespace, folder, bytes, "evicted from the cache"),
+            Err(error) => warn!(namespace, folder, "cannot remove from the cache: {error}"),
         }
         removed.is_ok()
     }
 
-    /// Opens the repository as [`Self::open`] does, unless a worker is using it.
-    fn lock(&self, repository: &Repository) -> Option<(Folder, Folder)> {
-        (self.open(repository)).filter(|(_, folder)| folder.handle().try_lock().is_ok())
+    /// Opens the entry as [`Self::open`] does, unless a worker is using it.
+    fn lock(&self, entry: &Entry) -> Option<(Folder, Folder)> {
+        (self.open(entry)).filter(|(_, folder)| folder.handle().try_lock().is_ok())
     }
 
-    /// The organisation's folder, and the repository's within it.
-    fn open(&self, repository: &Repository) -> Option<(Folder, Folder)> {
-        let parent = (self.models_folder(&repository.tenant)?).child(&repository.org)?;
-        let folder = parent.child(&repository.name)?;
+    /// The folder that holds the entry, and the entry's own.
+    fn open(&self, entry: &Entry) -> Option<(Folder, Folder)> {
+        let parent = match &entry.org {
+            Some(org) => self.folder(&entry.tenant, MODELS_FOLDER)?.child(org)?,
+            None => self.folder(&entry.tenant, COMPILED_FOLDER)?,
+        };
+        let folder = parent.child(&entry.name)?;
         Some((parent, folder))
     }
 
-    fn models_folder(&self, tenant: &Tenant) -> Option<Folder> {
-        (Folder::open(&self.state_dir.cache(tenant)).ok()?).child(MODELS_FOLDER)
+    fn folder(&self, tenant: &Tenant, name: &str) -> Option<Folder> {
+        (Folder::open(&self.state_dir.cache(tenant)).ok()?).child(name)
     }
 }

@@ -134,6 +134,29 @@ fn a_locked_model_stays_until_it_is_unlocked() {
     assert!(rig.trim().is_empty());
 }
 
+#[test]
+fn a_compile_cache_counts_toward_the_budget_and_goes_in_its_turn_unless_it_is_locked() {
+    let mut rig = Rig::with_budget_for(2);
+    let compiled = rig.cache("team.1").join("compiled");
+    fs::create_dir(&compiled).unwrap();
+    // Each holds the files of a model, which must not make it one.
+    let [running, old, new] = ["running", "old", "new"].map(|name| {
+        fs::rename(rig.fetch("team.1", name), compiled.join(name)).unwrap();
+        compiled.join(name)
+    });
+    let lock = File::open(&running).unwrap();
+    lock.lock_shared().unwrap();
+    let usage = rig.disk.trim();
+    assert_eq!((usage.bytes, usage.models.len()), (2 * MODEL_BYTES, 0));
+    let left = || [&running, &old, &new].map(|folder| folder.exists());
+    assert_eq!(left(), [true, false, true]);
+
+    lock.unlock().unwrap();
+    rig.fetch("other.2", "a");
+    assert_eq!(rig.trim(), ["other/a"]);
+    assert_eq!(left(), [false, false, true]);
+}
+
 /// A disk that must keep the space of ten models free.
 fn space(available_models: u64) -> Space {
     Space {

@@ -1,7 +1,9 @@
 //! Reads the list of GPUs.
 
 use anyhow::anyhow;
-use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::enum_wrappers::device::{
+    EccCounter, MemoryError, P2pCapabilitiesIndex, P2pStatus,
+};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::CudaComputeCapability;
 use nvml_wrapper::{Device, Nvml};
@@ -28,6 +30,8 @@ pub struct Card {
     pub multiprocessors: Option<u32>,
     /// Since the GPU was last reset. `None` if it has no ECC, or has it off.
     pub uncorrected_ecc_errors: Option<u64>,
+    /// The UUIDs of the GPUs that it reaches over `NVLink`, directly or through an `NVSwitch`.
+    pub nvlink_peers: Vec<String>,
 }
 
 /// A GPU that works, but that Warmset cannot use.
@@ -100,7 +104,23 @@ pub fn scan(nvml: &Nvml) -> anyhow::Result<Scan> {
             }
         }
     }
+    find_nvlink_peers(nvml, &mut scan.cards);
     Ok(scan)
+}
+
+/// Links only guide placement, so a pair about which the driver cannot say counts as not linked.
+fn find_nvlink_peers(nvml: &Nvml, cards: &mut [Card]) {
+    let devices: Vec<_> = (cards.iter().map(|it| nvml.device_by_index(it.index).ok())).collect();
+    for (a, b) in (0..cards.len()).flat_map(|b| (0..b).map(move |a| (a, b))) {
+        if let (Some(one), Some(other)) = (&devices[a], &devices[b])
+            && let Ok(P2pStatus::Ok) = one.p2p_status(other, P2pCapabilitiesIndex::NvLink)
+        {
+            for (card, peer) in [(a, b), (b, a)] {
+                let uuid = cards[peer].uuid.clone();
+                cards[card].nvlink_peers.push(uuid);
+            }
+        }
+    }
 }
 
 fn read_card(nvml: &Nvml, index: u32) -> anyhow::Result<Reading> {
@@ -141,6 +161,7 @@ fn read_card(nvml: &Nvml, index: u32) -> anyhow::Result<Reading> {
         compute_capability: format!("{}.{}", capability.major, capability.minor),
         multiprocessors: cores.map(|(all, each)| all / each),
         uncorrected_ecc_errors: uncorrected_ecc_errors(&device),
+        nvlink_peers: Vec::new(),
     }))
 }
 

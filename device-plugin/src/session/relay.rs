@@ -243,9 +243,16 @@ impl Relay {
 
     /// Hands over one task at a time. Only a batch's next range goes early, so that the worker can
     /// start on it while the one before drains.
-    pub fn assignments(&mut self, max_resident_models: u32, now: Instant) -> Vec<ToWorker> {
+    pub fn assignments(
+        &mut self,
+        may_assign: impl Fn(&InferenceTask) -> bool,
+        max_resident_models: u32,
+        now: Instant,
+    ) -> Vec<ToWorker> {
         let mut queue = self.queue();
-        queue.retain(|(_, task)| task.stop.is_none());
+        queue.retain(|(id, task)| {
+            task.stop.is_none() && (self.is_held(id) || may_assign(task.object.get()))
+        });
         let is_followed = matches!(queue[..], [(_, first), (_, next), ..]
             if first.batch_run().is_some() && first.batch_run() == next.batch_run());
         let due = queue.into_iter().take(1 + usize::from(is_followed));

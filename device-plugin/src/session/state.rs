@@ -28,9 +28,9 @@ pub struct Session {
     is_on_device: bool,
     /// The tasks whose jobs have been deleted, until the worker has been told to discard their files.
     discards: Vec<Arc<InferenceTask>>,
-    /// The models in the worker's memory.
+    /// The models in the worker's memory. Their sizes are one device's share.
     models: Vec<ResidentModel>,
-    /// The device memory that they take, once the worker has reported it.
+    /// The memory that they take on each device, once the worker has reported it.
     device_bytes: Option<u64>,
     /// Set while the worker is disconnected.
     models_expire: Option<Instant>,
@@ -50,7 +50,7 @@ impl Session {
         &self.models
     }
 
-    /// The device memory that the worker holds. It is known only while the worker is idle.
+    /// The memory that the worker holds on each device. It is known only while the worker is idle.
     pub fn idle_device_bytes(&self) -> Option<u64> {
         self.device_bytes.filter(|_| self.relay.is_idle())
     }
@@ -158,10 +158,10 @@ impl Session {
         timeouts.into_iter().flatten().chain(self.relay.deadlines())
     }
 
-    /// What to send to the worker. New tasks are assigned only if `may_assign`.
+    /// What to send to the worker. A new task is assigned only if `may_assign` accepts it.
     pub fn next_messages(
         &mut self,
-        may_assign: bool,
+        may_assign: impl Fn(&InferenceTask) -> bool,
         max_resident_models: u32,
         now: Instant,
     ) -> Vec<ToWorker> {
@@ -175,11 +175,12 @@ impl Session {
             .filter_map(|task| task.spec.work.batch.clone())
             .map(|batch| ToWorker::Discard { batch });
         messages.extend(discards.filter(|message| self.relay.is_understood(message)));
-        if may_assign && !self.is_broken {
-            messages.extend(self.relay.assignments(max_resident_models, now));
-            if self.relay.expects_progress() {
+        if !self.is_broken {
+            let assignments = (self.relay).assignments(may_assign, max_resident_models, now);
+            if !assignments.is_empty() {
                 self.watchdog.start(now);
             }
+            messages.extend(assignments);
         }
         messages
     }

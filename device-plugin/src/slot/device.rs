@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use warmset_core::ResidentModel;
-use warmset_crds::{Allocation, Gpu, GpuMemory, GpuState, GpuStatus, Holder, Withheld};
+use warmset_crds::{
+    Allocation, Gpu, GpuMemory, GpuState, GpuStatus, Holder, InferenceTask, Withheld,
+};
 
 use super::external_memory::{ExternalMemory, OwnMemory};
 use super::status;
@@ -14,7 +16,7 @@ use crate::api::{Outcome, Pace, Tracked, Write};
 use crate::clock::Now;
 use crate::discovery::{GpuAllocation, Occupant};
 use crate::health::{Alarms, DEVICE_MISSING, DeviceHealth, Faults, Finding, Outage, Timeouts};
-use crate::session::{EndedTask, Session};
+use crate::session::Session;
 
 /// The least time between two writes of a `Gpu`, however often its worker's models change. The end
 /// of a task, a new lease and a change of health or of allocation are written at once.
@@ -25,6 +27,8 @@ pub const GPU_WRITE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct View {
     pub occupant: Occupant,
     pub allocation: GpuAllocation,
+    /// The slots that the occupant reaches over `NVLink`.
+    pub nvlink_peers: Vec<u32>,
     /// When the occupant's memory was read.
     pub polled_at: Instant,
     pub alarms: Alarms,
@@ -81,6 +85,12 @@ impl DeviceState {
         self.own_object()?.spec.holder.as_ref()
     }
 
+    /// The worker whose devices include this one. In shared allocation a lease alone does not say.
+    pub fn member_of(&self) -> Option<&Holder> {
+        let is_shared = self.view.allocation.mode == Allocation::Shared;
+        self.holder().filter(|_| !is_shared || self.has_holder())
+    }
+
     pub fn takes_work(&self) -> bool {
         self.health.faults.takes_work()
     }
@@ -116,6 +126,7 @@ impl DeviceState {
     }
 
     pub fn observe(&mut self, view: View, now: Now) {
+        let former_holder = self.holder().cloned();
         if let Some((name, faults)) = &view.recorded {
             self.health.set_device(name, faults);
         }
@@ -133,15 +144,15 @@ impl DeviceState {
                 self.pace.hurry();
             }
         }
-        if view.allocation != self.view.allocation {
+        let former = std::mem::replace(&mut self.view, view);
+        if former.allocation != self.view.allocation || former_holder.as_ref() != self.holder() {
             self.pace.hurry();
         }
-        self.view = view;
     }
 
-    pub fn task_ended(&mut self, ended: EndedTask, now: Now) {
-        self.ooms += u64::from(matches!(ended.finding, Finding::OutOfMemory { .. }));
-        (self.health.faults).task_ended(&ended.task, ended.finding, now.time);
+    pub fn task_ended(&mut self, task: &InferenceTask, finding: Finding, now: Now) {
+        self.ooms += u64::from(matches!(finding, Finding::OutOfMemory { .. }));
+        (self.health.faults).task_ended(task, finding, now.time);
         self.pace.hurry();
     }
 
@@ -237,6 +248,7 @@ impl DeviceState {
                 }),
                 compute_capability: Some(card.compute_capability.clone()),
                 multiprocessors: card.multiprocessors,
+                nvlink_peers: self.view.nvlink_peers.clone(),
                 ..self.activity(session)
             },
             Occupant::Missing(why) => {

@@ -1,188 +1,137 @@
-//! The loop that connects a slot's state machine to kubelet, the API server and the worker.
+//! The loop that connects the node's state machine to kubelet, the API server and the workers.
 //!
-//! One write is in flight at a time, and the worker is served meanwhile. So a slow API server delays
-//! only status.
+//! Each slot has one write in flight at a time, and the workers are served meanwhile. So a slow API
+//! server delays only status.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use anyhow::bail;
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
 use tokio::time::sleep;
-use warmset_wire::ToPlugin;
+use tracing::Instrument;
+use warmset_core::Tier;
 
-use super::device::View;
-use super::socket_folders::{self, SocketFolders};
-use super::state::SlotState;
-use crate::allocation::{Devices, Endpoint, GpuResource, Injection, ResidentIds, advertise_gpu};
-use crate::api::{Client, Objects};
+use super::io::{Input, Shared, SlotIo};
+use super::state::NodeState;
+use crate::allocation::{Endpoint, ResidentModels};
+use crate::api::{Outcome, Write};
 use crate::clock::Now;
-use crate::discovery::Inventory;
-use crate::health::{FaultRecord, Timeouts, run_probe};
-use crate::metrics::Metrics;
-use crate::model_cache::CacheHandle;
-use crate::session::{Event, WorkerSocket};
-use crate::state_dir::{StateDir, device_name};
 
-/// The loop runs at least this often, to retry a socket that failed to open and to notice a change
-/// of the calendar clock.
+/// Each slot is served at least this often, to retry a socket that failed to open and to notice a
+/// change of the calendar clock.
 const MAX_SLEEP: Duration = Duration::from_secs(1);
 
-/// What the node's slots share.
-pub struct Shared {
-    pub client: Client,
-    pub objects: Objects,
-    pub inventory: watch::Receiver<Inventory>,
-    pub state_dir: StateDir,
-    pub injection: Injection,
-    /// kubelet's `device-plugins` folder.
-    pub plugins_dir: PathBuf,
-    /// Notify it to have kubelet asked at once which pods hold the GPUs.
-    pub poll_now: Arc<Notify>,
-    pub resident_ids: ResidentIds,
-    pub max_resident_models: u32,
-    pub cache: CacheHandle,
-    pub faults: FaultRecord,
-    pub timeouts: Timeouts,
-    pub metrics: Arc<Metrics>,
+struct Driver {
+    node: Arc<Shared>,
+    state: NodeState,
+    slots: BTreeMap<u32, SlotIo>,
+    /// When each slot is next served. A slot that is not listed is due now.
+    wake_at: BTreeMap<u32, Instant>,
+    writing: FuturesUnordered<BoxFuture<'static, (u32, Write, Outcome)>>,
+    tasks: JoinSet<Infallible>,
 }
 
-pub async fn run(node: Arc<Shared>, slot: u32) -> Infallible {
-    // This comes before the endpoint starts, since `Allocate` may know a newer lease than the watch.
-    let holder = (node.objects.gpu(slot)).and_then(|gpu| gpu.spec.holder.clone());
-    let allocation = node.inventory.borrow().allocation(slot);
-    let folders = SocketFolders::start(node.state_dir.clone(), slot, holder.as_ref(), &allocation);
-
-    let devices = watch::Sender::default();
-    let resource = GpuResource {
-        slot,
-        leases: node.client.clone(),
-        inventory: node.inventory.clone(),
-        state_dir: node.state_dir.clone(),
-        injection: node.injection.clone(),
-    };
-    let endpoint = Endpoint::new(resource, &node.plugins_dir, devices.subscribe());
-    let is_registered = endpoint.is_registered.subscribe();
-    tokio::select! {
-        never = endpoint.run() => never,
-        never = drive(&node, slot, &devices, is_registered, folders) => never,
-    }
-}
-
-async fn drive(
-    node: &Shared,
-    slot: u32,
-    devices: &watch::Sender<Devices>,
-    mut is_registered: watch::Receiver<bool>,
-    mut folders: SocketFolders,
-) -> Infallible {
-    let view = |is_registered: &watch::Receiver<bool>| view(node, slot, *is_registered.borrow());
-    let tasks = || node.objects.tasks(slot);
+/// It fails if any of `tasks` panics.
+pub async fn run(node: Arc<Shared>, tasks: JoinSet<Infallible>) -> anyhow::Result<Infallible> {
     let mut objects = node.objects.changes.clone();
     let mut inventory = node.inventory.clone();
     let mut cache = node.cache.usage.clone();
-    let mut state = SlotState::new(view(&is_registered), tasks(), node.timeouts, Now::read());
-    let mut socket = WorkerSocket::default();
-    let mut writing = FuturesUnordered::new();
-    let mut probing = FuturesUnordered::new();
-    let mut job_lookups = FuturesUnordered::new();
-
+    let mut driver = Driver {
+        state: NodeState::new(node.objects.node.clone(), node.timeouts),
+        node,
+        slots: BTreeMap::new(),
+        wake_at: BTreeMap::new(),
+        writing: FuturesUnordered::new(),
+        tasks,
+    };
+    driver.observe();
     loop {
-        let now = Now::read();
-        state.advance(now);
-        // The view may be older than the poll on which `PreStartContainer` has acted.
-        let allocation = node.inventory.borrow().allocation(slot);
-        let (worker, kept) = (state.session.worker(), socket_folders::kept(&allocation));
-        if socket.worker().is_some_and(|former| Some(former) != worker) {
-            node.poll_now.notify_one();
-        }
-        socket.listen_for(worker, kept, &node.state_dir, slot);
-        folders.sweep(worker, &allocation);
-        (state.next_messages(now).into_iter()).for_each(|message| socket.send(message));
-        publish(node, slot, &state, devices);
-        if writing.is_empty()
-            && let Some(write) = state.next_write(now)
-        {
-            writing.push(async move { (node.client.write(slot, &write).await, write) });
-        }
-        if state.device.must_stop_probe() {
-            probing.clear();
-        }
-        if let Some(uuid) = state.device.next_probe(now) {
-            probing.push(async move { run_probe(&uuid, allocation.mode).await });
-        }
-        while let Some(task) = state.session.relay.take_deleted() {
-            job_lookups
-                .push(async move { node.client.is_job_deleted(&task).await.then_some(task) });
-        }
-
-        let idle = (state.next_deadline(now)).map_or(MAX_SLEEP, |time| time - now.instant);
-        let view_changed = async {
-            tokio::select! {
-                Ok(()) = objects.changed() => {}
-                Ok(()) = inventory.changed() => {}
-                Ok(()) = cache.changed() => {}
-                Ok(()) = is_registered.changed() => {}
-            }
-            view(&is_registered)
-        };
+        let idle = driver.serve_due_slots();
+        let mut inputs: FuturesUnordered<_> = (driver.slots.iter_mut())
+            .map(|(&slot, io)| async move { (slot, io.next_input().await) })
+            .collect();
+        let next_input = async move { inputs.next().await };
         tokio::select! {
-            view = view_changed => state.observe(view, tasks(), Now::read()),
-            event = socket.next_event() => match event {
-                Event::Connected(_) => {}
-                Event::Received(message) => {
-                    if matches!(message, ToPlugin::Residency { .. }) {
-                        node.cache.rescan.notify_one();
-                    }
-                    state.receive(message, Now::read());
-                }
-                Event::Disconnected => {
-                    node.poll_now.notify_one();
-                    state.session.disconnected(Now::read().instant);
-                }
+            Ok(()) = objects.changed() => driver.observe(),
+            Ok(()) = inventory.changed() => driver.observe(),
+            Ok(()) = cache.changed() => driver.observe(),
+            Some((slot, input)) = next_input => if matches!(input, Input::Registration) {
+                driver.observe();
+            } else {
+                driver.slots[&slot].apply(input, &mut driver.state, Now::read());
+                driver.wake_at.remove(&slot);
             },
-            Some((outcome, write)) = writing.next() => state.wrote(&write, outcome, Now::read()),
-            Some(orphan) = job_lookups.next() => if let Some(task) = orphan {
-                state.session.job_deleted(task);
-            },
-            Some(verdict) = probing.next() => {
-                let verdict = verdict.map_err(|error| format!("{error:#}"));
-                state.device.health.probed(verdict, Now::read().time);
+            Some((slot, write, outcome)) = driver.writing.next() => {
+                driver.state.wrote(slot, &write, outcome, Now::read());
+                driver.wake_at.remove(&slot);
             }
-            () = sleep(idle.min(MAX_SLEEP)) => {}
+            Some(Err(error)) = driver.tasks.join_next() => bail!(error),
+            () = sleep(idle) => {}
         }
     }
 }
 
-/// Shows the slot's state to the fault record, kubelet and Prometheus.
-fn publish(node: &Shared, slot: u32, state: &SlotState, devices: &watch::Sender<Devices>) {
-    let device = &state.device;
-    if let Some(name) = &device.health.name {
-        node.faults.set(name, &device.health.faults);
+impl Driver {
+    /// Starts each slot when it first has a device or a `Gpu`, and shows the state every slot.
+    fn observe(&mut self) {
+        let node = &self.node;
+        (node.resident_ids).advertise_disk(&node.cache.usage.borrow().models);
+        // A slot that has only a Gpu object runs too, to mark that object Unhealthy or to delete it.
+        let mut wanted = node.objects.slots();
+        wanted.extend(node.inventory.borrow().occupied_slots());
+        if self.slots.is_empty() && !wanted.is_empty() {
+            for tier in [Tier::Gpu, Tier::Host, Tier::Disk] {
+                let ids = node.resident_ids.subscribe(tier);
+                let endpoint = Endpoint::new(ResidentModels(tier), &node.plugins_dir, ids);
+                self.tasks.spawn(endpoint.run());
+            }
+        }
+        for slot in wanted {
+            let start = || SlotIo::start(node.clone(), slot, &mut self.tasks);
+            self.slots.entry(slot).or_insert_with(start);
+        }
+        let views = self.slots.iter().map(|(&slot, io)| (slot, io.view()));
+        (self.state).observe(views, &node.objects.tasks(), Now::read());
+        self.wake_at.clear();
     }
-    advertise_gpu(devices, slot, &device.view.occupant, device.takes_work());
-    let status = device.status(&state.session);
-    let models = status.as_ref().map_or(&[][..], |it| &it.resident_models);
-    node.resident_ids.advertise_slot(slot, models);
-    node.metrics.set_slot(slot, status, device.ooms);
-}
 
-fn view(node: &Shared, slot: u32, is_registered: bool) -> View {
-    let inventory = node.inventory.borrow();
-    let occupant = inventory.occupant(slot).clone();
-    let name = occupant.device().map(|device| device_name(slot, &device));
-    View {
-        occupant,
-        allocation: inventory.allocation(slot),
-        polled_at: inventory.polled_at,
-        alarms: inventory.alarms.clone(),
-        recorded: name.map(|name| (name.clone(), node.faults.get(&name))),
-        is_registered,
-        gpu: node.objects.gpu(slot),
-        cached: node.cache.usage.borrow().models.clone(),
-        max_resident_models: node.max_resident_models,
+    /// Returns how long it is until the next slot is due.
+    fn serve_due_slots(&mut self) -> Duration {
+        let now = Now::read();
+        self.wake_at.retain(|_, time| *time > now.instant);
+        for slot in self.slots.keys().copied().collect::<Vec<_>>() {
+            if !self.wake_at.contains_key(&slot) {
+                self.serve(slot, now);
+            }
+        }
+        (self.wake_at.values().min()).map_or(MAX_SLEEP, |&time| time - now.instant)
+    }
+
+    /// Serves the slot together with its worker's other slots.
+    fn serve(&mut self, slot: u32, now: Now) {
+        self.state.advance(slot, now);
+        let members = self.state.members(slot).to_vec();
+        for (_, io) in self.slots.iter_mut().filter(|it| members.contains(it.0)) {
+            io.act(&mut self.state, now);
+        }
+        while let Some((member, write)) = self.state.next_write(slot, now) {
+            let client = self.node.client.clone();
+            let writing = async move {
+                let outcome = client.write(member, &write).await;
+                (member, write, outcome)
+            };
+            (self.writing).push(Box::pin(
+                writing.instrument(self.slots[&member].span.clone()),
+            ));
+        }
+        let latest = now.instant + MAX_SLEEP;
+        let wake_at = (self.state.next_deadline(slot, now)).map_or(latest, |it| it.min(latest));
+        self.wake_at.extend(members.iter().map(|&it| (it, wake_at)));
     }
 }

@@ -1,5 +1,6 @@
 //! The paths in the state folder, and their permissions.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, lchown};
@@ -41,6 +42,9 @@ impl Tenant {
         is_label(&self.namespace) && is_label(&self.uid)
     }
 }
+
+/// A worker's devices, by slot.
+pub type SlotDevices = BTreeMap<u32, Device>;
 
 /// The paths on the node that are mounted into a worker's container.
 pub struct Mounts {
@@ -100,19 +104,29 @@ impl StateDir {
         self.part("trash")
     }
 
-    /// Creates whichever of a worker's mounts are missing.
+    /// Creates whichever of a worker's mounts are missing. Its socket is that of its first slot.
+    ///
+    /// In shared allocation the mounts are listed before the number of GPUs is known. So the other
+    /// devices' locks are hard links in the socket's folder, and not mounts of their own.
     pub fn prepare_mounts(
         &self,
-        slot: u32,
-        device: &Device,
+        devices: &SlotDevices,
         holder: &Holder,
         tenant: &Tenant,
     ) -> io::Result<Mounts> {
-        Ok(Mounts {
+        let (&first, device) = (devices.first_key_value()).ok_or(io::ErrorKind::InvalidInput)?;
+        let mounts = Mounts {
             cache: self.prepare_cache(tenant)?,
-            socket_folder: self.prepare_socket_folder(slot, holder)?,
-            lock: self.prepare_lock(slot, device)?,
-        })
+            socket_folder: self.prepare_socket_folder(first, holder)?,
+            lock: self.prepare_lock(first, device)?,
+        };
+        for (index, (&slot, device)) in devices.iter().enumerate().skip(1) {
+            let link = (mounts.socket_folder).join(Environment::lock_file_name(index));
+            // If an earlier link stays, the next line fails and says so.
+            let _ = fs::remove_file(&link);
+            fs::hard_link(self.prepare_lock(slot, device)?, link)?;
+        }
+        Ok(mounts)
     }
 
     /// Creates the tenant's cache if it is missing.

@@ -4,7 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use warmset_wire::{Device, Environment};
+use warmset_wire::Environment;
 
 use super::layout::{Mounts, StateDir, create_folder};
 
@@ -33,10 +33,10 @@ impl StateDir {
         Ok(links_in(&fs::read_link(self.links(id).join(LATEST))?))
     }
 
-    /// Points `links` at `targets`, and tells the worker its device.
-    pub fn link(links: Mounts, targets: &Mounts, device: &Device) -> io::Result<()> {
+    /// Points `links` at `targets`, and tells the worker its devices.
+    pub fn link(links: Mounts, targets: &Mounts, device_list: &str) -> io::Result<()> {
         let device_file = targets.socket_folder.join(Environment::DEVICE_FILE_NAME);
-        fs::write(&device_file, device.to_string())?;
+        fs::write(&device_file, device_list)?;
         fs::set_permissions(&device_file, fs::Permissions::from_mode(0o644))?;
 
         for (target, link) in [

@@ -4,9 +4,10 @@
 //! slots.json                          which GPU has which slot
 //! faults.json                         what has gone wrong on each device
 //! v1/caches/<namespace>.<uid>/        a worker's only writable mount
-//! v1/trash/                           a model repository that is being removed
+//! v1/trash/                           a model or a compile cache that is being removed
 //! v1/locks/<device>                   mounted read-only
-//! v1/sockets/<slot>/<lease>/          mounted read-only, and only into that lease's pod
+//! v1/sockets/<slot>/<lease>/          mounted read-only, and only into that lease's pod. A worker with
+//!                                     several slots has its first slot's, with the others' locks in it
 //! v1/links/<device ID>/<random>/      in shared allocation, links to a worker's three mounts
 //! ```
 //!
@@ -19,4 +20,4 @@ mod links;
 pub mod record;
 pub mod selinux;
 
-pub use layout::{Mounts, Owner, StateDir, Tenant, device_name};
+pub use layout::{Mounts, Owner, SlotDevices, StateDir, Tenant, device_name};

@@ -47,6 +47,7 @@ fn json_describes_each_gpu() {
         "computeCapability": "9.0",
         "multiprocessors": 132,
         "uncorrectedEccErrors": 0,
+        "nvlinkPeers": [],
     });
     assert_eq!(found["gpus"][1], big);
 }

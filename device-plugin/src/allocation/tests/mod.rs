@@ -1,5 +1,6 @@
 //! The gRPC services over real sockets, with the test in kubelet's part.
 
+mod several_gpus;
 mod shared;
 
 use std::fs;
@@ -99,15 +100,15 @@ async fn serve(resource: impl Resource, ids: watch::Receiver<Devices>) -> (TempD
     (folder, kubelet)
 }
 
-type StoredGpu = Arc<Mutex<Option<Gpu>>>;
+type StoredGpus = Arc<Mutex<Option<Vec<Gpu>>>>;
 
-impl Leases for StoredGpu {
-    async fn current_gpu(&self, _: u32) -> anyhow::Result<Gpu> {
+impl Leases for StoredGpus {
+    async fn current_gpus(&self) -> anyhow::Result<Vec<Gpu>> {
         self.lock().unwrap().clone().context("connection refused")
     }
 }
 
-impl Namespaces for StoredGpu {
+impl Namespaces for StoredGpus {
     async fn uid(&self, name: &str) -> anyhow::Result<Option<String>> {
         Ok((name != "deleted").then(|| "1234".to_owned()))
     }
@@ -115,7 +116,7 @@ impl Namespaces for StoredGpu {
 
 struct Slot {
     kubelet: Kubelet,
-    stored: StoredGpu,
+    stored: StoredGpus,
     mode: Allocation,
     _ids: watch::Sender<Devices>,
     _folders: [TempDir; 2],
@@ -124,7 +125,7 @@ struct Slot {
 impl Slot {
     async fn serve(inventory: Inventory) -> Self {
         let (state_folder, state_dir) = state_dir();
-        let (stored, mode) = (StoredGpu::default(), inventory.mode);
+        let (stored, mode) = (StoredGpus::default(), inventory.mode);
         let resource = GpuResource {
             slot: 0,
             leases: stored.clone(),
@@ -160,7 +161,7 @@ impl Slot {
             allocation: Some(self.mode),
             ..GpuStatus::default()
         });
-        *self.stored.lock().unwrap() = Some(gpu);
+        *self.stored.lock().unwrap() = Some(vec![gpu]);
         self.kubelet.allocate().await
     }
 }
@@ -259,7 +260,7 @@ async fn a_worker_in_shared_allocation_is_told_where_a_host_driver_is() {
     let mut inventory = Inventory::cpu(0);
     inventory.mode = Allocation::Shared;
     let resource = super::WorkerResource {
-        namespaces: StoredGpu::default(),
+        namespaces: StoredGpus::default(),
         inventory: watch::channel(inventory).1,
         usage: watch::channel(None).1,
         poll_now: Arc::default(),

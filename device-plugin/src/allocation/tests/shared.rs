@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tokio::sync::Notify;
 use warmset_crds::{Holder, NVIDIA_GPU_RESOURCE, WORKER_RESOURCE};
-use warmset_wire::Device;
+use warmset_wire::{Device, Environment};
 
 use super::*;
 use crate::allocation::WorkerResource;
@@ -29,7 +29,7 @@ impl Node {
         inventory.send_modify(|it| it.mode = Allocation::Shared);
         let (usage, poll_now) = (watch::Sender::new(None), Arc::new(Notify::new()));
         let resource = WorkerResource {
-            namespaces: StoredGpu::default(),
+            namespaces: StoredGpus::default(),
             inventory: inventory.subscribe(),
             usage: usage.subscribe(),
             poll_now: poll_now.clone(),
@@ -107,10 +107,30 @@ async fn a_worker_gets_the_mounts_of_the_gpu_that_kubelet_chose() {
     let device = fs::read_to_string(mounted[0].join("device")).unwrap();
     assert_eq!(device, "GPU-b");
     let tenant = Tenant::from_folder_name("team.1234").unwrap();
-    let device = Device::Gpu { uuid: device };
-    let exclusive = (node.state_dir.prepare_mounts(1, &device, &worker, &tenant)).unwrap();
+    let devices = [(1, Device::Gpu { uuid: device })].into();
+    let exclusive = (node.state_dir.prepare_mounts(&devices, &worker, &tenant)).unwrap();
     let exclusive = [exclusive.socket_folder, exclusive.lock, exclusive.cache];
     assert_eq!(mounted, exclusive.map(|it| it.canonicalize().unwrap()));
+}
+
+#[tokio::test]
+async fn a_worker_with_several_gpus_gets_each_ones_lock_and_the_first_slots_socket() {
+    let (mut node, worker) = (Node::start().await, pod("team", WORKER));
+    let response = node.admit(&worker, &["GPU-b", "GPU-a"]).await;
+    for _ in 0..2 {
+        node.pre_start().await.unwrap();
+    }
+    let [folder, lock, _] = resolve(&response).try_into().unwrap();
+    assert_eq!(
+        fs::read_to_string(folder.join("device")).unwrap(),
+        "GPU-a,GPU-b"
+    );
+    assert_eq!(node.state_dir.socket(0, &worker).parent(), Some(&*folder));
+    assert!(lock.ends_with("GPU-a"));
+    let second = fs::File::open(folder.join(Environment::lock_file_name(1))).unwrap();
+    second.lock().unwrap();
+    let same = fs::File::open(lock.with_file_name("GPU-b")).unwrap();
+    assert!(same.try_lock().is_err());
 }
 
 #[tokio::test]
@@ -128,12 +148,12 @@ async fn a_former_pods_paths_never_lead_to_its_successors_mounts() {
 }
 
 #[tokio::test]
-async fn only_a_worker_with_one_known_gpu_may_start() {
+async fn only_a_worker_with_known_gpus_may_start() {
     let mut node = Node::start().await;
     for (name, gpus, cause) in [
         ("training", &["GPU-a"][..], "only Warmset's workers"),
-        (WORKER, &[], "has 0"),
-        (WORKER, &["GPU-a", "GPU-b"], "has 2"),
+        (WORKER, &[], "has none"),
+        (WORKER, &["GPU-a", "GPU-y"], "GPU-y, which is not"),
         (WORKER, &["GPU-z"], "GPU-z, which is not"),
         (WORKER, &["GPU-a::1"], "GPU-a::1, which is not"),
     ] {

@@ -49,12 +49,12 @@ fn a_change_of_mode_recreates_the_object_but_an_upgrade_does_not() {
     rig.world.gpu = Some(rig.stamp(released));
     rig.restart();
     assert_eq!(rig.step(), ["gpu Idle"]);
-    assert_eq!(rig.state.session.worker(), Some(&holder("team")));
+    assert_eq!(rig.state.worker(0), Some(&holder("team")));
 
     let done = rig.kubelet(|it| it.mode = Allocation::Shared);
     assert_eq!(done, ["delete gpu", "create gpu", "gpu Idle"]);
     assert_eq!(rig.gpu_status().allocation, Some(Allocation::Shared));
-    assert_eq!(rig.state.session.worker(), None);
+    assert_eq!(rig.state.worker(0), None);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_task_is_assigned_only_where_its_worker_is_and_never_on_an_excluded_gpu() {
 fn a_slot_times_out_only_a_worker_that_is_on_its_gpu() {
     for (pod, has_ended) in [(Some("team"), true), (None, false)] {
         let mut rig = Rig::running_shared();
-        rig.state.session.disconnected(rig.now);
+        rig.state.session_mut(0).disconnected(rig.now);
         rig.allocate_to(pod);
         rig.wait(2 * timeouts().watchdog);
         assert_eq!(rig.task_status().is_finished(), has_ended);
@@ -147,9 +147,9 @@ fn a_probe_stops_for_a_new_pod_and_runs_again_after_it() {
     let mut rig = Rig::in_mode(Allocation::Shared);
     rig.alarm(Cause::Xid(74));
     assert_eq!(rig.wait(A_WHILE), ["probe GPU-a"]);
-    assert!(!rig.state.device.must_stop_probe());
+    assert!(!rig.state.device_mut(0).must_stop_probe());
     rig.allocate_to(Some("ml"));
-    assert!(rig.state.device.must_stop_probe());
+    assert!(rig.state.device_mut(0).must_stop_probe());
     assert_eq!(rig.wait(A_WHILE), NOTHING);
     assert_eq!(rig.allocate_to(None), ["probe GPU-a", "gpu Unhealthy"]);
 }

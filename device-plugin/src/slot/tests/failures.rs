@@ -65,7 +65,7 @@ fn three_failures_degrade_a_device_for_a_minute_and_then_the_count_starts_from_z
     assert_eq!(rig.fail(2), GpuState::Idle);
     let done = rig.run(prompt(), out_of_memory(1));
     assert_eq!(done, ["gpu Degraded", "task Finished", "acknowledge task"]);
-    assert!(!rig.state.device.takes_work());
+    assert!(!rig.state.device(0).takes_work());
     let status = rig.gpu_status();
     assert_eq!(status.degraded_until, Some(Time(rig.time() + COOLDOWN)));
     let message = "3 tasks in a row failed on it (DeviceError, DeviceError, CudaOutOfMemory), \
@@ -110,7 +110,7 @@ fn no_other_reason_counts_against_a_device() {
         rig.fail(2);
         rig.run(prompt(), failed(reason.clone()));
         assert_eq!(
-            rig.state.device.takes_work(),
+            rig.state.device(0).takes_work(),
             !blamed.contains(reason),
             "{reason}"
         );
@@ -197,10 +197,10 @@ fn a_restart_neither_forgets_a_failure_nor_counts_it_twice() {
         rig.report("b", failed(Reason::DeviceError));
         rig.step();
     }
-    assert!(rig.state.device.takes_work());
+    assert!(rig.state.device(0).takes_work());
     assert_eq!(rig.fail(1), GpuState::Degraded);
     rig.restart();
-    assert!(!rig.state.device.takes_work());
+    assert!(!rig.state.device(0).takes_work());
 
     rig.clear_faults_before(rig.time());
     assert_eq!(rig.step(), ["gpu Idle"]);

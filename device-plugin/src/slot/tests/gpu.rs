@@ -51,7 +51,7 @@ fn a_restart_with_a_live_worker_writes_nothing() {
 
 #[test]
 fn a_worker_that_stays_away_loses_its_residency() {
-    let hang_up: fn(&mut Rig) = |rig| rig.state.session.disconnected(rig.now);
+    let hang_up: fn(&mut Rig) = |rig| rig.state.session_mut(0).disconnected(rig.now);
     for leave in [hang_up, Rig::restart] {
         let mut rig = Rig::warm(Occupant::Cpu);
         leave(&mut rig);
@@ -157,7 +157,7 @@ fn a_new_limit_on_resident_models_reaches_the_status_and_a_running_worker() {
     let mut rig = Rig::warm(Occupant::Cpu);
     rig.world.max_resident_models = 7;
     rig.create_task("team", "task");
-    let messages = rig.state.next_messages(rig.clock());
+    let messages = rig.state.next_messages(0, rig.clock());
     assert!(matches!(
         messages[..],
         [ToWorker::Assign {
@@ -181,10 +181,10 @@ fn a_gpu_that_vanishes_is_unhealthy_until_it_is_back() {
             .unwrap()
             .contains("no driver")
     );
-    let status = rig.state.device.status(&rig.state.session);
+    let status = rig.state.status(0);
     assert_eq!(status.unwrap().resident_models, []);
     // Its worker is still heard, since it may have a failure to report.
-    assert_eq!(rig.state.session.worker(), Some(&holder("team")));
+    assert_eq!(rig.state.worker(0), Some(&holder("team")));
 
     assert_eq!(rig.find(gpu("GPU-a")), ["gpu Idle"]);
     assert_eq!(rig.gpu_status(), &healthy);
@@ -200,7 +200,7 @@ fn another_device_in_the_slot_gets_a_new_object_and_no_lease() {
         let mut rig = Rig::warm(before);
         rig.world.occupant = after;
         rig.watch();
-        assert_eq!(rig.state.session.worker(), None);
+        assert_eq!(rig.state.worker(0), None);
         assert_eq!(rig.step(), ["delete gpu", "create gpu", "gpu Idle"]);
         assert_eq!(rig.gpu_status().resident_models, []);
     }

@@ -44,7 +44,7 @@ impl Rig {
 
     fn probed(&mut self, verdict: Result<(), &str>) -> Vec<String> {
         let (verdict, now) = (verdict.map_err(String::from), self.time());
-        self.state.device.health.probed(verdict, now);
+        self.state.device_mut(0).health.probed(verdict, now);
         self.step()
     }
 

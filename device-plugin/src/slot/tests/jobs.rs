@@ -24,11 +24,11 @@ fn has(done: &[String], start: &str) -> bool {
 #[test]
 fn a_working_folder_is_discarded_only_once_its_job_is_known_to_be_deleted() {
     let mut rig = running_a_range();
-    assert!(rig.state.session.relay.take_deleted().is_none());
+    assert!(rig.state.session_mut(0).relay.take_deleted().is_none());
     rig.delete_task("first");
-    let task = rig.state.session.relay.take_deleted().unwrap();
+    let task = rig.state.session_mut(0).relay.take_deleted().unwrap();
     assert_eq!(rig.wait(A_WHILE), ["cancel first"]);
-    rig.state.session.job_deleted(task);
+    rig.state.session_mut(0).job_deleted(task);
     assert_eq!(rig.step(), ["discard job"]);
 }
 
@@ -38,7 +38,7 @@ fn a_task_that_had_finished_is_no_reason_to_look_for_its_job() {
     rig.report("first", finished());
     rig.step();
     rig.delete_task("first");
-    assert!(rig.state.session.relay.take_deleted().is_none());
+    assert!(rig.state.session_mut(0).relay.take_deleted().is_none());
 }
 
 #[test]
@@ -46,14 +46,14 @@ fn no_other_worker_and_no_older_one_is_told_to_discard() {
     for is_older in [false, true] {
         let mut rig = running_a_range();
         rig.delete_task("first");
-        let task = rig.state.session.relay.take_deleted().unwrap();
+        let task = rig.state.session_mut(0).relay.take_deleted().unwrap();
         if is_older {
             greet_in_protocol_3(&mut rig);
         } else {
             rig.lease(Some("other"));
             rig.hello(&[]);
         }
-        rig.state.session.job_deleted(task);
+        rig.state.session_mut(0).job_deleted(task);
         assert!(!has(&rig.wait(A_WHILE), "discard"));
     }
 }
@@ -63,7 +63,7 @@ fn the_last_report_of_a_worker_that_hangs_up_is_stored_at_once() {
     let mut rig = running_a_range();
     rig.report("first", at(Stage::Generating, 0));
     assert!(!has(&rig.step(), "first"));
-    rig.state.session.disconnected(rig.now);
+    rig.state.session_mut(0).disconnected(rig.now);
     assert!(has(&rig.step(), "first Generating"));
 }
 

@@ -8,8 +8,8 @@ use crate::discovery::Occupant;
 use crate::metrics::Metrics;
 
 fn scrape(rig: &Rig, metrics: &Metrics) -> String {
-    let device = &rig.state.device;
-    metrics.set_slot(0, device.status(&rig.state.session), device.ooms);
+    let device = rig.state.device(0);
+    metrics.set_slot(0, rig.state.status(0), device.ooms);
     metrics.metrics().replace('"', "")
 }
 

@@ -8,6 +8,7 @@ mod hardware;
 mod jobs;
 mod memory;
 mod metrics;
+mod several_gpus;
 mod tasks;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,7 @@ use warmset_crds::{Gpu, GpuSpec, GpuStatus, InferenceTask, InferenceTaskSpec};
 use warmset_wire::{TaskId, ToPlugin, ToWorker};
 
 use super::device::View;
-use super::state::SlotState;
+use super::state::NodeState;
 use crate::api::{Outcome, Write};
 use crate::clock::Now;
 use crate::discovery::{GpuAllocation, Occupant};
@@ -35,9 +36,11 @@ const TICK: Duration = Duration::from_millis(250);
 const A_WHILE: Duration = Duration::from_mins(1);
 
 struct Rig {
-    state: SlotState,
+    state: NodeState,
     /// The truth. The state sees it only through [`Rig::watch`].
     world: View,
+    /// The same for the slots after the first.
+    others: Vec<View>,
     tasks: Vec<Arc<InferenceTask>>,
     start: Now,
     /// The node's record of faults.
@@ -58,6 +61,7 @@ impl Rig {
         let world = View {
             occupant,
             allocation: GpuAllocation::default(),
+            nvlink_peers: Vec::new(),
             polled_at: now,
             alarms: BTreeMap::new(),
             recorded: None,
@@ -67,10 +71,11 @@ impl Rig {
             max_resident_models: 3,
         };
         let mut rig = Self {
-            state: SlotState::new(world.clone(), Vec::new(), timeouts(), start),
+            state: NodeState::new("node".to_owned(), timeouts()),
             tasks: Vec::new(),
             start,
             world,
+            others: Vec::new(),
             record: BTreeMap::new(),
             now,
             versions: 0,
@@ -103,12 +108,23 @@ impl Rig {
         }
     }
 
-    fn view(&self) -> View {
-        let name = (self.world.occupant.device()).map(|device| device_name(0, &device));
+    fn slots(&self) -> impl Iterator<Item = (u32, &View)> {
+        (0..).zip([&self.world].into_iter().chain(&self.others))
+    }
+
+    fn world_of(&mut self, slot: u32) -> &mut View {
+        match slot.checked_sub(1) {
+            None => &mut self.world,
+            Some(index) => &mut self.others[index as usize],
+        }
+    }
+
+    fn view(&self, slot: u32, world: &View) -> View {
+        let name = (world.occupant.device()).map(|device| device_name(slot, &device));
         let faults = name.as_ref().and_then(|name| self.record.get(name));
         View {
             recorded: name.map(|name| (name, faults.cloned().unwrap_or_default())),
-            ..self.world.clone()
+            ..world.clone()
         }
     }
 
@@ -123,12 +139,14 @@ impl Rig {
     }
 
     fn watch(&mut self) {
-        self.state
-            .observe(self.view(), self.tasks.clone(), self.clock());
+        let views = self.slots().map(|(slot, it)| (slot, self.view(slot, it)));
+        let views: Vec<_> = views.collect();
+        self.state.observe(views, &self.tasks, self.clock());
     }
 
     fn restart(&mut self) {
-        self.state = SlotState::new(self.view(), self.tasks.clone(), timeouts(), self.clock());
+        self.state = NodeState::new("node".to_owned(), timeouts());
+        self.watch();
     }
 
     fn stamp<K: Resource>(&mut self, mut object: K) -> Arc<K> {
@@ -138,9 +156,13 @@ impl Rig {
     }
 
     fn edit_gpu(&mut self, edit: impl FnOnce(&mut GpuSpec)) {
-        let mut gpu = Gpu::clone(self.world.gpu.as_ref().unwrap());
+        self.edit_gpu_of(0, edit);
+    }
+
+    fn edit_gpu_of(&mut self, slot: u32, edit: impl FnOnce(&mut GpuSpec)) {
+        let mut gpu = Gpu::clone(self.world_of(slot).gpu.as_ref().unwrap());
         edit(&mut gpu.spec);
-        self.world.gpu = Some(self.stamp(gpu));
+        self.world_of(slot).gpu = Some(self.stamp(gpu));
         self.watch();
     }
 
@@ -198,7 +220,7 @@ impl Rig {
     }
 
     fn receive(&mut self, message: ToPlugin) {
-        self.state.receive(message, self.clock());
+        self.state.receive(0, message, self.clock());
     }
 
     fn hello(&mut self, held: &[&str]) {
@@ -235,16 +257,22 @@ impl Rig {
 
     /// Does all that is due now, and lists it.
     fn step(&mut self) -> Vec<String> {
+        let slots: Vec<_> = self.slots().map(|(slot, _)| slot).collect();
+        (slots.into_iter().flat_map(|slot| self.step_slot(slot))).collect()
+    }
+
+    fn step_slot(&mut self, slot: u32) -> Vec<String> {
         let mut done = Vec::new();
         loop {
-            self.state.advance(self.clock());
-            let health = &self.state.device.health;
+            self.state.advance(slot, self.clock());
+            let health = &self.state.device(slot).health;
             if let Some(name) = &health.name {
                 self.record.insert(name.clone(), health.faults.clone());
             }
-            let probe = self.state.device.next_probe(self.clock());
+            let now = self.clock();
+            let probe = self.state.device_mut(slot).next_probe(now);
             done.extend(probe.map(|uuid| format!("probe {uuid}")));
-            let messages = self.state.next_messages(self.clock()).into_iter();
+            let messages = self.state.next_messages(slot, now).into_iter();
             done.extend(messages.map(|message| match message {
                 ToWorker::Assign { task, .. } => format!("assign {task}"),
                 ToWorker::Stop { task, .. } => format!("stop {task}"),
@@ -253,12 +281,12 @@ impl Rig {
                 ToWorker::Discard { batch } => format!("discard {}", batch.job_uid),
                 greeting => panic!("{greeting:?}"),
             }));
-            let Some(write) = self.state.next_write(self.clock()) else {
+            let Some((member, write)) = self.state.next_write(slot, now) else {
                 return done;
             };
-            let (outcome, what) = self.store(&write);
+            let (outcome, what) = self.store(member, &write);
             done.push(what);
-            self.state.wrote(&write, outcome, self.clock());
+            self.state.wrote(member, &write, outcome, now);
             self.watch();
         }
     }
@@ -273,29 +301,30 @@ impl Rig {
             let is_due = deadline.is_some_and(|deadline| deadline <= self.now);
             assert!(is_due || step.is_empty(), "no deadline announced {step:?}");
             done.extend(step);
-            deadline = self.state.next_deadline(self.clock());
+            let deadline_of = |(slot, _)| self.state.next_deadline(slot, self.clock());
+            deadline = self.slots().filter_map(deadline_of).min();
         }
         done
     }
 
-    fn store(&mut self, write: &Write) -> (Outcome, String) {
+    fn store(&mut self, slot: u32, write: &Write) -> (Outcome, String) {
         match write {
             _ if self.api_is_down => (Outcome::Failed, "fail".to_owned()),
             Write::CreateGpu => {
-                self.world.gpu = Some(self.stamp(Gpu::in_slot("node", 0)));
+                self.world_of(slot).gpu = Some(self.stamp(Gpu::in_slot("node", slot)));
                 (Outcome::Done, "create gpu".to_owned())
             }
             Write::DeleteGpu(_) => {
-                self.world.gpu = None;
+                self.world_of(slot).gpu = None;
                 (Outcome::Done, "delete gpu".to_owned())
             }
             Write::GpuStatus(base, status) => {
-                assert_eq!(self.world.gpu.as_ref(), Some(base));
+                assert_eq!(self.world_of(slot).gpu.as_ref(), Some(base));
                 let gpu = self.stamp(Gpu {
                     status: Some(status.clone()),
                     ..Gpu::clone(base)
                 });
-                self.world.gpu = Some(gpu.clone());
+                self.world_of(slot).gpu = Some(gpu.clone());
                 (Outcome::Gpu(gpu), format!("gpu {:?}", status.state))
             }
             Write::TaskStatus(base, report) => {

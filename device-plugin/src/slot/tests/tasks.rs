@@ -141,7 +141,7 @@ fn a_finished_report_is_acknowledged_only_once_it_is_stored() {
 fn a_workers_last_report_outlives_it_and_its_lease() {
     let mut rig = running();
     rig.report("a", finished());
-    rig.state.session.disconnected(rig.now);
+    rig.state.session_mut(0).disconnected(rig.now);
     rig.lease(None);
     assert_eq!(rig.step(), ["gpu Idle", "a Finished"]);
 }
@@ -162,12 +162,13 @@ fn a_stale_watch_does_not_run_a_finished_task_again() {
     let mut rig = running();
     let stale = rig.tasks.clone();
     rig.report("a", finished());
-    let write = rig.state.next_write(rig.clock()).unwrap();
-    let (outcome, _) = rig.store(&write);
-    rig.state.wrote(&write, outcome, rig.clock());
+    let (_, write) = rig.state.next_write(0, rig.clock()).unwrap();
+    let (outcome, _) = rig.store(0, &write);
+    rig.state.wrote(0, &write, outcome, rig.clock());
     assert_eq!(rig.step(), ["acknowledge a"]);
 
-    rig.state.observe(rig.view(), stale, rig.clock());
+    rig.state
+        .observe([(0, rig.view(0, &rig.world))], &stale, rig.clock());
     assert_eq!(rig.step(), NOTHING);
 }
 
@@ -215,8 +216,8 @@ fn an_oversized_report_is_cut_to_what_can_be_stored() {
 fn a_report_that_the_server_refuses_ends_the_task_with_a_failure() {
     let mut rig = running();
     rig.report("a", finished());
-    let write = rig.state.next_write(rig.clock()).unwrap();
-    rig.state.wrote(&write, Outcome::Refused, rig.clock());
+    let (_, write) = rig.state.next_write(0, rig.clock()).unwrap();
+    rig.state.wrote(0, &write, Outcome::Refused, rig.clock());
     let done = rig.wait(Duration::from_secs(1));
     assert_eq!(done, ["a Finished", "acknowledge a"]);
     let failure = rig.task_status().verdict().unwrap_err();

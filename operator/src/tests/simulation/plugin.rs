@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use warmset_crds::{Allocation, Gpu, Holder, InferenceTask};
 use warmset_device_plugin::{
-    self as plugin, Alarm, Alarms, Cause, Faults, GpuAllocation, Now, Occupant, Outcome, SlotState,
+    self as plugin, Alarm, Alarms, Cause, Faults, GpuAllocation, NodeState, Now, Occupant, Outcome,
     Timeouts, View, Write,
 };
 
@@ -30,7 +30,7 @@ const XID: u64 = 74;
 pub struct Plugin {
     node: &'static str,
     slot: u32,
-    state: SlotState,
+    state: NodeState,
     watch: Watch,
     /// Only the time since this counts, so the machine's real clock has no effect on a run.
     started: Now,
@@ -91,8 +91,10 @@ impl Watch {
                 compute_capability: String::new(),
                 multiprocessors: None,
                 uncorrected_ecc_errors: None,
+                nvlink_peers: Vec::new(),
             }),
             allocation: self.allocation.clone(),
+            nvlink_peers: Vec::new(),
             polled_at: now.instant,
             alarms: Alarms::new(),
             recorded: None,
@@ -130,10 +132,12 @@ impl Plugin {
             recorded: Some((watch.name.clone(), faults)),
             ..watch.view(card.total_bytes, card.usable_bytes(), now)
         };
+        let mut state = NodeState::new(node.to_owned(), TIMEOUTS);
+        state.observe([(slot, view)], &watch.tasks, now);
         Self {
             node,
             slot,
-            state: SlotState::new(view, watch.tasks.clone(), TIMEOUTS, now),
+            state,
             watch,
             started: now,
             deadline: Some(now.instant),
@@ -144,11 +148,11 @@ impl Plugin {
     }
 
     pub fn into_faults(self) -> Faults {
-        self.state.device.health.faults
+        self.state.device(self.slot).health.faults.clone()
     }
 
     pub fn takes_work(&self) -> bool {
-        self.state.device.takes_work()
+        self.state.device(self.slot).takes_work()
     }
 
     pub fn alarm(&self) -> Option<Timestamp> {
@@ -184,17 +188,18 @@ impl Plugin {
                 return;
             }
 
-            self.state.advance(now);
-            for message in self.state.next_messages(now) {
+            self.state.advance(self.slot, now);
+            for message in self.state.next_messages(self.slot, now) {
                 process.as_mut().unwrap().receive(message);
             }
             is_due = self.probe(card, now) | (is_connected && self.look_up_jobs(cluster));
-            if let Some(write) = self.state.next_write(now) {
+            if let Some((slot, write)) = self.state.next_write(self.slot, now) {
                 let outcome = self.send(&write, is_connected.then_some(&mut *cluster), fate);
-                self.state.wrote(&write, outcome, now);
+                self.state.wrote(slot, &write, outcome, now);
                 is_due = true;
             }
-            self.deadline = (is_due.then_some(now.instant)).or(self.state.next_deadline(now));
+            self.deadline =
+                (is_due.then_some(now.instant)).or(self.state.next_deadline(self.slot, now));
             if fate.strikes_one_in(8) {
                 return;
             }
@@ -208,8 +213,8 @@ impl Plugin {
             && let Some(deadline) = self.deadline.filter(|&time| time < now.instant)
         {
             let then = self.at(deadline);
-            self.state.advance(then);
-            self.deadline = self.state.next_deadline(then);
+            self.state.advance(self.slot, then);
+            self.deadline = self.state.next_deadline(self.slot, then);
         }
     }
 
@@ -224,7 +229,7 @@ impl Plugin {
         let free_bytes = card.usable_bytes() - process.map_or(0, Process::device_bytes);
         let has_new_xid =
             !std::mem::replace(&mut self.was_card_faulty, card.is_faulty) && card.is_faulty;
-        let last = &self.state.device.view;
+        let last = &self.state.device(self.slot).view;
         let needs_poll = last.occupant.card().unwrap().memory_free_bytes != free_bytes
             || (card.used_by_others_bytes > 0 && last.polled_at + POLL_INTERVAL <= now.instant);
         if !(has_new_objects || has_new_xid || needs_poll) {
@@ -236,14 +241,15 @@ impl Plugin {
             let alarm = Alarm { cause, time };
             view.alarms.insert(alarm.key(&self.watch.name), alarm);
         }
-        self.state.observe(view, self.watch.tasks.clone(), now);
+        self.state
+            .observe([(self.slot, view)], &self.watch.tasks, now);
         true
     }
 
     /// Only the lease's holder can reach the socket. A connection that breaks loses its unread
     /// messages. Returns whether anything happened.
     fn read_socket(&mut self, process: Option<&mut Process>, now: Now, fate: &mut Fate) -> bool {
-        let peer = process.filter(|it| Some(&it.holder) == self.state.session.worker());
+        let peer = process.filter(|it| Some(&it.holder) == self.state.worker(self.slot));
         let is_intact = |pod_uid: &mut String| {
             (peer.as_ref()).is_some_and(|it| {
                 it.pod_uid == *pod_uid && (it.outbox.is_empty() || !fate.strikes_one_in(30))
@@ -253,7 +259,7 @@ impl Plugin {
             self.connection.is_some() && !self.connection.as_mut().is_some_and(is_intact);
         if has_closed {
             self.connection = None;
-            self.state.session.disconnected(now.instant);
+            self.state.session_mut(self.slot).disconnected(now.instant);
         }
         let Some(peer) = peer else { return has_closed };
         if self.connection.is_none() {
@@ -262,17 +268,20 @@ impl Plugin {
         }
         let has_messages = !peer.outbox.is_empty();
         for message in peer.outbox.drain(..) {
-            self.state.receive(message, now);
+            self.state.receive(self.slot, message, now);
         }
         has_messages
     }
 
     /// Returns whether a probe ran.
     fn probe(&mut self, card: &Card, now: Now) -> bool {
-        let is_due = self.state.device.next_probe(now).is_some();
+        let is_due = self.state.device_mut(self.slot).next_probe(now).is_some();
         if is_due {
             let verdict = (!card.is_faulty).then_some(()).ok_or("faulty".to_owned());
-            self.state.device.health.probed(verdict, now.time);
+            self.state
+                .device_mut(self.slot)
+                .health
+                .probed(verdict, now.time);
         }
         is_due
     }
@@ -280,11 +289,11 @@ impl Plugin {
     /// Returns whether the job of a deleted task turned out to be deleted too.
     fn look_up_jobs(&mut self, cluster: &Cluster) -> bool {
         let mut has_found = false;
-        while let Some(task) = self.state.session.relay.take_deleted() {
+        while let Some(task) = self.state.session_mut(self.slot).relay.take_deleted() {
             let owner = task.job().unwrap();
             let job = cluster.jobs.get((id(&*task).0, &owner.name));
             if job.is_none_or(|job| uid(job) != owner.uid) {
-                self.state.session.job_deleted(task);
+                self.state.session_mut(self.slot).job_deleted(task);
                 has_found = true;
             }
         }
