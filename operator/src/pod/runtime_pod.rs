@@ -16,6 +16,9 @@ pub const ANNOTATION: &str = "warmset.dev/runtime";
 const INSTALLER: &str = "install-worker";
 const TLS_ROOTS: &str = "SSL_CERT_FILE";
 const FOLDER: &str = "/run/warmset/bin";
+/// Where a driver that is mounted from the node has NVML. Given a path, the loader ignores
+/// `LD_LIBRARY_PATH`.
+const HOST_DRIVER_FOLDER: &str = "/usr/local/nvidia/lib64";
 /// What container runtimes give when a pod says nothing.
 const DEFAULT_SHARED_MEMORY: &str = "64Mi";
 
@@ -37,7 +40,7 @@ pub fn adapt(pod: &mut Pod, runtime: &Runtime) {
     worker.command = Some(vec![
         loader,
         "--library-path".into(),
-        FOLDER.into(),
+        format!("{FOLDER}:{HOST_DRIVER_FOLDER}"),
         program,
     ]);
     (worker.args.get_or_insert_default()).push("--runtime".to_owned());
