@@ -10,6 +10,7 @@
 //! | `fleet` | the GPUs, as the decisions so far have left them |
 //! | `queue` | which job goes next |
 //! | `filter` | which GPUs a job may use |
+//! | `gpu_sets` | which GPUs of one node a worker that needs several would take |
 //! | `score` | which of those its policy prefers |
 //! | `preempt` | which running work it may stop |
 //! | `ranges` | which of a batch's requests each worker gets |
@@ -18,7 +19,8 @@
 //! | `expression` | the `Custom` policy's CEL |
 //!
 //! Setting up a cycle takes O(n log n) in GPUs and jobs. After that a job that must wait looks at no
-//! GPU, `Fastest` prices a few dozen, and the other policies look once at each.
+//! GPU, `Fastest` prices a few dozen, and the other policies look once at each. A job that needs
+//! several GPUs looks once at each when it is placed, and at one node's while it has a reservation.
 
 #![expect(
     clippy::cast_precision_loss,
@@ -29,6 +31,7 @@ mod cycle;
 mod expression;
 mod filter;
 mod fleet;
+mod gpu_sets;
 mod learner;
 mod plan;
 mod preempt;
@@ -43,7 +46,7 @@ mod time;
 
 pub use cycle::{plan, plan_observed};
 pub use expression::{Expression, ExpressionError};
-pub use filter::{Filter, Obstacle, Tally};
+pub use filter::{Filter, Need, Obstacle, Tally};
 pub use learner::{Learner, Observation};
 pub use plan::{
     Assignment, Cause, Decision, NewGpu, NoPool, Outcome, Plan, Prefetch, ScaleUp, Verdict, Wait,

@@ -26,7 +26,10 @@ pub struct Plan<'a> {
     pub dry_runs: Vec<(usize, usize)>,
     /// A GPU whose second task, a batch's range, is deleted so that another job gets its turn sooner.
     pub recall: Option<usize>,
-    /// The GPUs whose idle workers are removed.
+    /// By job: the node whose GPUs are reserved for it, because it needs several at once. The caller
+    /// passes it back as [`Job::reserved_node`](crate::Job::reserved_node).
+    pub reservations: BTreeMap<usize, usize>,
+    /// The first GPU of each idle worker that is removed.
     pub removals: BTreeSet<usize>,
     /// The namespaces that need quota for a worker, and have no idle worker to remove for it.
     pub short_of_quota: BTreeSet<&'a str>,
@@ -61,6 +64,8 @@ pub enum Outcome<'a> {
     CoolDown,
     /// The job changes to another of its variants, and is placed by a later plan.
     Switch(&'a ModelKey, Cause),
+    /// The job changes to workers with this many GPUs, and is placed by a later plan.
+    Resize(usize),
     /// The job's expression is at fault.
     Reject(ExpressionError),
 }
@@ -85,7 +90,7 @@ pub enum Cause {
 pub struct Assignment {
     /// The GPUs of the worker that runs the task. They are on one node.
     pub gpus: Vec<usize>,
-    /// The node's other GPUs that would do as well, if kubelet has yet to choose the worker's GPU.
+    /// The node's other GPUs that would do as well, if kubelet has yet to choose the worker's GPUs.
     pub alternatives: Vec<usize>,
     /// The requests that the task answers, if the job asked for ranges.
     pub range: Option<Range>,
@@ -131,7 +136,7 @@ impl fmt::Display for Prefetch<'_> {
 /// The GPUs that the autoscaled pools should gain. Pools are named by their indices too.
 #[derive(Clone, Debug, Default)]
 pub struct ScaleUp {
-    /// The most deserved first.
+    /// The most deserved first. Each stands for all the GPUs of one worker.
     pub gpus: Vec<NewGpu>,
     /// For each job that needs a new GPU, what becomes of its first request.
     pub verdicts: BTreeMap<usize, Verdict>,
@@ -163,6 +168,8 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoPool {
     NotSelected,
+    /// No pool that it may use has this `gpusPerNode`.
+    TooFewGpus(usize),
     TooSmall {
         needed_bytes: u64,
         largest_bytes: u64,
@@ -176,6 +183,9 @@ impl fmt::Display for NoPool {
                 "no pool's nodeSelector has all the labels that the job's placement.nodeSelector \
                  and its PVCs need",
             ),
+            Self::TooFewGpus(gpus) => {
+                write!(f, "no pool that the job may use has {gpus} GPUs on a node")
+            }
             Self::TooSmall {
                 needed_bytes,
                 largest_bytes,
@@ -225,7 +235,7 @@ impl fmt::Display for Warmth {
             Self::OutdatedWorker => "its idle worker is out of date, and is replaced",
             Self::OtherNamespace => "its idle worker is another namespace's, and is replaced",
             Self::OtherProfile => {
-                "its idle worker has another runtime, Secret or service account, or lacks a PVC or the job's resources, and is replaced"
+                "its idle worker has another runtime, Secret, service account or set of GPUs, or lacks a PVC or the job's resources, and is replaced"
             }
         })
     }
@@ -301,6 +311,10 @@ impl fmt::Display for Why {
 
 /// Why a job stays pending. The text holds no time, so it changes only when the cause does.
 #[derive(Clone, Copy, Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost every waiting job an allocation in every cycle"
+)]
 pub enum Wait<'a> {
     /// No GPU can take the job.
     RuledOut(Tally),
@@ -308,8 +322,12 @@ pub enum Wait<'a> {
     Sooner { gpu: &'a str },
     /// `Residency` keeps the job for this GPU, which holds its model and has a full queue.
     Behind { gpu: &'a str },
-    /// Its namespace has as many GPUs at work as it may, counting one that is kept for an overdue job.
-    AtLimit { max_gpus: usize, is_one_kept: bool },
+    /// Its namespace has as many GPUs at work as it may, counting those `kept` for earlier jobs.
+    AtLimit { max_gpus: usize, kept: usize },
+    /// One of its workers alone would take its namespace past its limit.
+    WiderThanLimit { gpus: usize, max_gpus: usize },
+    /// Its namespace's quota has no room for a worker with so many GPUs.
+    ShortOfQuota { gpus: usize, quota: GpuQuota<'a> },
     /// Its namespace has filled a quota that counts the GPUs which the job could use.
     OverQuota(GpuQuota<'a>),
     /// None of the job's pins names a GPU.
@@ -324,7 +342,8 @@ impl Wait<'_> {
             Self::Sooner { .. } | Self::Behind { .. } => true,
             Self::AtLimit { max_gpus, .. } => *max_gpus > 0,
             Self::OverQuota(quota) => quota.limit() > 0,
-            Self::UnknownGpu { .. } => false,
+            Self::ShortOfQuota { gpus, quota } => quota.limit() >= *gpus,
+            Self::UnknownGpu { .. } | Self::WiderThanLimit { .. } => false,
         }
     }
 }
@@ -340,19 +359,36 @@ impl fmt::Display for Wait<'_> {
             Self::Behind { gpu } => {
                 write!(f, "waiting for {gpu}, which is busy and holds the model")
             }
-            Self::AtLimit {
-                max_gpus,
-                is_one_kept,
-            } => {
+            Self::AtLimit { max_gpus, kept } => {
                 write!(
                     f,
                     "the namespace may use at most {max_gpus} of the GPUs at once"
                 )?;
-                if *is_one_kept {
-                    f.write_str(", and one is kept for a job of its own that has waited longer")?;
+                match kept {
+                    0 => {}
+                    1 => f.write_str(
+                        ", and one is kept for a job of its own that has waited longer",
+                    )?,
+                    _ => write!(
+                        f,
+                        ", and {kept} are kept for its jobs that have waited longer"
+                    )?,
                 }
                 f.write_str(": an admin sets its maxGpus in the chart's teams")
             }
+            Self::WiderThanLimit { gpus, max_gpus } => write!(
+                f,
+                "each worker needs {gpus} GPUs, and the namespace may use at most {max_gpus} at \
+                 once: an admin sets its maxGpus in the chart's teams"
+            ),
+            Self::ShortOfQuota { gpus, quota } => write!(
+                f,
+                "each worker needs {gpus} GPUs, and the ResourceQuota {} leaves {} of {} for all of \
+                 the namespace's workers; an admin can raise the quota",
+                quota.name,
+                quota.limit(),
+                quota.resource.key()
+            ),
             Self::OverQuota(quota) => write!(f, "{quota}; an admin can raise the quota"),
             Self::UnknownGpu { pin, gpus } => {
                 let names: Vec<_> = gpus.iter().take(MAX_NAMES).map(|gpu| gpu.name).collect();

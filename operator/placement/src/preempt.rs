@@ -2,7 +2,7 @@
 //!
 //! A victim is a whole GPU's tasks, all at least two levels below the job. The job must be known to
 //! fit there, so that nothing that has started is stopped in vain. Of several, the lowest priority
-//! goes, and then the one that costs the fewest seconds:
+//! goes, then the worker with the fewest GPUs, and then the one that costs the fewest seconds:
 //!
 //! ```text
 //! what its task has run so far                     at most this is done again
@@ -58,6 +58,26 @@ impl<'a> Victims<'a> {
         job.may_preempt && (self.lowest).is_some_and(|lowest| job.priority.preempts(lowest))
     }
 
+    /// Counts a search for the job. If it is to have none, the error is the result to go by.
+    pub fn begin_search(&mut self, job: &'a Job<'a>) -> Result<(), Search> {
+        let miss = self.misses.get(&(job.namespace, job.model));
+        if let Some(&(_, search)) = miss.filter(|(other, _)| job.is_similar_to(other)) {
+            return Err(search);
+        }
+        let own = self.searches_of.entry(job.namespace).or_default();
+        if self.searches >= MAX_SEARCHES && *own >= SEARCHES_FOR_EACH {
+            return Err(Search::Nothing);
+        }
+        self.searches += 1;
+        *own += 1;
+        Ok(())
+    }
+
+    pub fn note_miss(&mut self, job: &'a Job<'a>, search: Search) -> Search {
+        (self.misses).insert((job.namespace, job.model), (job, search));
+        search
+    }
+
     /// `gpus` are those that the job may have. If it `is_sized`, it is known to fit them.
     pub fn search(
         &mut self,
@@ -66,19 +86,9 @@ impl<'a> Victims<'a> {
         gpus: impl Iterator<Item = usize>,
         is_sized: bool,
     ) -> Search {
-        let key = (job.namespace, job.model);
-        if let Some(&(_, search)) =
-            (self.misses.get(&key)).filter(|(other, _)| job.is_similar_to(other))
-        {
+        if let Err(search) = self.begin_search(job) {
             return search;
         }
-        let own = self.searches_of.entry(job.namespace).or_default();
-        if self.searches >= MAX_SEARCHES && *own >= SEARCHES_FOR_EACH {
-            return Search::Nothing;
-        }
-        self.searches += 1;
-        *own += 1;
-
         let (mut search, mut cheapest) = (Search::Nothing, None);
         for gpu in gpus {
             match check(fleet, job, gpu, is_sized) {
@@ -86,7 +96,7 @@ impl<'a> Victims<'a> {
                     let slot = &fleet.slots[gpu];
                     let (failures, seconds) =
                         (job.failures_on(slot.gpu), cost_seconds(fleet, job, slot));
-                    let cost = (failures, has_job(slot), victim, seconds, gpu);
+                    let cost = (failures, has_job(slot), victim, slot.width(), seconds, gpu);
                     if cheapest.is_none_or(|cheapest| cost < cheapest) {
                         cheapest = Some(cost);
                     }
@@ -95,11 +105,10 @@ impl<'a> Victims<'a> {
                 Search::Nothing => {}
             }
         }
-        if let Some((.., victim, _, gpu)) = cheapest {
+        if let Some((.., victim, _, _, gpu)) = cheapest {
             return Search::Found { gpu, victim };
         }
-        self.misses.insert(key, (job, search));
-        search
+        self.note_miss(job, search)
     }
 }
 
@@ -128,7 +137,9 @@ pub fn check(fleet: &Fleet, job: &Job, gpu: usize, is_sized: bool) -> Search {
     let is_loading_for_it = !has_job(slot) && slot.warmth(job) == Warmth::Warm;
     let is_hopeless =
         job.oom_on.contains(&slot.gpu.name) || job.failures_on(slot.gpu) >= MAX_FAILURES;
-    if is_loading_for_it || is_hopeless || !slot.has_room_for(job) {
+    // Whether several GPUs leave room depends on the whole set.
+    let lacks_room = job.gpu_count() == 1 && !slot.has_room_for(job);
+    if is_loading_for_it || is_hopeless || lacks_room {
         Search::Nothing
     } else if is_sized || slot.gpu.worker_age == WorkerAge::Starting || has_run_on(job, slot) {
         Search::Found { gpu, victim }

@@ -67,7 +67,7 @@ fn hosts<'a>(fleet: &Fleet<'a>, forecast: &Forecast<'a>) -> HashMap<&'a str, Vec
     let mut hosts: HashMap<_, Vec<_>> = HashMap::default();
     for (gpu, (slot, state)) in fleet.slots.iter().zip(&forecast.gpus).enumerate() {
         if let Some(namespace) = slot.namespace()
-            && (state.idle && state.in_service && slot.is_unchanged())
+            && (state.idle && state.in_service && slot.is_unchanged() && !slot.is_reserved)
             && slot.gpu.idle_state == IdleState::Ready
             && slot.gpu.serves(Tenant::plain(namespace))
             && fleet.snapshot.nodes[slot.gpu.node].taints.is_empty()

@@ -10,16 +10,17 @@
 //!
 //! That alone could starve a job that can use few GPUs, since later jobs spend its line's turns on
 //! the others. So overdue jobs that have just been overtaken form a line that goes before the rest.
+//! A job that has a reservation is in that line too, or GPUs would be taken as fast as they came free.
 
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use warmset_core::{Mount, Priority};
 
 use crate::filter::Filter;
-use crate::fleet::{Fleet, Request};
+use crate::fleet::{Fleet, Request, Slot};
 use crate::snapshot::{Identity, Job, WorkerAge};
 use crate::time::Time;
 
@@ -54,11 +55,17 @@ impl<'a> Queue<'a> {
     pub fn new(fleet: &Fleet<'a>) -> Self {
         let (snapshot, learner, now) = (fleet.snapshot, fleet.learner, fleet.now);
         let mut lines: HashMap<_, Vec<_>> = HashMap::default();
+        let mut reserving = HashSet::default();
         for &Request {
             id, job, workers, ..
         } in &fleet.requests
         {
-            let is_overtaken = workers == 0 && job.is_overdue(now) && learner.was_overtaken(job);
+            let has_reservation = workers == 0 && job.reserved_node.is_some();
+            if has_reservation {
+                reserving.insert((job.namespace, job.priority));
+            }
+            let is_overtaken = has_reservation
+                || (workers == 0 && job.is_overdue(now) && learner.was_overtaken(job));
             let line = lines.entry((job.namespace, job.priority, is_overtaken));
             line.or_default().push((workers, job.created, id));
         }
@@ -66,7 +73,9 @@ impl<'a> Queue<'a> {
         for ((namespace, priority, is_overtaken), mut jobs) in lines {
             jobs.sort_unstable();
             let last_served = snapshot.last_served.get(namespace).copied();
-            let promoted = snapshot.last_promoted.get(&(namespace, priority));
+            // A reservation has spent its line's levels, though its job has not been served yet.
+            let promoted = (reserving.contains(&(namespace, priority)).then_some(&now))
+                .or_else(|| snapshot.last_promoted.get(&(namespace, priority)));
             levels[priority.level()].push(Reverse(Line {
                 share: (!is_overtaken).then(|| (fleet.served(namespace), last_served)),
                 requests: jobs.into(),
@@ -144,10 +153,11 @@ impl<'a> Queue<'a> {
     /// would replace a worker for every job. A GPU is never left idle for this.
     pub fn keeper(&mut self, fleet: &Fleet<'a>, gpu: usize, newcomer: &Job) -> Option<Request<'a>> {
         let slot = &fleet.slots[gpu];
-        let (tenant, gpu) = (slot.worker.tenant()?, slot.gpu);
-        if !(gpu.worker_age == WorkerAge::New && slot.is_idle())
+        let tenant = slot.worker.tenant()?;
+        let members = || fleet.members(gpu).map(|member| &fleet.slots[member]);
+        if !(slot.gpu.worker_age == WorkerAge::New && members().all(Slot::is_idle))
             || slot.serves(newcomer)
-            || fleet.reached_limit(tenant.namespace).is_some()
+            || fleet.limit_for(tenant.namespace, slot.width()).is_some()
         {
             return None;
         }
@@ -168,10 +178,14 @@ impl<'a> Queue<'a> {
                 && slot.serves(job)
                 && job.priority >= newcomer.priority
                 && job.not_before <= fleet.now
-                && Filter::of(job).allows(gpu, &fleet.snapshot.nodes[gpu.node])
-                && job.failures_on(gpu) == 0
-                && !job.oom_on.contains(&gpu.name)
-                && (fleet.learner.footprint(job)).is_none_or(|it| it.fits(gpu.usable_bytes()))
+                && members().all(|&Slot { gpu, .. }| {
+                    Filter::of(job).allows(gpu, &fleet.snapshot.nodes[gpu.node])
+                        && gpu.obstacle(&fleet.snapshot.nodes[gpu.node]).is_none()
+                        && job.failures_on(gpu) == 0
+                        && !job.oom_on.contains(&gpu.name)
+                        && (fleet.learner.footprint(job))
+                            .is_none_or(|it| it.fits(gpu.usable_bytes()))
+                })
         };
         // The jobs that need just what the worker has go before those that need no PVC.
         [&tenant.profile.pvcs[..], &[]]

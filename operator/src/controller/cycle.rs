@@ -67,6 +67,7 @@ pub fn commit(state: &mut OperatorState, decided: Decided, now: Timestamp) -> Ve
         last_in_turn,
         fleet,
         scale_ups,
+        reserved_nodes,
     } = decided.scheduled;
     if state.cache.is_listed() {
         let gpus = state.cache.gpus.iter().map(|gpu| &*gpu.object);
@@ -79,6 +80,9 @@ pub fn commit(state: &mut OperatorState, decided: Decided, now: Timestamp) -> Ve
     }
     if let Some(scale_ups) = scale_ups {
         state.history.scale_ups = scale_ups;
+    }
+    if let Some(reserved_nodes) = reserved_nodes {
+        state.history.reserved_nodes = reserved_nodes;
     }
     for hold in decided.holds {
         state.history.holds.add(hold);

@@ -52,6 +52,8 @@ pub struct History {
     pub last_promoted: HashMap<(String, Priority), Timestamp>,
     /// The GPU that `RoundRobin` last chose.
     pub last_in_turn: Option<String>,
+    /// By job UID: the node whose GPUs are reserved for a job that needs several at once.
+    pub reserved_nodes: HashMap<String, String>,
     /// How each worker that has lately gone ended, and when.
     departed: Table<(Failure, Timestamp)>,
     /// The workers whose credentials were refused, and when.

@@ -18,6 +18,8 @@ struct Turn {
     /// When its first task was placed, which is before the old worker was stopped.
     joined: Time,
     ready: Option<Time>,
+    /// Whether kubelet has given the worker this very GPU.
+    is_allocated: bool,
 }
 
 impl WorkerTurns {
@@ -33,6 +35,7 @@ impl WorkerTurns {
                     worker: task.spec.worker.clone(),
                     joined: now,
                     ready: None,
+                    is_allocated: false,
                 };
                 self.0.insert(gpu.to_owned(), turn);
             }
@@ -42,18 +45,19 @@ impl WorkerTurns {
 
     /// kubelet has given `gpu` to a worker that may have been planned for another.
     pub fn worker_allocated(&mut self, worker: &str, gpu: &str) {
-        let planned = self
+        let own = self
             .0
             .iter()
-            .filter(|(_, turn)| turn.worker == worker)
-            .map(|(gpu, _)| gpu);
-        if let Some((planned, turn)) = planned
-            .min()
-            .cloned()
-            .and_then(|it| self.0.remove_entry(&it))
-            && let Some(displaced) = self.0.insert(gpu.to_owned(), turn)
+            .filter(|(name, turn)| turn.worker == worker && (*name == gpu || !turn.is_allocated));
+        let planned = own
+            .map(|(name, _)| name)
+            .min_by_key(|&name| (name != gpu, name));
+        if let Some((planned, mut turn)) = planned.cloned().and_then(|it| self.0.remove_entry(&it))
         {
-            self.0.insert(planned, displaced);
+            turn.is_allocated = true;
+            if let Some(displaced) = self.0.insert(gpu.to_owned(), turn) {
+                self.0.insert(planned, displaced);
+            }
         }
     }
 

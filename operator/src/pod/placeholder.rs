@@ -14,6 +14,7 @@ use warmset_placement::Pool;
 use super::template::{self, WorkerTemplate};
 use super::{gpu_request, pod_status, tolerations};
 use crate::meta::{created, digest};
+use crate::quantity;
 
 pub const COMPONENT: &str = "placeholder";
 /// Any pod can have the labels, and an admission policy reserves this annotation for the operator.
@@ -99,6 +100,17 @@ pub fn for_pool(template: &WorkerTemplate, pool: &Pool, worker: &Pod, gpus: usiz
 /// The name of the autoscaled pool that the placeholder asks for a GPU.
 pub fn pool_of(pod: &Pod) -> Option<&String> {
     pod.labels().get(POOL_LABEL)
+}
+
+/// How many GPUs the placeholder requests. With DRA it has one claim for each.
+pub fn gpu_count(pod: &Pod) -> usize {
+    let count = pod.spec.as_ref().and_then(|spec| {
+        let limits = spec.containers.first()?.resources.as_ref()?.limits.as_ref();
+        let requested = quantity::whole_of(limits, NVIDIA_GPU_RESOURCE);
+        (requested.and_then(|it| it.try_into().ok()))
+            .or(spec.resource_claims.as_ref().map(Vec::len))
+    });
+    count.unwrap_or(1).max(1)
 }
 
 /// When a placeholder that has a node got it.

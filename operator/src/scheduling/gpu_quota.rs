@@ -72,7 +72,8 @@ fn tightest<'a>(view: View<'a>, namespace: &str, resource: QuotaResource) -> Opt
         let used = object.status.as_ref().and_then(|it| it.used.as_ref());
         let used = count(quantity::whole_of(used, resource.key()).unwrap_or(0));
         let pods = view.cache.pods.in_namespace(namespace);
-        let admitted = pods.filter(|pod| is_counted(&pod.object, resource)).count();
+        let counted = pods.filter(|pod| is_counted(&pod.object, resource));
+        let admitted = counted.map(|pod| pod.derived.gpu_count()).sum();
         Some(GpuQuota {
             name: id(object).1,
             resource,
@@ -84,7 +85,7 @@ fn tightest<'a>(view: View<'a>, namespace: &str, resource: QuotaResource) -> Opt
     quotas.min_by_key(GpuQuota::limit)
 }
 
-/// Whether the API server counts a GPU for this worker's pod.
+/// Whether the API server counts the GPUs of this worker's pod.
 fn is_counted(pod: &Pod, resource: QuotaResource) -> bool {
     match (gpu_request::allocation_of(pod), resource) {
         (Allocation::Shared, QuotaResource::Extended) => !pod_status::has_stopped(pod),

@@ -10,10 +10,12 @@ mod snapshot;
 mod startup;
 mod usage;
 
+use std::collections::HashMap;
+
 use self::autoscaling::Autoscaling;
 use self::startup::Startup;
 use crate::history::scale_ups::ScaleUps;
-use crate::meta::since_epoch;
+use crate::meta::{since_epoch, uid};
 use crate::metrics::Fleet;
 use crate::reconcile::job::demand::Demand;
 use crate::reconcile::reservations::Reservations;
@@ -25,9 +27,11 @@ use crate::reconcile::write_queue::WriteQueue;
 pub struct Scheduled {
     /// The last GPU that `RoundRobin` chose.
     pub last_in_turn: Option<String>,
-    /// This and the next are known only if every job had its turn.
+    /// This and the rest are known only if every job had its turn.
     pub fleet: Option<Fleet>,
     pub scale_ups: Option<ScaleUps>,
+    /// As [`History::reserved_nodes`](crate::history::History::reserved_nodes).
+    pub reserved_nodes: Option<HashMap<String, String>>,
 }
 
 pub fn schedule<'a>(
@@ -62,7 +66,12 @@ pub fn schedule<'a>(
         &plan,
         writes,
     );
+    let reserved_nodes = plan.reservations.iter().map(|(&job, &node)| {
+        let job = &*jobs.planned[job].demand.job.object;
+        (uid(job).to_owned(), snapshot.nodes[node].name.to_owned())
+    });
     Scheduled {
+        reserved_nodes: (plan.is_complete).then(|| reserved_nodes.collect()),
         last_in_turn,
         fleet: (plan.is_complete).then(|| usage::measure(view, &snapshot, &plan, &autoscaling)),
         scale_ups,

@@ -9,7 +9,8 @@ use warmset_crds::{Gpu, GpuMemory, GpuState};
 use warmset_placement::Obstacle::{
     self, Busy, Degraded, Excluded, NeedsNewWorker, NodeCordoned, NodeFull, NodeLeaving,
     NodeNotReady, NodeNotSelected, NodeTainted, NotAllocatable, NotPinned, OtherPod,
-    PluginNotReady, PvcOutOfReach, RecentOom, TooSmall, Unhealthy, Unschedulable, WorkerStopping,
+    PluginNotReady, PvcOutOfReach, RecentOom, TooFewFree, TooFewGpus, TooSmall, Unhealthy,
+    Unschedulable, WorkerStopping,
 };
 
 use super::diagnosis::{Context, Diagnosis};
@@ -38,9 +39,11 @@ pub fn diagnose(cx: &Context) -> Diagnosis {
         NotPinned | NodeNotSelected if example(obstacle).is_some() => 2,
         NotPinned | NodeNotSelected if cx.gpus.is_empty() && !fits_nowhere => 2,
         NotPinned | NodeNotSelected => 5,
-        TooSmall | RecentOom => 4,
+        TooSmall | RecentOom | TooFewGpus => 4,
         _ if fits_nowhere => 5,
-        Busy | OtherPod | WorkerStopping | NeedsNewWorker | Degraded | NodeLeaving => 0,
+        Busy | TooFewFree | OtherPod | WorkerStopping | NeedsNewWorker | Degraded | NodeLeaving => {
+            0
+        }
         Unschedulable | NodeCordoned => 1,
         NodeTainted => 2,
         PvcOutOfReach | NodeFull | PluginNotReady | NodeNotReady | Unhealthy | Excluded
@@ -65,7 +68,9 @@ fn has(cx: &Context, gpu: &Gpu, obstacle: Obstacle) -> bool {
     let is_pinned = placement.gpus.is_empty() || placement.gpus.contains(&gpu.name_any());
     let has_label = |(key, value)| node.is_none_or(|node| node.labels().get(key) == Some(value));
     let is_selected = placement.node_selector.iter().all(has_label);
-    let fits = (cx.job.footprint()).is_none_or(|model| model.fits(usable_bytes(gpu)));
+    let fits = (cx.job.footprint()).is_none_or(|model| {
+        (model.per_gpu(cx.job.gpus_per_worker() as usize)).fits(usable_bytes(gpu))
+    });
     let withheld = gpu.withheld().map(obstacle_of);
     let is_offered = withheld.is_none() && !gpu.spec.unschedulable;
     let is_usable = fits && is_offered && state.is_some_and(GpuState::takes_work);
@@ -114,12 +119,16 @@ fn fix(cx: &Context, obstacle: Obstacle, gpu: Option<&Gpu>) -> String {
     let is_capped = (cx.job.condition(PRIORITY_CAPPED)).is_some_and(|it| it.status == "True");
     let fix = match obstacle {
         // The job's priority is high enough to preempt, and the message says why it does not.
-        Busy if cx.state.message.contains("model.gpuMemory") => "Wait, or do as the message says.",
-        Busy if priority.raised(1) != priority && !is_capped => {
+        Busy | TooFewFree if cx.state.message.contains("model.gpuMemory") => {
+            "Wait, or do as the message says."
+        }
+        Busy | TooFewFree if priority.raised(1) != priority && !is_capped => {
             let patch = json!({"spec": {"priority": priority.raised(1)}});
             &format!("Wait for a free GPU, or move the job up the queue.\n{{patch}} '{patch}'")
         }
-        Busy | WorkerStopping | NeedsNewWorker | Degraded => "Wait. This clears by itself.",
+        Busy | TooFewFree | WorkerStopping | NeedsNewWorker | Degraded => {
+            "Wait. This clears by itself."
+        }
         NodeLeaving => "Wait for the upgrade to end, or for another node.\nget nodes",
         OtherPod => "Wait for that pod to end.",
         Excluded => "Ask an admin to remove the GPU from the chart's devices.exclude.",
@@ -148,6 +157,9 @@ fn fix(cx: &Context, obstacle: Obstacle, gpu: Option<&Gpu>) -> String {
         PluginNotReady => "Ask an admin to find out why that plugin is down.\nwarmset doctor",
         NodeNotReady => "Ask an admin to repair the node.\ndescribe node {node}",
         Unhealthy => "Ask an admin to repair the fault that it reports.\ndescribe gpu {gpu}",
+        TooFewGpus => {
+            "Lower spec.gpusPerWorker, or ask an admin for a node with more GPUs.\n{edit}"
+        }
         TooSmall | RecentOom => shrink(cx),
     };
     fix.to_owned()

@@ -42,12 +42,33 @@ fn is_retrying(cx: &Context) -> bool {
 /// The job is waiting, is running, or has ended with nothing to fix.
 fn waiting(cx: &Context) -> Option<&'static str> {
     Some(match cx.state.reason {
-        "Placed" | "Preempting" | "Preempted" | "VariantChanged" | "Queued" | "Preparing"
-        | "Prepared" | "LoadingModel" | "Generating" | "IsolatingRequest"
-        | "WorkerMemoryRaised" | "Resumed" | "Superseded" | "Stopping" | "Publishing"
-        | "Succeeded" | "Cancelled" | "WorkerEvicted" | "WorkerBusy" | "GpuDegraded"
-        | "BatchShrunk" | "PriorityCapped" | "NodeReclaimed" | "GpuTaken" | "Recovered"
-        | "RuntimeChosen" => "",
+        "Placed"
+        | "Preempting"
+        | "Preempted"
+        | "VariantChanged"
+        | "Queued"
+        | "Preparing"
+        | "Prepared"
+        | "LoadingModel"
+        | "Generating"
+        | "IsolatingRequest"
+        | "WorkerMemoryRaised"
+        | "Resumed"
+        | "Superseded"
+        | "Stopping"
+        | "Publishing"
+        | "Succeeded"
+        | "Cancelled"
+        | "WorkerEvicted"
+        | "WorkerBusy"
+        | "GpuDegraded"
+        | "BatchShrunk"
+        | "PriorityCapped"
+        | "NodeReclaimed"
+        | "GpuTaken"
+        | "Recovered"
+        | "RuntimeChosen"
+        | "GpusPerWorkerChosen" => "",
         NO_STATUS | "Assigned" => "If this lasts, check the installation.\nwarmset doctor",
         "Suspended" => "Resume the job.\nwarmset resume {job} -n {ns}",
         "UnknownGpu" => obstacles::UNPIN,

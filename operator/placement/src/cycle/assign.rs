@@ -1,26 +1,33 @@
-//! Gives a request the GPU that was chosen for it.
+//! Gives a request the GPUs that were chosen for it.
 
-use warmset_core::ModelKey;
-
-use super::state::{Cycle, exclusive_pvcs};
+use super::state::{Choice, Cycle, exclusive_pvcs};
 use crate::filter::Filter;
 use crate::fleet::{Change, Request};
-use crate::plan::{Assignment, Outcome, Warmth, Why};
+use crate::plan::{Assignment, Outcome, Warmth};
 use crate::snapshot::{Demand, DryRun, Gpu, Job, WorkerAge};
 
 impl<'a> Cycle<'a> {
-    /// The GPU is booked even if the task is deferred, so that no later job takes it meanwhile.
-    pub fn assign(
-        &mut self,
-        request: Request<'a>,
-        gpu: usize,
-        why: Why,
-        mut evict: Vec<ModelKey>,
-    ) -> Outcome<'a> {
-        let (job, now) = (request.job, self.clock.now);
+    /// The GPUs are booked even if the task is deferred, so that no later job takes them meanwhile.
+    pub fn assign(&mut self, request: Request<'a>, choice: Choice) -> Outcome<'a> {
+        let Choice {
+            gpus,
+            why,
+            mut evict,
+        } = choice;
+        let (job, now, gpu) = (request.job, self.clock.now, gpus[0]);
         let overwritten = self.fleet.overwritten(job, gpu);
-        let mut warmth = self.fleet.assign(job, gpu);
-        self.quotas.take(job.namespace, gpu);
+        let mut warmth = self.fleet.assign(job, &gpus);
+        let overwritten = overwritten.filter(|_| warmth.keeps_worker());
+        let mut was_closed = false;
+        for &gpu in &gpus {
+            self.quotas.take(job.namespace, gpu);
+            let change = &mut self.fleet.slots[gpu].change;
+            was_closed |= std::mem::replace(change, Change::Closed) == Change::Closed;
+        }
+        // Until its task exists, the job must not lose the GPUs that it has waited for.
+        if gpus.len() > 1 {
+            self.note_reservation(request, gpu);
+        }
         if let Some(old) = overwritten {
             evict.retain(|model| model != old);
             evict.insert(0, old.clone());
@@ -30,9 +37,8 @@ impl<'a> Cycle<'a> {
             evict.clear();
         }
 
-        let was = std::mem::replace(&mut self.fleet.slots[gpu].change, Change::Closed);
         let evicts = !warmth.keeps_worker() && warmth != Warmth::NoWorker;
-        if was == Change::Closed || (evicts && !self.may_evict(request, gpu)) {
+        if was_closed || (evicts && !self.may_evict(request, gpu)) {
             return Outcome::Defer;
         }
         if !warmth.keeps_worker() && job.admission.has_quota {
@@ -49,13 +55,14 @@ impl<'a> Cycle<'a> {
             },
         };
         self.plan.vacancies[request.job_index] = vacancies;
-        self.fleet.slots[gpu].change = Change::Assigned;
+        for &gpu in &gpus {
+            self.fleet.slots[gpu].change = Change::Assigned;
+        }
         let stalled_levels =
             (job.stalled_since).map_or(0, |since| self.snapshot.aged_levels(since, now));
         Outcome::Place(Assignment {
-            // Each worker has one GPU.
-            gpus: vec![gpu],
-            alternatives: self.alternatives(job, gpu, warmth),
+            alternatives: self.alternatives(job, &gpus, warmth),
+            gpus,
             range,
             warmth,
             why,
@@ -65,8 +72,8 @@ impl<'a> Cycle<'a> {
     }
 
     /// As [`Assignment::alternatives`]. A GPU that is in use counts, since it may come free meanwhile.
-    pub fn alternatives(&self, job: &Job, planned: usize, warmth: Warmth) -> Vec<usize> {
-        let (gpus, own) = (&self.snapshot.gpus, &self.snapshot.gpus[planned]);
+    pub fn alternatives(&self, job: &Job, planned: &[usize], warmth: Warmth) -> Vec<usize> {
+        let (gpus, own) = (&self.snapshot.gpus, &self.snapshot.gpus[planned[0]]);
         let has_gpu = own.holder.is_some() && own.worker_age != WorkerAge::Starting;
         if !own.is_chosen_by_kubelet || (has_gpu && warmth.keeps_worker()) {
             return Vec::new();
@@ -87,7 +94,7 @@ impl<'a> Cycle<'a> {
         };
         let neighbours = self.fleet.gpus_by_node()[own.node].iter().copied();
         neighbours
-            .filter(|&gpu| gpu != planned && would_do(&gpus[gpu]))
+            .filter(|&gpu| !planned.contains(&gpu) && would_do(&gpus[gpu]))
             .collect()
     }
 

@@ -59,7 +59,7 @@ impl<'a> Cycle<'a> {
                 // A job that had to age to get the GPU keeps those levels for its whole turn.
                 let is_in_turn = self.clock.now < member.turn_end;
                 let assignment = Assignment {
-                    alternatives: self.alternatives(job, member.gpus[0], Warmth::Warm),
+                    alternatives: self.alternatives(job, &member.gpus, Warmth::Warm),
                     gpus: member.gpus.clone(),
                     range: Some(range),
                     warmth: Warmth::Warm,

@@ -60,7 +60,7 @@ impl<'a> Cycle<'a> {
                 slot.add_waiter(request);
                 continue;
             }
-            slot.close();
+            self.fleet.close_worker(gpu);
             if may_evict && gpu != target {
                 self.plan.removals.insert(gpu);
             }
@@ -80,6 +80,7 @@ impl<'a> Cycle<'a> {
             let gpu = &snapshot.gpus[index];
             let node = &snapshot.nodes[gpu.node];
             !job.requests.fits_in(gpu.room(node))
+                && !slots[index].is_reserved
                 && gpu.obstacle(node).is_none()
                 && filter.allows(gpu, node)
                 && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
@@ -96,7 +97,9 @@ impl<'a> Cycle<'a> {
 
 /// `None` if the job's worker would not fit even as the only one on the node's `gpus`.
 fn clear(slots: &[Slot], gpus: &[usize], target: usize, job: &Job) -> Option<Clearance> {
-    let mut others: Vec<_> = gpus.iter().copied().filter(|&gpu| gpu != target).collect();
+    let first = |gpu: usize| slots[gpu].members.first().copied().unwrap_or(gpu);
+    let is_other_worker = |&gpu: &usize| first(gpu) == gpu && gpu != first(target);
+    let mut others: Vec<_> = gpus.iter().copied().filter(is_other_worker).collect();
     others.sort_by_key(|&gpu| order(&slots[gpu]));
     let (mut lacking, mut neighbours) = (job.requests.minus(slots[target].room), Vec::new());
     for gpu in others {

@@ -14,6 +14,8 @@ pub struct Fit {
     pub footprint: Option<Footprint>,
     /// They are this many, from the first.
     pub fitting: usize,
+    /// Whether they are all too small, so that its runtime has to offload.
+    pub offloads: bool,
     /// Those that it passes over because its model ran out of memory there, and the rest. If it
     /// fits no other, it passes over none.
     pub avoided: Vec<usize>,
@@ -49,8 +51,9 @@ pub fn fit(fleet: &Fleet, job: &Job, feasible: &Feasible) -> (Fit, Option<usize>
     }
     let usable = (feasible.usable_by_offloading(snapshot, job, footprint.as_ref())).max(fitting);
     let offloading_gpu = offloading_gpu(fleet, job, &gpus[..usable], fitting);
+    let offloads = fitting == 0 && usable > 0;
     // For a job that can only offload, too small a GPU is no reason to wait.
-    if fitting == 0 && usable > 0 {
+    if offloads {
         (footprint, fitting) = (None, usable);
     }
     let (mut avoided, mut others) = (Vec::new(), Vec::new());
@@ -63,6 +66,7 @@ pub fn fit(fleet: &Fleet, job: &Job, feasible: &Feasible) -> (Fit, Option<usize>
         Fit {
             footprint,
             fitting,
+            offloads,
             avoided,
             others,
         },
@@ -76,9 +80,14 @@ fn offloading_gpu(fleet: &Fleet, job: &Job, gpus: &[usize], fitting: usize) -> O
     let (large, small) = gpus.split_at(fitting);
     let is_idle = |gpu: &usize| fleet.slots[*gpu].is_idle_for(job);
     let is_warm = |gpu: &usize| fleet.slots[*gpu].warmth(job) == Warmth::Warm;
-    if small.is_empty() || large.iter().any(|gpu| is_idle(gpu) || is_warm(gpu)) {
+    if small.is_empty()
+        || job.gpu_count() > 1
+        || large.iter().any(|gpu| is_idle(gpu) || is_warm(gpu))
+    {
         return None;
     }
-    (small.iter().copied().filter(is_idle))
-        .min_by_key(|gpu| (job.failures_on(fleet.slots[*gpu].gpu), !is_warm(gpu)))
+    (small.iter().copied().filter(is_idle)).min_by_key(|gpu| {
+        let slot = &fleet.slots[*gpu];
+        (job.failures_on(slot.gpu), !is_warm(gpu), slot.width())
+    })
 }

@@ -6,8 +6,11 @@ mod capacity;
 mod fit;
 mod place;
 mod removals;
+mod reserve;
 mod state;
 mod variants;
+mod wide;
+mod width;
 
 use self::state::Cycle;
 use crate::learner::Learner;

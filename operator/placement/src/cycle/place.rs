@@ -5,19 +5,16 @@
     reason = "the plan stores the outcome as it is"
 )]
 
-use warmset_core::{ModelKey, Policy};
+use warmset_core::Policy;
 
 use super::fit::{Fit, fit};
-use super::state::Cycle;
+use super::state::{Choice, Cycle, Verdict};
 use crate::expression::ExpressionError;
 use crate::fleet::{Fleet, Request};
 use crate::plan::{Outcome, Wait, Warmth, Why};
 use crate::preempt::{self, Search};
 use crate::score::Pick;
 use crate::snapshot::Job;
-
-/// The GPU that a request gets, why, and the models to evict; or else what becomes of the request.
-type Verdict<'a> = Result<(usize, Why, Vec<ModelKey>), Outcome<'a>>;
 
 impl<'a> Cycle<'a> {
     /// Decides on the request that is first in the queue, or on one that goes ahead of it. Returns
@@ -31,15 +28,23 @@ impl<'a> Cycle<'a> {
             return true;
         }
         let (outcome, is_served) = match self.place(request) {
-            Err(outcome) => (outcome, false),
-            Ok((gpu, why, evict)) => {
-                if let Some(keeper) = self.queue.keeper(&self.fleet, gpu, request.job) {
-                    let outcome = self.assign(keeper, gpu, Why::KeepsNewWorker, Vec::new());
+            // A reservation takes its line's turn.
+            Err(outcome) => (
+                outcome,
+                self.plan.reservations.contains_key(&request.job_index),
+            ),
+            Ok(choice) => {
+                let keeper = choice.gpus.iter().find_map(|&gpu| {
+                    Some((self.queue.keeper(&self.fleet, gpu, request.job)?, gpu))
+                });
+                if let Some((keeper, gpu)) = keeper {
+                    let gpus = self.fleet.members(gpu).collect();
+                    let outcome = self.assign(keeper, Choice::new(gpus, Why::KeepsNewWorker));
                     self.decide(keeper.job_index, false, outcome);
                     self.queue.remove(keeper.id, &self.fleet);
                     return true;
                 }
-                (self.assign(request, gpu, why, evict), true)
+                (self.assign(request, choice), true)
             }
         };
         self.decide(request.job_index, request.workers > 0, outcome);
@@ -48,32 +53,40 @@ impl<'a> Cycle<'a> {
     }
 
     fn place(&mut self, request: Request<'a>) -> Verdict<'a> {
-        let (snapshot, job) = (self.snapshot, request.job);
-        let wait = |wait| Err(Outcome::Wait(wait));
+        let job = request.job;
         if self.needs_withheld_pvc(job) {
             return Err(Outcome::PvcWithheld);
         }
         if !self.clock.has_reached(job.not_before) {
             return Err(Outcome::BackOff);
         }
+        if let Some(allowance) = (self.quotas.allowance(job.namespace)).filter(|it| it.is_empty) {
+            return Err(Outcome::Wait(Wait::OverQuota(allowance.quota)));
+        }
+        if let Some(pin) = job.placement.and_then(|placement| placement.gpus.first())
+            && !self.feasible.of(self.snapshot, job).names_a_gpu()
+        {
+            let gpus = &self.snapshot.gpus;
+            return Err(Outcome::Wait(Wait::UnknownGpu { pin, gpus }));
+        }
+        match job.gpu_count() {
+            1 => self.place_on_one_gpu(request),
+            _ => self.place_wide(request),
+        }
+    }
+
+    fn place_on_one_gpu(&mut self, request: Request<'a>) -> Verdict<'a> {
+        let (snapshot, job) = (self.snapshot, request.job);
+        let wait = |wait| Err(Outcome::Wait(wait));
 
         // Filter. A full quota is what holds the job back only if the job could run without it.
         let allowance = self.quotas.allowance(job.namespace);
-        if let Some(allowance) = allowance.filter(|it| it.is_empty) {
-            return wait(Wait::OverQuota(allowance.quota));
-        }
         let (fleet, slots) = (&self.fleet, &self.fleet.slots);
         let unlimited = allowance
             .map(|it| (it.quota, fit(fleet, job, self.feasible.of(snapshot, job)).0))
             .filter(|(_, all)| all.fitting > 0);
         let allowance = allowance.filter(|_| unlimited.is_some());
         let feasible = self.feasible.within(snapshot, job, allowance);
-        if let Some(pin) = job.placement.and_then(|placement| placement.gpus.first())
-            && !feasible.names_a_gpu()
-        {
-            let gpus = &snapshot.gpus;
-            return wait(Wait::UnknownGpu { pin, gpus });
-        }
         let (mut fit, mut offloading_gpu) = fit(fleet, job, feasible);
         if (unlimited.as_ref()).is_some_and(|(_, all)| fit.is_worse_than(all, &feasible.gpus)) {
             (fit, offloading_gpu) = (Fit::default(), None);
@@ -82,7 +95,7 @@ impl<'a> Cycle<'a> {
         let unsearched = fit.gpus(&feasible.gpus, feasible.exhausted);
 
         // Preempt, if the job could not start otherwise.
-        let limit = (fleet.reached_limit(job.namespace)).filter(|_| fit.fitting > 0);
+        let limit = (fleet.limit_against(job)).filter(|_| fit.fitting > 0);
         let mut search = Search::Nothing;
         if self.victims.exist_for(job)
             && fit.fitting > 0
@@ -95,33 +108,33 @@ impl<'a> Cycle<'a> {
             search = (self.victims).search(fleet, job, gpus, fit.footprint.is_some());
         }
         if let Search::Found { gpu, victim } = search {
-            return Ok((gpu, Why::Preempts { victim }, Vec::new()));
+            return Ok(Choice::new(vec![gpu], Why::Preempts { victim }));
         }
         if let Some(max_gpus) = limit {
-            let share = fleet.shares.get(job.namespace);
-            let is_one_kept = share.is_some_and(|share| share.keeps_one == Some(true));
+            let kept = fleet.kept(job.namespace);
             self.fleet.await_own(request);
-            return wait(Wait::AtLimit {
-                max_gpus,
-                is_one_kept,
-            });
+            return wait(Wait::AtLimit { max_gpus, kept });
         }
 
         // Score, if any GPU would take the job.
         if let Some(gpu) = offloading_gpu {
-            return Ok((gpu, Why::Offloads, Vec::new()));
+            return Ok(Choice::new(vec![gpu], Why::Offloads));
         }
         if unsearched.iter().any(|&gpu| match job.policy {
             Policy::Fastest => slots[gpu].is_idle_for(job),
             _ => slots[gpu].accepts(job),
         }) {
-            return self.follow_policy(request, &fit);
+            let pick = self.pick(job, &fit).map_err(Outcome::Reject)?;
+            let gpus = vec![pick.gpu()];
+            return self.follow_pick(request, pick, gpus, fit.footprint.is_some());
         }
 
         // Wait for all of them.
         let awaited = &mut feasible.awaited[request.kind()];
         for &gpu in fit.gpus(&feasible.gpus, *awaited) {
-            self.fleet.slots[gpu].add_waiter(request);
+            let slot = &mut self.fleet.slots[gpu];
+            slot.add_waiter(request);
+            feasible.has_reserved |= slot.is_reserved && slot.tasks == 0;
         }
         if fit.avoided.is_empty() {
             *awaited = fit.fitting.max(*awaited);
@@ -133,6 +146,9 @@ impl<'a> Cycle<'a> {
         }
         let mut tally = feasible.tally(snapshot, fit.footprint.as_ref(), &fit.avoided);
         tally.is_unproven = matches!(search, Search::Unproven);
+        if fit.fitting == 0 {
+            tally.need = self.unmet_need(job);
+        }
         self.unblock(request, &tally);
         match unlimited.filter(|(_, all)| all.fitting > fit.fitting) {
             Some((quota, all)) => {
@@ -144,26 +160,32 @@ impl<'a> Cycle<'a> {
     }
 
     /// Whatever its policy, a job does not wait for work that it may preempt.
-    fn follow_policy(&mut self, request: Request<'a>, fit: &Fit) -> Verdict<'a> {
-        let pick = self.pick(request.job, fit).map_err(Outcome::Reject)?;
-        let (Pick::Take(gpu, ..) | Pick::Sooner(gpu) | Pick::Behind(gpu)) = pick;
-        let search = preempt::check(&self.fleet, request.job, gpu, fit.footprint.is_some());
-        if let Search::Found { gpu, victim } = search {
-            return Ok((gpu, Why::Preempts { victim }, Vec::new()));
+    pub fn follow_pick(
+        &mut self,
+        request: Request<'a>,
+        pick: Pick,
+        gpus: Vec<usize>,
+        is_sized: bool,
+    ) -> Verdict<'a> {
+        if let Search::Found { victim, .. } =
+            preempt::check(&self.fleet, request.job, pick.gpu(), is_sized)
+        {
+            return Ok(Choice::new(gpus, Why::Preempts { victim }));
         }
-        let name = self.snapshot.gpus[gpu].name;
-        match pick {
-            Pick::Take(_, why, evict) => Ok((gpu, why, evict)),
+        let name = self.snapshot.gpus[pick.gpu()].name;
+        let wait = match pick {
+            Pick::Take(_, why, evict) => return Ok(Choice { gpus, why, evict }),
             Pick::Sooner(_) => {
-                self.fleet.await_gpu(request, gpu);
+                self.fleet.bookings.push((request.job, gpus[0]));
                 self.clock.replan_soon();
-                Err(Outcome::Wait(Wait::Sooner { gpu: name }))
+                Wait::Sooner { gpu: name }
             }
-            Pick::Behind(_) => {
-                self.fleet.slots[gpu].add_waiter(request);
-                Err(Outcome::Wait(Wait::Behind { gpu: name }))
-            }
+            Pick::Behind(_) => Wait::Behind { gpu: name },
+        };
+        for gpu in gpus {
+            self.fleet.slots[gpu].add_waiter(request);
         }
+        Err(Outcome::Wait(wait))
     }
 
     /// Some GPU that the job fits must accept it.
@@ -199,8 +221,10 @@ impl<'a> Cycle<'a> {
         let (gpu, why) = self.policies.choose(fleet, job, unsearched)?;
         if stays_warm
             && why == Why::MostHeadroom
-            && let Some(&gpu) =
-                (eligible.iter()).find(|&&gpu| fleet.slots[gpu].warmth(job) == Warmth::Warm)
+            && let Some(&gpu) = (eligible.iter()).find(|&&gpu| {
+                let slot = &fleet.slots[gpu];
+                slot.warmth(job) == Warmth::Warm && !slot.is_reserved
+            })
         {
             feasible.behind.insert(model, gpu);
             return Ok(Pick::Behind(gpu));

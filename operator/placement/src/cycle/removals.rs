@@ -2,7 +2,7 @@
 
 use super::fit::Fit;
 use super::state::{Cycle, exclusive_pvcs};
-use crate::filter::{Filter, Obstacle, Tally};
+use crate::filter::{Obstacle, Tally};
 use crate::fleet::{Change, Request};
 use crate::snapshot::{DryRun, Gpu, IdleState, Job, Scope, Worker};
 
@@ -18,6 +18,7 @@ impl<'a> Cycle<'a> {
         let may_drain = is_first && !tally.clears_by_itself() && job.is_overdue(self.clock.now);
         let has_node = tally.count(Obstacle::NodeFull) > 0
             && job.scope == Scope::Any
+            && job.gpu_count() == 1
             && self.free_node(request, may_drain);
         if tally.clears_by_itself() {
             if !is_mounted {
@@ -78,26 +79,16 @@ impl<'a> Cycle<'a> {
         });
         if let Some(gpu) = victim {
             self.remove_if_unused(gpu);
-            self.fleet.slots[gpu].close();
+            self.fleet.close_worker(gpu);
         }
     }
 
     /// If the job could run once no worker mounted its PVCs, keeps those from later jobs, and stops
     /// giving work to the workers that mount them.
     fn free_pvcs(&mut self, job: &'a Job<'a>) {
-        let (filter, footprint) = (
-            Filter::with_pvcs_freed(job),
-            self.fleet.learner.footprint(job),
-        );
-        let snapshot = self.snapshot;
-        let could_run_on = |gpu: &Gpu| {
-            let node = &snapshot.nodes[gpu.node];
-            gpu.obstacle(node).is_none()
-                && job.requests.fits_in(gpu.room(node))
-                && filter.allows(gpu, node)
-                && footprint.is_none_or(|footprint| footprint.fits(gpu.usable_bytes()))
-        };
-        if !snapshot.gpus.iter().any(could_run_on) {
+        let (snapshot, footprint) = (self.snapshot, self.fleet.learner.footprint(job));
+        let feasible = self.feasible.with_pvcs_freed(snapshot, job);
+        if feasible.fitting(snapshot, footprint.as_ref()) == 0 {
             return;
         }
         for (id, pvc) in exclusive_pvcs(job) {
@@ -120,15 +111,20 @@ impl<'a> Cycle<'a> {
             if share.workers > max_gpus {
                 let mut idle: Vec<_> = (self.fleet.slots.iter().enumerate())
                     .filter(|(_, slot)| slot.is_idle() && slot.namespace() == Some(namespace))
-                    .map(|(gpu, slot)| (slot.models(0).count(), gpu))
+                    .filter(|&(gpu, _)| self.fleet.first_member(gpu) == gpu)
+                    .map(|(gpu, slot)| (slot.models(0).count(), slot.width(), gpu))
                     .collect();
                 idle.sort_unstable();
-                surplus.extend(idle.into_iter().take(share.workers - max_gpus));
+                let mut excess = share.workers - max_gpus;
+                for (_, width, gpu) in idle {
+                    surplus.extend((excess > 0).then_some(gpu));
+                    excess = excess.saturating_sub(width);
+                }
             }
         }
         let is_staying = |&gpu: &usize| self.snapshot.gpus[gpu].worker != Worker::Unavailable;
         let past_quota: Vec<_> = self.quotas.surplus().filter(is_staying).collect();
-        for gpu in surplus.into_iter().map(|(_, gpu)| gpu).chain(past_quota) {
+        for gpu in surplus.into_iter().chain(past_quota) {
             self.remove_if_unused(gpu);
         }
     }
@@ -142,11 +138,15 @@ impl<'a> Cycle<'a> {
         }
     }
 
-    fn remove_if_unused(&mut self, gpu: usize) {
-        let slot = &mut self.fleet.slots[gpu];
-        if slot.gpu.tasks.is_empty() && slot.is_unchanged() {
-            slot.change = Change::Closed;
-            self.plan.removals.insert(gpu);
+    /// Removes the GPU's worker, unless any of its GPUs has a task or is changed by this plan.
+    pub fn remove_if_unused(&mut self, gpu: usize) {
+        let (members, slots): (Vec<_>, _) =
+            (self.fleet.members(gpu).collect(), &mut self.fleet.slots);
+        if (members.iter()).all(|&it| slots[it].gpu.tasks.is_empty() && slots[it].is_unchanged()) {
+            for &member in &members {
+                slots[member].change = Change::Closed;
+            }
+            self.plan.removals.insert(members[0]);
         }
     }
 }

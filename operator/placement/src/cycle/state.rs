@@ -9,8 +9,9 @@ use warmset_core::ModelKey;
 
 use crate::filter::{FeasibleSets, Filter, Quotas};
 use crate::fleet::{Fleet, Request};
+use crate::gpu_sets::Capacities;
 use crate::learner::Learner;
-use crate::plan::{Decision, Outcome, Plan};
+use crate::plan::{Decision, Outcome, Plan, Why};
 use crate::preempt::Victims;
 use crate::queue::Queue;
 use crate::ranges::BatchWorkers;
@@ -23,19 +24,41 @@ const MAX_NEWCOMERS: usize = 64;
 /// A search for a worker to remove looks at every GPU, so only the first jobs in line get one.
 const MAX_SEARCHES: usize = 8;
 
+/// What a request gets, or else what becomes of it.
+pub type Verdict<'a> = Result<Choice, Outcome<'a>>;
+
+/// The GPUs of one worker, why they were chosen, and the models to evict.
+pub struct Choice {
+    pub gpus: Vec<usize>,
+    pub why: Why,
+    pub evict: Vec<ModelKey>,
+}
+
+impl Choice {
+    pub fn new(gpus: Vec<usize>, why: Why) -> Self {
+        let evict = Vec::new();
+        Self { gpus, why, evict }
+    }
+}
+
+/// A search for a set that finds none would find none for a later job with the same filter and least
+/// memory either, or for a later one of the same namespace if the key names that.
+pub type SearchKey<'a> = (Filter<'a>, u64, Option<&'a str>);
+
 pub struct Cycle<'a> {
     pub snapshot: &'a Snapshot<'a>,
     pub clock: Clock,
     pub fleet: Fleet<'a>,
     pub queue: Queue<'a>,
     pub feasible: FeasibleSets<'a>,
+    pub capacities: Capacities<'a>,
     pub quotas: Quotas<'a>,
     pub policies: Policies,
     pub fastest: Fastest<'a>,
     pub victims: Victims<'a>,
     /// By job.
     pub batches: BTreeMap<usize, BatchWorkers<'a>>,
-    /// Whether each job whose variant has been reconsidered changes it.
+    /// Whether each job whose variant and number of GPUs have been reconsidered changes either.
     pub switches: HashMap<usize, bool>,
     /// The exclusive PVCs that no pod mounted, and that this cycle has given a task.
     pub taken_pvcs: HashSet<(&'a str, &'a str)>,
@@ -49,6 +72,10 @@ pub struct Cycle<'a> {
     pub node_searches: HashSet<(Filter<'a>, &'a ModelKey)>,
     /// How often a worker has been sought that could give up each namespace's GPU quota.
     pub quota_searches: HashMap<&'a str, usize>,
+    pub set_misses: HashSet<SearchKey<'a>>,
+    pub reservation_searches: usize,
+    /// Each with the [kind](Request::kind) of its request.
+    pub reservation_misses: HashSet<(SearchKey<'a>, usize)>,
     /// How many of the decisions change something.
     actions: usize,
     pub plan: Plan<'a>,
@@ -71,8 +98,13 @@ impl<'a> Cycle<'a> {
             let (workers, vacancies) = match &job.demand {
                 Demand::Prompts | Demand::Prepare | Demand::Finalize => (0, 1),
                 // Its GPU is kept only from lower jobs, which it would preempt a moment later.
+                // Several are kept from every job, or the batch would have to wait for all again.
                 Demand::BetweenSteps(gpus) => {
-                    let gpus = gpus.iter().filter(|_| Some(job.priority) > lowest);
+                    let is_wide = job.gpu_count() > 1;
+                    if let Some(&first) = gpus.first().filter(|_| is_wide) {
+                        (plan.reservations).insert(job_index, snapshot.gpus[first].node);
+                    }
+                    let gpus = (gpus.iter()).filter(|_| is_wide || Some(job.priority) > lowest);
                     kept.extend(gpus.map(|&gpu| (gpu, job)));
                     (0, 0)
                 }
@@ -85,8 +117,10 @@ impl<'a> Cycle<'a> {
             };
             let vacancies = if job.is_cooling_down { 0 } else { vacancies };
             // Only idle GPUs join a batch. Each batch may still ask once, to be told that it waits.
-            let count = vacancies.min(MAX_NEWCOMERS).min(idle_gpus + 1);
-            idle_gpus -= count.saturating_sub(1);
+            let count = vacancies
+                .min(MAX_NEWCOMERS)
+                .min(idle_gpus / job.gpu_count() + 1);
+            idle_gpus -= count.saturating_sub(1) * job.gpu_count();
             for workers in workers..workers + count {
                 requests.push(Request {
                     id: requests.len(),
@@ -118,6 +152,10 @@ impl<'a> Cycle<'a> {
             searches: 0..MAX_SEARCHES,
             node_searches: HashSet::default(),
             quota_searches: HashMap::default(),
+            capacities: Capacities::default(),
+            set_misses: HashSet::default(),
+            reservation_searches: 0,
+            reservation_misses: HashSet::default(),
             actions: 0,
             plan,
         }
@@ -129,7 +167,7 @@ impl<'a> Cycle<'a> {
 
     pub fn decide(&mut self, job: usize, is_extra: bool, outcome: Outcome<'a>) {
         self.actions += usize::from(match outcome {
-            Outcome::Place(_) | Outcome::Switch(..) => true,
+            Outcome::Place(_) | Outcome::Switch(..) | Outcome::Resize(_) => true,
             // A batch that has begun is not failed for its expression, so it may be rejected in
             // every cycle. That must not use up other jobs' turns.
             Outcome::Reject(_) => matches!(

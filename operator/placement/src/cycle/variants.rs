@@ -30,19 +30,19 @@ impl<'a> Cycle<'a> {
         }
     }
 
-    /// Changes the job's variant if it should change, and says whether it does. A batch may have
-    /// several turns in one cycle, and its first decides for all.
+    /// Changes the job's variant, or else its number of GPUs, if that should change, and says whether
+    /// it does. A batch may have several turns in one cycle, and its first decides for all.
     pub fn switch_variant(&mut self, index: usize) -> bool {
         let job = &self.snapshot.jobs[index];
-        if !job.variants.is_empty() && !self.switches.contains_key(&index) {
-            let switch = self.better_variant(job);
-            self.switches.insert(index, switch.is_some());
-            if let Some((to, cause)) = switch {
-                self.decide(
-                    index,
-                    false,
-                    Outcome::Switch(job.variants[to].0.model, cause),
-                );
+        if (!job.variants.is_empty() || job.may_resize) && !self.switches.contains_key(&index) {
+            let switch = (self.better_variant(job))
+                .map(|(to, cause)| Outcome::Switch(job.variants[to].0.model, cause))
+                .or_else(|| self.resize(job));
+            if switch.is_some() || !job.variants.is_empty() {
+                self.switches.insert(index, switch.is_some());
+            }
+            if let Some(outcome) = switch {
+                self.decide(index, false, outcome);
             }
         }
         self.switches.get(&index) == Some(&true)
@@ -61,7 +61,8 @@ impl<'a> Cycle<'a> {
         let threshold = threshold(used_share, job.priority, job.workload);
         let may_trade_quality = self.clock.now >= job.not_before
             && !present.is_cooling_down
-            && self.fleet.reached_limit(job.namespace).is_none()
+            && job.gpu_count() == 1
+            && self.fleet.limit_against(job).is_none()
             && self.quotas.allowance(job.namespace).is_none()
             && match job.demand {
                 Demand::Prompts => true,

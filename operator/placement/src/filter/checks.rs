@@ -6,8 +6,8 @@ use warmset_core::Toleration;
 
 use super::obstacle::Obstacle;
 use crate::snapshot::{
-    Access, Availability, Gpu, Health, Job, Node, NodeAffinity, NodeState, Resources, Scope, Taint,
-    Tenant, Worker,
+    Access, Availability, Gpu, Health, Job, Node, NodeAffinity, NodeState, Pool, Resources, Scope,
+    Taint, Tenant, Worker,
 };
 
 /// All of a job that the filters read. Jobs for which it is equal share one pass over the GPUs.
@@ -19,10 +19,11 @@ pub struct Filter<'a> {
     volume_affinities: Vec<&'a NodeAffinity>,
     /// The nodes that have its `ReadWriteOnce` PVCs mounted. With two, no node will do.
     pvc_nodes: Vec<&'a str>,
-    /// The GPUs whose workers have its `ReadWriteOncePod` PVCs mounted, likewise.
+    /// The GPUs whose workers have its `ReadWriteOncePod` PVCs mounted. With two workers, no GPU will do.
     pvc_gpus: Vec<&'a str>,
     scope: Option<(Scope, Tenant<'a>)>,
     pub(super) requests: Resources,
+    pub(super) gpus_per_worker: usize,
 }
 
 impl<'a> Filter<'a> {
@@ -33,6 +34,15 @@ impl<'a> Filter<'a> {
     /// The job's filter as it would be if no worker had its PVCs mounted.
     pub(crate) fn with_pvcs_freed(job: &Job<'a>) -> Self {
         Self::new(job, false)
+    }
+
+    /// The part of the job's filter that no worker's coming or going changes.
+    pub(crate) fn of_hardware(job: &Job<'a>) -> Self {
+        Self {
+            requests: Resources::default(),
+            gpus_per_worker: 1,
+            ..Self::with_pvcs_freed(job).without_scope()
+        }
     }
 
     /// The same filter, whatever workers the GPUs have.
@@ -49,6 +59,7 @@ impl<'a> Filter<'a> {
             tolerations: job.placement.map_or(&[], |it| &it.tolerations),
             scope: (job.scope != Scope::Any).then(|| (job.scope, job.tenant())),
             requests: job.requests,
+            gpus_per_worker: job.gpu_count(),
             ..Self::default()
         };
         for pvc in &job.pvcs {
@@ -60,12 +71,23 @@ impl<'a> Filter<'a> {
                 }
             }
         }
+        filter.pvc_gpus.sort_unstable();
+        filter.pvc_gpus.dedup();
         filter
     }
 
     /// Whether the job's own constraints let it use the GPU. The GPU may still be out of service.
     pub fn allows(&self, gpu: &Gpu, node: &Node) -> bool {
         self.check_gpu(gpu).is_none() && self.check_node(node).is_none()
+    }
+
+    /// Nothing says that a pool's new node will have any other label. Workers tolerate its taints.
+    pub(crate) fn allows_pool(&self, pool: &Pool) -> bool {
+        let node = Node {
+            labels: Some(&pool.node_selector),
+            ..Node::default()
+        };
+        self.check_node(&node).is_none()
     }
 
     /// The filters that give the same answer for every GPU of a node.
@@ -94,9 +116,12 @@ impl<'a> Filter<'a> {
                 .tenant()
                 .is_some_and(|it| it.namespace == needs.namespace),
         });
+        let has_pvcs = self.pvc_gpus.is_empty()
+            || (self.pvc_gpus.contains(&gpu.name)
+                && self.pvc_gpus.len() <= gpu.members.len().max(1));
         if !self.pins.is_empty() && self.pins.iter().all(|pin| pin != gpu.name) {
             Some(Obstacle::NotPinned)
-        } else if self.pvc_gpus.iter().any(|&name| name != gpu.name) {
+        } else if !has_pvcs {
             Some(Obstacle::PvcOutOfReach)
         } else {
             (!is_in_scope).then_some(Obstacle::NeedsNewWorker)

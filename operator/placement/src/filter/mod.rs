@@ -7,10 +7,12 @@
 
 mod checks;
 mod feasible;
+mod need;
 mod obstacle;
 mod quota;
 
 pub use self::checks::Filter;
-pub use self::feasible::{Feasible, FeasibleSets};
+pub use self::feasible::{Feasible, FeasibleSets, groups};
+pub use self::need::Need;
 pub use self::obstacle::{Obstacle, Tally};
 pub use self::quota::Quotas;

@@ -4,6 +4,8 @@ use std::fmt;
 
 use warmset_core::{Footprint, Size};
 
+use super::need::Need;
+
 /// A GPU counts under the first that applies, so the longest-lasting come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
@@ -23,14 +25,16 @@ pub enum Obstacle {
     OtherPod,
     NodeFull,
     NeedsNewWorker,
+    TooFewGpus,
     TooSmall,
     RecentOom,
     WorkerStopping,
+    TooFewFree,
     Busy,
 }
 
 impl Obstacle {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 22] = [
         Self::NotPinned,
         Self::NodeNotSelected,
         Self::PvcOutOfReach,
@@ -47,9 +51,11 @@ impl Obstacle {
         Self::OtherPod,
         Self::NodeFull,
         Self::NeedsNewWorker,
+        Self::TooFewGpus,
         Self::TooSmall,
         Self::RecentOom,
         Self::WorkerStopping,
+        Self::TooFewFree,
         Self::Busy,
     ];
 }
@@ -74,9 +80,11 @@ impl fmt::Display for Obstacle {
             Self::OtherPod => "taken by another pod",
             Self::NodeFull => "on a node with no room for a worker",
             Self::NeedsNewWorker => "in need of a new worker that the job cannot start yet",
+            Self::TooFewGpus => "on a node with too few usable GPUs for one worker",
             Self::TooSmall => "too small for the model",
             Self::RecentOom => "passed over since the model ran out of memory there",
             Self::WorkerStopping => "waiting for a worker to stop",
+            Self::TooFewFree => "on a node where too few GPUs are free",
             Self::Busy => "busy",
         })
     }
@@ -89,6 +97,11 @@ pub struct Tally {
     pub(crate) shortfall: Option<Shortfall>,
     /// The job would preempt another, if it were known to fit.
     pub(crate) is_unproven: bool,
+    /// Some of the GPUs that count as busy are idle, and reserved for another job.
+    pub(crate) has_reserved: bool,
+    /// How many GPUs each of the job's workers holds.
+    pub(crate) gpus_per_worker: usize,
+    pub need: Option<Need>,
 }
 
 /// By how much a model is too large for every GPU that its job may use.
@@ -119,7 +132,13 @@ impl Tally {
 
     /// Whether some GPU will come free with nobody's help.
     pub fn clears_by_itself(&self) -> bool {
-        self.count(Obstacle::Busy) + self.count(Obstacle::WorkerStopping) > 0
+        [
+            Obstacle::Busy,
+            Obstacle::TooFewFree,
+            Obstacle::WorkerStopping,
+        ]
+        .iter()
+        .any(|&obstacle| self.count(obstacle) > 0)
     }
 }
 
@@ -131,19 +150,35 @@ impl fmt::Display for Tally {
             write!(f, "{separator} {} {obstacle}", self.count(obstacle))?;
             separator = ',';
         }
+        if self.has_reserved {
+            f.write_str("; some are reserved for an earlier job that needs several at once")?;
+        }
+        if self.gpus_per_worker > 1 && self.need.is_none() {
+            write!(
+                f,
+                "; each worker needs {} GPUs of one node",
+                self.gpus_per_worker
+            )?;
+        }
         if self.is_unproven {
             f.write_str(
                 "; it preempts nothing until its model is known to fit: set model.gpuMemory, \
                  or let one job of the namespace run the model first",
             )?;
         }
-        self.shortfall.iter().try_for_each(|shortfall| {
+        if let Some(shortfall) = self.shortfall {
+            let each = if self.gpus_per_worker > 1 {
+                " on each GPU"
+            } else {
+                ""
+            };
             write!(
                 f,
-                "; the model needs {}, and the largest has {} that no other process holds",
+                "; the model needs {}{each}, and the largest has {} that no other process holds",
                 shortfall.footprint.terms(),
                 Size(shortfall.largest_bytes)
-            )
-        })
+            )?;
+        }
+        self.need.iter().try_for_each(|need| write!(f, "; {need}"))
     }
 }

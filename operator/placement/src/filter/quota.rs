@@ -1,6 +1,6 @@
 //! Which GPUs a namespace may use under its GPU quotas.
 //!
-//! A quota counts workers, idle or not, and a new one never starts past it. So a namespace that has
+//! A quota counts workers' GPUs, idle or not, and a new one never starts past it. So a namespace that has
 //! filled a quota may use only the GPUs that it has already, and those that the quota does not count.
 
 use std::cmp::Reverse;
@@ -101,6 +101,46 @@ impl<'a> Quotas<'a> {
             is_empty: usage.own.is_empty() && !usage.has_uncounted && filled == usage.quotas,
             is_full: filled.map(|quota| quota.is_some()),
         })
+    }
+
+    pub fn has_any(&self, namespace: &str) -> bool {
+        self.usage.contains_key(namespace)
+    }
+
+    /// The GPUs that the namespace has within its quotas, in order.
+    pub fn own(&self, namespace: &str) -> &[usize] {
+        self.usage.get(namespace).map_or(&[], |usage| &usage.own)
+    }
+
+    /// How many more GPUs like this one the namespace may take.
+    pub fn spare(&self, namespace: &str, gpu: usize) -> usize {
+        let spare = self.usage.get(namespace).and_then(|usage| {
+            let quota = usage.quota(self.gpus[gpu].quota_resource)?;
+            Some((quota.limit()).saturating_sub(usage.taken[quota.resource as usize]))
+        });
+        spare.unwrap_or(usize::MAX)
+    }
+
+    /// How many of its other GPUs the namespace must give up before it may have all of `gpus`.
+    pub fn lacking(&self, namespace: &str, gpus: &[usize]) -> usize {
+        let own = self.own(namespace);
+        let new = gpus.iter().filter(|gpu| own.binary_search(gpu).is_err());
+        new.count().saturating_sub(self.spare(namespace, gpus[0]))
+    }
+
+    /// The quota that has no room left for `count` more GPUs like this one.
+    pub fn short(&self, namespace: &str, gpu: usize, count: usize) -> Option<GpuQuota<'a>> {
+        let quota = self.of(namespace, self.gpus[gpu].quota_resource?);
+        quota.filter(|_| self.spare(namespace, gpu) < count)
+    }
+
+    /// A quota that would not allow `count` of `gpus` even with no other worker, if none would.
+    pub fn too_small(&self, namespace: &str, gpus: &[usize], count: usize) -> Option<GpuQuota<'a>> {
+        let usage = self.usage.get(namespace)?;
+        let quota = |&gpu: &usize| {
+            (usage.quota(self.gpus[gpu].quota_resource)).filter(|it| it.max_kept() < count)
+        };
+        quota(gpus.first()?).filter(|_| gpus.iter().all(|gpu| quota(gpu).is_some()))
     }
 
     /// Counts a GPU that the namespace is given, unless it has that one already.

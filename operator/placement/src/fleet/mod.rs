@@ -2,6 +2,7 @@
 
 mod slot;
 mod updates;
+mod workers;
 
 use std::cell::OnceCell;
 
@@ -12,7 +13,7 @@ pub use self::slot::{Change, Request, Slot};
 pub use self::updates::Updates;
 use crate::learner::Learner;
 use crate::plan::Warmth;
-use crate::snapshot::{GpuQuota, Job, Resources, Snapshot};
+use crate::snapshot::{Availability, GpuQuota, Job, Resources, Snapshot, Worker};
 use crate::time::Time;
 
 pub struct Fleet<'a> {
@@ -22,7 +23,7 @@ pub struct Fleet<'a> {
     /// One for each of the snapshot's GPUs.
     pub slots: Vec<Slot<'a>>,
     pub requests: Vec<Request<'a>>,
-    /// Each job that was given a GPU or waits for a certain one, with that GPU.
+    /// Each job that was given a GPU or waits for a certain one, with its worker's first GPU.
     pub bookings: Vec<(&'a Job<'a>, usize)>,
     pub shares: HashMap<&'a str, Share>,
     /// Each node's GPUs. Most cycles never ask.
@@ -44,7 +45,15 @@ pub struct Share {
     /// Whether a job that is at the namespace's limit is waiting for the busy ones.
     is_awaited: bool,
     /// Whether one GPU of its limit is kept for an overdue job. The first such job decides.
-    pub keeps_one: Option<bool>,
+    keeps_one: Option<bool>,
+    /// How many GPUs of its limit are kept for waiting jobs that need several.
+    kept: usize,
+}
+
+impl Share {
+    fn all_kept(&self) -> usize {
+        self.kept + usize::from(self.keeps_one == Some(true))
+    }
 }
 
 impl<'a> Fleet<'a> {
@@ -56,8 +65,13 @@ impl<'a> Fleet<'a> {
         requests: Vec<Request<'a>>,
         kept: Vec<(usize, &'a Job<'a>)>,
     ) -> Self {
+        let mut is_empty = vec![true; snapshot.nodes.len()];
+        for gpu in &snapshot.gpus {
+            is_empty[gpu.node] &=
+                gpu.worker == Worker::None && gpu.availability == Availability::Available;
+        }
         let mut slots: Vec<_> = (snapshot.gpus.iter())
-            .map(|gpu| Slot::new(gpu, &snapshot.nodes[gpu.node]))
+            .map(|gpu| Slot::new(gpu, &snapshot.nodes[gpu.node], is_empty[gpu.node]))
             .collect();
         for (gpu, job) in kept {
             (slots[gpu].tasks, slots[gpu].kept_for) = (1, Some(job));
@@ -97,40 +111,38 @@ impl<'a> Fleet<'a> {
         (slot.warmth(job) == Warmth::OtherModel).then_some(&old.model)
     }
 
-    pub fn assign(&mut self, job: &'a Job<'a>, gpu: usize) -> Warmth {
-        let slot = &mut self.slots[gpu];
-        if let Some(former) = (slot.namespace()).and_then(|former| self.shares.get_mut(former)) {
-            former.workers -= 1;
-        }
-        let share = self.shares.entry(job.namespace).or_default();
-        if slot.tasks == 0 || slot.namespace() != Some(job.namespace) {
-            share.busy.push(gpu);
-        }
-        (share.served, share.workers) = (share.served + 1, share.workers + 1);
-        let warmth = slot.assign(job, self.learner.weight_bytes(job));
-        // A worker that shrinks frees nothing until it has been replaced.
-        let growth = job.requests.minus(slot.worker_size);
-        if !warmth.keeps_worker() && growth != Resources::default() {
-            slot.worker_size = slot.worker_size.plus(growth);
-            let (node, free) = (slot.gpu.node, slot.room.minus(slot.worker_size));
-            self.set_free(node, free);
-        }
-        self.bookings.push((job, gpu));
-        warmth
-    }
-
-    /// Counts a GPU that has yet to join against the namespace's limit, and its place in the queue.
-    pub fn promise(&mut self, namespace: &'a str) {
+    /// Counts GPUs that have yet to join against the namespace's limit, and its place in the queue.
+    pub fn promise(&mut self, namespace: &'a str, gpus: usize) {
         let share = self.shares.entry(namespace).or_default();
-        (share.promised, share.served) = (share.promised + 1, share.served + 1);
+        (share.promised, share.served) = (share.promised + gpus, share.served + gpus);
     }
 
-    /// Whether the namespace's busy and promised GPUs fill its quota. Its idle workers would give way.
-    pub fn fills(&self, namespace: &str, quota: GpuQuota) -> bool {
+    /// The same for GPUs that a job waits for, which its namespace's later jobs could otherwise take
+    /// one by one.
+    pub fn keep(&mut self, namespace: &'a str, gpus: usize) {
+        let share = self.shares.entry(namespace).or_default();
+        (share.kept, share.served) = (share.kept + gpus, share.served + gpus);
+    }
+
+    /// Undoes every [`Self::keep`], before the same jobs take their turns for new nodes.
+    pub fn release_kept(&mut self) {
+        for share in self.shares.values_mut() {
+            share.served -= std::mem::take(&mut share.kept);
+        }
+    }
+
+    /// How many GPUs of the namespace's limit are kept for jobs that wait.
+    pub fn kept(&self, namespace: &str) -> usize {
+        self.shares.get(namespace).map_or(0, Share::all_kept)
+    }
+
+    /// Whether the namespace's busy and promised GPUs leave its quota no room for one of the job's
+    /// workers. Its idle workers would give way.
+    pub fn fills(&self, job: &Job, quota: GpuQuota) -> bool {
         let is_counted =
             |&&gpu: &&usize| self.slots[gpu].gpu.quota_resource == Some(quota.resource);
         let taken = |share: &Share| share.busy.iter().filter(is_counted).count() + share.promised;
-        self.shares.get(namespace).map_or(0, taken) >= quota.limit()
+        self.shares.get(job.namespace).map_or(0, taken) + job.gpu_count() > quota.limit()
     }
 
     pub fn gpus_by_node(&self) -> &[Vec<usize>] {
@@ -157,11 +169,6 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    pub fn await_gpu(&mut self, request: Request<'a>, gpu: usize) {
-        self.slots[gpu].add_waiter(request);
-        self.bookings.push((request.job, gpu));
-    }
-
     /// The job waits for any of its namespace's GPUs, since the end of its task brings the namespace under its limit.
     pub fn await_own(&mut self, request: Request<'a>) {
         if let Some(share) = self.shares.get_mut(request.job.namespace)
@@ -174,13 +181,16 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// The most GPUs that the namespace may have at work, if it has reached that limit.
-    pub fn reached_limit(&self, namespace: &str) -> Option<usize> {
+    /// The most GPUs that the namespace may have at work, if so many more would take it past that.
+    pub fn limit_for(&self, namespace: &str, gpus: usize) -> Option<usize> {
         let max_gpus = self.snapshot.max_gpus(namespace)?;
-        let taken = |share: &Share| {
-            share.busy.len() + share.promised + usize::from(share.keeps_one == Some(true))
-        };
-        (self.shares.get(namespace).map_or(0, taken) >= max_gpus).then_some(max_gpus)
+        let taken = |share: &Share| share.busy.len() + share.promised + share.all_kept();
+        (self.shares.get(namespace).map_or(0, taken) + gpus > max_gpus).then_some(max_gpus)
+    }
+
+    /// The same for one more of the job's workers.
+    pub fn limit_against(&self, job: &Job) -> Option<usize> {
+        self.limit_for(job.namespace, job.gpu_count())
     }
 
     /// Keeps one GPU of its namespace's limit for the first job that waits for one of `gpus`. Later
@@ -206,13 +216,15 @@ impl<'a> Fleet<'a> {
         waiters.any(|request| {
             let job = request.job;
             let [theirs, ours] = [job, batch].map(|job| self.served(job.namespace));
+            let [wanted, given] = [job, batch].map(Job::gpu_count);
+            let moved = wanted.max(given);
             match request.workers {
                 _ if job.priority != batch.priority => {
                     job.priority.raised(request.aged_levels) >= batch.priority
                 }
-                0 => request.is_overtaken || theirs <= ours,
-                held if job.namespace == batch.namespace => held + 1 < workers,
-                _ => theirs + 1 < ours,
+                0 => request.is_overtaken || theirs + given <= ours + 1,
+                held if job.namespace == batch.namespace => held * wanted + moved < workers * given,
+                _ => theirs + moved < ours,
             }
         })
     }

@@ -1,5 +1,7 @@
 //! One GPU, and the requests that wait for it.
 
+use std::borrow::Cow;
+
 use warmset_core::{ModelKey, Priority, Tier};
 
 use crate::plan::Warmth;
@@ -37,11 +39,22 @@ pub enum Change {
     Closed,
 }
 
+#[expect(
+    clippy::struct_excessive_bools,
+    reason = "they are independent of each other"
+)]
 pub struct Slot<'a> {
     pub gpu: &'a Gpu<'a>,
     /// A batch for which the GPU is kept counts as one.
     pub tasks: usize,
     pub worker: Worker<'a>,
+    /// As [`Gpu::members`].
+    pub members: Cow<'a, [usize]>,
+    /// A job that needs several GPUs is waiting for it, and no later job may have it.
+    pub is_reserved: bool,
+    /// No GPU of its node was in use when the cycle began. Of equally good GPUs such a one is taken
+    /// last, so that its node stays free for a job that needs several.
+    pub is_on_empty_node: bool,
     /// The highest priority of its tasks, if they can all be preempted.
     pub priority: Option<Priority>,
     /// The batch that has just finished a task here, and is about to have another.
@@ -63,11 +76,14 @@ pub struct Slot<'a> {
 }
 
 impl<'a> Slot<'a> {
-    pub(super) fn new(gpu: &'a Gpu<'a>, node: &Node) -> Self {
+    pub(super) fn new(gpu: &'a Gpu<'a>, node: &Node, is_on_empty_node: bool) -> Self {
         Self {
             gpu,
             tasks: gpu.tasks.len(),
             worker: gpu.worker,
+            members: Cow::Borrowed(&gpu.members),
+            is_reserved: false,
+            is_on_empty_node,
             priority: (gpu.tasks.iter().map(|task| task.priority))
                 .reduce(|a, b| Some(a?.max(b?)))
                 .flatten()
@@ -83,8 +99,7 @@ impl<'a> Slot<'a> {
         }
     }
 
-    pub(super) fn assign(&mut self, job: &'a Job<'a>, model_bytes: u64) -> Warmth {
-        let warmth = self.warmth(job);
+    pub(super) fn assign(&mut self, job: &'a Job<'a>, warmth: Warmth, model_bytes: u64) {
         if !warmth.keeps_worker() {
             (self.worker, self.replaced) = (Worker::Usable(job.tenant()), true);
         }
@@ -92,7 +107,27 @@ impl<'a> Slot<'a> {
             self.added.push((job.model, model_bytes));
         }
         (self.tasks, self.priority) = (self.tasks + 1, None);
-        warmth
+    }
+
+    /// Its worker stops, because another of that worker's GPUs has gone to a new one.
+    pub(super) fn lose_worker(&mut self) {
+        self.close();
+        (self.members, self.priority) = (Cow::default(), None);
+        self.worker_size = Resources::default();
+    }
+
+    /// How many GPUs its worker holds.
+    pub fn width(&self) -> usize {
+        self.members.len().max(1)
+    }
+
+    /// What its node has free.
+    pub fn node_free(&self) -> Resources {
+        self.room.minus(self.worker_size)
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.awaited.iter().any(Option::is_some)
     }
 
     /// Whose worker it has.
@@ -101,7 +136,7 @@ impl<'a> Slot<'a> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.tasks == 0 && self.worker != Worker::Unavailable
+        self.tasks == 0 && self.worker != Worker::Unavailable && !self.is_reserved
     }
 
     pub fn has_room_for(&self, job: &Job) -> bool {
@@ -128,7 +163,7 @@ impl<'a> Slot<'a> {
 
     /// Whether the job could be assigned now: to start at once, or behind its worker's other tasks.
     pub fn accepts(&self, job: &Job) -> bool {
-        let is_awaited = self.is_draining || self.awaited.iter().any(Option::is_some);
+        let is_awaited = self.is_draining || self.is_awaited();
         let may_queue = || job.may_wait_for_busy_gpu() && !is_awaited && self.serves(job);
         self.is_idle_for(job) || ((1..self.gpu.max_tasks).contains(&self.tasks) && may_queue())
     }

@@ -128,7 +128,12 @@ impl Learner {
         known.measured_at = at;
     }
 
-    /// What the job's model needs, as far as anyone has said.
+    /// What the job's model needs in all, as far as anyone has said.
+    pub fn whole_footprint(&self, job: &Job) -> Option<Footprint> {
+        job.whole_footprint(self.known(job.namespace, job.model))
+    }
+
+    /// What it needs of each of a worker's GPUs.
     pub fn footprint(&self, job: &Job) -> Option<Footprint> {
         job.sized(self.known(job.namespace, job.model))
     }
@@ -225,7 +230,16 @@ impl Learner {
 }
 
 impl Job<'_> {
+    /// As [`Learner::footprint`].
     pub(crate) fn sized(&self, known: Option<&Known>) -> Option<Footprint> {
+        let whole = self.whole_footprint(known)?;
+        Some(match self.gpu_count() {
+            1 => whole,
+            gpus => whole.per_gpu(gpus),
+        })
+    }
+
+    fn whole_footprint(&self, known: Option<&Known>) -> Option<Footprint> {
         let measured = (self.footprint.copied()).or_else(|| known?.footprint);
         let stated = || self.sizing.gpu_memory_bytes.map(|_| Footprint::default());
         Some(measured.or_else(stated)?.sized(self.sizing))

@@ -11,7 +11,7 @@ use crate::snapshot::{Demand, Job};
 pub struct Backlogs<'a> {
     /// For each GPU, the work that it has and that is lined up for it.
     seconds: Vec<f64>,
-    /// For each filter, how many of its GPUs, from the first, are known to have too much.
+    /// For each filter, how many of its GPUs or groups of them, from the first, are known to have too much.
     full: HashMap<Filter<'a>, usize>,
 }
 
@@ -60,8 +60,28 @@ impl<'a> Backlogs<'a> {
             return false;
         }
         let feasible = feasible.of(fleet.snapshot, job);
-        let fitting = feasible.fitting(fleet.snapshot, fleet.learner.footprint(job).as_ref());
+        let footprint = fleet.learner.footprint(job);
         let full = self.full.entry(Filter::of(job)).or_default();
+        if job.gpu_count() > 1 {
+            while let Some(group) = feasible.groups.get(*full) {
+                let is_soon = |&gpu: &usize| {
+                    self.seconds[gpu] < JOIN_SECONDS
+                        && footprint.is_none_or(|it| it.fits(fleet.slots[gpu].gpu.usable_bytes()))
+                };
+                let soon: Vec<_> = group.iter().copied().filter(is_soon).collect();
+                if let Some(set) = soon.get(..job.gpu_count()) {
+                    // The job starts once the last of them is free.
+                    let start = set.iter().map(|&gpu| self.seconds[gpu]).fold(0.0, f64::max);
+                    for &gpu in set {
+                        self.seconds[gpu] = start + seconds;
+                    }
+                    return true;
+                }
+                *full += 1;
+            }
+            return false;
+        }
+        let fitting = feasible.fitting(fleet.snapshot, footprint.as_ref());
         while *full < fitting {
             let gpu = feasible.gpus[*full];
             let backlog = &mut self.seconds[gpu];

@@ -3,23 +3,20 @@
 use crate::filter::Filter;
 use crate::learner::Learner;
 use crate::plan::NoPool;
-use crate::snapshot::{Job, Node, PoolCapacity, Snapshot};
+use crate::snapshot::{Job, Snapshot};
 
 /// The smallest pools that fit the job, as indices in the snapshot's order. There is at least one.
 /// A model that nobody has measured fits them all.
 pub fn pools_for(snapshot: &Snapshot, learner: &Learner, job: &Job) -> Result<Vec<usize>, NoPool> {
     let filter = Filter::of(job);
-    // Nothing says that a new node will have any other label. Workers tolerate its taints.
-    let is_allowed = |(_, it): &(usize, &PoolCapacity)| {
-        let node = Node {
-            labels: Some(&it.pool.node_selector),
-            ..Node::default()
-        };
-        filter.check_node(&node).is_none()
-    };
-    let allowed: Vec<_> = (snapshot.pools.iter().enumerate().filter(is_allowed)).collect();
+    let mut allowed: Vec<_> = snapshot.pools.iter().enumerate().collect();
+    allowed.retain(|(_, it)| filter.allows_pool(it.pool));
+    if allowed.is_empty() {
+        return Err(NoPool::NotSelected);
+    }
+    allowed.retain(|(_, it)| it.pool.gpus_per_node >= job.gpu_count());
     let largest_bytes = allowed.iter().map(|(_, it)| it.usable_bytes).max();
-    let largest_bytes = largest_bytes.ok_or(NoPool::NotSelected)?;
+    let largest_bytes = largest_bytes.ok_or(NoPool::TooFewGpus(job.gpu_count()))?;
     let smallest = |needed_bytes: u64| {
         let fitting = (allowed.iter()).filter(|(_, it)| needed_bytes <= it.usable_bytes);
         let least = fitting.clone().map(|(_, it)| it.pool.gpu_bytes).min()?;
@@ -31,6 +28,7 @@ pub fn pools_for(snapshot: &Snapshot, learner: &Learner, job: &Job) -> Result<Ve
     let variants = job.variants.iter().map(|(variant, _)| variant);
     let offloaded = || {
         let (footprint, most) = (learner.footprint(job)?, job.max_offload_bytes?);
+        let most = most / job.gpu_count() as u64;
         let pools = allowed.iter().map(|(_, it)| it.usable_bytes);
         smallest((pools.filter(|&bytes| footprint.offload_bytes(bytes) <= most)).max()?)
     };

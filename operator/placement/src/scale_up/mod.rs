@@ -27,8 +27,9 @@ use crate::time::{Clock, Time};
 const FORECAST_LIFETIME: Time = Time::from_secs(5);
 
 /// A GPU that is ruled out for one of these reasons may take the job at any moment.
-const PASSING: [Obstacle; 6] = [
+const PASSING: [Obstacle; 7] = [
     Obstacle::Busy,
+    Obstacle::TooFewFree,
     Obstacle::WorkerStopping,
     Obstacle::Degraded,
     Obstacle::PluginNotReady,
@@ -62,6 +63,7 @@ pub fn choose<'a>(
         return ScaleUp::default();
     }
     let mut backlogs = Backlogs::new(fleet, fastest);
+    fleet.release_kept();
     let first_round = std::mem::replace(&mut fleet.requests, requests);
     let mut queue = Queue::new(fleet);
     let mut order = Order {
@@ -105,7 +107,7 @@ fn waiters<'a>(fleet: &Fleet<'a>, plan: &Plan) -> (HashMap<usize, Waiter>, Vec<R
             most = most.min((first == job_index).into());
         }
         let need = work::need(fleet.learner, job, decision.is_extra);
-        let count = need.gpus.min(most).min(spare_gpus + 1);
+        let count = need.gpus.min(most).min(spare_gpus / job.gpu_count() + 1);
         for workers in need.workers..need.workers + count {
             requests.push(Request {
                 id: requests.len(),
@@ -126,11 +128,16 @@ fn waiters<'a>(fleet: &Fleet<'a>, plan: &Plan) -> (HashMap<usize, Waiter>, Vec<R
     (waiters, requests)
 }
 
-/// A pool, and all that decides the CPU and memory of a job's worker.
-type Shape<'a> = (usize, Option<&'a str>, WorkerSize);
+/// A pool, and all that decides the GPUs, CPU and memory of a job's worker.
+type Shape<'a> = (usize, Option<&'a str>, WorkerSize, usize);
 
 fn shape<'a>(pool: usize, job: &Job<'a>) -> Shape<'a> {
-    (pool, job.profile.runtime.as_deref(), job.profile.size)
+    (
+        pool,
+        job.profile.runtime.as_deref(),
+        job.profile.size,
+        job.gpu_count(),
+    )
 }
 
 /// The GPUs that have been asked for so far.
@@ -157,8 +164,8 @@ impl<'a> Order<'a> {
             Err(why) => return Verdict::NoPool(*why),
         };
         let quota = quotas.of(job.namespace, fleet.snapshot.pool_resource);
-        let limit = (fleet.reached_limit(job.namespace).map(Verdict::AtTeamLimit)).or(quota
-            .filter(|&it| fleet.fills(job.namespace, it))
+        let limit = (fleet.limit_against(job).map(Verdict::AtTeamLimit)).or(quota
+            .filter(|&it| fleet.fills(job, it))
             .map(|_| Verdict::OverQuota));
         for &pool in pools {
             if let Some((gpu, seconds)) = self.latest.get_mut(&shape(pool, job))
@@ -174,11 +181,19 @@ impl<'a> Order<'a> {
         if let Some(verdict) = limit {
             return verdict;
         }
-        let Some(&pool) = pools.iter().find(|&&pool| self.spare_gpus[pool] > 0) else {
+        let taken = |pool: usize| {
+            fleet.snapshot.pools[pool]
+                .pool
+                .gpus_taken_by(job.gpu_count())
+        };
+        let Some(&pool) = pools
+            .iter()
+            .find(|&&pool| self.spare_gpus[pool] >= taken(pool))
+        else {
             return Verdict::PoolFull(pools[0]);
         };
-        self.spare_gpus[pool] -= 1;
-        fleet.promise(job.namespace);
+        self.spare_gpus[pool] -= taken(pool);
+        fleet.promise(job.namespace, job.gpu_count());
         (self.latest).insert(shape(pool, job), (gpus.len(), waiter.seconds));
         gpus.push(NewGpu {
             pool,

@@ -62,7 +62,8 @@ pub struct GpuForecast<'a> {
     /// Whose jobs its worker runs.
     pub tenant: Option<Tenant<'a>>,
     pub free_in_seconds: f64,
-    /// The models on the GPU, with their bytes.
+    pub is_on_empty_node: bool,
+    /// The models on the GPU, with their bytes. A worker with several GPUs has them on its first.
     pub held: Vec<(usize, u64)>,
     /// The logarithm of the chance that a job in the near future finds it busy.
     pub log_busy: f64,
@@ -102,11 +103,11 @@ impl<'a> Forecast<'a> {
         };
         let requests = fleet.requests.iter().map(|request| request.job.requests);
         let least = (requests.reduce(|a, b| a.combine(b, u64::min))).unwrap_or_default();
-        for slot in &fleet.slots {
+        for (index, slot) in fleet.slots.iter().enumerate() {
             let (gpu, node) = (slot.gpu, &fleet.snapshot.nodes[slot.gpu.node]);
             let in_service = gpu.obstacle(node).is_none()
                 && (gpu.worker != Worker::None || least.fits_in(gpu.room(node)));
-            let state = forecast.describe(slot, in_service);
+            let state = forecast.describe(slot, index, in_service);
             forecast.gpus.push(state);
         }
         for gpu in 0..forecast.gpus.len() {
@@ -124,7 +125,7 @@ impl<'a> Forecast<'a> {
     }
 
     /// The GPU before any of this cycle's bookings.
-    fn describe(&mut self, slot: &Slot<'a>, in_service: bool) -> GpuForecast<'a> {
+    fn describe(&mut self, slot: &Slot<'a>, index: usize, in_service: bool) -> GpuForecast<'a> {
         let gpu = slot.gpu;
         let mut state = GpuForecast {
             gpu,
@@ -134,6 +135,7 @@ impl<'a> Forecast<'a> {
                 && gpu.worker != Worker::Unavailable,
             tenant: gpu.worker.tenant(),
             free_in_seconds: 0.0,
+            is_on_empty_node: slot.is_on_empty_node,
             held: Vec::new(),
             log_busy: 0.0,
         };
@@ -154,7 +156,8 @@ impl<'a> Forecast<'a> {
             }
             state.free_in_seconds += seconds;
         }
-        if let Some(tenant) = state.tenant.filter(|_| state.in_service) {
+        let is_first = gpu.members.first().is_none_or(|&first| first == index);
+        if let Some(tenant) = state.tenant.filter(|_| state.in_service && is_first) {
             let resident = gpu.resident.iter().filter(|r| r.tier == Tier::Gpu);
             let incoming = slot.incoming().map(|model| (model, None));
             for (key, bytes) in resident.map(|r| (&r.model, Some(r.bytes))).chain(incoming) {
@@ -213,15 +216,33 @@ impl<'a> Forecast<'a> {
         self.book(gpu, load, job.size);
     }
 
-    pub fn book(&mut self, gpu: usize, load: Load<'a>, size: u64) {
-        let (setup, run) = self.seconds_for(gpu, load, size);
-        let victims = self.victims(gpu, load);
-        let model = load.model;
+    /// Takes in that the GPU is another of the worker that has just been booked on `first`.
+    pub fn book_member(&mut self, gpu: usize, first: usize) {
+        let GpuForecast {
+            tenant,
+            free_in_seconds,
+            ..
+        } = self.gpus[first];
+        self.uncount_copies(gpu);
         let state = &mut self.gpus[gpu];
+        state.held.clear();
+        (state.idle, state.tenant, state.free_in_seconds) = (false, tenant, free_in_seconds);
+    }
+
+    fn uncount_copies(&mut self, gpu: usize) {
+        let state = &self.gpus[gpu];
         for &(held, _) in &state.held {
             self.models[held].copies -= 1;
             self.models[held].log_all_busy -= state.log_busy;
         }
+    }
+
+    pub fn book(&mut self, gpu: usize, load: Load<'a>, size: u64) {
+        let (setup, run) = self.seconds_for(gpu, load, size);
+        let victims = self.victims(gpu, load);
+        let model = load.model;
+        self.uncount_copies(gpu);
+        let state = &mut self.gpus[gpu];
         state.held.retain(|(held, _)| !victims.contains(held));
         if !state.holds(model) {
             state.held.push((model, self.models[model].weight_bytes()));

@@ -16,6 +16,10 @@ use crate::snapshot::{Identity, Job, Tenant, Worker};
 
 /// How many GPUs that the job may use are taken from the front of each bucket.
 const DEPTH: usize = 4;
+/// Ranks a GPU whose worker has several after all the other idle ones.
+const WIDE_WORKER_SECONDS: f64 = 1e9;
+/// Ranks a GPU of an empty node after the other empty ones.
+const EMPTY_NODE_SECONDS: f64 = 1e-6;
 
 /// A bucket that names a PVC has only the GPUs whose workers mount it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -89,7 +93,9 @@ impl<'a> CandidateIndex<'a> {
             .iter()
             .map(|&(model, _)| forecast.worth(gpu, model));
         let stop = match state.gpu.worker {
+            Worker::None if state.is_on_empty_node => EMPTY_NODE_SECONDS,
             Worker::None => 0.0,
+            _ if !state.gpu.members.is_empty() => WIDE_WORKER_SECONDS,
             _ => forecast.learner.start_seconds(),
         };
         insert(Bucket::Idle, stop + worths.sum::<f64>());
@@ -128,7 +134,7 @@ impl<'a> CandidateIndex<'a> {
         let pvc = job.profile.pvcs.first().map(|mount| mount.name.as_str());
         let may_use = |&index: &usize| {
             let slot = &fleet.slots[index];
-            (slot.is_idle() || slot.tasks > 0)
+            (slot.is_idle() || (slot.tasks > 0 && !slot.is_reserved))
                 && slot.has_room_for(job)
                 && suits(index)
                 && filter.allows(slot.gpu, &fleet.snapshot.nodes[slot.gpu.node])

@@ -38,16 +38,28 @@ impl Policies {
         job: &Job<'a>,
         gpus: &[usize],
     ) -> Result<(usize, Why), ExpressionError> {
-        let mut candidates: Vec<Candidate> = (gpus.iter().map(|&gpu| (gpu, &fleet.slots[gpu])))
-            .filter(|(_, slot)| slot.accepts(job))
+        let slots = &fleet.slots;
+        let mut gpus: Vec<_> = (gpus.iter().copied())
+            .filter(|&gpu| slots[gpu].accepts(job))
             .collect();
-        if !job.failed_on.is_empty() {
-            let failures = |(_, slot): &Candidate| job.failures_on(slot.gpu);
-            let fewest = candidates.iter().map(failures).min();
-            candidates.retain(|candidate| Some(failures(candidate)) == fewest);
+        // So is one that would cost a worker with several GPUs all of them.
+        let harm = |&gpu: &usize| (job.failures_on(slots[gpu].gpu), slots[gpu].width());
+        if !job.failed_on.is_empty() || gpus.iter().any(|&gpu| slots[gpu].width() > 1) {
+            let least = gpus.iter().map(harm).min();
+            gpus.retain(|gpu| Some(harm(gpu)) == least);
         }
-        let candidates = &candidates[..];
+        self.choose_among(fleet, job, gpus.into_iter())
+    }
 
+    /// There is at least one of `gpus`, and each accepts the job or stands for a set that does.
+    pub fn choose_among<'a>(
+        &mut self,
+        fleet: &Fleet<'a>,
+        job: &Job<'a>,
+        gpus: impl Iterator<Item = usize>,
+    ) -> Result<(usize, Why), ExpressionError> {
+        let candidates: &[Candidate] =
+            &gpus.map(|gpu| (gpu, &fleet.slots[gpu])).collect::<Vec<_>>();
         Ok(match job.policy {
             Policy::Residency => residency(fleet, job, candidates),
             Policy::RoundRobin => {
@@ -75,12 +87,12 @@ impl Policies {
                 for &(gpu, slot) in candidates {
                     let node = fleet.snapshot.nodes[slot.gpu.node].name;
                     let value = scorer.score(slot.gpu.name, |name| field(name, slot, node, job))?;
-                    let score = Some((value, Reverse((slot.tasks, gpu))));
+                    let score = Some((value, Reverse((slot.tasks, slot.is_on_empty_node, gpu))));
                     if score > best {
                         best = score;
                     }
                 }
-                let (value, Reverse((_, gpu))) = best.expect("a GPU accepts the job");
+                let (value, Reverse((.., gpu))) = best.expect("a GPU accepts the job");
                 (gpu, Why::HighestValue { value })
             }
             Policy::Fastest => unreachable!("it binds late"),
@@ -119,13 +131,14 @@ fn field<'a>(name: &str, slot: &Slot<'a>, node: &'a str, job: &Job) -> Scalar<'a
     }
 }
 
-/// The candidate with the least key. Ties go to the least loaded, and then to the first.
+/// The candidate with the least key. Ties go to the least loaded, then to a node that is in use, and
+/// then to the first.
 fn least<'s, K: Ord>(
     candidates: &[Candidate<'s>],
     key: impl Fn(Candidate<'s>) -> K,
 ) -> Candidate<'s> {
     (candidates.iter().copied())
-        .min_by_key(|&(gpu, slot)| (key((gpu, slot)), slot.tasks, gpu))
+        .min_by_key(|&(gpu, slot)| (key((gpu, slot)), slot.tasks, slot.is_on_empty_node, gpu))
         .expect("a GPU accepts the job")
 }
 
@@ -140,7 +153,7 @@ enum Preference {
 }
 
 fn residency<'a>(fleet: &Fleet<'a>, job: &Job<'a>, candidates: &[Candidate]) -> (usize, Why) {
-    let model_bytes = fleet.learner.weight_bytes(job);
+    let model_bytes = fleet.learner.weight_bytes(job) / job.gpu_count() as u64;
     let preference = |(gpu, slot): Candidate| {
         let bytes = slot.gpu.usable_bytes();
         match (slot.warmth(job) == Warmth::Warm, slot.is_idle()) {

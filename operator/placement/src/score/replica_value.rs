@@ -112,6 +112,7 @@ impl<'a> Forecast<'a> {
 
         // Only a measured size evicts. If an unmeasured model needs more memory, the worker frees it.
         let footprint = incoming.known.and_then(|known| known.footprint);
+        let footprint = footprint.map(|it| it.per_gpu(load.needs.profile.gpu_count()));
         let has_space = |kept: &[(f64, usize, u64)]| {
             let free = (kept.iter()).fold(state.gpu.usable_bytes(), |free, held| {
                 free.saturating_sub(held.2)

@@ -48,6 +48,10 @@ pub struct Gpu<'a> {
     pub name: &'a str,
     /// An index into the snapshot's nodes.
     pub node: usize,
+    /// Its number on its node.
+    pub slot: u32,
+    /// The slots of the node's GPUs that it reaches over `NVLink`.
+    pub nvlink_peers: &'a [u32],
     pub product: &'a str,
     /// Major and minor. A CPU slot has (0, 0).
     pub compute_capability: (u32, u32),
@@ -67,6 +71,9 @@ pub struct Gpu<'a> {
     pub max_tasks: usize,
     /// The worker that it has, or that its tasks are about to give it.
     pub worker: Worker<'a>,
+    /// The indices of all that worker's GPUs, in order, if it has several. They show the same worker,
+    /// size and tasks.
+    pub members: Vec<usize>,
     pub worker_age: WorkerAge,
     /// What that worker requests of the node, or the one that it replaces if that is more.
     pub worker_size: Resources,
@@ -88,6 +95,8 @@ impl<'a> Gpu<'a> {
         Self {
             name,
             node: 0,
+            slot: 0,
+            nvlink_peers: &[],
             product,
             compute_capability: (0, 0),
             memory: None,
@@ -100,6 +109,7 @@ impl<'a> Gpu<'a> {
             max_models: 1,
             max_tasks: MAX_QUEUED_TASKS,
             worker: Worker::None,
+            members: Vec::new(),
             worker_age: WorkerAge::Established,
             worker_size: Resources::default(),
             quota_resource: None,
@@ -152,6 +162,13 @@ pub struct Memory {
     pub free_bytes: u64,
 }
 
+impl Memory {
+    /// What a model could use if no other pod ran there. The driver keeps less than a tenth.
+    pub fn usable_when_new(self) -> u64 {
+        self.usable_bytes.max(self.total_bytes / 10 * 9)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Worker<'a> {
     None,
@@ -193,8 +210,9 @@ pub struct Tenant<'a> {
     pub profile: &'a Profile,
 }
 
-/// A namespace, runtime, Secret and service account. A job never runs on a worker with another.
-pub(crate) type Identity<'a> = (&'a str, [Option<&'a str>; 3]);
+/// A namespace, runtime, Secret, service account and number of GPUs. A job never runs on a worker
+/// with another.
+pub(crate) type Identity<'a> = (&'a str, [Option<&'a str>; 3], usize);
 
 impl<'a> Tenant<'a> {
     pub(crate) fn plain(namespace: &'a str) -> Self {
@@ -210,7 +228,7 @@ impl<'a> Tenant<'a> {
     pub(crate) fn identity(self) -> Identity<'a> {
         let own = self.profile;
         let names = [&own.runtime, &own.secret_name, &own.service_account_name];
-        (self.namespace, names.map(Option::as_deref))
+        (self.namespace, names.map(Option::as_deref), own.gpu_count())
     }
 }
 

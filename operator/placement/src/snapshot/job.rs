@@ -34,6 +34,10 @@ pub struct Job<'a> {
     /// While it may still change its variant: the job as it would be with each one, the best first,
     /// and that variant's quality. The present variant is among them.
     pub variants: Vec<(Job<'a>, f64)>,
+    /// Whether the number of GPUs in its profile is the planner's to change.
+    pub may_resize: bool,
+    /// Its node in the last plan's [reservations](crate::Plan::reservations).
+    pub reserved_node: Option<usize>,
     /// What it says of its model's size.
     pub sizing: Sizing,
     /// What a worker measured for this very job. It goes before what was learnt from others.
@@ -130,6 +134,8 @@ impl<'a> Job<'a> {
             model,
             lineage: model,
             variants: Vec::new(),
+            may_resize: false,
+            reserved_node: None,
             sizing: Sizing::default(),
             footprint: None,
             max_offload_bytes: None,
@@ -143,6 +149,11 @@ impl<'a> Job<'a> {
             placement: None,
             expression: None,
         }
+    }
+
+    /// How many GPUs each of its workers holds.
+    pub fn gpu_count(&self) -> usize {
+        self.profile.gpu_count()
     }
 
     pub(crate) fn tenant(&self) -> Tenant<'a> {

@@ -20,6 +20,12 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// How much of its limit a worker with so many GPUs takes, counting those that such workers leave
+    /// over on a node.
+    pub fn gpus_taken_by(&self, gpus: usize) -> usize {
+        (self.gpus_per_node).div_ceil((self.gpus_per_node / gpus).max(1))
+    }
+
     /// Whether a node with these labels is one of its own.
     pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
         (self.node_selector.iter()).all(|(key, value)| labels.get(key) == Some(value))

@@ -31,17 +31,17 @@ pub struct GpuQuota<'a> {
     pub resource: QuotaResource,
     pub hard: usize,
     pub used_by_others: usize,
-    /// How many of the namespace's workers the API server has admitted under the quota.
+    /// How many of its workers' GPUs the API server has admitted under the quota.
     pub admitted: usize,
 }
 
 impl GpuQuota<'_> {
-    /// A namespace with this many workers starts no more.
+    /// A namespace whose workers hold this many GPUs starts no more.
     pub fn limit(&self) -> usize {
         self.hard.saturating_sub(self.used_by_others)
     }
 
-    /// The workers past this many are removed. A quota's usage lags behind the pods that it counts,
+    /// The workers past this many GPUs are removed. A quota's usage lags behind the pods that it counts,
     /// so only `hard` can show that one of those is too many.
     pub(crate) fn max_kept(&self) -> usize {
         self.limit().max(self.admitted.min(self.hard))

@@ -36,6 +36,7 @@ pub mod routing;
 pub mod runtime_support;
 mod state;
 pub mod waiting;
+pub mod width;
 mod worker_memory;
 
 use warmset_crds::{InferenceJob, Phase, condition};

@@ -39,12 +39,16 @@ pub fn is_unstarted(view: View, task: &InferenceTask) -> bool {
     task.status.is_none() && !pod().is_some_and(|pod| pod_status::has_started(pod))
 }
 
-/// The preemption of a GPU's tasks by `job`. Other namespaces are not told the job's name.
-pub fn of_queue(view: View, job: &InferenceJob, queue: &[Reservation]) -> Preemption {
+/// The preemption by `job` of these tasks, which are all that its GPUs have. Other namespaces are not
+/// told the job's name.
+pub fn of_tasks(
+    view: View,
+    job: &InferenceJob,
+    gpus: &[&str],
+    tasks: &[&InferenceTask],
+) -> Preemption {
     let (priority, (namespace, name)) = (view.priority(job), id(job));
-    let tasks = || queue.iter().map(|reservation| reservation.task);
-    let gpus = tasks().take(1).flat_map(|task| view.cache.gpus_of(task));
-    let gpus = gpus.collect::<Vec<_>>().join(", ");
+    let (gpus, tasks) = (gpus.join(", "), || tasks.iter().copied());
     Preemption {
         tasks: tasks().map(|task| uid(task).to_owned()).collect(),
         message: if tasks().all(|task| id(task).0 == namespace) {

@@ -50,8 +50,8 @@ pub fn wait(cached: &CachedJob, wait: &Wait, queued: usize, clock: &Clock) -> Op
         Wait::RuledOut(tally) if tally.fits_nowhere() => Reason::InsufficientGpuMemory.as_str(),
         Wait::RuledOut(_) => NO_GPU,
         Wait::Sooner { .. } | Wait::Behind { .. } => AWAITING_GPU,
-        Wait::AtLimit { .. } => AT_GPU_LIMIT,
-        Wait::OverQuota(_) => GPU_QUOTA_EXCEEDED,
+        Wait::AtLimit { .. } | Wait::WiderThanLimit { .. } => AT_GPU_LIMIT,
+        Wait::OverQuota(_) | Wait::ShortOfQuota { .. } => GPU_QUOTA_EXCEEDED,
         Wait::UnknownGpu { .. } => "UnknownGpu",
     };
     // Every queued job comes here in every cycle, so return before formatting any text.

@@ -57,6 +57,8 @@ pub fn describe_gpu<'a>(gpu: &'a Gpu, node: Option<&Node>) -> planner::Gpu<'a> {
     });
     let max_models = status.and_then(|status| status.max_resident_models);
     planner::Gpu {
+        slot: gpu.spec.slot,
+        nvlink_peers: status.map_or(&[], |status| &status.nvlink_peers),
         compute_capability: capability.unwrap_or_default(),
         weight: gpu.spec.weight.unwrap_or(Gpu::DEFAULT_WEIGHT),
         health: match health::state(gpu) {

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 use warmset_core::{ModelKey, Step};
-use warmset_crds::Gpu;
+use warmset_crds::{Gpu, InferenceJob, InferenceTask, Preemption};
 use warmset_placement::{Assignment, Cause, Decision, Obstacle, Outcome, Plan, Wait, Why};
 
 use super::autoscaling::Autoscaling;
@@ -22,7 +22,7 @@ use crate::meta::id;
 use crate::pod::{check_pod, pod_status};
 use crate::reconcile::job::demand::Next;
 use crate::reconcile::job::file::end_unpublished;
-use crate::reconcile::job::{fallback, preemption, waiting};
+use crate::reconcile::job::{fallback, preemption, waiting, width};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::view::View;
 use crate::reconcile::write_queue::WriteQueue;
@@ -115,6 +115,7 @@ impl Applier<'_, '_, '_> {
         match &decision.outcome {
             Outcome::Place(assignment) => self.create_task(decision.job, assignment),
             Outcome::Switch(to, cause) => self.switch_variant(pending, to, *cause),
+            Outcome::Resize(gpus) => self.writes.extend(width::resize(view, job, *gpus)),
             // A batch that has a worker shows what that worker is doing.
             _ if decision.is_extra => {}
             Outcome::Defer => {}
@@ -166,7 +167,7 @@ impl Applier<'_, '_, '_> {
                 .collect(),
             worker: worker.filter(|_| assignment.warmth.keeps_worker()),
             preempts: matches!(assignment.why, Why::Preempts { .. })
-                .then(|| preemption::of_queue(view, job, queue)),
+                .then(|| self.preemption(job, &assignment.gpus)),
         };
         match task::for_job(view, pending, assignment, target) {
             Ok(task) => {
@@ -184,6 +185,17 @@ impl Applier<'_, '_, '_> {
         if assignment.why == Why::InTurn {
             self.last_in_turn = Some(id(gpu).1.to_owned());
         }
+    }
+
+    fn preemption(&self, job: &InferenceJob, gpus: &[usize]) -> Preemption {
+        let names: Vec<_> = gpus.iter().map(|&gpu| id(self.gpus[gpu]).1).collect();
+        let mut tasks = Vec::<&InferenceTask>::new();
+        for queued in names.iter().flat_map(|name| self.reservations.on(name)) {
+            if tasks.iter().all(|&task| id(task) != id(queued.task)) {
+                tasks.push(queued.task);
+            }
+        }
+        preemption::of_tasks(self.view, job, &names, &tasks)
     }
 
     fn switch_variant(&mut self, pending: &Pending, to: &ModelKey, cause: Cause) {

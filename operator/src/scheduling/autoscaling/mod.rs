@@ -1,7 +1,7 @@
 //! Has the cluster's autoscaler add the GPUs that the planner asks for.
 //!
 //! Cluster Autoscaler and Karpenter add a node for a pod that kube-scheduler cannot place, and a
-//! waiting job has no pod. So each GPU that the planner asks for gets a placeholder pod.
+//! waiting job has no pod. So each worker that the planner wants GPUs for gets a placeholder pod.
 //!
 //! `pools` tells the planner how far each pool can grow, `placeholders` applies its answer, and
 //! `status` tells the jobs.

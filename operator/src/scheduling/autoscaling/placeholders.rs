@@ -1,4 +1,4 @@
-//! Keeps one placeholder for each GPU that the plan asks for, and deletes the rest.
+//! Keeps one placeholder for each worker's GPUs that the plan asks for, and deletes the rest.
 //!
 //! Placeholders that request the same are interchangeable. They share a prefix, and are numbered
 //! from 0, so a repeated creation fails.
@@ -54,8 +54,8 @@ pub struct Changes<'c, 'q, 'a> {
     startup: &'c Startup<'a>,
     pools: &'c [PoolState<'a>],
     writes: &'c mut WriteQueue<'q>,
-    /// The prefix for each pool, runtime and size, which spares building a pod for every GPU.
-    prefixes: HashMap<(usize, Option<&'a str>, WorkerSize), String>,
+    /// The prefix for each pool, runtime, size and number of GPUs, which spares building a pod for every GPU.
+    prefixes: HashMap<(usize, Option<&'a str>, WorkerSize, usize), String>,
     groups: HashMap<String, Group<'a>>,
     /// By pool: how many of its GPUs are on their way.
     awaited: Vec<usize>,
@@ -78,7 +78,10 @@ impl<'c, 'q, 'a> Changes<'c, 'q, 'a> {
             writes,
             prefixes: HashMap::new(),
             groups: HashMap::new(),
-            awaited: pools.iter().map(|pool| awaited(pool).count()).collect(),
+            awaited: pools
+                .iter()
+                .map(|pool| awaited(pool).map(|it| it.gpus).sum())
+                .collect(),
             wanted: HashSet::new(),
             dry_runs: Vec::new(),
             memory: ScaleUps {
@@ -114,10 +117,11 @@ impl<'c, 'q, 'a> Changes<'c, 'q, 'a> {
         let is_due =
             (gpu.is_urgent && !pool.has_gpus) || view.clock.has_reached(since + SCALE_UP_DELAY);
         // Placeholders of another size may still be using up the pool's limit.
-        if !is_due || self.awaited[gpu.pool] >= pool.capacity.spare_gpus {
+        let gpus = (pool.capacity.pool).gpus_taken_by(job.derived.profile.gpu_count());
+        if !is_due || self.awaited[gpu.pool] + gpus > pool.capacity.spare_gpus {
             return Progress::Delayed;
         }
-        self.awaited[gpu.pool] += 1;
+        self.awaited[gpu.pool] += gpus;
         let target = Target::new(Kind::Pod, id(&pod));
         if self.startup.limits(job).1.dry_run == DryRun::Accepted {
             self.writes.push(Write::CreatePod(pod.into()));
@@ -144,7 +148,12 @@ impl<'c, 'q, 'a> Changes<'c, 'q, 'a> {
             pod
         };
         let prefix = (self.prefixes)
-            .entry((pool, profile.runtime.as_deref(), profile.size))
+            .entry((
+                pool,
+                profile.runtime.as_deref(),
+                profile.size,
+                profile.gpu_count(),
+            ))
             .or_insert_with(|| id(&build()).1.to_owned());
         self.groups.entry(prefix.clone()).or_insert_with(|| {
             let is_own = |it: &&Placeholder| id(&**it.pod).1.starts_with(&*prefix);
@@ -166,8 +175,11 @@ impl<'c, 'q, 'a> Changes<'c, 'q, 'a> {
         for pool in self.pools {
             let failed = (pool.placeholders.iter()).filter(|it| it.stage == Stage::Failed);
             // An autoscaler would answer these with a node that the pool may not have.
-            let excess =
-                (awaited(pool).skip(pool.capacity.spare_gpus)).filter(|it| it.node.is_none());
+            let mut gpus = 0;
+            let excess = awaited(pool).filter(|it| {
+                gpus += it.gpus;
+                gpus > pool.capacity.spare_gpus && it.node.is_none()
+            });
             unwanted_now.extend(failed.chain(excess).map(|it| id(&**it.pod).1));
         }
         let pods = (cache.placeholders.iter().map(|cached| &cached.object))

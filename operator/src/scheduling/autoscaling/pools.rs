@@ -36,6 +36,8 @@ pub struct Placeholder<'a> {
     pub pod: &'a Arc<Pod>,
     pub node: Option<&'a str>,
     pub stage: Stage,
+    /// How much of its pool's limit it takes.
+    pub gpus: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,16 +110,10 @@ fn gpus_by_node<'a>(snapshot: &Snapshot<'a>) -> HashMap<&'a str, Gpus> {
         gpus.is_any_in_service |= obstacle.or(tainted).is_none();
         gpus.obstacle = gpus.obstacle.max(obstacle.or(tainted));
         if obstacle.is_none() && gpu.availability == Availability::Available {
-            gpus.usable_bytes = (gpus.usable_bytes).max(gpu.memory.map(usable_when_new));
+            gpus.usable_bytes = (gpus.usable_bytes).max(gpu.memory.map(Memory::usable_when_new));
         }
     }
     nodes
-}
-
-/// The driver keeps less than a tenth of a GPU. Any more is held by a process that a new node will
-/// not have.
-fn usable_when_new(memory: Memory) -> u64 {
-    memory.usable_bytes.max(memory.total_bytes / 10 * 9)
 }
 
 fn describe<'a>(view: View<'a>, pool: &'a Pool, nodes: &[(&'a Node, Gpus)]) -> PoolState<'a> {
@@ -143,7 +139,8 @@ fn describe<'a>(view: View<'a>, pool: &'a Pool, nodes: &[(&'a Node, Gpus)]) -> P
             Stage::Failed
         } else if gpus.may_yet_serve() {
             let is_new = !view.clock.has_reached(created(node) + JOIN_LIMIT);
-            joining_gpus += own.len().max(if is_new { pool.gpus_per_node } else { 0 });
+            let asked_for: usize = own.iter().map(|it| it.gpus).sum();
+            joining_gpus += asked_for.max(if is_new { pool.gpus_per_node } else { 0 });
             Stage::Awaited
         } else {
             // A spot node that is reclaimed says nothing about the next one.
@@ -190,8 +187,16 @@ fn placeholders_by_node<'a>(
     for pod in view.cache.placeholders.iter().map(|cached| &cached.object) {
         if placeholder::pool_of(pod) == Some(&pool.name) && !pod_status::is_terminating(pod) {
             let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
-            let stage = Stage::Awaited;
-            (by_node.entry(node).or_default()).push(Placeholder { pod, node, stage });
+            let (stage, gpus) = (
+                Stage::Awaited,
+                pool.gpus_taken_by(placeholder::gpu_count(pod)),
+            );
+            (by_node.entry(node).or_default()).push(Placeholder {
+                pod,
+                node,
+                stage,
+                gpus,
+            });
         }
     }
     by_node

@@ -61,10 +61,7 @@ impl Status<'_> {
     }
 
     pub fn at_team_limit(self, max_gpus: usize) -> Option<Write> {
-        let wait = Wait::AtLimit {
-            max_gpus,
-            is_one_kept: false,
-        };
+        let wait = Wait::AtLimit { max_gpus, kept: 0 };
         waiting::wait(self.job, &wait, self.queued, self.clock)
     }
 
@@ -76,7 +73,14 @@ impl Status<'_> {
     pub fn no_pool(self, why: NoPool) -> Option<Write> {
         match self.wait {
             Wait::RuledOut(tally) if tally.total() == 0 => {
-                self.blocked(NO_POOL_FITS, &format!("the cluster has no GPU, and {why}"))
+                let need = tally
+                    .need
+                    .map(|need| format!("; {need}"))
+                    .unwrap_or_default();
+                self.blocked(
+                    NO_POOL_FITS,
+                    &format!("the cluster has no GPU, and {why}{need}"),
+                )
             }
             _ => self.usual(),
         }

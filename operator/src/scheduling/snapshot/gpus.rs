@@ -6,9 +6,11 @@ use k8s_openapi::api::core::v1::Pod;
 use warmset_core::{Profile, Start, Tier};
 use warmset_crds::Gpu;
 use warmset_placement::{
-    self as planner, Availability, IdleState, Memory, Resident, Tenant, Worker, WorkerAge,
+    self as planner, Availability, IdleState, Memory, Resident, Resources, Tenant, Worker,
+    WorkerAge,
 };
 
+use super::wide_workers::WideWorkers;
 use crate::cache::derived::{self, CachedGpu};
 use crate::executor::write::{Kind, Target};
 use crate::meta::{Id, id, since_epoch};
@@ -41,6 +43,7 @@ pub fn describe<'a>(
         .collect();
     let unsettled_nodes = nodes_with_displaced_workers(view, reservations);
     let (mut nodes, mut gpus, mut indices) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut wide_workers = WideWorkers::default();
     for cached in view.cache.gpus.iter() {
         let (gpu, name) = (&*cached.object, id(&*cached.object).1);
         let (index, node) = *indices.entry(&gpu.spec.node).or_insert_with(|| {
@@ -53,8 +56,19 @@ pub fn describe<'a>(
         });
         let (queue, holder) = (reservations.on(name), gpu.spec.holder.as_ref());
         let worker_size = size::on_gpu(view, gpu, queue);
-        nodes[index].free = nodes[index].free.map(|free| free.minus(worker_size));
-        let worker = next_worker(view, gpu, queue, &template, &wanted_pvcs);
+        let next = next_worker(view, gpu, queue, &template, &wanted_pvcs);
+        let worker = next.map_or(Worker::None, |it| it.worker);
+        let requested = match next {
+            Some(NextWorker {
+                id,
+                gpu_count: gpu_count @ 2..,
+                ..
+            }) if !wide_workers.add(id, gpu_count, gpus.len()) => {
+                size_of_outgoing_worker(view, gpu, id)
+            }
+            _ => worker_size,
+        };
+        nodes[index].free = nodes[index].free.map(|free| free.minus(requested));
         let resident = resident(cached, worker, queue);
         let mut described = describe_gpu(gpu, node);
         let occupant = occupant::of(view, gpu);
@@ -97,7 +111,17 @@ pub fn describe<'a>(
             ..described
         });
     }
+    wide_workers.join(&mut gpus);
     (nodes, gpus)
+}
+
+/// A worker counts against its node on its first GPU. On its others, only the one that it replaces does.
+fn size_of_outgoing_worker(view: View, gpu: &Gpu, next: Id) -> Resources {
+    let outgoing = (gpu.spec.holder.as_ref()).filter(|holder| holder.worker() != next);
+    match outgoing.and_then(|holder| view.cache.held_by(holder.worker()).first()) {
+        Some(first) if id(&**first) == id(gpu) => size::on_gpu(view, gpu, &[]),
+        _ => Resources::default(),
+    }
 }
 
 /// The nodes where a worker's planned GPU has gone to another pod, so that it will take a free one.
@@ -134,6 +158,13 @@ fn memory(view: View, gpu: &Gpu) -> Option<Memory> {
     })
 }
 
+#[derive(Clone, Copy)]
+struct NextWorker<'a> {
+    id: Id<'a>,
+    gpu_count: usize,
+    worker: Worker<'a>,
+}
+
 /// The worker that one more task would find. `wanted_pvcs` are those that waiting jobs need.
 fn next_worker<'a>(
     view: View<'a>,
@@ -141,11 +172,11 @@ fn next_worker<'a>(
     queue: &[Reservation<'a>],
     template: &str,
     wanted_pvcs: &HashSet<Id>,
-) -> Worker<'a> {
+) -> Option<NextWorker<'a>> {
     let pod_id: Id = match (queue.last(), &gpu.spec.holder) {
         (Some(last), _) => (id(last.task).0, &last.task.spec.worker),
         (None, Some(holder)) => (&holder.namespace, &holder.pod),
-        (None, None) => return Worker::None,
+        (None, None) => return None,
     };
     let cached = view.cache.pods.cached(pod_id);
     let pod = cached.map(|cached| &cached.object);
@@ -171,7 +202,7 @@ fn next_worker<'a>(
         let mut queued = queue.iter().flat_map(|it| &it.task.spec.profile.pvcs);
         queued.any(|mount| mount.name == name) || wanted_pvcs.contains(&(pod_id.0, name))
     };
-    match pod {
+    let worker = match pod {
         _ if is_leaving => Worker::Unavailable,
         Some(pod) if pod_status::template_of(pod) != Some(template) => Worker::Outdated,
         _ if cached.is_some_and(|pod| idle::must_release_pvcs(view, pod, is_needed)) => {
@@ -182,7 +213,12 @@ fn next_worker<'a>(
             namespace: pod_id.0,
             profile,
         }),
-    }
+    };
+    Some(NextWorker {
+        id: pod_id,
+        gpu_count: profile.gpu_count(),
+        worker,
+    })
 }
 
 fn worker_age(view: View, gpu: &Gpu, queue: &[Reservation]) -> WorkerAge {

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use warmset_core::{Profile, Sizing, Step};
-use warmset_placement::{self as planner, Gpu, Job, Resources};
+use warmset_crds::InferenceJob;
+use warmset_placement::{self as planner, Gpu, Job, Node, Resources};
 
 use super::batch;
 use super::pvcs::Pvcs;
@@ -12,7 +13,7 @@ use crate::cache::derived;
 use crate::cache::ooms::Cooldown;
 use crate::meta::{created, id, since_epoch, uid};
 use crate::reconcile::job::demand::{Demand, Next};
-use crate::reconcile::job::{fallback, halt, preemption, retry, waiting};
+use crate::reconcile::job::{fallback, halt, preemption, retry, waiting, width};
 use crate::reconcile::view::View;
 use crate::reconcile::worker::size;
 use crate::scheduling::pending::{Blocker, INVALID_EXPRESSION, Pending};
@@ -26,7 +27,10 @@ pub struct JobDescriber<'d, 'a> {
     pub view: View<'a>,
     pub startup: &'d Startup<'a>,
     pub pvcs: Pvcs<'a>,
+    pub nodes: &'d [Node<'a>],
     pub gpus: &'d [Gpu<'a>],
+    /// The memory of the smallest GPU that there is, or that a pool would add.
+    pub least_bytes: u64,
     /// By namespace and profile, since a long queue has few different workers.
     pub requests: RefCell<HashMap<(&'a str, &'a Profile), Resources>>,
 }
@@ -76,6 +80,7 @@ impl<'a> JobDescriber<'_, 'a> {
             stalled_since: preemption::stalled_since(view, job).map(since_epoch),
             workload: job.workload(),
             lineage: &model.lineage,
+            reserved_node: self.reserved_node(job),
             sizing: model.sizing,
             footprint: job.footprint(),
             max_offload_bytes: runtimes::max_offload_bytes(view, cached),
@@ -88,6 +93,7 @@ impl<'a> JobDescriber<'_, 'a> {
             expression,
             ..Job::new(id(job).0, &model.key)
         };
+        described.may_resize = !is_publishing && self.may_resize(&demand, &described);
         if demand.is_untouched {
             described.variants = self.variants(&demand, &described);
         }
@@ -122,6 +128,18 @@ impl<'a> JobDescriber<'_, 'a> {
         })
     }
 
+    fn reserved_node(&self, job: &InferenceJob) -> Option<usize> {
+        let name = self.view.history.reserved_nodes.get(uid(job))?;
+        self.nodes.iter().position(|node| node.name == name)
+    }
+
+    /// A long queue is mostly of models that fit any GPU, which spares a look at each job's runtime.
+    fn may_resize(&self, demand: &Demand, job: &Job) -> bool {
+        let footprint = self.view.history.learner.footprint(job);
+        let fits_any = job.gpu_count() == 1 && footprint.is_none_or(|it| it.fits(self.least_bytes));
+        !fits_any && width::may_resize(self.view, demand)
+    }
+
     /// As [`Job::variants`].
     fn variants(&self, demand: &Demand<'a>, present: &Job<'a>) -> Vec<(Job<'a>, f64)> {
         let job = &*demand.job.object;
@@ -148,7 +166,7 @@ impl<'a> JobDescriber<'_, 'a> {
     /// Notes where the job's model has run out of memory. The next cycle is due when that changes.
     fn add_ooms(&self, job: &mut Job<'a>) -> Option<Cooldown<'a>> {
         let view = self.view;
-        let footprint_bytes = || Some(view.history.learner.footprint(job)?.portable_bytes());
+        let footprint_bytes = || Some(view.history.learner.whole_footprint(job)?.portable_bytes());
         let ooms = (view.cache.ooms).of(
             job.namespace,
             job.model,

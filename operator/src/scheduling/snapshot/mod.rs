@@ -4,10 +4,11 @@ mod batch;
 mod gpus;
 mod jobs;
 mod pvcs;
+mod wide_workers;
 
 use std::cell::RefCell;
 
-use warmset_placement::Snapshot;
+use warmset_placement::{Gpu, Snapshot};
 
 use self::jobs::JobDescriber;
 use self::pvcs::Pvcs;
@@ -31,7 +32,9 @@ pub fn build<'a>(
         view,
         startup,
         pvcs: Pvcs::new(view, reservations),
+        nodes: &nodes,
         gpus: &gpus,
+        least_bytes: least_bytes(view, &gpus),
         requests: RefCell::default(),
     };
     let (mut jobs, mut pending) = (Vec::with_capacity(demands.len()), PendingJobs::default());
@@ -71,4 +74,11 @@ pub fn build<'a>(
         ..Snapshot::default()
     };
     (snapshot, pending)
+}
+
+/// A pool's GPUs may turn out to offer less than their nominal memory, but not less than half.
+fn least_bytes(view: View, gpus: &[Gpu]) -> u64 {
+    let present = gpus.iter().filter_map(|gpu| Some(gpu.memory?.usable_bytes));
+    let future = view.settings.pools.iter().map(|pool| pool.gpu_bytes / 2);
+    present.chain(future).min().unwrap_or(u64::MAX)
 }
