@@ -42,6 +42,9 @@ pub struct Queue<'a> {
 /// Its fields are in the order in which they rank it.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Line<'a> {
+    /// Its aged levels, if it is overtaken or has aged past every priority. Only the first line of a
+    /// priority is compared with other priorities, so a stream of new jobs could hide these for ever.
+    urgency: Reverse<u8>,
     /// The namespace's busy GPUs, and when it was last served. Overtaken jobs have none.
     share: Option<(usize, Option<Time>)>,
     /// Each request's count of workers, creation time and index, the first in turn first.
@@ -76,12 +79,15 @@ impl<'a> Queue<'a> {
             // A reservation has spent its line's levels, though its job has not been served yet.
             let promoted = (reserving.contains(&(namespace, priority)).then_some(&now))
                 .or_else(|| snapshot.last_promoted.get(&(namespace, priority)));
-            levels[priority.level()].push(Reverse(Line {
+            let mut line = Line {
+                urgency: Reverse(0),
                 share: (!is_overtaken).then(|| (fleet.served(namespace), last_served)),
                 requests: jobs.into(),
                 promoted: (promoted.copied().filter(|_| !is_overtaken)).unwrap_or_default(),
                 namespace,
-            }));
+            };
+            line.note_age(fleet);
+            levels[priority.level()].push(Reverse(line));
         }
         Self {
             levels,
@@ -93,11 +99,7 @@ impl<'a> Queue<'a> {
     pub fn peek(&self, fleet: &Fleet<'a>) -> Option<Request<'a>> {
         let turns = self.levels.iter().enumerate().filter_map(|(level, lines)| {
             let Reverse(line) = lines.peek()?;
-            let &(workers, created, id) = line.requests.front()?;
-            let aged_levels = match workers {
-                0 => (fleet.snapshot).aged_levels(created.max(line.promoted), fleet.now),
-                _ => 0,
-            };
+            let (&(.., id), aged_levels) = (line.requests.front()?, line.aged_levels(fleet));
             let turn = Request {
                 aged_levels,
                 is_overtaken: line.share.is_none(),
@@ -124,6 +126,7 @@ impl<'a> Queue<'a> {
             }
         }
         if !line.requests.is_empty() {
+            line.note_age(fleet);
             lines.push(Reverse(line));
         }
         self.remove(turn.id, fleet);
@@ -139,6 +142,7 @@ impl<'a> Queue<'a> {
                     None => drop(PeekMut::pop(first)),
                     Some((.., id)) if self.decided[id] => {
                         first.0.requests.pop_front();
+                        first.0.note_age(fleet);
                     }
                     // A namespace that is served falls back in its other lines too.
                     Some(_) if first.0.is_stale(fleet) => first.0.refresh(fleet),
@@ -201,6 +205,21 @@ impl<'a> Queue<'a> {
 }
 
 impl Line<'_> {
+    fn aged_levels(&self, fleet: &Fleet) -> u8 {
+        match self.requests.front() {
+            Some(&(0, created, _)) => {
+                (fleet.snapshot).aged_levels(created.max(self.promoted), fleet.now)
+            }
+            _ => 0,
+        }
+    }
+
+    fn note_age(&mut self, fleet: &Fleet) {
+        let levels = self.aged_levels(fleet);
+        let is_urgent = self.share.is_none() || usize::from(levels) >= Priority::ALL.len();
+        self.urgency = Reverse(if is_urgent { levels } else { 0 });
+    }
+
     fn is_stale(&self, fleet: &Fleet) -> bool {
         (self.share).is_some_and(|(served, _)| served != fleet.served(self.namespace))
     }

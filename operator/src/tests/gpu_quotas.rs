@@ -11,6 +11,7 @@ use super::cluster::Cluster;
 use super::objects;
 use crate::meta::{Id, id};
 use crate::pod::gpu_request::allocation_of;
+use crate::pod::pod_status;
 
 const JOB: Id = ("team", "job");
 const QUOTA: Id = ("team", "gpus");
@@ -55,7 +56,8 @@ impl Cluster {
         let used = [Shared, Dra].map(|allocation| {
             let workers = (self.pods.iter())
                 .filter(|&pod| id(pod).0 == QUOTA.0 && allocation_of(pod) == allocation);
-            let used = self.gpus_of_other_pods + workers.count();
+            let gpus = workers.map(|pod| pod_status::profile_of(pod).gpu_count());
+            let used = self.gpus_of_other_pods + gpus.sum::<usize>();
             (key(allocation), used.to_string())
         });
         let status = from_value(json!({"hard": hard, "used": BTreeMap::from(used)})).unwrap();

@@ -42,4 +42,5 @@ mod teams;
 mod usage;
 mod waiting_pods;
 mod weights;
+mod wide_jobs;
 mod workers;
