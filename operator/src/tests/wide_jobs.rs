@@ -266,3 +266,24 @@ fn a_wide_batch_runs_on_as_many_workers_as_its_parallelism() {
     let held = cluster.gpus.iter().filter(|gpu| gpu.spec.holder.is_some());
     assert_eq!((cluster.workers_of(JOB.0), held.count()), (2, 4));
 }
+
+#[test]
+fn a_long_batch_of_any_width_gives_way_to_a_job_of_any_width_and_then_goes_on() {
+    for (batch_gpus, job_gpus, job) in [
+        (1, 2, NEXT),
+        (1, 2, ("other", "job")),
+        (2, 1, NEXT),
+        (2, 1, ("other", "job")),
+        (2, 2, NEXT),
+    ] {
+        let mut cluster = cluster_of(Exclusive, 2);
+        cluster.storage.requests = 1_000_000;
+        cluster.submit_batch(JOB, &json!({"gpusPerWorker": batch_gpus, "parallelism": 2}));
+        cluster.run_for(5);
+        cluster.submit_with(job, &width(job_gpus));
+        cluster.run_for(30);
+        let phases = [job, JOB].map(|it| cluster.status(it).phase);
+        let case = (batch_gpus, job_gpus, job);
+        assert_eq!(phases, [Phase::Succeeded, Phase::Running], "{case:?}");
+    }
+}

@@ -222,6 +222,7 @@ impl<'a> Fleet<'a> {
                 _ if job.priority != batch.priority => {
                     job.priority.raised(request.aged_levels) >= batch.priority
                 }
+                0 if job.namespace == batch.namespace => true,
                 0 => request.is_overtaken || theirs + given <= ours + 1,
                 held if job.namespace == batch.namespace => held * wanted + moved < workers * given,
                 _ => theirs + moved < ours,
