@@ -49,6 +49,8 @@
 //! - A worker never holds an isolated task together with another unfinished one.
 //! - `Discard` follows a `Cancel` once the API server has said that the task's job is deleted. It
 //!   has no reply either. A `Cancel` alone never removes a file.
+//! - `Download` names the next job's model. It is sent on each change and on a new connection, and
+//!   has no reply.
 //!
 //! # Reconnecting
 //!
@@ -70,7 +72,7 @@
 //! field that is safe to ignore needs no new version. A new message or enum value does, and neither
 //! side sends one unless the agreed protocol has it.
 //!
-//! Protocol 4 adds `Discard`, and a task's `jobCreatedSeconds` and `rejection`. A worker of protocol
+//! Protocol 4 adds `Discard`, `Download`, and a task's `jobCreatedSeconds` and `rejection`. A worker of protocol
 //! 3 skips those fields and still does the task: it reads the date from its own clock, and runs a
 //! rejected request once more.
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use warmset_core::{Batch, Failure, Report, ResidentModel, Work};
+use warmset_core::{Batch, Download, Failure, Report, ResidentModel, Work};
 
 /// The newest protocol that this release speaks.
 pub const PROTOCOL: u32 = 4;
@@ -82,13 +82,15 @@ pub enum ToWorker {
     Acknowledge { task: TaskId },
     /// The batch's job has been deleted: remove its working folder.
     Discard { batch: Box<Batch> },
+    /// Download this model in the background, in place of any other.
+    Download { download: Option<Download> },
 }
 
 impl ToWorker {
     /// The oldest protocol that has this kind of message.
     pub fn protocol(&self) -> u32 {
         match self {
-            Self::Discard { .. } => 4,
+            Self::Discard { .. } | Self::Download { .. } => 4,
             _ => OLDEST_PROTOCOL,
         }
     }

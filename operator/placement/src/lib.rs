@@ -15,6 +15,7 @@
 //! | `preempt` | which running work it may stop |
 //! | `ranges` | which of a batch's requests each worker gets |
 //! | `prefetch` | which models idle workers load |
+//! | `download` | which models busy workers download |
 //! | `scale_up` | which autoscaled pools gain GPUs |
 //! | `expression` | the `Custom` policy's CEL |
 //!
@@ -28,6 +29,7 @@
 )]
 
 mod cycle;
+mod download;
 mod expression;
 mod filter;
 mod fleet;

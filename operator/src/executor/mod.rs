@@ -95,6 +95,12 @@ async fn send(client: &Client, write: &Write) -> kube::Result<()> {
         Write::SealLease(gpu, uid) => {
             set_lease(client, gpu, gpu.spec.holder.as_ref(), Some(uid)).await
         }
+        Write::SetDownload(gpu, download) => {
+            // A merge patch would keep the old values of any fields that are left out.
+            let download = download.as_ref().map(|it| json!({"model": it.model, "forRuntime": it.for_runtime, "maxBytes": it.max_bytes}));
+            let patch = json!({"metadata": {"resourceVersion": gpu.resource_version()}, "spec": {"download": download}});
+            patch_gpu(client, gpu, patch).await
+        }
         Write::CreatePod(pod) => create(client, &**pod).await,
         Write::DryRun(pod, _) => {
             let params = PostParams {
@@ -168,15 +174,21 @@ async fn set_lease(
     holder: Option<&Holder>,
     pod_uid: Option<&str>,
 ) -> kube::Result<()> {
-    let swap = Patch::Merge(json!({
+    let swap = json!({
         "metadata": {
             "resourceVersion": gpu.resource_version(),
             "annotations": {HOLDER_UID_ANNOTATION: pod_uid},
         },
-        "spec": {"holder": holder},
-    }));
+        "spec": {"holder": holder, "download": null},
+    });
+    patch_gpu(client, gpu, swap).await
+}
+
+async fn patch_gpu(client: &Client, gpu: &Gpu, patch: serde_json::Value) -> kube::Result<()> {
     let (gpus, params) = (Api::<Gpu>::all(client.clone()), PatchParams::apply(NAME));
-    gpus.patch(id(gpu).1, &params, &swap).await.map(drop)
+    gpus.patch(id(gpu).1, &params, &Patch::Merge(patch))
+        .await
+        .map(drop)
 }
 
 trait Namespaced:

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, Toleration};
-use warmset_core::message;
+use warmset_core::{Download, message};
 use warmset_crds::condition::COMPLETE;
 use warmset_crds::{Gpu, Holder, InferenceJob, InferenceJobStatus, InferenceTask};
 
@@ -24,6 +24,8 @@ pub enum Write {
     DeleteTask(Arc<InferenceTask>),
     /// Made only if the API server itself shows the former holder's pod to be gone.
     SetHolder(Arc<Gpu>, Option<Holder>),
+    /// Tells the holder what to download. A change of the lease clears it.
+    SetDownload(Arc<Gpu>, Option<Download>),
     CreatePod(Arc<Pod>),
     /// Asks whether the API server would create the worker of a job with these tolerations.
     DryRun(Arc<Pod>, Vec<warmset_core::Toleration>),
@@ -115,7 +117,9 @@ impl Write {
                 Target::new(Kind::Job, id(&**job))
             }
             Self::CreateTask(task) | Self::DeleteTask(task) => Target::new(Kind::Task, id(&**task)),
-            Self::SetHolder(gpu, _) | Self::SealLease(gpu, _) => Target::new(Kind::Gpu, id(&**gpu)),
+            Self::SetHolder(gpu, _) | Self::SetDownload(gpu, _) | Self::SealLease(gpu, _) => {
+                Target::new(Kind::Gpu, id(&**gpu))
+            }
             Self::MarkPod(pod, _) => Target::new(Kind::PodMarks, id(&**pod)),
             Self::CreatePod(pod)
             | Self::DryRun(pod, _)
@@ -149,6 +153,8 @@ impl fmt::Display for Write {
                 write!(f, "lease {name} to {}/{}", to.namespace, to.pod)
             }
             Self::SetHolder(_, None) => write!(f, "release {name}"),
+            Self::SetDownload(_, Some(it)) => write!(f, "have {name} download {}", it.model),
+            Self::SetDownload(_, None) => write!(f, "end the download of {name}"),
             Self::CreatePod(_) => write!(f, "create pod {object}"),
             Self::DryRun(..) => write!(f, "dry-run pod {object}"),
             Self::SealLease(..) => write!(f, "seal {name} for its holder's pod"),

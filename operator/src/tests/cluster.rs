@@ -277,8 +277,11 @@ impl Cluster {
             }
             Write::SetHolder(gpu, to) => self.gpus.swap(gpu, |gpu| {
                 gpu.spec.holder.clone_from(to);
-                gpu.metadata.annotations = None;
+                (gpu.spec.download, gpu.metadata.annotations) = (None, None);
             }),
+            Write::SetDownload(gpu, to) => {
+                (self.gpus).swap(gpu, |gpu| gpu.spec.download.clone_from(to))
+            }
             Write::SealLease(gpu, uid) => self.gpus.swap(gpu, |gpu| {
                 let seal = (HOLDER_UID_ANNOTATION.to_owned(), uid.clone());
                 gpu.metadata.annotations = Some([seal].into());

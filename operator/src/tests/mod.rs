@@ -6,6 +6,7 @@ mod batches;
 mod chart;
 mod cluster;
 mod consistency;
+mod downloads;
 mod failures;
 mod gpu_quotas;
 mod gpu_sets;

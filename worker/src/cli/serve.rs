@@ -36,8 +36,8 @@ pub fn run(options: &Options) -> Result<()> {
     let _locks = environment
         .lock_devices(|| tracing::info!("waiting for the device's last worker to exit"))?;
     // This comes first, because a wedged GPU hangs whoever opens it, and the plugin must see that.
-    let socket = environment.socket.clone();
-    thread::spawn(move || connection::maintain(&socket, queue));
+    let (socket, cache_dir) = (environment.socket.clone(), environment.cache_dir.clone());
+    thread::spawn(move || connection::maintain(&socket, cache_dir, queue));
 
     let Err(failure) = match open_loader(options, &environment, queue) {
         Ok(loader) => Runner {

@@ -1,23 +1,25 @@
 //! Carries messages between the task queue and the device plugin.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use warmset_core::Batch;
 use warmset_storage::Storage;
 use warmset_wire::{Error, RECONNECT_INTERVAL, Receiver, Sender, ToWorker};
 
+use super::downloader::Downloader;
 use super::queue::TaskQueue;
 
 /// Connects, and reconnects after every error, for as long as the process lives.
-pub fn maintain(socket: &Path, queue: &'static TaskQueue) -> ! {
+pub fn maintain(socket: &Path, cache_dir: PathBuf, queue: &'static TaskQueue) -> ! {
+    let mut downloader = Downloader::new(cache_dir);
     let mut last_logged = String::new();
     loop {
         let error = match warmset_wire::connect(socket, queue.task_ids()) {
             Ok((sender, receiver)) => {
                 tracing::info!("connected to the device plugin");
                 last_logged.clear();
-                exchange(sender, receiver, queue).to_string()
+                exchange(sender, receiver, &mut downloader, queue).to_string()
             }
             Err(error) => error.to_string(),
         };
@@ -30,7 +32,12 @@ pub fn maintain(socket: &Path, queue: &'static TaskQueue) -> ! {
 }
 
 /// Returns the error that ended the connection.
-fn exchange(mut sender: Sender, mut receiver: Receiver, queue: &'static TaskQueue) -> Error {
+fn exchange(
+    mut sender: Sender,
+    mut receiver: Receiver,
+    downloader: &mut Downloader,
+    queue: &'static TaskQueue,
+) -> Error {
     queue.set_connected(true);
     thread::scope(|scope| {
         // Dropping the sender closes the socket, which ends the loop below.
@@ -55,6 +62,7 @@ fn exchange(mut sender: Sender, mut receiver: Receiver, queue: &'static TaskQueu
                     queue.remove(&task);
                 }
                 Ok(ToWorker::Discard { batch }) => discard(batch, queue),
+                Ok(ToWorker::Download { download }) => downloader.set(download),
                 Ok(ToWorker::Welcome { .. } | ToWorker::Refuse { .. }) => break Error::Handshake,
                 Err(error) => break error,
             }

@@ -7,6 +7,7 @@
 
 mod attempt;
 pub mod connection;
+mod downloader;
 mod error;
 mod queue;
 mod spec;

@@ -7,6 +7,7 @@ mod bucket;
 mod cache;
 mod cases;
 mod defaults;
+mod download_ahead;
 mod embeddings;
 mod files;
 mod formats;

@@ -278,6 +278,8 @@ impl Rig {
                 ToWorker::Stop { task, .. } => format!("stop {task}"),
                 ToWorker::Cancel { task } => format!("cancel {task}"),
                 ToWorker::Acknowledge { task } => format!("acknowledge {task}"),
+                ToWorker::Download { download: None } => "download nothing".to_owned(),
+                ToWorker::Download { download: Some(it) } => format!("download {}", it.model),
                 ToWorker::Discard { batch } => format!("discard {}", batch.job_uid),
                 greeting => panic!("{greeting:?}"),
             }));

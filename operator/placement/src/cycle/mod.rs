@@ -17,7 +17,7 @@ use crate::learner::Learner;
 use crate::plan::Plan;
 use crate::snapshot::Snapshot;
 use crate::time::Time;
-use crate::{prefetch, scale_up};
+use crate::{download, prefetch, scale_up};
 
 pub fn plan<'a>(snapshot: &'a Snapshot<'a>, learner: &'a Learner, now: Time) -> Plan<'a> {
     plan_observed(snapshot, learner, now, || {})
@@ -54,7 +54,10 @@ pub fn plan_observed<'a>(
             &cycle.plan,
             &cycle.clock,
         );
-        // 7. Have the other idle workers load the models that jobs are expected to need.
+        // 7. Have busy workers download the models of the jobs that wait for them.
+        cycle.plan.downloads =
+            download::choose(&cycle.fleet, &mut cycle.fastest, &cycle.plan.decisions);
+        // 8. Have the other idle workers load the models that jobs are expected to need.
         cycle.plan.prefetches = prefetch::choose(&cycle.fleet, cycle.fastest);
         cycle.plan.is_complete = true;
     }

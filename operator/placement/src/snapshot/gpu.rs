@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use warmset_core::limits::MAX_QUEUED_TASKS;
-use warmset_core::{ModelKey, Priority, Profile, Tier, Toleration};
+use warmset_core::{ModelKey, ModelUri, Priority, Profile, Tier, Toleration};
 
 use super::quota::QuotaResource;
 use super::resources::Resources;
@@ -87,6 +87,8 @@ pub struct Gpu<'a> {
     pub idle_state: IdleState,
     /// What its worker holds, and what its node keeps on disk.
     pub resident: Vec<Resident<'a>>,
+    /// The model that its worker has been told to download.
+    pub downloading: Option<&'a ModelUri>,
 }
 
 impl<'a> Gpu<'a> {
@@ -117,6 +119,7 @@ impl<'a> Gpu<'a> {
             tasks: Vec::new(),
             idle_state: IdleState::Ready,
             resident: Vec::new(),
+            downloading: None,
         }
     }
 

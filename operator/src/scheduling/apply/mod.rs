@@ -1,5 +1,6 @@
 //! Turns a plan into writes, the most urgent first.
 
+mod downloads;
 mod task;
 
 use std::collections::HashMap;
@@ -86,6 +87,9 @@ pub fn apply<'a>(
     writes.extend(removed.map(|pod| Write::DeletePod(pod.clone())));
     let prefetches = (plan.prefetches.iter()).filter_map(|it| task::for_prefetch(it, gpus[it.gpu]));
     writes.extend(prefetches.map(|task| Write::CreateTask(task.into())));
+    if plan.is_complete {
+        downloads::apply(view, reservations, &jobs.planned, plan, writes);
+    }
     if let Some(time) = plan.replan_at {
         view.clock.wake_at(Timestamp::UNIX_EPOCH + time);
     }

@@ -107,6 +107,7 @@ pub fn describe<'a>(
                 _ => IdleState::Ready,
             },
             resident,
+            downloading: gpu.spec.download.as_ref().map(|it| &it.model),
             memory: memory(view, gpu),
             ..described
         });

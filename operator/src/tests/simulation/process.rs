@@ -156,7 +156,7 @@ impl Process {
                 self.tasks.retain(|task| task.id != id);
             }
             // Nothing checks the files of a deleted job.
-            ToWorker::Discard { .. } => {}
+            ToWorker::Discard { .. } | ToWorker::Download { .. } => {}
             ToWorker::Welcome { .. } | ToWorker::Refuse { .. } => unreachable!("{message:?}"),
         }
     }
