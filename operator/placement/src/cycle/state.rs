@@ -133,6 +133,7 @@ impl<'a> Cycle<'a> {
             }
             plan.vacancies.push(vacancies);
         }
+        plan.decisions.reserve(requests.len());
         let fleet = Fleet::new(snapshot, learner, now, requests, kept);
         Self {
             snapshot,

@@ -140,7 +140,8 @@ impl<'a> Cycle<'a> {
         } else {
             sets.retain(takes_job);
             let gpus = sets.iter().map(|set| fleet.representative(set));
-            match self.policies.choose_among(fleet, job, gpus) {
+            let candidates: Vec<_> = gpus.map(|gpu| (gpu, &slots[gpu])).collect();
+            match self.policies.choose_among(fleet, job, &candidates) {
                 Ok((gpu, why)) => Pick::Take(gpu, why, Vec::new()),
                 Err(error) => return Some(Err(Outcome::Reject(error))),
             }

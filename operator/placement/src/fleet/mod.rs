@@ -68,7 +68,7 @@ impl<'a> Fleet<'a> {
         let mut is_empty = vec![true; snapshot.nodes.len()];
         for gpu in &snapshot.gpus {
             is_empty[gpu.node] &=
-                gpu.worker == Worker::None && gpu.availability == Availability::Available;
+                matches!(gpu.worker, Worker::None) && gpu.availability == Availability::Available;
         }
         let mut slots: Vec<_> = (snapshot.gpus.iter())
             .map(|gpu| Slot::new(gpu, &snapshot.nodes[gpu.node], is_empty[gpu.node]))

@@ -136,7 +136,7 @@ impl<'a> Slot<'a> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.tasks == 0 && self.worker != Worker::Unavailable && !self.is_reserved
+        self.tasks == 0 && !matches!(self.worker, Worker::Unavailable) && !self.is_reserved
     }
 
     pub fn has_room_for(&self, job: &Job) -> bool {

@@ -20,7 +20,7 @@ impl<'a> Fleet<'a> {
 
     /// The GPU by which a policy judges a set: the first that has a worker, if any has.
     pub fn representative(&self, gpus: &[usize]) -> usize {
-        let has_worker = |&gpu: &usize| self.slots[gpu].worker != Worker::None;
+        let has_worker = |&gpu: &usize| !matches!(self.slots[gpu].worker, Worker::None);
         gpus.iter().copied().find(has_worker).unwrap_or(gpus[0])
     }
 

@@ -38,28 +38,30 @@ impl Policies {
         job: &Job<'a>,
         gpus: &[usize],
     ) -> Result<(usize, Why), ExpressionError> {
-        let slots = &fleet.slots;
-        let mut gpus: Vec<_> = (gpus.iter().copied())
-            .filter(|&gpu| slots[gpu].accepts(job))
-            .collect();
-        // So is one that would cost a worker with several GPUs all of them.
-        let harm = |&gpu: &usize| (job.failures_on(slots[gpu].gpu), slots[gpu].width());
-        if !job.failed_on.is_empty() || gpus.iter().any(|&gpu| slots[gpu].width() > 1) {
-            let least = gpus.iter().map(harm).min();
-            gpus.retain(|gpu| Some(harm(gpu)) == least);
+        let (mut candidates, mut has_wide_worker) = (Vec::with_capacity(gpus.len()), false);
+        for &gpu in gpus {
+            let slot = &fleet.slots[gpu];
+            if slot.accepts(job) {
+                candidates.push((gpu, slot));
+                has_wide_worker |= slot.width() > 1;
+            }
         }
-        self.choose_among(fleet, job, gpus.into_iter())
+        // So is one that would cost a worker with several GPUs all of them.
+        if !job.failed_on.is_empty() || has_wide_worker {
+            let harm = |(_, slot): &Candidate| (job.failures_on(slot.gpu), slot.width());
+            let least = candidates.iter().map(harm).min();
+            candidates.retain(|candidate| Some(harm(candidate)) == least);
+        }
+        self.choose_among(fleet, job, &candidates)
     }
 
-    /// There is at least one of `gpus`, and each accepts the job or stands for a set that does.
+    /// There is at least one candidate, and each accepts the job or stands for a set that does.
     pub fn choose_among<'a>(
         &mut self,
         fleet: &Fleet<'a>,
         job: &Job<'a>,
-        gpus: impl Iterator<Item = usize>,
+        candidates: &[Candidate],
     ) -> Result<(usize, Why), ExpressionError> {
-        let candidates: &[Candidate] =
-            &gpus.map(|gpu| (gpu, &fleet.slots[gpu])).collect::<Vec<_>>();
         Ok(match job.policy {
             Policy::Residency => residency(fleet, job, candidates),
             Policy::RoundRobin => {
