@@ -197,8 +197,11 @@ impl Runner {
         let sources: Vec<_> = parts.into_iter().filter_map(source).collect();
         job.check_output(batch.if_exists, &sources)?;
         let model = loader.measure(task, report)?;
-        let pinned = job.prepare(report.model.insert(model).revisions())?;
-        report.batch.get_or_insert_default().pinned = Some(pinned);
+        let prepared = job.prepare(report.model.insert(model).revisions())?;
+        report.batch.get_or_insert_default().pinned = Some(prepared.pinned);
+        if let Loader::Builtin(_) = loader {
+            report.needs_runtime = prepared.needs_runtime;
+        }
         Ok(())
     }
 

@@ -28,7 +28,7 @@ pub fn prepared(file: &[u8]) -> (TempDir, Job, Pinned) {
         blend: None,
         adapter: None,
     };
-    let pinned = job.prepare(revisions).unwrap();
+    let pinned = job.prepare(revisions).unwrap().pinned;
     (folder, job, pinned)
 }
 

@@ -20,6 +20,7 @@ pub struct NewIndex<'a> {
     job: &'a Job,
     folder: &'a Folder,
     pub requests: u64,
+    pub needs_runtime: Option<String>,
     records: File,
     /// Of the requests, each with a newline after it. That is also what the copy holds.
     digest: Digest,
@@ -39,6 +40,7 @@ impl<'a> NewIndex<'a> {
         let mut records = BufWriter::new(tempfile::tempfile_in(&job.scratch).map_err(in_scratch)?);
         let (mut ids, mut hasher) = (Ids::default(), Sha256::new());
         let (mut requests, mut copied_bytes) = (0, 0);
+        let mut needs_runtime = None;
 
         while let Some((mut offset, line)) = lines.read().map_err(|e| job.input_error(e))? {
             // One block of a compressed input may hold very many lines.
@@ -58,8 +60,16 @@ impl<'a> NewIndex<'a> {
             }
             let record = Record::new(&line, offset).to_bytes();
             records.write_all(&record).map_err(in_scratch)?;
-            if let Some(custom_id) = line.valid_custom_id() {
-                (ids.add(&job.scratch, &custom_id, requests, line.number)).map_err(in_scratch)?;
+            if let Ok(envelope) = line.open()
+                && let Ok(custom_id) = envelope.custom_id()
+            {
+                (ids.add(&job.scratch, custom_id, requests, line.number)).map_err(in_scratch)?;
+                needs_runtime = needs_runtime.or_else(|| {
+                    let (number, feature) = (line.number, envelope.runtime_feature()?);
+                    Some(format!(
+                        "line {number} of the input uses {feature}, which the built-in engine does not support"
+                    ))
+                });
             }
             requests += 1;
         }
@@ -80,6 +90,7 @@ impl<'a> NewIndex<'a> {
             job,
             folder,
             requests,
+            needs_runtime,
             records,
             digest: hasher.finalize().into(),
             copy,

@@ -44,4 +44,5 @@ pub use self::input::{InputError, Line, Lines};
 pub use self::job::Job;
 pub use self::outcome::Tally;
 pub use self::output::Source;
+pub use self::prepare::Prepared;
 pub use self::requests::{Indexed, Requests};

@@ -6,6 +6,12 @@ use super::error::{BatchError, Result};
 use super::indexing::NewIndex;
 use super::{Job, input_version};
 
+pub struct Prepared {
+    pub pinned: Pinned,
+    /// Which line is the first to ask for something that only an external runtime has, and for what.
+    pub needs_runtime: Option<String>,
+}
+
 impl Job {
     /// Finds from its start whether the input is a batch at all.
     pub fn check_input(&self) -> Result<()> {
@@ -13,11 +19,11 @@ impl Job {
     }
 
     /// Indexes the input. The answers of an earlier attempt are kept if they are to the same requests.
-    pub fn prepare(&self, revisions: Revisions) -> Result<Pinned> {
+    pub fn prepare(&self, revisions: Revisions) -> Result<Prepared> {
         let input = self.find_input()?;
         let input_version = input_version(&input);
         let folder = self.folder_for(&revisions, &input_version);
-        let stored = NewIndex::of(self, &input, &folder).and_then(|index| {
+        let stored = NewIndex::of(self, &input, &folder).and_then(|mut index| {
             if index.has_other_requests()? {
                 tracing::warn!(
                     "the input's contents have changed since the earlier run; starting again from \
@@ -26,10 +32,14 @@ impl Job {
                 folder.remove_answers()?;
                 folder.index().remove()?;
             }
-            index.store()
+            let needs_runtime = index.needs_runtime.take();
+            Ok((index.store()?, needs_runtime))
         });
-        let requests = stored.inspect_err(|_| folder.remove_if_empty())?;
-        Ok(Pinned::new(revisions, input_version, requests))
+        let (requests, needs_runtime) = stored.inspect_err(|_| folder.remove_if_empty())?;
+        Ok(Prepared {
+            pinned: Pinned::new(revisions, input_version, requests),
+            needs_runtime,
+        })
     }
 
     /// Refuses to add vectors that have the model's defaults to vectors that lack them. The release

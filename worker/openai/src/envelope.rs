@@ -9,7 +9,7 @@ use warmset_core::Parameters;
 use super::call::{Call, Generation};
 use super::fields::integer;
 use super::rejection::{Rejection, Result};
-use super::{Endpoint, body, embeddings, foreign, json};
+use super::{Endpoint, body, embeddings, foreign, json, needs_runtime};
 
 type Body = Map<String, Value>;
 
@@ -74,6 +74,18 @@ impl Envelope {
         ))
     }
 
+    /// The name of a feature that it asks for, and that only an external runtime has.
+    pub fn runtime_feature(&self) -> Option<&'static str> {
+        needs_runtime::feature(self.endpoint(), self.fields.get("body")?.as_object()?)
+    }
+
+    /// Its `url` without the version, which Azure's files leave out.
+    fn endpoint(&self) -> &str {
+        let url = self.fields.get("url").and_then(Value::as_str);
+        let path = url.unwrap_or_default().trim_matches('/');
+        path.strip_prefix("v1/").unwrap_or(path)
+    }
+
     /// Its `url`, as `/v1/…`, and its `body`. Report a bad `url` before a bad `body`.
     pub fn into_request(mut self) -> Result<(String, Result<Body>)> {
         foreign::check_format(&self.fields)?;
@@ -87,10 +99,7 @@ impl Envelope {
                 ));
             }
         }
-        let url = self.fields.get("url").and_then(Value::as_str);
-        // Azure's files leave out the version.
-        let path = url.unwrap_or_default().trim_matches('/');
-        let url = format!("/v1/{}", path.strip_prefix("v1/").unwrap_or(path));
+        let url = format!("/v1/{}", self.endpoint());
         let Some(Value::Object(fields)) = self.fields.remove("body") else {
             let message = "'body' must be an object that holds the request";
             return Ok((url, Err(Rejection::line("invalid_body", message))));

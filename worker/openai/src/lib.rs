@@ -12,6 +12,7 @@ mod format;
 mod json;
 mod logprobs;
 mod messages;
+mod needs_runtime;
 mod rejection;
 mod reply;
 mod sampling;

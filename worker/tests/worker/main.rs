@@ -24,6 +24,7 @@ mod reference;
 mod releases;
 mod residency;
 mod resume;
+mod routing;
 mod runtime;
 mod s3_proxy;
 mod sandbox;

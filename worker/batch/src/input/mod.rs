@@ -37,11 +37,6 @@ impl Line {
         Envelope::parse(&self.bytes)
     }
 
-    /// The id that no later line may repeat, if the line is a request that has one.
-    pub fn valid_custom_id(&self) -> Option<String> {
-        self.open().ok()?.custom_id().ok().map(str::to_owned)
-    }
-
     /// As much as can be told of it, even from a damaged line.
     pub fn custom_id(&self) -> Option<String> {
         match self.open() {

@@ -70,6 +70,11 @@ impl Outline {
         })
     }
 
+    /// The query heads and the key and value heads of each layer.
+    pub fn heads(&self) -> [usize; 2] {
+        [self.config.heads.query, self.config.heads.kv]
+    }
+
     /// Whether the model makes embeddings, and no text.
     pub fn is_encoder(&self) -> bool {
         self.config.encoder().is_some()

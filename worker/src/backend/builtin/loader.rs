@@ -16,6 +16,7 @@ use warmset_hub::{ModelError, OnProgress, Part, Version};
 use super::engine::Builtin;
 use super::model_cache::ModelCache;
 use super::resident::{Resident, ResidentAdapter};
+use super::runtime_need;
 use super::weights::{Adapter, Checkpoint, Measured};
 use crate::admission::{Demand, Held};
 use crate::backend::resolver::{Resolver, Versions, pinned_commit};
@@ -56,6 +57,15 @@ impl Loader {
     }
 
     pub fn measure(&mut self, task: &Task, report: &mut Report) -> Result<LoadedModel, TaskError> {
+        (self.pin_and_measure(task, report))
+            .inspect_err(|error| runtime_need::note(error, &mut self.resolver, task, report))
+    }
+
+    fn pin_and_measure(
+        &mut self,
+        task: &Task,
+        report: &mut Report,
+    ) -> Result<LoadedModel, TaskError> {
         let versions = self.resolver.resolve(task, Part::Model)?;
         let adapter = self.resolver.resolve_adapter(task)?;
         let mut load = self.begin(task, report);
@@ -81,6 +91,9 @@ impl Loader {
             self.cache.activate(model);
         });
         self.cache.publish();
+        if let Err(error) = &outcome {
+            runtime_need::note(error, &mut self.resolver, task, report);
+        }
         outcome.map(|()| Builtin::cached(&mut self.cache))
     }
 

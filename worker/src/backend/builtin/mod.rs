@@ -9,8 +9,10 @@ mod loader;
 mod model_cache;
 mod outline;
 mod resident;
+mod runtime_need;
 mod weights;
 
 pub use self::engine::Builtin;
 pub use self::loader::Loader;
+pub use self::runtime_need::cannot_run;
 pub use self::weights::{Checkpoint, Measured};

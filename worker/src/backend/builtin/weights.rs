@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use warmset_core::{Alpha, Sizing};
+use warmset_core::{Alpha, Heads, Sizing};
 use warmset_engine::{
     AdapterFootprint, Blend, Device, Engine, LoadError, Outline, Quantization, Source, Update,
 };
@@ -72,7 +72,9 @@ impl<'a> Checkpoint<'a> {
         let outline = stored.quantized(self.quantization)?;
         let adapter = Adapter::measure(adapter, &outline, device, self.cancel, on_progress)?;
         let base_demand = Demand::builtin(device, &outline).map_err(LoadError::from)?;
-        let base_demand = base_demand.sized(sizing);
+        let mut base_demand = base_demand.sized(sizing);
+        let [query, key_value] = outline.heads().map(|count| count as u64);
+        base_demand.footprint.heads = Some(Heads { query, key_value });
         Ok(Measured {
             demand: base_demand.with_adapter(adapter.as_ref().map(|adapter| adapter.footprint)),
             checkpoint: self,

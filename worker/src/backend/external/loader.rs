@@ -17,6 +17,7 @@ use super::resident::Resident;
 use super::supervisor::Supervisor;
 use crate::admission::Verdict;
 use crate::backend::architecture::Architecture;
+use crate::backend::builtin;
 use crate::backend::resolver::{Resolver, Versions};
 use crate::task::{ModelSpec, Task, TaskError, TaskQueue};
 
@@ -154,6 +155,7 @@ impl Loader {
             tracing::warn!("the model's own sampling settings are not used: {error}");
             Sampling::default()
         });
+        let needs_runtime = builtin::cannot_run(&model_path);
         let (compile_cache, compile_lock) =
             compile_cache::open(&self.cache_dir, &serving.spec).unzip();
         let launch = Launch {
@@ -180,6 +182,7 @@ impl Loader {
             spec: spec.clone(),
             commits: versions.commits(),
             plan,
+            needs_runtime,
             host_need_bytes,
             awake_bytes: Vec::new(),
             cache_locks: files

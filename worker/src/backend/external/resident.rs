@@ -16,6 +16,8 @@ pub struct Resident {
     pub spec: ModelSpec,
     pub commits: Commits,
     pub plan: Plan,
+    /// The built-in engine cannot run its model.
+    pub needs_runtime: bool,
     /// The host memory that it was admitted with.
     pub host_need_bytes: u64,
     /// The most that it has been seen to hold while awake, on each GPU or in a CPU's memory.
@@ -87,6 +89,9 @@ impl Resident {
             Tier::Gpu => self.awake_bytes.iter().sum(),
             Tier::Host | Tier::Disk => self.plan.weight_bytes,
         };
-        self.commits.describe(&self.spec.variant, tier, bytes)
+        ResidentModel {
+            needs_runtime: self.needs_runtime,
+            ..self.commits.describe(&self.spec.variant, tier, bytes)
+        }
     }
 }

@@ -29,7 +29,10 @@ pub fn prepare(job: &Job, model: &PinnedModel, engine: &Engine) -> Result<(Pinne
     for fingerprint in fingerprints {
         let folder = job.folder_for(&revisions(fingerprint), &input_version);
         if folder.index().try_stat()?.is_some() {
-            return Ok((job.prepare(revisions(fingerprint))?, fingerprint.clone()));
+            return Ok((
+                job.prepare(revisions(fingerprint))?.pinned,
+                fingerprint.clone(),
+            ));
         }
     }
     if job.has_begun()? {
@@ -39,7 +42,7 @@ pub fn prepare(job: &Job, model: &PinnedModel, engine: &Engine) -> Result<(Pinne
         );
     }
     let [present, _] = fingerprints;
-    Ok((job.prepare(revisions(present))?, present.clone()))
+    Ok((job.prepare(revisions(present))?.pinned, present.clone()))
 }
 
 /// The moment of the batch's first run. Chat templates print it, so that a batch which passes

@@ -116,3 +116,17 @@ fn a_model_is_not_offloaded_to_a_pod_that_cannot_hold_it() {
     assert_fails(pod.ask(&["a"]), &reason, "raise spec.resources.memory");
     assert_eq!(pod.sandbox.weight_downloads(), [0; 0]);
 }
+
+#[test]
+fn a_resident_model_says_whether_the_built_in_engine_could_run_it() {
+    let mut pod = Pod::new(&json!({}));
+    pod.sandbox.publish_mamba();
+    for (name, needs_runtime) in [("mamba", true), ("tiny", false)] {
+        pod.work.model = format!("hf://test/{name}").parse().unwrap();
+        pod.plugin.succeed(pod.work.clone());
+        assert_eq!(
+            pod.plugin.residency[0].needs_runtime, needs_runtime,
+            "{name}"
+        );
+    }
+}
