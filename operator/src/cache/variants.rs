@@ -127,7 +127,7 @@ impl Listed {
         }
     }
 
-    fn is(&self, shown: &ModelVariant) -> bool {
+    pub fn is(&self, shown: &ModelVariant) -> bool {
         let own = self.shown(None);
         own.uri == shown.uri && own.quantization == shown.quantization
     }

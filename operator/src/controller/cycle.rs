@@ -9,6 +9,7 @@ use crate::executor::write::Write;
 use crate::history::holds::Hold;
 use crate::pod::template::WorkerTemplate;
 use crate::reconcile::clock::Clock;
+use crate::reconcile::job::runtime_memory::Sizer;
 use crate::reconcile::job::{self, priority_cap};
 use crate::reconcile::reservations::Reservations;
 use crate::reconcile::waiting_pods;
@@ -47,7 +48,9 @@ pub fn decide(state: &OperatorState, template: &WorkerTemplate, now: Timestamp) 
         scheduled = scheduling::schedule(view, &reservations, waiting, &mut writes);
     }
     let mut writes = writes.finish();
+    let sizer = Sizer::new(view);
     for write in &mut writes {
+        sizer.add_to(write);
         priority_cap::add_to(view, write);
     }
     for time in view.expectations.expiries() {

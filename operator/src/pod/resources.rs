@@ -1,10 +1,11 @@
 //! The CPU and memory of a worker's container.
 //!
 //! The job's `spec.resources` comes first, then the runtime's `memory`, and then the chart's
-//! `worker.resources`. A CPU amount that the job does not state is adapted to the namespace.
+//! `worker.resources`. A CPU amount that the job does not state is for each of the worker's GPUs, and
+//! is adapted to the namespace.
 
 use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota, ResourceRequirements};
-use warmset_core::{Runtime, WorkerSize};
+use warmset_core::{Profile, Runtime, WorkerSize};
 
 use super::quota;
 use crate::quantity::{self, thousandths_of, whole_of};
@@ -12,7 +13,7 @@ use crate::quantity::{self, thousandths_of, whole_of};
 const CORE: u64 = 1000;
 /// The CPU limit where a namespace needs one. It is enough to keep a GPU busy.
 const CPU_LIMIT: u64 = 4 * CORE;
-/// A quota on `limits.cpu` is shared between this many workers, if each then has a core.
+/// What a worker may do without is taken from a quota as if this many workers shared it.
 const WORKERS_PER_QUOTA: u64 = 8;
 /// The request that goes with such a limit if the chart has none. It would otherwise equal the limit.
 const CPU_REQUEST: u64 = 100;
@@ -26,6 +27,8 @@ pub struct NamespaceLimits {
     /// The most that a limit may be, in thousandths of the request.
     max_cpu_ratio: Option<u64>,
     cpu_limit_quota: Option<u64>,
+    memory_quota_bytes: Option<u64>,
+    /// Under both kinds of limit.
     pub max_memory_bytes: Option<u64>,
 }
 
@@ -61,24 +64,31 @@ impl NamespaceLimits {
             );
             for key in ["limits.memory", "requests.memory", "memory"] {
                 lower(
-                    &mut limits.max_memory_bytes,
+                    &mut limits.memory_quota_bytes,
                     quota::hard(quota, key).map(|it| it / 1000),
                 );
             }
         }
+        lower(&mut limits.max_memory_bytes, limits.memory_quota_bytes);
         limits
     }
 
+    /// The most memory that each of a job's `workers` may take beyond its needs.
+    pub fn memory_share_bytes(&self, workers: u32) -> u64 {
+        let workers = WORKERS_PER_QUOTA.max(workers.into());
+        (self.memory_quota_bytes).map_or(u64::MAX, |quota| quota / workers)
+    }
+
     /// The limit for a worker that would have none, if it would then be refused or given a default.
-    fn cpu_limit(&self) -> Option<u64> {
+    fn cpu_limit(&self, gpus: u64) -> Option<u64> {
         (self.default_cpu_limit.or(self.max_cpu))
             .or(self.max_cpu_ratio)
             .or(self.cpu_limit_quota)?;
-        let wanted = CPU_LIMIT.max(self.default_cpu_limit.unwrap_or(0));
+        let wanted = (CPU_LIMIT * gpus).max(self.default_cpu_limit.unwrap_or(0));
         let share = self.cpu_limit_quota.map(|quota| {
             let cores = quota / WORKERS_PER_QUOTA / CORE;
             // A limit of zero would be no limit, and would pass a quota of zero.
-            (cores.max(1) * CORE).min(quota.max(1))
+            (cores.max(1) * CORE * gpus).min(quota.max(1))
         });
         [wanted].into_iter().chain(share).chain(self.max_cpu).min()
     }
@@ -87,16 +97,21 @@ impl NamespaceLimits {
 pub fn of_worker(
     chart: &ResourceRequirements,
     runtime: Option<&Runtime>,
-    size: WorkerSize,
+    profile: &Profile,
     namespace: &NamespaceLimits,
 ) -> ResourceRequirements {
-    let [chart_request, chart_limit] =
-        [&chart.requests, &chart.limits].map(|it| thousandths_of(it.as_ref(), "cpu"));
+    let (size, gpus) = (profile.size, profile.gpu_count() as u64);
+    let for_all_gpus = |millis: u64| {
+        let allowed = namespace.max_cpu.unwrap_or(u64::MAX);
+        millis.saturating_mul(gpus).min(allowed).max(millis)
+    };
+    let [chart_request, chart_limit] = [&chart.requests, &chart.limits]
+        .map(|it| thousandths_of(it.as_ref(), "cpu").map(for_all_gpus));
     let (mut request, mut limit) = (chart_request.or(chart_limit), chart_limit);
     if size.cpu_millis.is_some() {
         (request, limit) = (size.cpu_millis, size.cpu_millis);
     } else {
-        if let (None, Some(allowed)) = (limit, namespace.cpu_limit()) {
+        if let (None, Some(allowed)) = (limit, namespace.cpu_limit(gpus)) {
             request = request.or(Some(CPU_REQUEST.min(allowed)));
             limit = Some(allowed).max(request).max(namespace.min_cpu);
         }
@@ -128,10 +143,11 @@ pub fn memory_bytes(
     runtime: Option<&Runtime>,
     size: WorkerSize,
 ) -> u64 {
-    let default = || {
-        let of_runtime = runtime.and_then(|it| quantity::bytes(it.memory.as_deref()?));
-        of_runtime.or(whole_of(chart.limits.as_ref(), "memory"))
-    };
-    let raised = || default().max(size.raised_memory_bytes);
-    size.memory_bytes.or_else(raised).unwrap_or(0)
+    let of_runtime = runtime.and_then(|it| quantity::bytes(it.memory.as_deref()?));
+    let default = of_runtime.unwrap_or_else(|| chart_memory_bytes(chart));
+    (size.memory_bytes).unwrap_or(default.max(size.raised_memory_bytes.unwrap_or(0)))
+}
+
+pub fn chart_memory_bytes(chart: &ResourceRequirements) -> u64 {
+    whole_of(chart.limits.as_ref(), "memory").unwrap_or(0)
 }

@@ -4,7 +4,6 @@
 //! The runtime's image then runs that copy, and the copy starts the server.
 
 use k8s_openapi::api::core::v1::{Container, EmptyDirVolumeSource, Pod, Volume, VolumeMount};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 use warmset_core::Runtime;
 
@@ -20,13 +19,13 @@ const FOLDER: &str = "/run/warmset/bin";
 /// `LD_LIBRARY_PATH`.
 const HOST_DRIVER_FOLDER: &str = "/usr/local/nvidia/lib64";
 /// What container runtimes give when a pod says nothing.
-const DEFAULT_SHARED_MEMORY: &str = "64Mi";
+const DEFAULT_SHARED_MEMORY_BYTES: u64 = 64 << 20;
 
 pub fn digest(runtime: &Runtime) -> String {
     crate::meta::digest(&json!(runtime).to_string())
 }
 
-pub fn adapt(pod: &mut Pod, runtime: &Runtime) {
+pub fn adapt(pod: &mut Pod, runtime: &Runtime, gpus: u64) {
     let annotations = pod.metadata.annotations.get_or_insert_default();
     annotations.insert(ANNOTATION.to_owned(), digest(runtime));
     let spec = pod.spec.get_or_insert_default();
@@ -48,9 +47,13 @@ pub fn adapt(pod: &mut Pod, runtime: &Runtime) {
     let limits = worker.resources.as_ref().and_then(|it| it.limits.as_ref());
     if let Some(millis) = quantity::thousandths_of(limits, "cpu") {
         // PyTorch would start a thread for each of the node's cores, and all would be throttled.
+        // A server has a process for each GPU.
         declare(
             worker,
-            plain("OMP_NUM_THREADS", &(millis / 1000).max(1).to_string()),
+            plain(
+                "OMP_NUM_THREADS",
+                &(millis / 1000 / gpus).max(1).to_string(),
+            ),
         );
     }
     if runtime.show_log == Some(true) {
@@ -63,12 +66,11 @@ pub fn adapt(pod: &mut Pod, runtime: &Runtime) {
         mount("shm", "/dev/shm", false),
     ]);
 
-    let shared_memory = runtime.shared_memory.as_deref();
+    let shared_memory = (runtime.shared_memory.as_deref().and_then(quantity::bytes))
+        .unwrap_or(DEFAULT_SHARED_MEMORY_BYTES);
     let in_memory = EmptyDirVolumeSource {
         medium: Some("Memory".to_owned()),
-        size_limit: Some(Quantity(
-            shared_memory.unwrap_or(DEFAULT_SHARED_MEMORY).into(),
-        )),
+        size_limit: Some(quantity::memory(shared_memory.saturating_mul(gpus))),
     };
     spec.volumes.get_or_insert_default().extend([
         volume("worker", EmptyDirVolumeSource::default()),

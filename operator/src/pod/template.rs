@@ -188,11 +188,11 @@ impl WorkerTemplate {
         pod.spec.get_or_insert_default().containers[0].resources = Some(resources::of_worker(
             &self.resources,
             runtime,
-            profile.size,
+            profile,
             &limits,
         ));
         if let Some(runtime) = runtime {
-            runtime_pod::adapt(&mut pod, runtime);
+            runtime_pod::adapt(&mut pod, runtime, profile.gpu_count() as u64);
         }
         gpu_request::add(&mut pod, node, gpus);
         if let Some(widened) = tolerations::widened(&pod, tolerations) {

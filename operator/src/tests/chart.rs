@@ -174,3 +174,27 @@ fn a_value_that_would_spread_a_secret_or_break_a_worker_is_refused_with_its_fix(
         assert!(!complaint.contains("hunter2"), "{complaint}");
     }
 }
+
+#[test]
+fn the_default_runtime_is_vllm_unless_that_is_turned_off_or_an_upgrade_keeps_it_off() {
+    let vllm = |enabled| json!({"vllm": {"enabled": enabled}});
+    for (values, expected) in [
+        (json!({}), "vllm"),
+        (json!({"defaultRuntime": ""}), ""),
+        (json!({"defaultRuntime": "sglang"}), ""),
+        (json!({"defaultRuntime": "mine"}), "mine"),
+        (json!({"runtimes": {"vllm": null}}), ""),
+        // The values that --reuse-values keeps have no such key.
+        (json!({"defaultRuntime": null, "runtimes": vllm(false)}), ""),
+        (
+            json!({"defaultRuntime": null, "runtimes": vllm(true)}),
+            "vllm",
+        ),
+    ] {
+        let objects = render_all(&values).unwrap();
+        let setting = objects
+            .iter()
+            .find_map(|it| it["data"]["defaultRuntime"].as_str());
+        assert_eq!(setting, Some(expected), "{values}");
+    }
+}

@@ -30,6 +30,7 @@ mod releases;
 mod resources;
 mod retries;
 mod routing;
+mod runtime_memory;
 mod runtimes;
 mod scale_down;
 mod shared_node;

@@ -33,6 +33,7 @@ pub mod prompts;
 mod result_store;
 pub mod retry;
 pub mod routing;
+pub mod runtime_memory;
 pub mod runtime_support;
 mod state;
 pub mod waiting;

@@ -6,6 +6,7 @@
 use warmset_core::{Failure, Size};
 
 use super::draft::Draft;
+use super::runtime_memory::Sizer;
 use super::state::{Ended, JobState};
 use crate::meta::id;
 use crate::pod::resources;
@@ -59,7 +60,9 @@ pub fn raise(view: View, draft: &mut Draft, ended: &Ended, failure: &Failure) ->
 
     let ample_bytes =
         (needed_bytes + needed_bytes / BYTES_PER_SPARE_BYTE).next_multiple_of(STEP_BYTES);
+    let estimate = Sizer::new(view).bytes(draft.job, &draft.status);
     let bytes = ample_bytes
+        .max(estimate.unwrap_or(0))
         .min(ceiling.available)
         .min(ceiling.allowed)
         .max(needed_bytes);

@@ -1,7 +1,7 @@
 //! How large a new worker is, and how large one could be.
 
 use k8s_openapi::api::core::v1::ResourceQuota;
-use warmset_core::{Runtime, WorkerSize};
+use warmset_core::{Profile, Runtime};
 use warmset_crds::{Gpu, InferenceJob};
 use warmset_placement::Resources;
 
@@ -28,12 +28,12 @@ pub fn requests(
     view: View,
     namespace: &str,
     runtime: Option<&Runtime>,
-    size: WorkerSize,
+    profile: &Profile,
 ) -> Resources {
     let own = resources::of_worker(
         view.template.resources(),
         runtime,
-        size,
+        profile,
         &limits(view, namespace),
     );
     requests::of_pod_with(&own).plus(view.cache.capacity.overhead_in(namespace))
@@ -46,7 +46,7 @@ pub fn on_gpu(view: View, gpu: &Gpu, queue: &[Reservation]) -> Resources {
     let next = queue.last().map(|&Reservation { task, .. }| {
         capacity.worker(task.worker()).unwrap_or_else(|| {
             let runtime = task.spec.work.runtime.as_ref().map(|runtime| &runtime.spec);
-            requests(view, id(task).0, runtime, task.spec.profile.size)
+            requests(view, id(task).0, runtime, &task.spec.profile)
         })
     });
     (present.unwrap_or_default()).combine(next.unwrap_or_default(), u64::max)

@@ -124,7 +124,7 @@ impl<'a> JobDescriber<'_, 'a> {
         let mut known = self.requests.borrow_mut();
         *known.entry((namespace, profile)).or_insert_with(|| {
             let runtime = runtimes::find(self.view, profile.runtime.as_deref());
-            size::requests(self.view, namespace, runtime, profile.size)
+            size::requests(self.view, namespace, runtime, profile)
         })
     }
 
