@@ -194,7 +194,8 @@ operator:
 
 # The runtime for a job that names none and that the built-in engine cannot run. It is an entry of
 # `runtimes`, or an InferenceRuntime that you create. If this is empty or that entry is not enabled,
-# such a job fails. Changing it restarts nothing.
+# such a job fails. So it does on CPU slots, unless vLLM is given an image that runs on a CPU.
+# Changing it restarts nothing.
 defaultRuntime: vllm
 
 # External runtimes. Each enabled entry creates an InferenceRuntime of that name. An entry can set

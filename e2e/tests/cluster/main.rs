@@ -229,7 +229,7 @@ fn with_a_pool() -> Stage {
 fn shared() -> Stage {
     // With a limit of one core, a worker has no second thread to spin while others need the CPU.
     let settings = "worker.resources.limits.cpu=1,worker.resources.limits.memory=2Gi,\
-        operator.nodeSelector.node-role\\.kubernetes\\.io/control-plane=";
+        defaultRuntime=llama-cpp,operator.nodeSelector.node-role\\.kubernetes\\.io/control-plane=";
     stage! {
         CpuSlots(7), settings,
         FirstSlots: [
@@ -248,6 +248,7 @@ fn shared() -> Stage {
             priority::a_critical_job_overtakes_another_namespaces_batch_which_ends_whole,
             runtimes::llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up,
             examples::every_example_succeeds,
+            runtimes::an_unsupported_model_goes_to_the_default_runtime_and_stays_warm,
             startup::stuck_jobs_give_up_every_gpu_and_run_once_their_secret_exists,
             priority::a_critical_job_overtakes_a_background_one_in_its_worker,
             outages::a_force_deleted_worker_is_replaced_on_its_own_gpu,

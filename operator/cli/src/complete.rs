@@ -42,7 +42,11 @@ fn command() -> Command {
         let list: fn() -> Vec<CompletionCandidate> = match name.map_or("", |it| it.as_str()) {
             "JOB" => || objects(Cluster::namespaced::<InferenceJob>),
             "GPU" => || objects(Cluster::cluster_wide::<Gpu>),
-            "RUNTIME" => || objects(Cluster::cluster_wide::<InferenceRuntime>),
+            "RUNTIME" => || {
+                let mut all = objects(Cluster::cluster_wide::<InferenceRuntime>);
+                all.push(InferenceJob::BUILTIN_RUNTIME.into());
+                all
+            },
             "NAMESPACE" => || objects(Cluster::cluster_wide::<Namespace>),
             "NODE" => || objects(Cluster::cluster_wide::<Node>),
             "CONTEXT" => contexts,

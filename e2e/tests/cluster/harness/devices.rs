@@ -13,7 +13,8 @@ use super::node::Node;
 use super::nvidia::Nvidia;
 
 /// The other devices keep the text format, so that each format is in use for a part of the suite.
-const NVML: &str = "devices.source=nvml,logFormat=json";
+/// The nodes cannot pull vLLM's image, which the chart would make the default runtime for GPUs.
+const NVML: &str = "devices.source=nvml,logFormat=json,defaultRuntime=";
 /// A Degraded GPU stays so while a scenario examines it, and a fixed one is soon probed.
 const MOCKS: &str =
     "image.registry=localhost/warmset-mocks,health.degradedSeconds=3600,health.probeSeconds=1";

@@ -1,4 +1,4 @@
-//! Every manifest in `examples/` runs to success.
+//! Every manifest in `examples/` runs to success, and those in `examples/runtimes/` are valid.
 //!
 //! Tiny seeded models stand in for those that generate text, so only the owners in URIs are changed.
 
@@ -13,8 +13,10 @@ use crate::harness::{Job, Pvc, S3, Tenant, repository_file, text};
 
 pub fn every_example_succeeds(tenant: &Tenant) {
     let folder = PathBuf::from(repository_file("examples"));
-    let as_written = ["--dry-run=server", "--filename", folder.to_str().unwrap()];
-    tenant.kubectl.run(&[&["apply"], &as_written[..]].concat());
+    for folder in [&folder, &folder.join("runtimes")] {
+        let as_written = ["--dry-run=server", "--filename", folder.to_str().unwrap()];
+        tenant.kubectl.run(&[&["apply"], &as_written[..]].concat());
+    }
 
     let (s3, data) = (S3::start(), Pvc::shared(tenant, "data"));
     s3.grant(tenant, "s3-keys", Keys::WRITER);

@@ -78,7 +78,8 @@ pub fn each_mistake_is_named_and_leaves_the_worker_fit_for_the_next_job(tenant: 
     let job = |name, model: &str| pinned(name, model, tenant.first_gpu());
 
     let misspelt = job("misspelt", &good.replace("tiny", "tinny"));
-    let mamba = job("mamba", &unsupported_model(tenant));
+    let mut mamba = job("mamba", &unsupported_model(tenant));
+    mamba["spec"]["runtime"] = json!("builtin");
     let cut_off = job("cut-off", &cut_off_model(tenant));
     let mut too_long = job("too-long", &good);
     too_long["spec"]["input"]["prompts"] = json!(["word ".repeat(1000)]);

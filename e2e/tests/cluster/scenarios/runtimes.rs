@@ -1,7 +1,7 @@
 //! Jobs on an external runtime: the chart's own llama.cpp runtime, with the real llama-server.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -19,8 +19,7 @@ const REQUESTS: usize = FIRST_REQUESTS + 8;
 
 pub fn llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up(tenant: &Tenant) {
     let pvc = Pvc::shared(tenant, PVC);
-    let made = Path::new(env!("CARGO_TARGET_TMPDIR")).join("../xtask/llama");
-    pvc.copy(&made.join(GGUF), GGUF);
+    pvc.copy(&real_gguf(), GGUF);
     let model = format!("pvc://{PVC}/{GGUF}");
     pvc.write("batch/in.jsonl", &input());
     let store = Store::Pvc(pvc);
@@ -77,6 +76,38 @@ pub fn llama_server_stays_warm_outlives_a_kill_and_gives_its_gpu_up(tenant: &Ten
     );
 }
 
+pub fn an_unsupported_model_goes_to_the_default_runtime_and_stays_warm(tenant: &Tenant) {
+    // Of the two engines, only llama.cpp splits text as Falcon's tokenizer does.
+    let mut bytes = fs::read(real_gguf()).unwrap();
+    let find = |text: &[u8], bytes: &[u8]| bytes.windows(text.len()).position(|it| it == text);
+    let key = find(b"tokenizer.ggml.pre", &bytes).unwrap();
+    let value = key + find(b"smollm", &bytes[key..]).unwrap();
+    bytes[value..][..6].copy_from_slice(b"falcon");
+    let staged = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&staged, bytes).unwrap();
+    let pvc = Pvc::shared(tenant, PVC);
+    pvc.copy(staged.path(), GGUF);
+
+    let run = |name| {
+        let mut job = manifest(name, &format!("pvc://{PVC}/{GGUF}"), &["Hello"]);
+        job["spec"]["retryLimit"] = json!(0);
+        tenant.submit(&job);
+        tenant.succeeded(name)
+    };
+    let first = run("first");
+    assert_eq!(first.status["runtime"]["name"], RUNTIME);
+    assert_mentions(text(&first.status["runtime"]["why"]), "falcon");
+    assert_eq!(first.status["attempts"][0]["reason"], "RuntimeChosen");
+    let gpu = text(&first.status["attempts"][1]["gpus"][0]);
+    let resident = || in_memory(tenant, gpu);
+    let is_marked = |models: &Vec<Value>| models.iter().any(|it| it["needsRuntime"] == true);
+    eventually("a restarted operator would know", resident, is_marked);
+
+    let attempts = run("second").status["attempts"].take();
+    assert_eq!(attempts.as_array().unwrap().len(), 1, "{attempts:#}");
+    assert_eq!(attempts[0]["start"], "Warm");
+}
+
 pub fn a_missing_runtime_and_an_unserved_workload_say_so(tenant: &Tenant) {
     let submit = |name: &str, runtime: &str, workload: &str| {
         let mut job = manifest(name, "hf://my-org/model/model.gguf", &["Hello"]);
@@ -96,6 +127,12 @@ pub fn a_missing_runtime_and_an_unserved_workload_say_so(tenant: &Tenant) {
     let failure = unserved.condition("Failed");
     assert_eq!(failure["reason"], "WorkloadNotServed");
     assert_mentions(text(&failure["message"]), "LlmInference");
+}
+
+fn real_gguf() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .join("../xtask/llama")
+        .join(GGUF)
 }
 
 fn input() -> String {

@@ -284,12 +284,35 @@ fn driver(node: &Node) -> Option<u32> {
     labelled.or(on_gke.map(String::as_str))?.parse().ok()
 }
 
+pub fn default_runtime(snapshot: &Snapshot) -> Findings {
+    let Some(name) = snapshot
+        .setting("defaultRuntime")?
+        .filter(|it| !it.is_empty())
+    else {
+        return Ok(vec![Verdict::Ok.because(
+            "there is none, so a job must name a runtime if the built-in engine cannot run it",
+        )]);
+    };
+    let uses = format!("jobs that the built-in engine cannot run go to {name}");
+    let mut runtimes = snapshot.runtimes.as_ref()?.iter();
+    Ok(vec![if runtimes.any(|it| it.name_any() == name) {
+        Verdict::Ok.because(uses)
+    } else {
+        Warning
+            .because(format!(
+                "{uses}, and wait because there is no such InferenceRuntime"
+            ))
+            .fix("create it, or name another")
+            .run(snapshot.release().set("defaultRuntime", "vllm"))
+    }])
+}
+
 pub fn runtimes(snapshot: &Snapshot) -> Findings {
     let runtimes = snapshot.runtimes.as_ref()?.iter();
     let runtimes: Vec<&InferenceRuntime> = runtimes
         .filter(|it| needs_cuda_13(&it.spec.runtime.image))
         .collect();
-    if runtimes.is_empty() {
+    if runtimes.is_empty() || snapshot.plugin_flag("--source")? == Some("cpu") {
         return Ok(Vec::new());
     }
     let is_old = |node| Some(driver(node).map(|it| it < CUDA_13_DRIVER));

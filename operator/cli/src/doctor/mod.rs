@@ -60,6 +60,7 @@ const OF_THE_INSTALLATION: Checks = &[
     ("taints", nodes::taints),
     ("driver upgrade", hardware::driver_upgrade),
     ("runtimes", hardware::runtimes),
+    ("routing", hardware::default_runtime),
     ("GPUs", gpus::health),
     ("withheld GPUs", gpus::withheld),
     ("GB10", hardware::unified_memory),

@@ -274,9 +274,14 @@ impl Snapshot {
 
     /// Pools that cannot be parsed are left to the check of the settings.
     pub fn pools(&self) -> Read<Vec<Pool>> {
-        let settings = self.system.as_ref()?.settings.as_ref()?.first();
-        let json = settings.and_then(|it| it.data.as_ref()?.get("pools"));
+        let json = self.setting("pools")?;
         Ok((json.and_then(|it| serde_json::from_str(it).ok())).unwrap_or_default())
+    }
+
+    /// A value in the operator's config map.
+    pub fn setting(&self, key: &str) -> Read<Option<&str>> {
+        let settings = self.system.as_ref()?.settings.as_ref()?.first();
+        Ok(settings.and_then(|it| Some(it.data.as_ref()?.get(key)?.as_str())))
     }
 }
 

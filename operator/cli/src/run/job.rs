@@ -22,9 +22,18 @@ pub struct Fields {
     /// The kind of work, such as Embedding
     #[arg(long)]
     workload: Option<String>,
-    /// The external runtime to run on [default: the built-in engine]
+    /// An external runtime, or builtin [default: the built-in engine if it can run the job]
     #[arg(long)]
     runtime: Option<String>,
+    /// The number of GPUs that each worker splits the model across [default: the fewest that fit]
+    #[arg(long, value_name = "GPUS")]
+    gpus_per_worker: Option<u32>,
+    /// The runtime's parser for tool calls, or none [default: the one for the model's family]
+    #[arg(long, value_name = "NAME")]
+    tool_parser: Option<String>,
+    /// The runtime's parser for reasoning, or none [default: the one for the model's family]
+    #[arg(long, value_name = "NAME")]
+    reasoning_parser: Option<String>,
     /// A file of batch requests on a PVC or in a bucket, instead of prompts
     #[arg(long, value_name = "URI", conflicts_with_all = ["prompts", "prompts_file"])]
     input_uri: Option<String>,
@@ -119,10 +128,13 @@ impl Fields {
             ("metadata.name", json!(self.name)),
             ("spec.workload", json!(self.workload)),
             ("spec.runtime", json!(self.runtime)),
+            ("spec.gpusPerWorker", json!(self.gpus_per_worker)),
             ("spec.model.uri", json!(model)),
             ("spec.model.quantization", json!(self.quantization)),
             ("spec.model.contextLength", json!(self.context_length)),
             ("spec.model.adapter.uri", json!(self.adapter)),
+            ("spec.model.parsers.tools", json!(self.tool_parser)),
+            ("spec.model.parsers.reasoning", json!(self.reasoning_parser)),
             ("spec.input", input),
             ("spec.output.uri", json!(self.output_uri)),
             ("spec.output.ifExists", json!(self.if_exists)),
@@ -228,11 +240,16 @@ mod tests {
             --if-exists Replace --quantization Q8_0 --context-length 9 --adapter hf://o/a --system s \
             --max-tokens 8 --temperature 0.5 --top-p 0.25 --seed -7 --stop a --stop --- --priority Low \
             --parallelism 6 --policy Residency --gpu a.0 --secret k --service-account sa \
-            --deadline 1m500ms --ttl 0 --cpu 8 --memory 64Gi";
+            --deadline 1m500ms --ttl 0 --cpu 8 --memory 64Gi --gpus-per-worker 4 \
+            --tool-parser hermes --reasoning-parser none";
         let job: InferenceJob = serde_json::from_value(build(None, line).unwrap()).unwrap();
         let spec = json!({
             "workload": "Embedding",
-            "model": {"uri": "hf://o/m", "quantization": "Q8_0", "contextLength": 9, "adapter": {"uri": "hf://o/a"}},
+            "model": {
+                "uri": "hf://o/m", "quantization": "Q8_0", "contextLength": 9, "adapter": {"uri": "hf://o/a"},
+                "parsers": {"tools": "hermes", "reasoning": "none"},
+            },
+            "gpusPerWorker": 4,
             "input": {"uri": "s3://b/i"},
             "output": {"uri": "s3://b/o", "ifExists": "Replace"},
             "parameters": {"system": "s", "maxTokens": 8, "temperature": 0.5, "topP": 0.25, "seed": -7, "stop": ["a", "---"]},

@@ -30,6 +30,9 @@ struct Row {
     /// The namespace of the pod that holds the GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     namespace: Option<String>,
+    /// All the GPUs of its worker, if that has several.
+    #[serde(rename = "workerGpus", skip_serializing_if = "Vec::is_empty")]
+    worker_gpus: Vec<String>,
     #[serde(flatten)]
     status: Option<GpuStatus>,
     /// Oldest first.
@@ -66,10 +69,23 @@ impl View {
                 work.entry(gpu).or_default().push(Work::of(task));
             }
         }
+        let mut held = HashMap::<_, Vec<_>>::new();
+        for &gpu in &gpus {
+            if let Some(holder) = &gpu.spec.holder {
+                held.entry(holder.worker())
+                    .or_default()
+                    .push(gpu.name_any());
+            }
+        }
         let rows = gpus.into_iter().map(|gpu| {
             let work = work.remove(&gpu.name_any()).unwrap_or_default();
             let pod = gpu.allocated_to().or(gpu.spec.holder.as_ref());
+            let members = gpu.spec.holder.as_ref().map(|it| &held[&it.worker()]);
             Row {
+                worker_gpus: members
+                    .filter(|it| it.len() > 1)
+                    .cloned()
+                    .unwrap_or_default(),
                 name: gpu.name_any(),
                 node: gpu.spec.node.clone(),
                 cordoned: gpu.spec.unschedulable,
@@ -160,6 +176,9 @@ impl Row {
         let Some(status) = &self.status else {
             return details;
         };
+        if !self.worker_gpus.is_empty() {
+            details.insert(0, ("worker", format!("on {}", self.worker_gpus.join(", "))));
+        }
         // The running task belongs to a namespace that is not shown.
         if let (Some(model), [], Some(since)) =
             (&status.active_model, &self.work[..], &status.active_since)
@@ -177,12 +196,11 @@ impl Row {
         if let (Some(reason), Some(message)) = (&status.reason, &status.message) {
             details.insert(0, ("fault", format!("{reason}: {message}")));
         }
-        for (label, tier) in [
-            ("loaded", Tier::Gpu),
-            ("parked", Tier::Host),
-            ("on disk", Tier::Disk),
-        ] {
-            let models = status.resident_models.iter().filter(|it| it.tier == tier);
+        for label in ["loaded", "parked", "asleep", "on disk"] {
+            let models = status
+                .resident_models
+                .iter()
+                .filter(|it| place(it) == label);
             let models: Vec<_> = models.map(resident).collect();
             if !models.is_empty() {
                 details.push((label, terminal::list_briefly(&models)));
@@ -249,7 +267,17 @@ fn is_reserved(gpu: &Gpu, work: &[Work]) -> bool {
 fn resident(model: &ResidentModel) -> String {
     let (uri, size) = (model.uri.to_string(), size(model.bytes));
     let format = prefixed(":", model.quantization.as_ref());
-    format!("{}{format} ({size})", short(&uri))
+    let runtime = prefixed(", in ", model.runtime.as_ref());
+    format!("{}{format} ({size}{runtime})", short(&uri))
+}
+
+fn place(model: &ResidentModel) -> &'static str {
+    match model.tier {
+        Tier::Gpu => "loaded",
+        Tier::Host if model.runtime.is_some() => "asleep",
+        Tier::Host => "parked",
+        Tier::Disk => "on disk",
+    }
 }
 
 /// The URI without its scheme and its owner, bucket or PVC.
@@ -384,6 +412,17 @@ a.3  Withheld    -       H100     -
 a.4  Reserved    -       H100     new";
         let view = View::of(gpus.iter(), [task].iter());
         assert_eq!(view.lines(NOW).join("\n"), screen);
+    }
+
+    #[test]
+    fn each_gpu_of_a_wide_worker_names_the_others_and_its_runtimes_models() {
+        let held = json!({"holder": {"namespace": "team", "pod": "w"}});
+        let model = |name, tier| json!({"uri": format!("hf://org/{name}"), "revision": "r", "runtime": "vllm", "tier": tier, "bytes": 1 << 30});
+        let models = json!({"residentModels": [model("new", "Gpu"), model("old", "Host")]});
+        let gpus = ["a.0", "a.1"].map(|name| gpu(name, &held, &models));
+        let screen = View::of(gpus.iter(), [].iter()).lines(NOW).join("\n");
+        let details = "  worker  on a.0, a.1\n  loaded  new (1.0 GiB, in vllm)\n  asleep  old (1.0 GiB, in vllm)";
+        assert_eq!(screen.matches(details).count(), 2, "{screen}");
     }
 
     #[test]

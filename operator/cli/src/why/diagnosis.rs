@@ -77,6 +77,7 @@ impl Context<'_> {
         let is_pod = |word: &&str| word.starts_with("warmset-") && names::object(word).is_ok();
         let after_pod = self.state.message.split("pod ").skip(1);
         let pod = after_pod.filter_map(|it| it.split(' ').next()).find(is_pod);
+        let runtime = self.job.runtime().filter(|it| names::object(it).is_ok());
         let values = [
             ("{rerun}", RERUN),
             ("{edit}", EDIT),
@@ -89,7 +90,7 @@ impl Context<'_> {
                 "{pod}",
                 pod.or(attempt.map(|it| &*it.worker)).unwrap_or("POD"),
             ),
-            ("{runtime}", spec.runtime.as_deref().unwrap_or("RUNTIME")),
+            ("{runtime}", runtime.unwrap_or("RUNTIME")),
             ("{secret}", spec.secret_name.as_deref().unwrap_or("SECRET")),
             ("{pvcs}", &self.pvcs().join(" ")),
         ];

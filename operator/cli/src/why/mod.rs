@@ -14,7 +14,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use warmset_core::Start;
 use warmset_crds::condition::{DEGRADED, OUT_OF_MEMORY, PRIORITY_CAPPED};
-use warmset_crds::{Attempt, Gpu, InferenceJob, ModelVariant};
+use warmset_crds::{Attempt, Gpu, InferenceJob, ModelVariant, RuntimeStatus};
 
 use self::diagnosis::{Context, Diagnosis};
 use crate::cluster::{Cluster, if_allowed};
@@ -54,6 +54,10 @@ struct Explanation<'a> {
     /// Present if the job has switched from its first choice of model.
     #[serde(skip_serializing_if = "Option::is_none")]
     variant: Option<&'a ModelVariant>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    runtime: Option<&'a RuntimeStatus>,
+    #[serde(rename = "gpusPerWorker")]
+    gpus_per_worker: u32,
     attempts: &'a [Attempt],
 }
 
@@ -77,6 +81,8 @@ impl<'a> Explanation<'a> {
                 .filter(|it| it.status == "True"))
             .collect(),
             variant: variant.filter(|it| it.why.is_some()),
+            runtime: job.status.as_ref().and_then(|it| it.runtime.as_ref()),
+            gpus_per_worker: job.gpus_per_worker(),
             attempts: job.attempts(),
         }
     }
@@ -92,6 +98,15 @@ impl<'a> Explanation<'a> {
         lines.extend(fix.iter().map(|it| format!("Fix:    {it}")));
         let commands = self.diagnosis.commands.iter();
         lines.extend(commands.map(|it| format!("          {it}")));
+        lines.extend(
+            self.runtime
+                .map(|RuntimeStatus { name, why }| match self.gpus_per_worker {
+                    1 => format!("Engine: {name}, because {why}"),
+                    gpus => {
+                        format!("Engine: {name} with {gpus} GPUs for each worker, because {why}")
+                    }
+                }),
+        );
         lines.extend(self.notes().map(|it| format!("Note:   {it}")));
         if !self.attempts.is_empty() {
             lines.extend(["", "Attempts"].map(String::from));

@@ -1,9 +1,11 @@
 //! Chooses the one obstacle to remove, when every GPU is ruled out for a job.
 
+use std::collections::HashMap;
+
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
 use serde_json::json;
-use warmset_core::{Sizing, is_gguf};
+use warmset_core::{Footprint, Sizing, is_gguf};
 use warmset_crds::condition::PRIORITY_CAPPED;
 use warmset_crds::{Gpu, GpuMemory, GpuState};
 use warmset_placement::Obstacle::{
@@ -68,9 +70,7 @@ fn has(cx: &Context, gpu: &Gpu, obstacle: Obstacle) -> bool {
     let is_pinned = placement.gpus.is_empty() || placement.gpus.contains(&gpu.name_any());
     let has_label = |(key, value)| node.is_none_or(|node| node.labels().get(key) == Some(value));
     let is_selected = placement.node_selector.iter().all(has_label);
-    let fits = (cx.job.footprint()).is_none_or(|model| {
-        (model.per_gpu(cx.job.gpus_per_worker() as usize)).fits(usable_bytes(gpu))
-    });
+    let fits = footprint(cx).is_none_or(|model| model.fits(usable_bytes(gpu)));
     let withheld = gpu.withheld().map(obstacle_of);
     let is_offered = withheld.is_none() && !gpu.spec.unschedulable;
     let is_usable = fits && is_offered && state.is_some_and(GpuState::takes_work);
@@ -106,6 +106,15 @@ fn taint<'a>(cx: &Context<'a>, gpu: &Gpu) -> Option<&'a Taint> {
         let is_tolerated = own.any(|own| own.tolerates(key, value, &taint.effect));
         !is_tolerated && key != "nvidia.com/gpu" && taint.effect != "PreferNoSchedule"
     })
+}
+
+/// What the job needs of each GPU.
+fn footprint(cx: &Context) -> Option<Footprint> {
+    Some(
+        cx.job
+            .footprint()?
+            .per_gpu(cx.job.gpus_per_worker() as usize),
+    )
 }
 
 fn usable_bytes(gpu: &Gpu) -> u64 {
@@ -165,18 +174,37 @@ fn fix(cx: &Context, obstacle: Obstacle, gpu: Option<&Gpu>) -> String {
     fix.to_owned()
 }
 
+fn most_gpus_on_a_node(cx: &Context) -> usize {
+    let mut counts = HashMap::<_, usize>::new();
+    for gpu in cx.gpus {
+        *counts.entry(&gpu.spec.node).or_default() += 1;
+    }
+    counts.into_values().max().unwrap_or(0)
+}
+
 /// The mildest change that makes the model fit the largest GPU.
 fn shrink(cx: &Context) -> &'static str {
     let (spec, model) = (&cx.job.spec, &cx.job.spec.model);
     let largest_bytes = cx.gpus.iter().map(usable_bytes).max().unwrap_or(u64::MAX);
     // Whether it fits with no stated size, and with its weights at this percentage of their size.
     let fits = |percent: u64| {
-        let mut footprint = cx.job.footprint().copied().unwrap_or_default();
+        let mut footprint = footprint(cx).unwrap_or_default();
         footprint.weight_bytes = footprint.weight_bytes / 100 * percent;
         footprint.sized(Sizing::default()).fits(largest_bytes)
     };
-    let is_plain = model.quantization.is_none() && spec.runtime.is_none() && !is_gguf(&model.uri);
+    let is_plain =
+        model.quantization.is_none() && cx.job.runtime().is_none() && !is_gguf(&model.uri);
+    let fits_wider = cx.job.footprint().is_some_and(|whole| {
+        let fits_on = |gpus: u32| whole.per_gpu(gpus as usize).fits(largest_bytes);
+        let mut wider = whole
+            .gpu_counts()
+            .filter(|&gpus| gpus > cx.job.gpus_per_worker());
+        wider.any(|gpus| fits_on(gpus) && gpus as usize <= most_gpus_on_a_node(cx))
+    });
     match (&model.gpu_memory, model.context_length) {
+        _ if fits_wider && spec.gpus_per_worker.is_some() => {
+            "Remove spec.gpusPerWorker, so that each worker gets as many GPUs as the model needs.\n{edit}"
+        }
         (Some(_), _) if fits(100) => "Remove spec.model.gpuMemory.\n{edit}",
         (None, Some(_)) if fits(100) => "Remove spec.model.contextLength.\n{edit}",
         // Q8_0 takes 8.5 bits for each 16-bit weight, and Q4_0 takes 4.5.

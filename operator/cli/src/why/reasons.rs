@@ -116,12 +116,14 @@ fn job_error(cx: &Context) -> Option<&'static str> {
     Some(match cx.state.reason {
         "ModelNotFound" | "CorruptModel" => "Correct spec.model.uri.\n{edit}",
         "ModelCoolingDown" | "CudaOutOfMemory" => "Change spec.model.\n{edit}",
-        "InvalidAdapter" => "Correct spec.model.adapter.uri.\n{edit}",
         "InvalidBlend" => "Correct spec.model.blend.uri.\n{edit}",
-        "UnsupportedModel" if spec.runtime.is_none() && !message.contains("spec.workload") => {
+        "UnsupportedModel" | "InvalidAdapter" | "UnsupportedByRuntime"
+            if message.contains("the chart's defaultRuntime") =>
+        {
             "Use vLLM, which the Helm value runtimes.vllm.enabled=true installs.\n\
              {rerun} --runtime vllm"
         }
+        "InvalidAdapter" => "Correct spec.model.adapter.uri.\n{edit}",
         "InvalidExpression" if cx.state.phase != Phase::Failed => {
             "Correct spec.placement.expression.\nedit ij {job} -n {ns}"
         }
@@ -195,7 +197,7 @@ fn cold_start(attempt: &Attempt) -> (&'static str, &'static str) {
         let fix = "Keep teams on separate nodes with spec.placement.nodeSelector.";
         ("the GPU's worker belonged to another namespace", fix)
     } else if found(Warmth::OtherProfile) {
-        let fix = "Give your jobs the same runtime, secretName, serviceAccountName and PVCs.";
+        let fix = "Give your jobs the same runtime, secretName, serviceAccountName, gpusPerWorker and PVCs.";
         ("the GPU's worker was set up for a different job", fix)
     } else if found(Warmth::OtherModel) || found(Warmth::Parked) {
         let fix = "If it keeps being evicted, ask an admin to raise worker.maxResidentModels.";

@@ -364,3 +364,51 @@ Attempts
 ";
     assert_eq!(text(&json!({}), &status, &[], &[]), expected);
 }
+
+#[test]
+fn a_routed_job_shows_its_engine_and_its_fixes_name_that_runtime() {
+    let routed = json!({
+        "runtime": {"name": "vllm", "why": "the model needs 4 GPUs"},
+        "model": {"gpusPerWorker": 4},
+    });
+    let status = with(status("Pending", "RuntimeNotFound", ""), &routed);
+    let text = text(&json!({}), &status, &[], &[]);
+    assert_says(&text, "runtimes.vllm.enabled=true");
+    assert_says(
+        &text,
+        "\nEngine: vllm with 4 GPUs for each worker, because the model needs",
+    );
+}
+
+#[test]
+fn vllm_is_suggested_only_for_a_model_that_it_may_run() {
+    for (message, fix) in [
+        ("name it in the chart's defaultRuntime", "--runtime vllm"),
+        ("it is an adapter", "Correct what the message names"),
+    ] {
+        let status = status("Failed", "UnsupportedModel", message);
+        assert_says(&text(&json!({}), &status, &[], &[]), fix);
+    }
+}
+
+#[test]
+fn a_job_that_asks_for_too_few_gpus_is_told_so_if_a_node_has_enough() {
+    let memory = json!({"memory": {"totalBytes": 30 * GIB, "freeBytes": 0}});
+    let gpus = ["a.0", "a.1", "a.2", "a.3"].map(|name| gpu(name, &json!({}), &memory));
+    let footprint = json!({
+        "weightBytes": 100 * GIB, "workspaceBytes": 0, "kvBytesPerToken": 0, "maxContextLength": 0,
+        "heads": {"query": 8, "keyValue": 8},
+    });
+    let status = ruled_out("InsufficientGpuMemory", &[TooSmall]);
+    let status = with(status, &json!({"model": {"footprint": footprint}}));
+    let explain = |gpus| {
+        text(
+            &json!({"runtime": "vllm", "gpusPerWorker": 2}),
+            &status,
+            gpus,
+            &[],
+        )
+    };
+    assert_says(&explain(&gpus), "Remove spec.gpusPerWorker");
+    assert_says(&explain(&gpus[..2]), "Name a smaller model");
+}

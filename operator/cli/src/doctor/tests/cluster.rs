@@ -167,7 +167,9 @@ impl Report {
         let mut all = self
             .0
             .iter()
-            .filter(|it| name.is_empty() || it.name == name);
+            .filter(|it| name.is_empty() || it.name == name)
+            // Several platforms do not label their nodes with the driver's version.
+            .filter(|it| it.name == name || !it.finding.message.contains("gives the driver's"));
         assert!(
             all.all(|it| it.finding.verdict == Verdict::Ok),
             "{}",

@@ -367,3 +367,23 @@ fn the_charts_images_of_vllm_and_sglang_need_driver_580() {
     ));
     server.doctor().passes("runtimes");
 }
+
+#[test]
+fn the_default_runtime_must_exist_unless_it_is_turned_off() {
+    for (values, verdict, words) in [
+        ("defaultRuntime=vllm", Ok, "go to vllm"),
+        ("defaultRuntime=", Ok, "there is none"),
+        ("runtimes.vllm.enabled=false", Ok, "there is none"),
+        ("devices.source=cpu", Ok, "there is none"),
+        (
+            "devices.source=cpu,runtimes.vllm.image=vllm-cpu:1",
+            Ok,
+            "go to vllm",
+        ),
+        ("defaultRuntime=mine", Warning, "no such InferenceRuntime"),
+    ] {
+        let flags = format!("{} --set {values}", preset("gpu-operator"));
+        let server = Server::installed([gpu_operator()], &flags);
+        server.doctor().finds("routing", verdict, words);
+    }
+}
