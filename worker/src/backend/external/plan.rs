@@ -125,9 +125,10 @@ impl Planner<'_> {
         })
     }
 
-    /// The model's cache, if the worker sizes it. The server does if it takes no context length, or
-    /// if the job's `gpuMemory` says that the estimate is too high.
+    /// The model's cache, if the worker sizes it. It does for a runtime that can be given more GPUs
+    /// to hold a context, unless the job's `gpuMemory` says that the estimate is too high.
     fn sized_cache(&self) -> Option<(Footprint, KvCache)> {
+        let takes = |placeholder| self.runtime().takes(placeholder);
         let (mut base, cache) = self.without_cache().zip(self.architecture.kv_cache)?;
         // The overhead includes a CUDA context, which a server does not count in its share of a GPU.
         base.cuda_context_bytes = base.workspace_bytes / 4;
@@ -135,7 +136,8 @@ impl Planner<'_> {
         base.max_context_length = cache.max_context_length;
         base.kv_bytes_per_token = cache.full_bytes + cache.sliding_bytes;
         let is_overruled = (self.spec.sizing.gpu_memory_bytes).is_some_and(|it| !base.fits(it));
-        (self.runtime().takes(Placeholder::ContextLength) && !is_overruled).then_some((base, cache))
+        (takes(Placeholder::ContextLength) && takes(Placeholder::Gpus) && !is_overruled)
+            .then_some((base, cache))
     }
 
     fn footprint(&self, context_length: Option<u64>) -> Option<Footprint> {
@@ -223,7 +225,8 @@ impl Plan {
     /// cache holds one for every request that it may be sent.
     pub fn concurrency(&self, budget: Option<Budget>) -> usize {
         let state_bytes = self.architecture.state_bytes / self.devices as u64;
-        let Some(budget) = budget.filter(|_| state_bytes > 0 && self.footprint.is_some()) else {
+        let is_sized = self.default_context_length.is_some();
+        let Some(budget) = budget.filter(|_| is_sized && state_bytes > 0) else {
             return self.concurrency;
         };
         let bytes = budget.bytes.saturating_add(budget.offload_bytes);

@@ -94,7 +94,7 @@ fn too_large_a_model_is_not_fetched_unless_its_gpu_was_chosen_for_offloading() {
     assert_fails(
         report.clone(),
         &Reason::InsufficientGpuMemory,
-        "workspace 1500 MiB + CUDA context 500 MiB",
+        "overhead 2000 MiB",
     );
     assert_eq!(report.usable_bytes, Some(900 * MIB));
     assert_eq!(pod.sandbox.weight_downloads(), [0; 0]);
@@ -103,7 +103,7 @@ fn too_large_a_model_is_not_fetched_unless_its_gpu_was_chosen_for_offloading() {
     success(pod.ask(&["a"]));
     assert_eq!(
         pod.starts()[0]["options"],
-        json!(["-c", "512", "--mib=810", "--offload=2"])
+        json!(["--mib=810", "--offload=2"])
     );
 }
 

@@ -100,13 +100,13 @@ fn one_server_runs_a_job_with_its_pinned_context_and_the_next_job_too() {
 #[test]
 fn cpu_slots_are_combined_and_each_has_a_kv_cache() {
     let sandbox = Sandbox::new();
-    let command = serve_command(&sandbox, "cpu,cpu");
+    let command = serve_command(&sandbox, "cpu,cpu,cpu");
     let mut pod = Pod::with_command(sandbox, command, &runtime());
     success(pod.ask(&["a"]));
     let env = &pod.starts()[0]["env"];
     assert_eq!(
         [&env["GPUS"], &env["KV"], &env["CUDA_VISIBLE_DEVICES"]],
-        ["2", "1", ""]
+        ["3", "1", ""]
     );
     assert_eq!(env.get("FRACTION"), None);
 }

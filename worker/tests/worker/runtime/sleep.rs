@@ -70,7 +70,7 @@ impl Pod {
 
 #[test]
 fn a_server_sleeps_in_the_host_tier_and_is_woken_for_its_model() {
-    let mut pod = Pod::on_gpus(&[100, 100], &sleeping(json!({})));
+    let mut pod = Pod::on_gpus(&[100; 3], &sleeping(json!({})));
     assert_eq!(["a", "b"].map(|it| pod.switch_to(it)), [Tier::Disk; 2]);
     pod.assert_holds("b", &["a"]);
     assert_eq!(
@@ -87,23 +87,23 @@ fn a_server_sleeps_in_the_host_tier_and_is_woken_for_its_model() {
         .collect();
     assert_eq!(options, [json!(["--mib=810"]), json!(["--mib=791"])]);
     let awake = pod.plugin.residency.iter().find(|it| it.tier == Tier::Gpu);
-    assert_eq!(awake.unwrap().bytes, (2 * 800) << 20);
+    assert_eq!(awake.unwrap().bytes, (3 * 800) << 20);
 }
 
 #[test]
 fn a_server_that_does_not_free_every_gpu_is_stopped() {
     for (env, words) in [
-        (json!({"ASLEEP_MIB": "800"}), "it kept 1600 MiB of 1600 MiB"),
+        (json!({"ASLEEP_MIB": "800"}), "it kept 2400 MiB of 2400 MiB"),
         (
-            json!({"ASLEEP_MIB": "0,300"}),
-            "it kept 300 MiB of 1600 MiB",
+            json!({"ASLEEP_MIB": "0,0,300"}),
+            "it kept 300 MiB of 2400 MiB",
         ),
         (
             json!({"FAULT": "fail /sleep"}),
             "asked to sleep, it answered 500",
         ),
     ] {
-        let mut pod = Pod::on_gpus(&[100, 100], &sleeping(env));
+        let mut pod = Pod::on_gpus(&[100; 3], &sleeping(env));
         assert_eq!(["a", "b"].map(|it| pod.switch_to(it)), [Tier::Disk; 2]);
         pod.assert_holds("b", &[]);
         pod.assert_logged(words);
@@ -187,7 +187,9 @@ fn a_server_on_a_cpu_is_not_told_that_it_may_sleep() {
 
 #[test]
 fn a_request_cannot_put_its_server_to_sleep() {
-    let mut pod = Pod::on_gpus(&[100], &sleeping(json!({})));
+    let mut runtime = sleeping(json!({}));
+    runtime["footprint"] = json!({"overheadMiB": 0});
+    let mut pod = Pod::on_gpus(&[100], &runtime);
     let urls = [
         "/v1/completions",
         "/sleep?level=1",

@@ -16,7 +16,7 @@ impl Default for Case {
     /// A model of 15 GiB, with 128 KiB of KV cache for each token.
     fn default() -> Self {
         Self {
-            command: "$(contextLength) $(cpuKvCacheGiB)",
+            command: "$(contextLength) $(gpus) $(cpuKvCacheGiB)",
             config: json!({}),
             sizing: Sizing::default(),
             devices: 1,
@@ -62,7 +62,7 @@ fn the_context_is_cut_to_half_of_what_the_gpus_have_left() {
     for (devices, usable_gib, tokens) in [
         (1, 80, 131_072),
         (1, 24, 20_480),
-        (2, 24, 91_904),
+        (2, 24, 92_160),
         (1, 16, 1024),
     ] {
         let usable_gib = Some(usable_gib);
@@ -114,7 +114,11 @@ fn a_server_chooses_its_context_if_it_cannot_be_told_one_or_the_estimate_is_over
     };
     for case in [
         Case {
-            command: "serve",
+            command: "$(gpus)",
+            ..Case::default()
+        },
+        Case {
+            command: "$(contextLength)",
             ..Case::default()
         },
         Case {
