@@ -12,6 +12,8 @@ const READ_SAFELY: OFlags = (OFlags::RDONLY.union(OFlags::NOFOLLOW))
     .union(OFlags::NONBLOCK)
     .union(OFlags::CLOEXEC);
 
+const STAT_BLOCK_BYTES: u64 = 512;
+
 /// Everything is reached from an open folder by one name, so no rename can redirect a path.
 pub struct Folder(File);
 
@@ -54,11 +56,30 @@ impl Folder {
     pub fn bytes(&self, depth: u32) -> u64 {
         let sizes = self.names().filter_map(|name| {
             let found = rustix::fs::statat(&self.0, &name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-            match FileType::from_raw_mode(found.st_mode) {
-                FileType::Directory => Some(self.child(name)?.bytes(depth.checked_sub(1)?)),
-                _ => found.st_size.try_into().ok(),
+            if FileType::from_raw_mode(found.st_mode) == FileType::Directory {
+                return Some(self.child(name)?.bytes(depth.checked_sub(1)?));
             }
+            // A download in progress has holes, which take no space. A tiny file may have no block.
+            let blocks = u64::try_from(found.st_blocks).ok()?.max(1);
+            let size_bytes = u64::try_from(found.st_size).ok()?;
+            Some(size_bytes.min(blocks.saturating_mul(STAT_BLOCK_BYTES)))
         });
         sizes.fold(0, u64::saturating_add)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn a_hole_in_a_file_is_not_counted() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = File::create(folder.path().join("partial")).unwrap();
+        file.write_all_at(b"end", 1 << 30).unwrap();
+        let bytes = Folder::open(folder.path()).unwrap().bytes(0);
+        assert!((3..1 << 24).contains(&bytes), "{bytes}");
     }
 }

@@ -58,8 +58,8 @@ impl Rig {
             fs::create_dir_all(repository.join(part)).unwrap();
         }
         fs::write(repository.join("refs/main"), "abc").unwrap();
-        let weights = File::create(repository.join("blobs/weights")).unwrap();
-        weights.set_len(MODEL_BYTES - 3).unwrap();
+        let weights = vec![1; usize::try_from(MODEL_BYTES).unwrap() - 3];
+        fs::write(repository.join("blobs/weights"), weights).unwrap();
         self.uses += 1;
         let used = SystemTime::UNIX_EPOCH + Duration::from_secs(self.uses);
         File::open(&repository).unwrap().set_modified(used).unwrap();

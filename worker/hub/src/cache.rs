@@ -2,9 +2,11 @@
 //!
 //! ```text
 //! <cache>/v1/<org>/<name>/      or <name>+<file>/, for a GGUF file
-//!     lock                      held by the one process that is changing this folder
+//!     lock                      held by the one download that is changing this folder
 //!     blobs/<checksum>          a whole, verified file, shared by the commits that hold it
-//!     partial/<checksum>        a download that can be resumed
+//!     partial/<checksum>.data   a download that can be resumed, which may have holes
+//!     partial/<checksum>.ranges the ranges that it holds
+//!     partial/<checksum>        the start of a file, with no holes. It is read and never written
 //!     snapshots/<commit>/<file> a link to a blob; the engine loads this folder
 //!     listings/<commit>         the names, sizes and checksums of the commit's files
 //!     listings/<commit>.nested  the files in subfolders that the listing looked for, if any
@@ -36,6 +38,7 @@ use super::digest::Commit;
 use super::error::{ModelError, Result};
 use super::listing::{self, Listing, RemoteFile};
 use super::part::Part;
+use super::partial::{Partial, remove_if_present};
 
 const NESTED_EXTENSION: &str = "nested";
 const LOCK_POLL: Duration = Duration::from_millis(100);
@@ -122,7 +125,7 @@ impl RepositoryCache {
         CacheLock::acquire(&self.folder)
     }
 
-    /// Waits for other processes to finish their changes. Dropping the file lets them in again.
+    /// Waits for other threads and processes to finish their changes. Dropping the file lets them in again.
     pub fn lock_for_writing(&self, cancel: &CancelToken) -> Result<File> {
         let lock = open_to_append(&self.folder.join("lock")).map_err(|error| self.error(error))?;
         let mut has_waited = false;
@@ -132,7 +135,7 @@ impl RepositoryCache {
                 Err(TryLockError::Error(error)) => return Err(self.error(error)),
                 Err(TryLockError::WouldBlock) if has_waited => cancel.sleep(LOCK_POLL)?,
                 Err(TryLockError::WouldBlock) => {
-                    tracing::info!("waiting for another process that is fetching this model");
+                    tracing::info!("waiting for another download of this model");
                     has_waited = true;
                 }
             }
@@ -188,9 +191,13 @@ impl RepositoryCache {
 
     /// How much of the file is not yet on the disk.
     pub fn missing_bytes(&self, file: &RemoteFile) -> u64 {
-        let held =
-            fs::metadata(self.blob_path(file)).or_else(|_| fs::metadata(self.partial_path(file)));
-        (file.size_bytes).saturating_sub(held.map_or(0, |found| found.len()))
+        let held_bytes = match self.start_path(file).map(fs::metadata) {
+            Some(Ok(found)) => found.len(),
+            _ => (self.partial(file).saved(file.size_bytes).iter())
+                .map(|range| range.end - range.start)
+                .sum(),
+        };
+        file.size_bytes.saturating_sub(held_bytes)
     }
 
     pub fn read_blob(&self, file: &RemoteFile, bytes: Range<u64>) -> Option<Vec<u8>> {
@@ -200,24 +207,29 @@ impl RepositoryCache {
         self.has_blob(file).then_some(part)
     }
 
-    /// Opens what there is of the file, to be verified and completed. A blob in doubt is taken
-    /// back as a start, so one that was only copied or cut short is not fetched all over again.
-    pub fn open_partial(&self, file: &RemoteFile) -> io::Result<File> {
-        let (blob, partial) = (self.blob_path(file), self.partial_path(file));
-        create_parent(&partial)?;
-        if blob.exists() {
-            fs::rename(blob, &partial)?;
+    pub fn partial(&self, file: &RemoteFile) -> Partial {
+        Partial::at(&self.partial_path(file))
+    }
+
+    /// Makes any start of the file its partial copy, if that will be verified. So a blob that was only
+    /// copied or cut short is not fetched all over again.
+    pub fn prepare_partial(&self, file: &RemoteFile, will_verify: bool) -> io::Result<()> {
+        create_parent(&self.partial_path(file))?;
+        if let Some(start) = self.start_path(file).filter(|_| will_verify) {
+            self.partial(file).adopt(&start)?;
         }
-        open_to_append(&partial)
+        remove_if_present(&self.blob_path(file))?;
+        remove_if_present(&self.partial_path(file))
     }
 
     /// Turns a partial file that has been verified into a blob.
-    pub fn mark_verified(&self, file: &RemoteFile, partial: &File) -> io::Result<()> {
-        partial.set_modified(SystemTime::UNIX_EPOCH + VERIFIED_TIME)?;
-        partial.sync_all()?;
-        let blob = self.blob_path(file);
+    pub fn mark_verified(&self, file: &RemoteFile, data: &File) -> io::Result<()> {
+        data.set_modified(SystemTime::UNIX_EPOCH + VERIFIED_TIME)?;
+        data.sync_all()?;
+        let (blob, partial) = (self.blob_path(file), self.partial(file));
         create_parent(&blob)?;
-        fs::rename(self.partial_path(file), blob)
+        fs::rename(partial.path(), blob)?;
+        partial.remove_journal()
     }
 
     pub fn link(&self, commit: &Commit, file: &RemoteFile) -> io::Result<()> {
@@ -243,6 +255,12 @@ impl RepositoryCache {
             _ => "listings",
         };
         self.folder.join(folder).join(commit.as_str())
+    }
+
+    /// A file that may hold the start of `file`: a blob that is in doubt, or a download with no holes.
+    fn start_path(&self, file: &RemoteFile) -> Option<PathBuf> {
+        let paths = [self.blob_path(file), self.partial_path(file)];
+        paths.into_iter().find(|path| path.exists())
     }
 
     fn blob_path(&self, file: &RemoteFile) -> PathBuf {

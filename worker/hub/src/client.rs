@@ -2,17 +2,17 @@
 
 use std::env;
 use std::error::Error;
-use std::io::{self, Read};
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use reqwest::blocking::{Client, RequestBuilder, Response};
+use bytes::Bytes;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::redirect::Policy;
-use reqwest::{StatusCode, Url};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use warmset_core::HubModel;
+use warmset_storage::{CancelToken, Cancelled, net};
 
 use super::error::{ModelError, Result};
 use super::retry::requested_wait;
@@ -21,7 +21,7 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
-const MAX_REPLY_BYTES: u64 = 64 << 20;
+const MAX_REPLY_BYTES: usize = 64 << 20;
 
 pub struct Hub {
     endpoint: Url,
@@ -30,6 +30,13 @@ pub struct Hub {
     pub stall_timeout: Duration,
     /// Built on first use: it reads the system's certificates, which a cached commit never needs.
     client: OnceLock<Client>,
+}
+
+/// The last reply of a chain of redirects, whatever its status. Its body is yet to be read.
+pub struct Reply<'a> {
+    hub: &'a Hub,
+    pub response: Response,
+    cancel: &'a CancelToken,
 }
 
 impl Hub {
@@ -63,10 +70,6 @@ impl Hub {
         ModelError::HubUnavailable { cause, retry_after }
     }
 
-    pub fn broke_off(&self, name: &str, error: &io::Error) -> ModelError {
-        self.unavailable(&format!("broke off in {name} ({})", root_cause(error)))
-    }
-
     pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
         let mut url = self.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
@@ -77,28 +80,41 @@ impl Hub {
 
     /// Follows redirects itself, so that only the endpoint sees the token. reqwest drops it on the
     /// way to a CDN, but sends it again if the CDN redirects to itself.
-    pub fn get(
-        &self,
+    pub fn get<'a>(
+        &'a self,
         mut url: Url,
-        uri: &HubModel,
-        refine: impl Fn(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Response> {
+        cancel: &'a CancelToken,
+        refine: impl Fn(&Url, RequestBuilder) -> RequestBuilder,
+    ) -> Result<Reply<'a>> {
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = refine(self.client()?.get(url.clone()));
+            let mut request = refine(&url, self.client()?.get(url.clone()));
             if let Some(token) = self.token.as_ref().filter(|_| self.owns(&url)) {
                 let mut secret = HeaderValue::try_from(format!("Bearer {token}"))
                     .map_err(|_| ModelError::MalformedToken)?;
                 secret.set_sensitive(true);
                 request = request.header(AUTHORIZATION, secret);
             }
-            let reply = request.send().map_err(|error| self.unreachable(&error))?;
-            match header(&reply, "location").and_then(|next| url.join(next).ok()) {
-                _ if reply.status().is_success() => return Ok(reply),
-                Some(next) if reply.status().is_redirection() => url = next,
-                _ => return Err(self.refusal(&reply, uri)),
+            let response = (self.wait(cancel, async { request.send().await })?)
+                .ok_or_else(|| self.unavailable("cannot be reached (operation timed out)"))?
+                .map_err(|error| self.unreachable(&error))?;
+            match header(&response, "location").and_then(|next| url.join(next).ok()) {
+                Some(next) if response.status().is_redirection() => url = next,
+                _ => {
+                    return Ok(Reply {
+                        hub: self,
+                        response,
+                        cancel,
+                    });
+                }
             }
         }
         Err(self.unavailable(&format!("redirected more than {MAX_REDIRECTS} times")))
+    }
+
+    /// `None` if the hub stalls. Waiting for it is no sign of life.
+    fn wait<T>(&self, cancel: &CancelToken, work: impl Future<Output = T>) -> Result<Option<T>> {
+        let check = || (!cancel.is_cancelled()).then_some(()).ok_or(Cancelled);
+        Ok(net::wait(self.stall_timeout, check, work)?)
     }
 
     /// The origin leaves out any password in the endpoint.
@@ -109,7 +125,7 @@ impl Hub {
         )
     }
 
-    fn owns(&self, url: &Url) -> bool {
+    pub fn owns(&self, url: &Url) -> bool {
         url.origin() == self.endpoint.origin()
     }
 
@@ -128,8 +144,8 @@ impl Hub {
                 .user_agent(concat!("warmset/", env!("CARGO_PKG_VERSION")))
                 .redirect(Policy::none())
                 .connect_timeout(CONNECT_TIMEOUT)
-                // The blocking client applies this to each read, not to the whole body.
-                .timeout(self.stall_timeout)
+                // HTTP/2 would put every range on one connection, and so under one limit of speed.
+                .http1_only()
         };
         builder()
             .build()
@@ -180,13 +196,46 @@ impl Hub {
             }
         }
     }
+}
 
-    pub fn parse<T: DeserializeOwned>(&self, reply: Response) -> Result<T> {
+impl Reply<'_> {
+    /// Turns any status but success into an error.
+    pub fn accepted(self, uri: &HubModel) -> Result<Self> {
+        if self.response.status().is_success() {
+            Ok(self)
+        } else {
+            Err(self.hub.refusal(&self.response, uri))
+        }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.response.status() == StatusCode::PARTIAL_CONTENT
+    }
+
+    /// The next block of a body that must not have ended.
+    pub fn expect_block(&mut self) -> Result<Bytes> {
+        (self.next_block()?).ok_or_else(|| self.broke_off("the reply ended early"))
+    }
+
+    pub fn parse<T: DeserializeOwned>(mut self) -> Result<T> {
         let mut body = Vec::new();
-        (reply.take(MAX_REPLY_BYTES).read_to_end(&mut body))
-            .map_err(|error| self.unavailable(&format!("broke off ({})", root_cause(&error))))?;
+        while body.len() < MAX_REPLY_BYTES
+            && let Some(block) = self.next_block()?
+        {
+            body.extend_from_slice(&block);
+        }
         serde_json::from_slice(&body)
-            .map_err(|_| self.unavailable("did not answer in the hub's API"))
+            .map_err(|_| self.hub.unavailable("did not answer in the hub's API"))
+    }
+
+    fn next_block(&mut self) -> Result<Option<Bytes>> {
+        (self.hub.wait(self.cancel, self.response.chunk())?)
+            .ok_or_else(|| self.broke_off("operation timed out"))?
+            .map_err(|error| self.broke_off(&root_cause(&error)))
+    }
+
+    fn broke_off(&self, cause: &str) -> ModelError {
+        self.hub.unavailable(&format!("broke off ({cause})"))
     }
 }
 

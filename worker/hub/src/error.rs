@@ -58,10 +58,14 @@ pub enum ModelError {
     )]
     OnlyGguf(Vec<String>),
     #[error(
-        "the repository has no such file; check its spelling. The GGUF files at its top are: {}",
+        "the repository has no such file; check its spelling. Its GGUF files are: {}",
         some_of(.0)
     )]
     NoSuchGguf(Vec<String>),
+    #[error("it is a later part of a split GGUF file; name the first part, {0:?}")]
+    NotFirstPart(String),
+    #[error("the split GGUF file has no part {0:?}; put all of its parts in the same folder")]
+    MissingPart(String),
     #[error(
         "the model's index names {0:?}, which is not among its safetensors files; upload the \
          model again"

@@ -1,5 +1,6 @@
 //! Chooses the files of a version that the engine needs, and sees that the cache has them.
 
+use std::collections::HashSet;
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -13,15 +14,10 @@ use super::download::{Download, OnProgress};
 use super::error::{ModelError, Result};
 use super::listing::{self, Listing, RemoteFile};
 use super::part::Part;
-use super::repository::Repository;
+use super::remote::Remote;
 use super::retry::retry;
-use super::stored::{ADAPTER_FILES, MAX_DESCRIPTION_BYTES, Stored};
-use super::{space, whole};
-
-pub enum Remote {
-    Hub(Repository),
-    Bucket(Stored),
-}
+use super::stored::{ADAPTER_FILES, MAX_DESCRIPTION_BYTES};
+use super::whole;
 
 /// The files of one version on the hub or in a bucket. Each is fetched when it is first needed.
 pub struct Fetch<'a> {
@@ -51,16 +47,17 @@ impl<'a> Fetch<'a> {
                 if !is_whole && !cache.has_listed_subfolders(commit, &cached) =>
             {
                 let model = &repository.model;
-                let fuller = repository.list(commit, false).inspect_err(|error| {
+                let fuller = repository.list(commit, false, cancel).inspect_err(|error| {
                     tracing::warn!("{error}; using the cached list of {model}'s files");
                 });
                 fuller.map_or((cached, true), |fuller| (fuller, false))
             }
             (Some(cached), _) => (cached, true),
             (None, Remote::Bucket(stored)) => (stored.listing(), false),
-            (None, Remote::Hub(repository)) => {
-                (retry(cancel, || repository.list(commit, is_whole))?, false)
-            }
+            (None, Remote::Hub(repository)) => (
+                retry(cancel, || repository.list(commit, is_whole, cancel))?,
+                false,
+            ),
         };
         Ok(Self {
             remote,
@@ -85,19 +82,18 @@ impl<'a> Fetch<'a> {
     pub(crate) fn run(&self) -> Result<PathBuf> {
         let Self { cache, commit, .. } = self;
         let mut path = cache.snapshot(commit);
-        if cache.part == Part::Adapter {
-            (self.adapter_files()?.iter()).try_for_each(|file| self.ensure(file))?;
-            self.ensure_optional(files::ADAPTER_SUPPORT_FILES)?;
-        } else if let Some(file) = self.gguf()? {
-            self.ensure(&file)?;
-            path.push(file.name);
+        let files = if cache.part == Part::Adapter {
+            self.with_optional(self.adapter_files()?.into(), files::ADAPTER_SUPPORT_FILES)?
+        } else if let Some(parts) = self.gguf()? {
+            path.push(&parts[0].name);
+            parts
         } else if cache.part == Part::Whole {
-            self.ensure_all(&self.whole_files()?)?;
+            self.whole_files()?
         } else {
             self.config()?;
-            self.ensure_optional(files::SUPPORT_FILES)?;
-            self.ensure_all(&self.weight_files()?)?;
-        }
+            self.with_optional(self.weight_files()?, files::SUPPORT_FILES)?
+        };
+        self.ensure(&files)?;
         if !self.is_listing_cached {
             (cache.set_listing(commit, &self.listing)).map_err(|error| cache.error(error))?;
         }
@@ -107,7 +103,7 @@ impl<'a> Fetch<'a> {
 
     pub(crate) fn whole_bytes(&self) -> Result<u64> {
         let files = match self.gguf()? {
-            Some(file) => vec![file],
+            Some(parts) => parts,
             None => self.whole_files()?,
         };
         Ok((files.iter()).fold(0, |sum, file| file.size_bytes.saturating_add(sum)))
@@ -120,27 +116,16 @@ impl<'a> Fetch<'a> {
         }
     }
 
-    /// Waits for space for all of `files` first, so that nothing is evicted for a model that cannot fit.
-    fn ensure_all(&self, files: &[RemoteFile]) -> Result<()> {
-        let absent = files
-            .iter()
-            .filter(|file| !self.cache.has(self.commit, file));
-        let sizes = absent.map(|file| self.cache.missing_bytes(file));
-        let needed_bytes = sizes.fold(0, u64::saturating_add);
-        space::wait_for(self.cache, "the model", needed_bytes, self.cancel)?;
-        files.iter().try_for_each(|file| self.ensure(file))
+    /// Adds those of the files `names` that this version has.
+    fn with_optional(&self, mut files: Vec<RemoteFile>, names: &[&str]) -> Result<Vec<RemoteFile>> {
+        for name in names {
+            files.extend(self.listing.optional(name)?);
+        }
+        Ok(files)
     }
 
-    /// Fetches those of the files `names` that this version has.
-    fn ensure_optional(&self, names: &[&str]) -> Result<()> {
-        let mut listed = names
-            .iter()
-            .filter_map(|name| self.listing.optional(name).transpose());
-        listed.try_for_each(|file| self.ensure(&file?))
-    }
-
-    /// The one file that is the whole model, if its URI names one.
-    pub fn gguf(&self) -> Result<Option<RemoteFile>> {
+    /// The GGUF file that the URI names, if it names one, and then the other parts of a split one.
+    pub fn gguf(&self) -> Result<Option<Vec<RemoteFile>>> {
         let wanted = match self.remote {
             Remote::Hub(repository) => repository.model.file(),
             Remote::Bucket(stored) => stored.gguf_name(),
@@ -148,8 +133,17 @@ impl<'a> Fetch<'a> {
         let Some(name) = wanted else {
             return listing::refuse_only_gguf(self.listing.names()).map(|()| None);
         };
-        let missing = || ModelError::NoSuchGguf(listing::gguf_names(self.listing.names()));
-        self.listing.optional(name)?.ok_or_else(missing).map(Some)
+        let find = |part: &String| {
+            self.listing.optional(part)?.ok_or_else(|| {
+                if part == name {
+                    ModelError::NoSuchGguf(listing::gguf_names(self.listing.names()))
+                } else {
+                    ModelError::MissingPart(part.clone())
+                }
+            })
+        };
+        let parts = listing::gguf_parts_from_first(name)?;
+        parts.iter().map(find).collect::<Result<_>>().map(Some)
     }
 
     pub fn required(&self, name: &'static str) -> Result<RemoteFile> {
@@ -182,7 +176,7 @@ impl<'a> Fetch<'a> {
                 stored.read(&file.name, bytes)
             }
             (None, Remote::Hub(repository)) => retry(self.cancel, || {
-                repository.read(self.commit, &file.name, &bytes)
+                repository.read(self.commit, &file.name, &bytes, self.cancel)
             }),
         }
     }
@@ -200,35 +194,35 @@ impl<'a> Fetch<'a> {
                 max_bytes: MAX_DESCRIPTION_BYTES,
             });
         }
-        self.ensure(file)?;
+        self.ensure(std::slice::from_ref(file))?;
         fs::read(self.cache.snapshot(self.commit).join(&file.name))
             .map_err(|error| self.cache.error(error))
     }
 
-    fn ensure(&self, file: &RemoteFile) -> Result<()> {
+    fn ensure(&self, files: &[RemoteFile]) -> Result<()> {
         let Self { cache, commit, .. } = *self;
-        let on_disk = |error| cache.error(error);
-        if !self.verifies_cache && cache.has(commit, file) {
+        let is_absent = |file: &&RemoteFile| self.verifies_cache || !cache.has(commit, file);
+        if !files.iter().any(|file| is_absent(&file)) {
             return Ok(());
         }
+        // A download that held this lock has left either blobs or saved ranges.
         let _lock = cache.lock_for_writing(self.cancel)?;
-        if self.verifies_cache || !cache.has_blob(file) {
-            if let Remote::Bucket(stored) = self.remote {
-                stored.check_has(file)?;
-            }
-            let download = Download {
-                cache,
-                file,
-                partial: &cache.open_partial(file).map_err(on_disk)?,
-                cancel: self.cancel,
-                on_progress: self.on_progress,
-            };
-            match self.remote {
-                Remote::Hub(repository) => download.resume_from_hub(repository, commit)?,
-                Remote::Bucket(stored) => download.copy_from_bucket(stored)?,
-            }
-            (cache.mark_verified(file, download.partial)).map_err(on_disk)?;
+        let absent: Vec<_> = files.iter().filter(is_absent).collect();
+
+        // Files with the same contents share a blob.
+        let (mut wanted, mut checksums) = (absent.clone(), HashSet::new());
+        wanted.retain(|file| {
+            (self.verifies_cache || !cache.has_blob(file))
+                && checksums.insert(file.checksum.as_str())
+        });
+        // Another task can then read the model's description without waiting for its weights.
+        wanted.sort_by_key(|file| file.size_bytes);
+        if let Remote::Bucket(stored) = self.remote {
+            wanted.iter().try_for_each(|file| stored.check_has(file))?;
         }
-        cache.link(commit, file).map_err(on_disk)
+        Download::resume(self.remote, cache, commit, &wanted, self.cancel)?
+            .run(self.on_progress)?;
+        let mut unlinked = absent.iter().filter(|file| !cache.has(commit, file));
+        unlinked.try_for_each(|file| cache.link(commit, file).map_err(|e| cache.error(e)))
     }
 }

@@ -16,6 +16,8 @@ mod error;
 mod fetch;
 mod listing;
 mod part;
+mod partial;
+mod remote;
 mod repository;
 mod retry;
 mod space;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use warmset_core::is_gguf;
 use warmset_inference::files::{
     ADAPTER_CONFIG_FILE, MODULES_FILE, SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE,
+    gguf_parts,
 };
 
 use super::digest::Checksum;
@@ -101,8 +102,20 @@ pub fn nested_files<'a>(mut names: impl Iterator<Item = &'a str>) -> Vec<&'stati
     nested.copied().collect()
 }
 
+/// The GGUF files that a URI can name.
 pub fn gguf_names<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
-    (names.filter(|name| is_gguf(name)).map(str::to_owned)).collect()
+    let is_model = |name: &&str| is_gguf(name) && gguf_parts_from_first(name).is_ok();
+    names.filter(is_model).map(str::to_owned).collect()
+}
+
+/// The files of the GGUF model that `name` names. A model has one name, so that it has one place in
+/// the caches.
+pub fn gguf_parts_from_first(name: &str) -> Result<Vec<String>> {
+    let mut parts = gguf_parts(name);
+    if parts[0] != name {
+        return Err(ModelError::NotFirstPart(parts.swap_remove(0)));
+    }
+    Ok(parts)
 }
 
 /// A folder of GGUF files is many models, and often has a `config.json` that says next to nothing.

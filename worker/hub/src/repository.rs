@@ -1,17 +1,17 @@
 //! The hub's API for one model. Each method makes one attempt.
 
-use std::io::{self, Read};
+use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use reqwest::blocking::Response;
 use reqwest::header::RANGE;
-use reqwest::{StatusCode, Url};
+use reqwest::{Response, StatusCode, Url};
 use serde::Deserialize;
 use warmset_core::HubModel;
+use warmset_storage::CancelToken;
 
-use super::client::{Hub, header};
+use super::client::{Hub, Reply, header};
 use super::digest::Commit;
 use super::error::{ModelError, Result};
 use super::listing::{self, Listing};
@@ -22,36 +22,54 @@ const MAX_PAGES: usize = 1000;
 pub struct Repository {
     pub hub: Arc<Hub>,
     pub model: HubModel,
+    /// Where the hub has redirected each file's URL to. The hub limits the requests that it gets and
+    /// its CDN does not, so a file's other ranges go straight there.
+    redirects: Mutex<HashMap<Url, Url>>,
 }
 
 impl Repository {
+    pub fn new(hub: Arc<Hub>, model: HubModel) -> Self {
+        Self {
+            hub,
+            model,
+            redirects: Mutex::default(),
+        }
+    }
+
     /// The commit that the URI's revision points to at the moment.
-    pub fn resolve(&self, timeout: Option<Duration>) -> Result<Commit> {
+    pub fn resolve(&self, timeout: Option<Duration>, cancel: &CancelToken) -> Result<Commit> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
         }
 
-        let Self { hub, model } = self;
+        let Self { hub, model, .. } = self;
         let url = self.api_url(&["revision", model.revision()]);
         let timeout = timeout.unwrap_or(hub.stall_timeout);
-        let revision: Revision = hub.parse(hub.get(url, model, |get| get.timeout(timeout))?)?;
+        let reply = hub.get(url, cancel, |_, get| get.timeout(timeout))?;
+        let revision: Revision = reply.accepted(model)?.parse()?;
         Commit::parse(&revision.sha).ok_or_else(|| hub.unavailable("named no commit"))
     }
 
     /// The files at the top, and those of every subfolder or only of those that the engine reads.
-    pub fn list(&self, commit: &Commit, is_recursive: bool) -> Result<Listing> {
+    pub fn list(
+        &self,
+        commit: &Commit,
+        is_recursive: bool,
+        cancel: &CancelToken,
+    ) -> Result<Listing> {
         let mut listing = Listing::default();
         let mut top = self.api_url(&["tree", commit.as_str()]);
-        if is_recursive {
+        // A GGUF file may be in any folder.
+        if is_recursive || self.model.file().is_some() {
             top.set_query(Some("recursive=true"));
-            return self.list_pages(top, &mut listing).map(|()| listing);
+            return self.list_pages(top, &mut listing, cancel).map(|()| listing);
         }
-        self.list_pages(top, &mut listing)?;
+        self.list_pages(top, &mut listing, cancel)?;
         let nested = listing::nested_files(listing.names());
         for (folder, _) in nested.iter().filter_map(|name| name.split_once('/')) {
             let url = self.api_url(&["tree", commit.as_str(), folder]);
-            match self.list_pages(url, &mut listing) {
+            match self.list_pages(url, &mut listing, cancel) {
                 Ok(()) | Err(ModelError::NotFound) => {}
                 Err(error) => return Err(error),
             }
@@ -59,12 +77,14 @@ impl Repository {
         Ok(listing)
     }
 
-    fn list_pages(&self, mut url: Url, listing: &mut Listing) -> Result<()> {
-        let Self { hub, model } = self;
+    fn list_pages(&self, mut url: Url, listing: &mut Listing, cancel: &CancelToken) -> Result<()> {
+        let Self { hub, model, .. } = self;
         for _ in 0..MAX_PAGES {
-            let reply = hub.get(url.clone(), model, |get| get)?;
-            let next = next_page(&reply);
-            listing.extend(hub.parse(reply)?);
+            let reply = hub
+                .get(url.clone(), cancel, |_, get| get)?
+                .accepted(model)?;
+            let next = next_page(&reply.response);
+            listing.extend(reply.parse()?);
             match next {
                 // Only the cursor is taken, because a mirror may pass on links to the hub behind it.
                 Some(next) => url.set_query(next.query()),
@@ -76,34 +96,73 @@ impl Repository {
 
     /// Asks for a file from byte `start` on, up to `end` if that is given. The hub may send all of it
     /// instead, with status 200.
-    pub fn open(
-        &self,
+    pub fn open<'a>(
+        &'a self,
         commit: &Commit,
         name: &str,
         start: u64,
         end: Option<u64>,
-    ) -> Result<Response> {
-        let Self { hub, model } = self;
+        cancel: &'a CancelToken,
+    ) -> Result<Reply<'a>> {
+        let Self { hub, model, .. } = self;
         let last_byte = end.map(|end| (end - 1).to_string()).unwrap_or_default();
         let range = format!("bytes={start}-{last_byte}");
         let folder = [model.org(), model.name(), "resolve", commit.as_str()];
         let url = hub.url(folder.into_iter().chain(name.split('/')));
-        hub.get(url, model, |get| get.header(RANGE, &range))
+
+        let known = self.redirects().get(&url).cloned();
+        if let Some(target) = &known {
+            let reply = hub.get(target.clone(), cancel, |_, get| get.header(RANGE, &range));
+            // The hub may know of a server that can be reached.
+            let reply = reply.inspect_err(|_| drop(self.redirects().remove(&url)))?;
+            let status = reply.response.status();
+            if !status.is_client_error() || status == StatusCode::TOO_MANY_REQUESTS {
+                return reply.accepted(model);
+            }
+        }
+        // A signature that was refused has expired, or it covers only the range that the hub was
+        // asked for. So the hub is not told the range this time.
+        let is_on_cdn = known.is_some_and(|target| !hub.owns(&target));
+        let reply = hub.get(url.clone(), cancel, |next, get| {
+            if is_on_cdn && hub.owns(next) {
+                get
+            } else {
+                get.header(RANGE, &range)
+            }
+        });
+        let reply = reply?.accepted(model)?;
+        match reply.response.url() {
+            target if *target == url => self.redirects().remove(&url),
+            target => self.redirects().insert(url, target.clone()),
+        };
+        Ok(reply)
     }
 
     /// A part of a file. If the hub sends all of it instead, the connection is closed after that part.
-    pub fn read(&self, commit: &Commit, name: &str, bytes: &Range<u64>) -> Result<Vec<u8>> {
-        let &Range { start, end } = bytes;
-        let mut reply = self.open(commit, name, start, Some(end))?;
-        let unwanted_bytes = match reply.status() {
-            StatusCode::PARTIAL_CONTENT => 0,
-            _ => start,
-        };
-        let mut part = vec![0; usize::try_from(end - start).expect("a header fits in memory")];
-        io::copy(&mut reply.by_ref().take(unwanted_bytes), &mut io::sink())
-            .and_then(|_| reply.read_exact(&mut part))
-            .map_err(|error| self.hub.broke_off(name, &error))?;
+    pub fn read(
+        &self,
+        commit: &Commit,
+        name: &str,
+        bytes: &Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Vec<u8>> {
+        let mut reply = self.open(commit, name, bytes.start, Some(bytes.end), cancel)?;
+        let mut position = if reply.is_partial() { bytes.start } else { 0 };
+        let mut part = Vec::new();
+        while position < bytes.end {
+            let block = reply.expect_block()?;
+            let index = |byte: u64| {
+                let index = usize::try_from(byte.saturating_sub(position));
+                index.unwrap_or(usize::MAX).min(block.len())
+            };
+            part.extend_from_slice(&block[index(bytes.start)..index(bytes.end)]);
+            position += block.len() as u64;
+        }
         Ok(part)
+    }
+
+    fn redirects(&self) -> MutexGuard<'_, HashMap<Url, Url>> {
+        (self.redirects.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
     fn api_url(&self, path: &[&str]) -> Url {

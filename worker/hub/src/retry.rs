@@ -24,10 +24,7 @@ pub fn retry<T>(cancel: &CancelToken, mut attempt: impl FnMut() -> Result<T>) ->
             .and_then(|()| attempt())
     })
     .retry(BACKOFF)
-    .when(|error| match error {
-        ModelError::HubUnavailable { retry_after, .. } => *retry_after <= Some(MAX_PAUSE),
-        _ => false,
-    })
+    .when(is_worth_retrying)
     // The pause depends on the error, which backon shows to `notify` and not to `sleep`.
     .sleep(|_| {})
     .notify(|error, backoff| {
@@ -38,6 +35,10 @@ pub fn retry<T>(cancel: &CancelToken, mut attempt: impl FnMut() -> Result<T>) ->
         }
     })
     .call()
+}
+
+pub fn is_worth_retrying(error: &ModelError) -> bool {
+    matches!(error, ModelError::HubUnavailable { retry_after, .. } if *retry_after <= Some(MAX_PAUSE))
 }
 
 /// The wait that a refusal asks for: in `Retry-After`, or as in `RateLimit: "api";r=0;t=55`.

@@ -19,19 +19,14 @@ const POLL: Duration = Duration::from_millis(50);
 /// Another download may take the space that was freed for this one.
 const MAX_REQUESTS: u32 = 3;
 
-/// Returns once `needed_bytes` of `what` can be written, or with the reason why they cannot.
-pub fn wait_for(
-    cache: &RepositoryCache,
-    what: &str,
-    needed_bytes: u64,
-    cancel: &CancelToken,
-) -> Result<()> {
+/// Returns once `needed_bytes` can be written, or with the reason why they cannot.
+pub fn wait_for(cache: &RepositoryCache, needed_bytes: u64, cancel: &CancelToken) -> Result<()> {
     // Only a worker on a node has this, and a plugin to ask for space.
     let percent = env::var(MIN_FREE_PERCENT_VARIABLE).ok();
     let percent: Option<u8> = percent.and_then(|text| text.parse().ok());
     let mut requests_left = percent.map_or(0, |_| MAX_REQUESTS);
     loop {
-        match check(&cache.root, percent.unwrap_or(0), what, needed_bytes) {
+        match check(&cache.root, percent.unwrap_or(0), needed_bytes) {
             Err(error) if error.kind() == io::ErrorKind::StorageFull && requests_left > 0 => {}
             outcome => return outcome.map_err(|error| cache.error(error)),
         }
@@ -40,7 +35,7 @@ pub fn wait_for(
     }
 }
 
-fn check(root: &Path, min_free_percent: u8, what: &str, needed_bytes: u64) -> io::Result<()> {
+fn check(root: &Path, min_free_percent: u8, needed_bytes: u64) -> io::Result<()> {
     if needed_bytes == 0 {
         return Ok(());
     }
@@ -57,7 +52,7 @@ fn check(root: &Path, min_free_percent: u8, what: &str, needed_bytes: u64) -> io
             Size(space.reserve_bytes)
         ),
     };
-    let message = format!("{what} needs {needed} more and {free} is free{reserve}");
+    let message = format!("the model needs {needed} more and {free} is free{reserve}");
     Err(io::Error::new(io::ErrorKind::StorageFull, message))
 }
 

@@ -11,8 +11,8 @@ use super::cache::RepositoryCache;
 use super::client::Hub;
 use super::digest::Commit;
 use super::error::{ModelError, Result};
-use super::fetch::Remote;
 use super::part::Part;
+use super::remote::Remote;
 use super::repository::Repository;
 use super::retry::retry;
 use super::stored::Stored;
@@ -65,8 +65,7 @@ impl ModelStore {
             ModelUri::Stored(path) => path,
             ModelUri::Hub(model) => {
                 let cache = RepositoryCache::of_hub(&self.cache_dir, model, part);
-                let (hub, model) = (Arc::clone(&self.hub), model.clone());
-                let repository = Repository { hub, model };
+                let repository = Repository::new(Arc::clone(&self.hub), model.clone());
                 let commit = match wanted {
                     Some(commit) => commit.clone(),
                     None => resolve(&repository, &cache, cancel)?,
@@ -103,9 +102,9 @@ fn resolve(
         return Ok(commit);
     }
     let Some(cached) = cache.reference() else {
-        return retry(cancel, || repository.resolve(None));
+        return retry(cancel, || repository.resolve(None, cancel));
     };
-    match repository.resolve(Some(TIMEOUT_WHEN_CACHED)) {
+    match repository.resolve(Some(TIMEOUT_WHEN_CACHED), cancel) {
         Err(ModelError::HubUnavailable { cause, .. }) => {
             tracing::warn!("{cause}; using the cached commit {cached} of {model}");
             Ok(cached)

@@ -1,6 +1,5 @@
 //! A model or an adapter in the user's own files: on a PVC, in a bucket or on this machine.
 
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +9,7 @@ use warmset_inference::files::{
     ADAPTER_CONFIG_FILE, ADAPTER_SUPPORT_FILES, ADAPTER_WEIGHT_FILE, CONFIG_FILE,
     SINGLE_WEIGHT_FILE, SUPPORT_FILES, WEIGHT_INDEX_FILE,
 };
-use warmset_storage::{Access, Entry, Fault, Location, Reader, StorageError};
+use warmset_storage::{Access, Blocks, CancelToken, Entry, Fault, Location, StorageError};
 
 use super::digest::Commit;
 use super::error::{ModelError, Result};
@@ -18,7 +17,7 @@ use super::listing::{self, Listing, RemoteFile};
 use super::part::Part;
 use super::whole;
 
-/// A folder's model files, or one GGUF file, as they were when they were listed.
+/// A folder's model files, or the parts of a GGUF file, as they were when they were listed.
 pub struct Stored {
     location: Location,
     part: Part,
@@ -57,10 +56,7 @@ impl Stored {
             (Part::Adapter, None) => adapter_files(&location)?,
             (Part::Whole, None) => whole_files(&location)?,
             (_, None) => model_files(&location)?,
-            (_, Some(name)) => {
-                let (name, stat) = (name.to_owned(), location.stat()?);
-                vec![Entry { name, stat }]
-            }
+            (_, Some(name)) => gguf_files(&location, name)?,
         };
         Ok(Self {
             location,
@@ -79,10 +75,10 @@ impl Stored {
     }
 
     fn locate(&self, name: &str) -> Location {
-        if self.is_gguf {
-            self.location.clone()
-        } else {
-            self.location.join(name)
+        match self.gguf_name() {
+            Some(first) if first == name => self.location.clone(),
+            Some(_) => self.location.sibling(name),
+            None => self.location.join(name),
         }
     }
 
@@ -95,10 +91,11 @@ impl Stored {
     pub fn fingerprint_v1(&self) -> Commit {
         let is_covered = |Entry { name, .. }: &&Entry| match self.part {
             Part::Adapter => ADAPTER_FILES.contains(&name.as_str()),
-            Part::Model | Part::Blend if !self.is_gguf => {
+            _ if self.is_gguf => self.gguf_name() == Some(name),
+            Part::Model | Part::Blend => {
                 name.ends_with(".safetensors") || FILES_V1.contains(&name.as_str())
             }
-            _ => true,
+            Part::Whole => whole::is_in_fingerprint_v1(name),
         };
         fingerprint(self.files.iter().filter(is_covered))
     }
@@ -119,6 +116,7 @@ impl Stored {
                 ModelError::NoFiles
                 | ModelError::NoWeights
                 | ModelError::OnlyGguf(_)
+                | ModelError::MissingPart(_)
                 | ModelError::NoAdapterFile(_),
             ) => Err(ModelError::Changed),
             Err(ModelError::Storage(error)) if error.fault == Fault::NotFound => {
@@ -136,6 +134,13 @@ impl Stored {
             }
         } else if !self.is_gguf && self.part != Part::Whole {
             self.check_folder()?;
+        } else if self.is_gguf && self.files.len() > 1 {
+            for part in &self.files {
+                self.locate(&part.name).local_path()?;
+            }
+            // The other parts are found by the first one's name, so a link must not be followed.
+            let folder = self.location.sibling(".").local_path()?;
+            return Ok(folder.ok_or(ModelError::NoFiles)?.join(&self.files[0].name));
         }
         self.location.local_path()?.ok_or(ModelError::NoFiles)
     }
@@ -168,12 +173,9 @@ impl Stored {
         (self.locate(name).read_bytes(&self.entry(name)?.stat, bytes)).map_err(unless_changed)
     }
 
-    pub fn reader(&self, name: &str) -> Result<Reader> {
-        Ok(self.locate(name).read(&self.entry(name)?.stat))
-    }
-
-    pub fn read_error(&self, name: &str, error: io::Error) -> ModelError {
-        unless_changed(self.locate(name).io_error(Access::Read, error))
+    pub fn stream(&self, name: &str, bytes: Range<u64>, cancel: &CancelToken) -> Result<Blocks> {
+        let file = self.locate(name).with_token(cancel);
+        (file.stream(&self.entry(name)?.stat, bytes)).map_err(unless_changed)
     }
 
     /// Refuses a file of an earlier version, unless it is the same in this one.
@@ -217,6 +219,11 @@ fn whole_files(folder: &Location) -> Result<Vec<Entry>> {
         files = folder.list_deeply()?;
     } else {
         listing::refuse_only_gguf(names)?;
+        let templates = folder.join(whole::TEMPLATES_FOLDER).list()?;
+        files.extend(templates.into_iter().map(|entry| Entry {
+            name: format!("{}/{}", whole::TEMPLATES_FOLDER, entry.name),
+            ..entry
+        }));
     }
     let selected = whole::select(files.iter().map(|file| file.name.as_str()));
     let is_selected = |file: &&Entry| selected.binary_search(&file.name.as_str()).is_ok();
@@ -225,6 +232,19 @@ fn whole_files(folder: &Location) -> Result<Vec<Entry>> {
         return Err(ModelError::NoWeights);
     }
     Ok(files)
+}
+
+fn gguf_files(first: &Location, name: &str) -> Result<Vec<Entry>> {
+    let later_names = listing::gguf_parts_from_first(name)?.into_iter().skip(1);
+    let (name, stat) = (name.to_owned(), first.stat()?);
+    let mut parts = vec![Entry { name, stat }];
+    for name in later_names {
+        match first.sibling(&name).try_stat()? {
+            Some(stat) => parts.push(Entry { name, stat }),
+            None => return Err(ModelError::MissingPart(name)),
+        }
+    }
+    Ok(parts)
 }
 
 fn adapter_files(folder: &Location) -> Result<Vec<Entry>> {

@@ -9,8 +9,9 @@ use super::cache::{CacheLock, RepositoryCache};
 use super::digest::Commit;
 use super::download::OnProgress;
 use super::error::{ModelError, Result};
-use super::fetch::{Fetch, Remote};
+use super::fetch::Fetch;
 use super::part::Part;
+use super::remote::Remote;
 use super::stored::Stored;
 
 pub struct Version {

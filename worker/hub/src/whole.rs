@@ -5,18 +5,24 @@
 
 use std::collections::BTreeMap;
 
-use warmset_inference::files::MODULES_FILE;
+use warmset_inference::files::{MODULES_FILE, TOKENIZER_CONFIG_FILE};
 
 /// This or [`MODULES_FILE`] at the top says that the model has parts in subfolders.
 const PIPELINE_FILE: &str = "model_index.json";
 const DESCRIPTIONS: [&str; 9] = [
     "json", "txt", "model", "tiktoken", "jinja", "py", "yaml", "yml", "vocab",
 ];
+/// Where transformers keeps every chat template but the default, such as the one for tools.
+pub const TEMPLATES_FOLDER: &str = "additional_chat_templates";
+/// Mistral's tokenizers end in their version, as in `tokenizer.model.v3`.
+const VERSIONED_TOKENIZER: &str = "tokenizer.model.v";
+const MISTRAL_CONFIG_FILE: &str = "params.json";
+const MISTRAL_WEIGHTS: &str = "consolidated";
 /// The most wanted first. A folder gives only the first kind that it has.
 const WEIGHTS: [&str; 4] = ["safetensors", "bin", "pt", "pth"];
 /// Marks of a second copy of the weights.
-const COPIES: [&str; 5] = [".fp16", ".bf16", ".fp8", ".non_ema", "consolidated"];
-const EXPORTS: [&str; 4] = ["onnx", "openvino", "coreml", "original"];
+const COPIES: [&str; 5] = [".fp16", ".bf16", ".fp8", ".non_ema", MISTRAL_WEIGHTS];
+const EXPORTS: [&str; 5] = ["onnx", "openvino", "coreml", "metal", "original"];
 
 /// Whether a folder with these files at its top has parts below.
 pub fn has_parts<'a>(mut names: impl Iterator<Item = &'a str>) -> bool {
@@ -31,13 +37,13 @@ pub fn select<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<&'a str> 
     for name in names.filter(|name| !name.split('/').any(|part| part.starts_with('.'))) {
         let folder = name.rsplit_once('/').map_or("", |(folder, _)| folder);
         let is_export = folder.split('/').any(|part| EXPORTS.contains(&part));
-        if folder.is_empty() || (has_parts && !is_export) {
+        if folder.is_empty() || folder == TEMPLATES_FOLDER || (has_parts && !is_export) {
             folders.entry(folder).or_default().push(name);
         }
     }
     let (mut selected, mut has_weights) = (Vec::new(), false);
     for (folder, names) in folders {
-        selected.extend((names.iter()).filter(|name| DESCRIPTIONS.contains(&extension(name))));
+        selected.extend(names.iter().filter(|name| is_description(name)));
         // A pipeline's top holds the same model again, in one file.
         if !(is_pipeline && folder.is_empty()) {
             let weights = weights(&names);
@@ -50,7 +56,26 @@ pub fn select<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<&'a str> 
     selected
 }
 
+/// Whether version 1 of a stored model's fingerprint covers this file, which has been selected.
+pub fn is_in_fingerprint_v1(name: &str) -> bool {
+    !name.starts_with(VERSIONED_TOKENIZER) && !name.starts_with(TEMPLATES_FOLDER)
+}
+
+fn is_description(name: &str) -> bool {
+    DESCRIPTIONS.contains(&extension(name)) || name.starts_with(VERSIONED_TOKENIZER)
+}
+
 fn weights<'a>(names: &[&'a str]) -> Vec<&'a str> {
+    // Some repositories have weights in both formats and a tokenizer only in Mistral's. vLLM uses that
+    // tokenizer only if it finds Mistral's weights.
+    if names.contains(&MISTRAL_CONFIG_FILE) && !names.contains(&TOKENIZER_CONFIG_FILE) {
+        let is_mistrals =
+            |name: &&str| name.starts_with(MISTRAL_WEIGHTS) && extension(name) == WEIGHTS[0];
+        let mistrals: Vec<_> = names.iter().copied().filter(is_mistrals).collect();
+        if !mistrals.is_empty() {
+            return mistrals;
+        }
+    }
     let of_kind = |kind, with_copies: bool| {
         let is_copy = |name: &str| COPIES.iter().any(|mark| name.contains(mark));
         let is_wanted = |name: &&str| extension(name) == kind && (with_copies || !is_copy(name));
@@ -84,6 +109,20 @@ mod tests {
             (
                 "model_index.json tokenizer/merges.txt unet/model.safetensors vae/model.bin",
                 "whole.safetensors unet/model.fp16.safetensors unet/model.bin onnx/config.json",
+            ),
+            (
+                "additional_chat_templates/tool_use.jinja chat_template.json config.json \
+                 merges.txt model.safetensors preprocessor_config.json processor_config.json \
+                 quantize_config.json sentencepiece.bpe.model video_preprocessor_config.json",
+                "metal/model.bin onnx/model.onnx original/config.json original/model.safetensors",
+            ),
+            (
+                "config.json consolidated.safetensors params.json tekken.json tokenizer.model.v7",
+                "model-1.safetensors model-2.safetensors",
+            ),
+            (
+                "config.json model.safetensors params.json tokenizer_config.json",
+                "consolidated.safetensors",
             ),
             ("config.json model.fp16.safetensors", "model.onnx"),
             ("", "config.json README.md"),

@@ -100,6 +100,7 @@ fn model_reason(error: &ModelError) -> Option<Reason> {
         | ModelError::RevisionNotFound(_)
         | ModelError::NoFiles
         | ModelError::NoWeights
+        | ModelError::NotFirstPart(_)
         | ModelError::NoSuchGguf(_) => Reason::ModelNotFound,
         ModelError::Gated
         | ModelError::BadToken
@@ -114,6 +115,7 @@ fn model_reason(error: &ModelError) -> Option<Reason> {
             Reason::UnsupportedModel
         }
         ModelError::MissingShard(_)
+        | ModelError::MissingPart(_)
         | ModelError::Oversized { .. }
         | ModelError::Load(LoadError::Corrupt { .. }) => Reason::CorruptModel,
         ModelError::DiskFull { .. }

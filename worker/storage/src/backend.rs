@@ -1,5 +1,6 @@
 //! What every kind of storage implements.
 
+use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,6 +26,9 @@ pub struct Entry {
     pub stat: Stat,
 }
 
+/// The start of a range of a file, as it arrives.
+pub type Blocks = Box<dyn Iterator<Item = Bytes>>;
+
 /// A file system or a bucket. Methods that may take long check `cancel` as they go.
 pub trait Backend: Send + Sync {
     fn stat(&self, file: &Path, cancel: &CancelToken) -> Result<Stat>;
@@ -40,6 +44,17 @@ pub trait Backend: Send + Sync {
         bytes: Range<u64>,
         cancel: &CancelToken,
     ) -> Result<Bytes>;
+
+    /// As [`Self::read`], with as many blocks as one request gives. There is at least one.
+    fn stream(
+        &self,
+        file: &Path,
+        stat: &Stat,
+        bytes: Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Blocks> {
+        Ok(Box::new(iter::once(self.read(file, stat, bytes, cancel)?)))
+    }
 
     /// `staging` is the folder for the unfinished file, if that folder is on a file system.
     fn create(self: Arc<Self>, file: &Path, staging: Option<PathBuf>) -> Result<Box<dyn Draft>>;

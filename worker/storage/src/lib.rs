@@ -23,11 +23,12 @@ mod cancel;
 mod disk;
 mod error;
 mod location;
+pub mod net;
 mod s3;
 mod schemes;
 pub mod tls;
 
-pub use self::backend::{Entry, Stat};
+pub use self::backend::{Blocks, Entry, Stat};
 pub use self::cancel::{CancelToken, Cancelled};
 pub use self::error::{Access, Fault, StorageError};
 pub use self::location::{Location, Reader, Writer};

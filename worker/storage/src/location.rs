@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use warmset_core::IfExists;
 
-use crate::backend::{Backend, Draft, Entry, Stat};
+use crate::backend::{Backend, Blocks, Draft, Entry, Stat};
 use crate::disk::{self, Disk};
 use crate::{Access, CancelToken, Fault, StorageError};
 
@@ -69,6 +69,14 @@ impl Location {
             format!("{shown}/"),
         );
         Self::new(self.backend.clone(), path, &shown, &self.cancel)
+    }
+
+    /// What has the name `name` in the folder that holds this.
+    #[must_use]
+    pub fn sibling(&self, name: &str) -> Self {
+        let folder = &self.shown[..self.shown.len() - self.file_name().len()];
+        let (path, shown) = (self.path.with_file_name(name), format!("{folder}{name}"));
+        Self::new(self.backend.clone(), &path, &shown, &self.cancel)
     }
 
     /// The same location under another token.
@@ -156,6 +164,13 @@ impl Location {
         Ok(contents)
     }
 
+    /// The start of a range of the version that `stat` describes, from one request and in little
+    /// memory. It has at least one block. Take them without a pause, and ask again for any remainder.
+    pub fn stream(&self, stat: &Stat, bytes: Range<u64>) -> Result<Blocks> {
+        let stream = || self.backend.stream(&self.path, stat, bytes, &self.cancel);
+        self.attempt(Access::Read, || stream().map_err(removed_as_changed))
+    }
+
     /// At most so many bytes from the start of this file, if it exists.
     pub fn read_start(&self, most_bytes: u64) -> Result<Option<Vec<u8>>> {
         while let Some(stat) = self.try_stat()? {
@@ -238,10 +253,16 @@ pub struct Reader {
 impl Reader {
     fn fetch(&self) -> Result<Bytes, Fault> {
         let file = &self.file;
-        match (file.backend).read(&file.path, &self.stat, self.unfetched.clone(), &file.cancel) {
-            Err(Fault::NotFound) => Err(Fault::Changed),
-            block => block,
-        }
+        (file.backend)
+            .read(&file.path, &self.stat, self.unfetched.clone(), &file.cancel)
+            .map_err(removed_as_changed)
+    }
+}
+
+fn removed_as_changed(fault: Fault) -> Fault {
+    match fault {
+        Fault::NotFound => Fault::Changed,
+        other => other,
     }
 }
 

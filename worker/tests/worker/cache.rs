@@ -131,21 +131,17 @@ fn a_damaged_cache_fixes_itself() {
 #[test]
 fn a_second_process_waits_for_a_download_and_takes_over_where_the_first_was_killed() {
     let sandbox = Sandbox::new();
-    sandbox
-        .hub
-        .inject("/cdn/", Fault::Stall { after_bytes: 1000 }, 1);
+    (sandbox.hub).inject("/cdn/", Fault::Cut { after_bytes: 1000 }, 1);
+    (sandbox.hub).inject("/cdn/", Fault::Stall { after_bytes: 0 }, 1);
     let first = sandbox.batch(TINY).spawn();
-    eventually(|| sandbox.weight_downloads().pop());
-    let partial = cached(&sandbox, "partial");
-    let partial = partial.join(&file_names(&partial)[0]);
-    eventually(|| (fs::metadata(&partial).unwrap().len() == 1000).then_some(()));
+    eventually(|| (sandbox.weight_downloads() == [0, 1000]).then_some(()));
 
     let listed = sandbox.requests_to("/tree/").len();
     let mut second = sandbox.batch(TINY).flag("--output", "other").spawn();
     eventually(|| (sandbox.requests_to("/tree/").len() == 2 * listed).then_some(()));
     first.signal(Signal::KILL);
     assert!(second.exit_status().success());
-    assert_eq!(sandbox.weight_downloads(), [0, 1000]);
+    assert_eq!(sandbox.weight_downloads(), [0, 1000, 1000]);
 }
 
 #[test]

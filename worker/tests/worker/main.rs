@@ -29,6 +29,7 @@ mod runtime;
 mod s3_proxy;
 mod sandbox;
 mod serve;
+mod split;
 mod stored_models;
 mod tasks;
 mod updates;

@@ -9,7 +9,7 @@ use serde_json::json;
 use warmset_core::{
     Batch, IfExists, Pinned, Range, Reason, Report, Sizing, Start, Step, Tier, Work,
 };
-use warmset_test_models::SeededLlama;
+use warmset_test_models::{SeededLlama, Shape};
 use warmset_test_s3::{Keys, Server};
 
 use crate::plugin::{Plugin, serve_command, start, work};
@@ -188,6 +188,33 @@ fn a_model_in_a_bucket_is_admitted_first_cached_and_loaded_afresh_once_overwritt
     let (_worker, mut plugin) = start(wrong.environment(&server.endpoint()));
     let denied = reason(&mut plugin, work(IN_BUCKET, &[]));
     assert_eq!(denied, Reason::StorageAccessDenied);
+}
+
+#[test]
+fn a_model_of_many_ranges_arrives_whole_from_a_bucket_and_from_the_hub() {
+    let (sandbox, server) = (Sandbox::new(), Server::start());
+    let shape = Shape {
+        intermediate: 8192,
+        ..Shape::TINY
+    };
+    let folder = sandbox.publish("wide", &SeededLlama::new(shape));
+    for name in file_names(&folder) {
+        let bytes = fs::read(folder.join(&name)).unwrap();
+        server.put(&format!("wide/{name}"), bytes);
+    }
+    let original = fs::read(folder.join("model.safetensors")).unwrap();
+    assert!(original.len() > 4 << 20);
+    for (uri, org) in [("s3://data/wide", "s3:"), ("hf://test/wide", "test")] {
+        let keys = Keys::READER.environment(&server.endpoint());
+        let with_keys = (keys.iter()).fold(sandbox.batch(uri), |batch, (name, value)| {
+            batch.env(name, value)
+        });
+        let commit = with_keys.succeeds().commit().to_owned();
+        let org = sandbox.path("cache/v1").join(org);
+        let snapshots = org.join(&file_names(&org)[0]).join("snapshots");
+        let copy = snapshots.join(commit).join("model.safetensors");
+        assert!(fs::read(copy).unwrap() == original, "{uri}");
+    }
 }
 
 #[test]

@@ -16,6 +16,7 @@ pub struct Request {
     pub last_byte: Option<u64>,
     /// The bearer token.
     pub token: Option<String>,
+    pub(crate) is_head: bool,
     pub(crate) query: String,
     pub(crate) host: String,
 }
@@ -50,6 +51,7 @@ impl Request {
             token: header("authorization")
                 .and_then(|value| value.strip_prefix("Bearer "))
                 .map(str::to_owned),
+            is_head: parsed.method == Some("HEAD"),
             query: query.to_owned(),
             host: header("host").unwrap_or_default().to_owned(),
         })

@@ -10,6 +10,7 @@
 mod faults;
 mod folders;
 mod http;
+mod recording;
 mod relay;
 mod routes;
 mod server;

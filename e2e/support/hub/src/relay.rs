@@ -2,9 +2,11 @@
 //!
 //! A revision keeps the commit that it had when first asked for, so a warm cache needs no network.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,6 +16,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
+use crate::recording::Recording;
 use crate::snapshot::{Entry, Snapshot};
 
 /// A mirror may fetch a whole file itself before it sends the first byte.
@@ -26,6 +29,8 @@ pub struct Relay {
     client: Client,
     upstream: String,
     cache: PathBuf,
+    /// By their paths in the cache.
+    recordings: Mutex<HashMap<PathBuf, Arc<Recording>>>,
 }
 
 impl Relay {
@@ -42,6 +47,7 @@ impl Relay {
             client: Client::builder().timeout(STALL_TIMEOUT).build()?,
             upstream,
             cache,
+            recordings: Mutex::default(),
         })
     }
 
@@ -79,47 +85,36 @@ impl Relay {
         Ok(Some(snapshot))
     }
 
-    pub fn open(&self, repository: &str, commit: &str, entry: &Entry) -> Result<Box<dyn Read>> {
+    /// A file from byte `start` on. The first request for any range of it has all of it fetched.
+    pub fn open(
+        &self,
+        repository: &str,
+        commit: &str,
+        entry: &Entry,
+        start: u64,
+    ) -> Result<Box<dyn Read>> {
         let destination = self.cached(&[repository, commit, &entry.path]);
-        if let Ok(file) = File::open(&destination) {
+        if let Ok(mut file) = File::open(&destination) {
+            file.seek(SeekFrom::Start(start))?;
             return Ok(Box::new(file));
         }
-        let url = format!(
-            "{}/{repository}/resolve/{commit}/{}",
-            self.upstream, entry.path
-        );
-        Ok(Box::new(Recording {
-            source: self.client.get(url).send()?.error_for_status()?,
-            copy: Some(NamedTempFile::new_in(&self.cache)?),
-            missing_bytes: entry.size,
-            destination,
-        }))
+        let mut recordings = (self.recordings.lock()).unwrap_or_else(PoisonError::into_inner);
+        recordings.retain(|_, recording| !recording.has_ended());
+        if !recordings.contains_key(&destination) {
+            let url = format!(
+                "{}/{repository}/resolve/{commit}/{}",
+                self.upstream, entry.path
+            );
+            let source = self.client.get(url).send()?.error_for_status()?;
+            let draft = NamedTempFile::new_in(&self.cache)?;
+            let recording = Recording::start(source, draft, entry.size, destination.clone())?;
+            recordings.insert(destination.clone(), recording);
+        }
+        Ok(Box::new(recordings[&destination].read_from(start)))
     }
 
     /// Names come from requests, so only their digest is used as a path.
     fn cached(&self, key: &[&str]) -> PathBuf {
         self.cache.join(hex::encode(Sha256::digest(key.join("\n"))))
-    }
-}
-
-/// Passes a download on as it arrives, and keeps it once it is whole.
-struct Recording<R> {
-    source: R,
-    copy: Option<NamedTempFile>,
-    missing_bytes: u64,
-    destination: PathBuf,
-}
-
-impl<R: Read> Read for Recording<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        self.missing_bytes = self.missing_bytes.saturating_sub(count as u64);
-        if let Some(copy) = &mut self.copy {
-            copy.write_all(&buffer[..count])?;
-        }
-        if let Some(copy) = self.copy.take_if(|_| self.missing_bytes == 0) {
-            copy.persist(&self.destination)?;
-        }
-        Ok(count)
     }
 }

@@ -1,8 +1,10 @@
 //! The hub's API.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read};
-use std::path::PathBuf;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
 use serde_json::json;
@@ -23,7 +25,8 @@ pub struct Hub {
     models: PathBuf,
     relay: Option<Relay>,
     token: Option<String>,
-    max_reply_bytes: u64,
+    /// What each folder held at its first request, if the hub is frozen.
+    frozen: Option<Mutex<HashMap<PathBuf, Snapshot>>>,
     /// Where large files are redirected to; empty for the hub's own address.
     pub(crate) cdn_origin: String,
 }
@@ -43,7 +46,7 @@ impl Hub {
             models: models.into(),
             relay: None,
             token: None,
-            max_reply_bytes: MAX_REPLY_BYTES,
+            frozen: None,
             cdn_origin: String::new(),
         }
     }
@@ -65,13 +68,24 @@ impl Hub {
         }
     }
 
-    /// Has the CDN refuse a request for more than `bytes` of a file.
+    /// Hashes each folder only at its first request. Its files must not change after that.
     #[must_use]
-    pub fn limit_replies(self, bytes: u64) -> Self {
+    pub fn freeze(self) -> Self {
         Self {
-            max_reply_bytes: bytes,
+            frozen: Some(Mutex::default()),
             ..self
         }
+    }
+
+    fn snapshot(&self, folder: &Path) -> io::Result<Snapshot> {
+        let Some(frozen) = &self.frozen else {
+            return folders::snapshot(folder);
+        };
+        let mut frozen = frozen.lock().unwrap_or_else(PoisonError::into_inner);
+        if !frozen.contains_key(folder) {
+            frozen.insert(folder.to_owned(), folders::snapshot(folder)?);
+        }
+        Ok(frozen[folder].clone())
     }
 
     pub(crate) fn answer(&self, request: &Request) -> Response {
@@ -86,6 +100,7 @@ impl Hub {
         let file = segments.get(4..).unwrap_or_default().join("/");
         let (org, name, revision, resource) = match segments[..] {
             _ if segments.contains(&"..") => return Ok(Response::empty(400)),
+            ["api", "models", org, name] => (org, name, "main", Resource::Revision),
             ["api", "models", org, name, "revision", at] => (org, name, at, Resource::Revision),
             ["api", "models", org, name, "tree", at] => (org, name, at, Resource::Tree("")),
             ["api", "models", org, name, "tree", at, folder] => {
@@ -112,7 +127,7 @@ impl Hub {
         let folder = tagged.unwrap_or(folder);
         let snapshot = match relay {
             Some(relay) => relay.snapshot(&repository, revision)?,
-            None if folder.is_dir() => Some(folders::snapshot(&folder)?),
+            None if folder.is_dir() => Some(self.snapshot(&folder)?),
             None => None,
         };
         let Some(snapshot) = snapshot else {
@@ -133,19 +148,28 @@ impl Hub {
         let Some(entry) = snapshot.entries.iter().find(|entry| entry.path == file) else {
             return Ok(not_found("EntryNotFound"));
         };
+        let described = |response: Response| {
+            (response.header("X-Repo-Commit", commit))
+                .header("X-Linked-Etag", entry.checksum())
+                .header("X-Linked-Size", entry.size.to_string())
+        };
         if entry.lfs.is_some() && matches!(resource, Resource::File(_)) {
             let location = format!("{}/cdn/{repository}/{commit}/{file}", self.cdn_origin);
-            return Ok(Response::empty(302).header("Location", location));
+            return Ok(described(Response::empty(302).header("Location", location)));
         }
         let end = (request.last_byte).map_or(entry.size, |last| last.saturating_add(1));
-        if end.saturating_sub(request.first_byte.unwrap_or(0)) > self.max_reply_bytes {
+        if end.saturating_sub(request.first_byte.unwrap_or(0)) > MAX_REPLY_BYTES {
             return Ok(Response::empty(400));
         }
-        let contents = match relay {
-            Some(relay) => relay.open(&repository, commit, entry)?,
-            None => Box::new(File::open(folder.join(file))?),
+        let first_byte = request.first_byte.unwrap_or(0);
+        let contents = if let Some(relay) = relay {
+            relay.open(&repository, commit, entry, first_byte)?
+        } else {
+            let mut file = File::open(folder.join(file))?;
+            file.seek(SeekFrom::Start(first_byte))?;
+            Box::new(file)
         };
-        Ok(download(contents, entry.size, request)?)
+        Ok(described(download(contents, entry.size, request)))
     }
 }
 
@@ -163,7 +187,7 @@ fn not_found(code: &str) -> Response {
 
 fn page(snapshot: &Snapshot, folder: &str, request: &Request) -> Response {
     const RECURSIVE: &str = "recursive=true";
-    let is_recursive = request.query.contains(RECURSIVE);
+    let is_recursive = request.query.to_ascii_lowercase().contains(RECURSIVE);
     let is_in_folder = |entry: &&Entry| {
         is_recursive || entry.path.rsplit_once('/').unwrap_or_default().0 == folder
     };
@@ -174,7 +198,8 @@ fn page(snapshot: &Snapshot, folder: &str, request: &Request) -> Response {
     let cursor =
         (request.query.split('&')).find_map(|pair| pair.strip_prefix("cursor=")?.parse().ok());
     let rest = entries.get(cursor.unwrap_or(0)..).unwrap_or_default();
-    let response = Response::json(&json!(rest[..rest.len().min(PAGE_ENTRIES)]));
+    let shown = rest.iter().take(PAGE_ENTRIES).map(|entry| entry.to_json());
+    let response = Response::json(&shown.collect());
     if rest.len() <= PAGE_ENTRIES {
         return response;
     }
@@ -191,16 +216,12 @@ fn page(snapshot: &Snapshot, folder: &str, request: &Request) -> Response {
     response.header("Link", link)
 }
 
-fn download(
-    mut contents: Box<dyn Read>,
-    size_bytes: u64,
-    request: &Request,
-) -> io::Result<Response> {
-    Ok(match request.first_byte {
+/// `contents` begins at the request's first byte.
+fn download(contents: Box<dyn Read>, size_bytes: u64, request: &Request) -> Response {
+    match request.first_byte {
         None => Response::stream(200, size_bytes, contents),
         Some(first) if first >= size_bytes => Response::empty(416),
         Some(first) => {
-            io::copy(&mut contents.by_ref().take(first), &mut io::sink())?;
             let last = request
                 .last_byte
                 .unwrap_or(u64::MAX)
@@ -211,5 +232,5 @@ fn download(
                 format!("bytes {first}-{last}/{size_bytes}"),
             )
         }
-    })
+    }
 }

@@ -56,7 +56,8 @@ impl RunningHub {
         self.add_fault(pattern, false, fault, times);
     }
 
-    /// Likewise for requests that name their last byte, as for a header. `inject` spares those.
+    /// Likewise for requests that name their last byte, as for a header or any range of a download but
+    /// the last. `inject` spares those.
     pub fn inject_in_parts(&self, pattern: &str, fault: Fault, times: usize) {
         self.add_fault(pattern, true, fault, times);
     }
@@ -126,6 +127,7 @@ impl Shared {
         let answer = |request: &Request| self.hub.answer(request);
         match fault {
             Some(fault) => fault.apply(&request, client.try_clone()?, answer),
+            None if request.is_head => answer(&request).map_body(|_| io::empty()),
             None => answer(&request),
         }
         .write(client)

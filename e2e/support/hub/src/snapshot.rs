@@ -1,8 +1,9 @@
 //! One commit of a repository, in the shape of the hub's tree API.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Snapshot {
     pub commit: String,
     pub entries: Vec<Entry>,
@@ -24,4 +25,20 @@ pub struct Entry {
 pub struct LargeFile {
     /// The SHA-256 of the contents.
     pub oid: String,
+}
+
+impl Entry {
+    /// With the fields that only the hub's own client insists on.
+    pub fn to_json(&self) -> Value {
+        let mut entry = json!(self);
+        if let Some(large) = &self.lfs {
+            entry["lfs"] =
+                json!({"oid": large.oid, "size": self.size, "pointerSize": large.oid.len()});
+        }
+        entry
+    }
+
+    pub fn checksum(&self) -> &str {
+        self.lfs.as_ref().map_or(&self.oid, |large| &large.oid)
+    }
 }

@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod cpu;
+mod download;
 mod embed;
 mod engine;
 mod figures;
@@ -58,6 +59,8 @@ enum Benchmark {
     Limits,
     /// The memory that admission computes against the worker's peak; fails outside 1 to 1.35
     Memory,
+    /// A download against one stream and the hub's own client; fails if it misses a target
+    Download,
     /// A warm job against a batch/v1 Job on kind, and the idle installation
     Warm,
     /// A Critical job that preempts a Background one on kind, against the same job on an idle GPU
@@ -112,6 +115,7 @@ impl Options {
             Benchmark::Embed => embed::run(&self.cpu)?,
             Benchmark::Json => return json::run(&self.cpu, self.json),
             Benchmark::Limits => return limits::run(&self.cpu, self.json),
+            Benchmark::Download => return download::run(self.json),
             Benchmark::Million => return million::run(self.json),
             Benchmark::Memory => return memory::run(self.json),
             Benchmark::Warm => return control_plane::warm(self.json),

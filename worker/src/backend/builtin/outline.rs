@@ -18,9 +18,14 @@ pub fn of_adapter(files: &mut Files, model: &Outline) -> Result<AdapterOutline, 
 }
 
 fn of_remote_model(fetch: &Fetch) -> Result<Outline, ModelError> {
-    if let Some(file) = fetch.gguf()? {
-        let read = |bytes| fetch.part(&file, bytes);
-        let header = GgufHeader::read(&file.name, file.size_bytes, read)?;
+    if let Some(parts) = fetch.gguf()? {
+        let read = |file: &RemoteFile| {
+            GgufHeader::read(&file.name, file.size_bytes, |bytes| fetch.part(file, bytes))
+        };
+        let mut header = read(&parts[0])?;
+        for part in &parts[1..] {
+            header.append(read(part)?)?;
+        }
         return Ok(Outline::of_gguf(&header)?);
     }
     let config = fetch.config()?;

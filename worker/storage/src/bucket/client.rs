@@ -1,19 +1,16 @@
 //! Makes blocking requests to one bucket, and retries them while its server is unavailable.
 
 use std::io;
-use std::pin::pin;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use backon::{BlockingRetryable, ExponentialBuilder};
 use object_store::ObjectStore;
 use object_store::client::{HttpError, HttpErrorKind};
 use object_store::multipart::MultipartStore;
-use tokio::runtime::{self, Runtime};
-use tokio::time;
 
 use crate::cancel::CancelToken;
 use crate::error::{Fault, Result};
+use crate::net;
 
 /// How long a request is retried: enough for a server's restart or a failover.
 const RETRY_TIME: Duration = Duration::from_mins(1);
@@ -24,13 +21,6 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// The time that a request has, and the slowest that its bytes may move beyond that.
 const REQUEST_TIME: Duration = Duration::from_secs(30);
 const SLOWEST_BYTES_PER_SECOND: u64 = 128 << 10;
-const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-
-pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    let mut runtime = runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(1).thread_name("bucket").enable_all();
-    runtime.build().expect("a thread can be started")
-});
 
 pub trait Store: ObjectStore + MultipartStore {}
 
@@ -99,19 +89,13 @@ pub fn wait<T>(
     request: impl Future<Output = object_store::Result<T>>,
 ) -> Result<object_store::Result<T>> {
     let limit = REQUEST_TIME + Duration::from_secs(bytes / SLOWEST_BYTES_PER_SECOND);
-    RUNTIME.block_on(async {
-        let (mut request, started) = (pin!(request), Instant::now());
-        while started.elapsed() < limit {
-            cancel.check()?;
-            if let Ok(reply) = time::timeout(CHECK_INTERVAL, &mut request).await {
-                return Ok(reply);
-            }
-        }
+    let reply = net::wait(limit, || cancel.check(), request)?;
+    Ok(reply.unwrap_or_else(|| {
         let cause = io::Error::other(format!("waited {limit:?}"));
         let (store, source) = (
             "bucket",
             HttpError::new(HttpErrorKind::Timeout, cause).into(),
         );
-        Ok(Err(object_store::Error::Generic { store, source }))
-    })
+        Err(object_store::Error::Generic { store, source })
+    }))
 }

@@ -4,18 +4,20 @@ pub mod client;
 pub mod http;
 mod upload;
 
+use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future, stream};
+use object_store::client::{HttpError, HttpErrorKind};
 use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+use object_store::{GetOptions, GetResult, ObjectMeta, ObjectStoreExt};
 
 pub use self::client::Bucket;
 use self::upload::Upload;
-use crate::backend::{Backend, Draft, Entry, Stat};
+use crate::backend::{Backend, Blocks, Draft, Entry, Stat};
 use crate::cancel::CancelToken;
 use crate::error::{Fault, Result};
 
@@ -55,22 +57,41 @@ impl Backend for Bucket {
         cancel: &CancelToken,
     ) -> Result<Bytes> {
         let (key, length) = (key(file)?, BLOCK_BYTES.min(bytes.end - bytes.start));
-        let options = GetOptions::new().with_range(Some(bytes.start..bytes.start + length));
+        let bytes = bytes.start..bytes.start + length;
         let block = self.call(length, cancel, async || {
-            match self.store.get_opts(&key, options.clone()).await {
-                // Each reply names its version, whether or not the server knows `If-Match`.
-                Ok(reply) if stat(&reply.meta) == *old => reply.bytes().await.map(Some),
-                // The library refuses a reply with another range, which a shortened object gives.
-                Err(error)
-                    if http::broken_connection(&error).is_some()
-                        || stat(&self.store.head(&key).await?) == *old =>
-                {
-                    Err(error)
-                }
-                _ => Ok(None),
+            match self.get(&key, old, bytes.clone()).await? {
+                Some(reply) => reply.bytes().await.map(Some),
+                None => Ok(None),
             }
         });
         block?.ok_or(Fault::Changed)
+    }
+
+    fn stream(
+        &self,
+        file: &Path,
+        old: &Stat,
+        bytes: Range<u64>,
+        cancel: &CancelToken,
+    ) -> Result<Blocks> {
+        let key = key(file)?;
+        let opened = self.call(0, cancel, async || {
+            let Some(reply) = self.get(&key, old, bytes.clone()).await? else {
+                return Ok(None);
+            };
+            let mut rest = reply.into_stream();
+            let first = rest.try_next().await?.ok_or_else(|| {
+                let cause = std::io::Error::other("the reply is empty");
+                let source = HttpError::new(HttpErrorKind::Interrupted, cause).into();
+                let store = "bucket";
+                object_store::Error::Generic { store, source }
+            })?;
+            Ok(Some((first, rest)))
+        });
+        let ((first, mut rest), cancel) = (opened?.ok_or(Fault::Changed)?, cancel.clone());
+        // If the cause of an error lasts, the request for the remainder reports it.
+        let next = move || client::wait(0, &cancel, rest.try_next()).ok()?.ok()?;
+        Ok(Box::new(iter::once(first).chain(iter::from_fn(next))))
     }
 
     fn create(self: Arc<Self>, file: &Path, _: Option<PathBuf>) -> Result<Box<dyn Draft>> {
@@ -102,6 +123,28 @@ impl Backend for Bucket {
 }
 
 impl Bucket {
+    /// `None` if the object is no longer as `old` says.
+    async fn get(
+        &self,
+        key: &Key,
+        old: &Stat,
+        bytes: Range<u64>,
+    ) -> object_store::Result<Option<GetResult>> {
+        let options = GetOptions::new().with_range(Some(bytes));
+        match self.store.get_opts(key, options).await {
+            // Each reply names its version, whether or not the server knows `If-Match`.
+            Ok(reply) if stat(&reply.meta) == *old => Ok(Some(reply)),
+            // The library refuses a reply with another range, which a shortened object gives.
+            Err(error)
+                if http::broken_connection(&error).is_some()
+                    || stat(&self.store.head(key).await?) == *old =>
+            {
+                Err(error)
+            }
+            _ => Ok(None),
+        }
+    }
+
     fn delete(&self, keys: &[Key], cancel: &CancelToken) -> Result<()> {
         // Some servers answer 404 for a key that is gone already.
         let is_failure = |error: &_| self.provider.fault(error) != Fault::NotFound;

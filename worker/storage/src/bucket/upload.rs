@@ -10,10 +10,11 @@ use object_store::{MultipartId, ObjectStoreExt, PutMode, PutPayload};
 use tokio::time::timeout;
 use warmset_core::IfExists;
 
-use super::client::{Bucket, RUNTIME, Store};
+use super::client::{Bucket, Store};
 use crate::backend::Draft;
 use crate::cancel::CancelToken;
 use crate::error::{Fault, Result};
+use crate::net::RUNTIME;
 
 /// Parts are all of one size, as some servers demand, up to 31 GiB.
 const FIRST_PART_BYTES: usize = 8 << 20;

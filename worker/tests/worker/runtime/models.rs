@@ -75,6 +75,21 @@ fn a_pipeline_comes_with_its_subfolders_from_the_hub_a_bucket_and_a_pvc() {
 }
 
 #[test]
+fn every_part_of_a_split_gguf_file_is_fetched_for_a_server() {
+    let mut pod = Pod::new(&json!({}));
+    crate::split::copy_parts(&pod.sandbox.path("hub/test/split/BF16"));
+    let first = warmset_test_models::gguf::PARTS[0];
+    pod.work.model = format!("hf://test/split/BF16/{first}").parse().unwrap();
+    let report = success(pod.ask(&["a"]));
+    let snapshots = format!("cache/v1/test/split+BF16+{first}/snapshots");
+    let folder = (pod.sandbox.path(&snapshots)).join(report.model.unwrap().revision);
+    assert_eq!(
+        crate::sandbox::file_names(&folder.join("BF16")),
+        warmset_test_models::gguf::PARTS
+    );
+}
+
+#[test]
 fn a_server_is_told_its_share_and_what_it_holds_is_measured() {
     let mut pod = pod_with_gpu(json!({"footprint": {"from": "Measured"}}));
     pod.work.sizing.context_length = Some(64);
