@@ -44,7 +44,8 @@ class Gpus:
             return
         config = Path(os.environ["NVML_MOCK_CONFIG"])
         lines = {line.split()[1]: line.split() for line in config.read_text().splitlines()}
-        wanted = dict(zip(self.held, (int(it) << 20 for it in cycle(mebibytes.split(",")))))
+        figures = cycle(mebibytes.split(","))
+        wanted = {uuid: int(next(figures)) << 20 for uuid in self.held}
         for uuid, held in self.held.items():
             used = int(lines[uuid][3]) + wanted[uuid] - held
             if used > int(lines[uuid][2]):
