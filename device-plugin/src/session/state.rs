@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tracing::warn;
 use warmset_core::limits::{MAX_COUNT, MAX_MODELS_IN_MEMORY};
-use warmset_core::{Failure, Reason, ResidentModel, Tier};
+use warmset_core::{Download, Failure, Reason, ResidentModel, Tier};
 use warmset_crds::{GpuStatus, Holder, InferenceTask};
 use warmset_wire::{ToPlugin, ToWorker};
 
@@ -28,6 +28,8 @@ pub struct Session {
     is_on_device: bool,
     /// The tasks whose jobs have been deleted, until the worker has been told to discard their files.
     discards: Vec<Arc<InferenceTask>>,
+    /// What the worker was last told to download on this connection.
+    download: Option<Download>,
     /// The models in the worker's memory. Their sizes are one device's share.
     models: Vec<ResidentModel>,
     /// The memory that they take on each device, once the worker has reported it.
@@ -81,7 +83,7 @@ impl Session {
         match message {
             ToPlugin::Hello { protocol, tasks } => {
                 self.relay.connected(protocol, tasks);
-                self.is_on_device = false;
+                (self.is_on_device, self.download) = (false, None);
             }
             ToPlugin::Pulse { on_device } => {
                 self.watchdog.reset();
@@ -183,6 +185,16 @@ impl Session {
             messages.extend(assignments);
         }
         messages
+    }
+
+    /// Tells the worker which model to download, if that has changed.
+    pub fn next_download(&mut self, wanted: Option<Download>) -> Option<ToWorker> {
+        if !self.relay.is_connected() || self.download == wanted {
+            return None;
+        }
+        self.download.clone_from(&wanted);
+        let message = ToWorker::Download { download: wanted };
+        self.relay.is_understood(&message).then_some(message)
     }
 
     /// Has the worker remove a batch's working folder. Call it for a task from

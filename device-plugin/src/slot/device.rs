@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
-use warmset_core::ResidentModel;
+use warmset_core::{Download, ResidentModel};
 use warmset_crds::{
     Allocation, Gpu, GpuMemory, GpuState, GpuStatus, Holder, InferenceTask, Withheld,
 };
@@ -83,6 +83,11 @@ impl DeviceState {
     /// The worker that holds the device's lease.
     pub fn holder(&self) -> Option<&Holder> {
         self.own_object()?.spec.holder.as_ref()
+    }
+
+    /// The model that the operator wants that worker to download.
+    pub fn download(&self) -> Option<&Download> {
+        self.own_object()?.spec.download.as_ref()
     }
 
     /// The worker whose devices include this one. In shared allocation a lease alone does not say.

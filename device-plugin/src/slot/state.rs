@@ -187,7 +187,11 @@ impl NodeState {
                 && task.spec.gpus.len() == gpus.len()
                 && gpus.iter().all(|gpu| task.may_use(gpu))
         };
-        (self.session_mut(slot)).next_messages(may_assign, limit, now.instant)
+        let download = (self.member_devices(slot).find_map(DeviceState::download)).cloned();
+        let session = self.session_mut(slot);
+        let mut messages = session.next_messages(may_assign, limit, now.instant);
+        messages.extend(session.next_download(download));
+        messages
     }
 
     /// The next write to start for the slot or a fellow member, and whose it is. That slot starts no

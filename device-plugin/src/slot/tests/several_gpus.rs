@@ -1,5 +1,6 @@
 //! A worker that holds the slots 0, 2 and 3 of a node with four.
 
+use warmset_core::Download;
 use warmset_crds::{Allocation, GpuState, Preemption};
 
 use super::*;
@@ -258,6 +259,31 @@ fn a_task_that_wants_any_one_member_preempts_the_worker() {
         });
     });
     assert_eq!(rig.step(), ["stop a"]);
+}
+
+#[test]
+fn any_members_download_is_sent_once_on_each_connection_that_understands_it() {
+    let mut rig = Rig::wide();
+    let want = |rig: &mut Rig, slot, name: Option<&str>| {
+        let download = name.map(|name| Download {
+            model: resident(name).uri,
+            for_runtime: true,
+            max_bytes: None,
+        });
+        rig.edit_gpu_of(slot, |spec| spec.download = download);
+        rig.step()
+    };
+    assert_eq!(want(&mut rig, 1, Some("not-ours")), NOTHING);
+    assert_eq!(want(&mut rig, 2, Some("next")), ["download hf://org/next"]);
+    assert_eq!(want(&mut rig, 3, Some("next")), NOTHING);
+    rig.reconnect(&[]);
+    assert_eq!(rig.step(), ["download hf://org/next"]);
+    assert_eq!(want(&mut rig, 2, None), NOTHING);
+    assert_eq!(want(&mut rig, 3, None), ["download nothing"]);
+
+    let (protocol, tasks) = (3, Vec::new());
+    rig.receive(ToPlugin::Hello { protocol, tasks });
+    assert_eq!(want(&mut rig, 0, Some("next")), NOTHING);
 }
 
 #[test]
