@@ -274,6 +274,7 @@ fn shared() -> Stage {
             weights::a_new_revision_is_written_over_the_old_and_a_bad_one_is_not,
             placement::a_bad_expression_fails_its_own_job_only,
             runtimes::a_missing_runtime_and_an_unserved_workload_say_so,
+            runtimes::a_bad_choice_of_engine_is_refused_with_its_fix,
             batches::a_bad_batch_is_refused_with_its_fix,
             weights::a_bad_adapter_blend_or_format_is_refused_with_its_fix,
             placement::a_bad_placement_is_refused_with_its_fix,

@@ -129,6 +129,26 @@ pub fn a_missing_runtime_and_an_unserved_workload_say_so(tenant: &Tenant) {
     assert_mentions(text(&failure["message"]), "LlmInference");
 }
 
+pub fn a_bad_choice_of_engine_is_refused_with_its_fix(tenant: &Tenant) {
+    for (runtime, gpus, parser, fix) in [
+        ("builtin", 2, None, "remove gpusPerWorker"),
+        ("builtin", 1, Some("hermes"), "remove model.parsers"),
+        (RUNTIME, 1, Some("--help"), "write a parser's name"),
+    ] {
+        let mut job = manifest("bad", "hf://my-org/model", &["Hello"]);
+        job["spec"]["runtime"] = json!(runtime);
+        job["spec"]["gpusPerWorker"] = json!(gpus);
+        job["spec"]["model"]["parsers"] = json!(parser.map(|name| json!({"tools": name})));
+        assert_mentions(&tenant.kubectl.apply(&job).expect_err(fix), fix);
+    }
+    let mut runtime = tenant.kubectl.get(&["inferenceruntime", RUNTIME]);
+    runtime["metadata"] = json!({"name": "builtin"});
+    runtime["spec"]["mediaHosts"] = json!(["*.example.com"]);
+    let refusal = tenant.kubectl.apply(&runtime).unwrap_err();
+    assert_mentions(&refusal, "stands for the built-in engine");
+    assert_mentions(&refusal, "no scheme, port or wildcard");
+}
+
 fn real_gguf() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR"))
         .join("../xtask/llama")
