@@ -28,8 +28,9 @@ const LARGER_MODEL_MIB: u32 = 1024;
 /// As many as `huggingface_hub` fetches at once, which is its best case.
 const SHARDS: u32 = 8;
 const LEAST_SPEEDUP: f64 = 6.0;
-/// How much more memory the larger model may take.
-const MOST_GROWTH_MIB: f64 = 8.0;
+/// How much more memory the larger model may take. The buffers of each of 16 connections grow to about
+/// 1 MiB, and a short download ends before they have.
+const MOST_GROWTH_MIB: f64 = 16.0;
 
 #[derive(Parser)]
 enum Arguments {
