@@ -13,9 +13,10 @@ use warmset_openai::ModelName;
 use warmset_storage::Storage;
 use warmset_wire::Device;
 
-use crate::backend::{Backend, Loader, fingerprint};
+use crate::backend::{Backend, JobFiles, Loader, fingerprint};
 use crate::requests::{
-    AnswerStreams, ChunkSink, Ended, FileSource, PromptSink, PromptSource, RequestLoop, Run,
+    AnswerStreams, ChunkSink, Ended, FileSource, MediaSource, PromptSink, PromptSource,
+    RequestLoop, Run,
 };
 use crate::task::{
     Attempt, FinalizeStep, RequestOptions, Task, TaskError, TaskKind, TaskQueue, Watchdog,
@@ -145,8 +146,12 @@ impl Runner {
                     name: variant.name(),
                     revision: fingerprint(&pinned.revisions(), alpha),
                 };
+                let cancel = task.cancel.detached();
+                let files = JobFiles::new(&self.storage, &step.batch, &task.model, cancel);
+                let (files, rejection) = (files.map_err(BatchError::from)?, step.rejection.clone());
+                let lines = FileSource::start(&job, pinned, range, preprocessor.clone(), rejection);
                 Run::new(
-                    FileSource::start(&job, pinned, range, preprocessor, step.rejection.clone()),
+                    MediaSource::new(lines, preprocessor, files),
                     ChunkSink::start(&job, pinned, range, model, SAVE_TIMEOUT),
                     &task.cancel,
                 )

@@ -99,7 +99,8 @@ class Handler(BaseHTTPRequestHandler):
             self.sleep_or_wake(self.path.split("?")[0])
             return
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt = body.get("prompt") or body.get("input") or body["messages"][-1]["content"]
+        prompt = body.get("prompt") or body.get("input") or body.get("query")
+        prompt = prompt or body["messages"][-1]["content"]
         print("asked", prompt, flush=True)
         if self.has_replied and "HANG_UP" in os.environ:
             is_first("hung up")
@@ -156,7 +157,10 @@ class Handler(BaseHTTPRequestHandler):
         if prompt == "show the request":
             prompt = json.dumps(body)
         usage = {"prompt_tokens": 2, "completion_tokens": 3}
-        if self.path == "/v1/images/generations":
+        if prompt == "too long" or (prompt == "nearly too long" and "max_tokens" in body):
+            message = "This model's maximum context length is 8 tokens."
+            self.reply(400, {"error": {"message": message, "type": "BadRequestError", "code": 400}})
+        elif self.path == "/v1/images/generations":
             images = [b"\x89PNG" + prompt.encode(), b"\xff\xd8\xff"]
             data = [{"b64_json": base64.b64encode(image).decode()} for image in images]
             self.reply(200, {"data": data, "usage": "none"})
@@ -164,6 +168,12 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, {"id": "v_1", "status": "queued"})
         elif self.path == "/v1/embeddings":
             self.reply(200, {"data": [{"embedding": [0.5, len(prompt)]}]})
+        elif self.path == "/v1/responses":
+            output = [{"type": "message", "content": [{"type": "output_text", "text": prompt}]}]
+            self.reply(200, {"output": output, "usage": {"input_tokens": 5, "output_tokens": 7}})
+        elif self.path == "/v1/rerank" and isinstance(documents := body["documents"], list):
+            results = [{"index": i, "relevance_score": len(d)} for i, d in enumerate(documents)]
+            self.reply(200, {"results": results, "usage": {"total_tokens": 4}})
         elif body.get("stream"):
             events: list[object] = [{"choices": [{"delta": {"content": c}}]} for c in prompt]
             events += [{"choices": [{"finish_reason": "length"}]}, {"choices": [], "usage": usage}]

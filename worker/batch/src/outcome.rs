@@ -3,6 +3,7 @@
 use std::ops::AddAssign;
 
 use serde::Deserialize;
+use serde_json::Value;
 use warmset_core::{Report, Requests};
 use warmset_openai::without_quotes;
 
@@ -79,11 +80,14 @@ struct Response {
 
 #[derive(Deserialize)]
 struct Body {
+    #[serde(default)]
+    object: Value,
     usage: Option<Usage>,
     error: Option<Message>,
 }
 
 #[derive(Default, Deserialize)]
+#[expect(clippy::struct_field_names, reason = "they are the format's")]
 struct Usage {
     /// An image has none.
     #[serde(default)]
@@ -91,6 +95,22 @@ struct Usage {
     /// Embeddings have none.
     #[serde(default)]
     completion_tokens: u64,
+    /// The Responses API has these two instead.
+    #[serde(default)]
+    input_tokens: Value,
+    #[serde(default)]
+    output_tokens: Value,
+}
+
+impl Usage {
+    fn tally(self, object: &Value) -> Tally {
+        if object == "response" {
+            let count = |count: Value| count.as_u64().unwrap_or(0);
+            Tally::answer(count(self.input_tokens), count(self.output_tokens))
+        } else {
+            Tally::answer(self.prompt_tokens, self.completion_tokens)
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -103,15 +123,16 @@ impl Outcome {
     /// `None` if it is neither an answer nor an error.
     pub fn parse(line: String) -> Option<Self> {
         let Line { response, error } = serde_json::from_str(&line).ok()?;
-        let (usage, refusal) = response.map_or((None, None), |Response { body }| {
-            (Some(body.usage.unwrap_or_default()), body.error)
+        let (answered, refusal) = response.map_or((None, None), |Response { body }| {
+            let tally = body.usage.unwrap_or_default().tally(&body.object);
+            (Some(tally), body.error)
         });
         let error = error
             .or(refusal)
             .map(|error| without_quotes(&error.message, error.param.as_deref()));
-        let tally = match (usage, &error) {
+        let tally = match (answered, &error) {
             (_, Some(_)) => Tally::FAILURE,
-            (Some(usage), None) => Tally::answer(usage.prompt_tokens, usage.completion_tokens),
+            (Some(tally), None) => tally,
             (None, None) => return None,
         };
         Some(Self { line, tally, error })

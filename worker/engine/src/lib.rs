@@ -53,7 +53,7 @@ pub use gguf::GgufHeader;
 pub use intake::{Intake, Prepared};
 pub use model::{
     AdapterFootprint, AdapterOutline, Blend, Footprint, Header, Outline, Quantization, Source,
-    Update, check_config, recommended_sampling,
+    Update, adapter_rank, check_adapter, check_config, recommended_sampling,
 };
 pub use threads::default_threads;
 // The engine's methods take and return these.

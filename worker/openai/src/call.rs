@@ -9,7 +9,7 @@ use super::reply::Form;
 use super::{Shape, logprobs};
 
 /// OpenAI's default for `/v1/completions`. A chat runs to the end of the context.
-const DEFAULT_COMPLETION_TOKENS: usize = 16;
+pub const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
 pub enum Call {
     Generate(Box<Generation>),

@@ -9,6 +9,7 @@ use warmset_core::Parameters;
 use super::call::{Call, Generation};
 use super::fields::integer;
 use super::rejection::{Rejection, Result};
+use super::unsupported::USE_RUNTIME;
 use super::{Endpoint, body, embeddings, foreign, json, needs_runtime};
 
 type Body = Map<String, Value>;
@@ -115,8 +116,14 @@ impl Envelope {
             "/v1/completions" => Some(Endpoint::Completions),
             "/v1/embeddings" => None,
             "/v1/responses" => {
-                let message = "the Responses API is not supported; write the request for \
-                               \"/v1/chat/completions\"";
+                let message = format!(
+                    "the built-in engine does not support the Responses API; write the request \
+                     for \"/v1/chat/completions\", or {USE_RUNTIME}"
+                );
+                return Err(Rejection::line("invalid_url", message));
+            }
+            "/v1/rerank" => {
+                let message = format!("the built-in engine does not rerank; {USE_RUNTIME}");
                 return Err(Rejection::line("invalid_url", message));
             }
             _ => {

@@ -19,7 +19,7 @@ mod sampling;
 mod unsupported;
 
 pub use body::{Endpoint, sampling_of_job};
-pub use call::{Call, Generation};
+pub use call::{Call, DEFAULT_COMPLETION_TOKENS, Generation};
 pub use envelope::Envelope;
 pub use rejection::{Rejection, without_quotes};
 pub use reply::{ModelName, Recipient, Shape};

@@ -34,7 +34,7 @@ fn message(mut fields: Fields) -> Result<Message> {
         Some("user") => "user",
         Some("assistant") => "assistant",
         Some("tool" | "function") => {
-            let complaint = unsupported::NO_TOOLS;
+            let complaint = &unsupported::no_tools();
             let role = fields.path("role");
             return Err(Rejection::param("unsupported_parameter", role, complaint));
         }
@@ -72,10 +72,11 @@ fn message(mut fields: Fields) -> Result<Message> {
 
 fn text_part(mut part: Fields) -> Result<String> {
     if part.require("type")? != "text" {
-        return Err(part.invalid(
-            "type",
-            "\"text\"; images, audio and files are not supported",
-        ));
+        let expected = format!(
+            "\"text\" on the built-in engine; for images, audio and video, {}",
+            unsupported::USE_RUNTIME
+        );
+        return Err(part.invalid("type", &expected));
     }
     match part.require("text")? {
         Value::String(text) => Ok(text),

@@ -57,6 +57,11 @@ impl Rejection {
         }
     }
 
+    /// Whether a runtime's server found the request too long for the model's context.
+    pub fn is_too_long(&self) -> bool {
+        matches!(self, Self::Relayed { code: Some(code), .. } if code == "context_length_exceeded")
+    }
+
     /// Whether the model's chat template wrote it. Its message may then quote the request.
     pub fn is_from_template(&self) -> bool {
         self.message().starts_with(TEMPLATE_REFUSAL)

@@ -223,7 +223,7 @@ impl Recipient {
     }
 
     /// Unique, and the same whichever attempt makes the line.
-    fn id(&self, prefix: &str) -> String {
+    pub fn id(&self, prefix: &str) -> String {
         let digest = Sha256::new_with_prefix(self.position.to_le_bytes())
             .chain_update(self.batch.as_bytes())
             .chain_update([0])

@@ -7,8 +7,14 @@ use super::rejection::{Rejection, Result, UNKNOWN_FIELD};
 
 const MAX_QUOTED_NAME_BYTES: usize = 64;
 
-pub const NO_TOOLS: &str = "asks for tool calling, which the built-in engine does not support; ask \
-                            for JSON with 'response_format', or use an external runtime";
+pub const USE_RUNTIME: &str = "use an external runtime, as with runtime: vllm in a job";
+
+pub fn no_tools() -> String {
+    format!(
+        "asks for tool calling, which the built-in engine does not support; ask for JSON with \
+         'response_format', or {USE_RUNTIME}"
+    )
+}
 
 /// What a field may hold and still have no effect.
 pub enum Inert {
@@ -82,7 +88,7 @@ pub fn refuse_rest(fields: &Fields, rule: fn(&str) -> Inert) -> Result<()> {
             Inert::When(neutral) if neutral.iter().any(|neutral| is_same(neutral, value)) => {
                 continue;
             }
-            Inert::When(_) if is_about_tools(name) => NO_TOOLS.to_owned(),
+            Inert::When(_) if is_about_tools(name) => no_tools(),
             Inert::When(_) if name == "extra_body" => {
                 "is an argument of the `openai` package; move its fields into 'body'".to_owned()
             }

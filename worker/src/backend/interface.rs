@@ -1,11 +1,14 @@
 //! What the request loop needs of a back end.
 
-use warmset_batch::{Attachment, Tally};
+use std::sync::Arc;
+
+use warmset_batch::{Attachment, BatchError, Tally};
 use warmset_core::{Parameters, Report};
 use warmset_engine::Sampling;
 use warmset_openai::{Envelope, ModelName, Recipient, Rejection, sampling_of_job};
 use warmset_storage::CancelToken;
 
+use super::job_files::JobFiles;
 use crate::task::{RequestOptions, TaskError};
 
 /// A loaded model that answers requests in a continuous batch.
@@ -43,7 +46,18 @@ pub struct Preprocessor<R> {
     pub has_spare_cores: bool,
     /// See [`warmset_engine::Engine::has_embedding_defaults`].
     pub has_embedding_defaults: bool,
+    /// `None` if the back end takes no images, audio or video.
+    pub media: Option<MediaLoader<R>>,
 }
+
+/// Puts into a prepared request the files that it names.
+pub struct MediaLoader<R> {
+    pub is_needed: fn(&R) -> bool,
+    pub embed: Embed<R>,
+}
+
+/// It blocks on I/O. The outer error is a fault of the storage, and the inner one is the request's.
+type Embed<R> = Arc<dyn Fn(R, &JobFiles) -> Result<Result<R, Rejection>, BatchError> + Send + Sync>;
 
 impl<R> Preprocessor<R> {
     pub fn new(
@@ -54,6 +68,7 @@ impl<R> Preprocessor<R> {
             prepare: Box::new(prepare),
             has_spare_cores,
             has_embedding_defaults: false,
+            media: None,
         }
     }
 }

@@ -8,11 +8,13 @@ mod architecture;
 pub mod builtin;
 pub mod external;
 mod interface;
+mod job_files;
 mod resolver;
 
 use warmset_core::{LoadedModel, Report};
 
 pub use self::interface::{Answer, Backend, Outcome, Preprocessor};
+pub use self::job_files::JobFiles;
 pub use self::resolver::{Resolver, Versions, fingerprint};
 use crate::task::{Task, TaskError};
 

@@ -150,6 +150,11 @@ fn is_about_parameters(rejection: &Rejection) -> bool {
 fn failure(rejection: &Rejection) -> Failure {
     let message = rejection.message();
     match rejection {
+        Rejection::Relayed { .. } if rejection.is_too_long() => Failure::new(
+            Reason::PromptTooLong,
+            "the prompt and its token limit exceed the context length; shorten the prompt, lower \
+             parameters.maxTokens, or raise model.contextLength",
+        ),
         Rejection::Relayed { status, code, .. } => {
             let is_word = |code: &&String| {
                 code.len() <= 64 && code.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')

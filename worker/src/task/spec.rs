@@ -172,8 +172,12 @@ impl ModelSpec {
 
     /// Whether a back end that was loaded for `other` can answer this task's requests as it is.
     pub fn is_same_model(&self, other: &Self) -> bool {
-        let [server, other_server] =
-            [self, other].map(|model| model.runtime.as_ref().map(|it| (&it.spec, it.components)));
+        let [server, other_server] = [self, other].map(|model| {
+            model
+                .runtime
+                .as_ref()
+                .map(|it| (&it.spec, it.components, &it.parsers))
+        });
         (server, &self.variant, &self.adapter) == (other_server, &other.variant, &other.adapter)
             && (self.workload, self.sizing) == (other.workload, other.sizing)
             && self.revisions == other.revisions

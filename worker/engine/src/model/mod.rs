@@ -17,7 +17,7 @@ mod store;
 mod update;
 pub(crate) mod weights;
 
-pub use adapter::{AdapterFootprint, AdapterOutline};
+pub use adapter::{AdapterFootprint, AdapterOutline, adapter_rank, check_adapter};
 pub use blend::Blend;
 pub(crate) use costs::Costs;
 pub use footprint::{Footprint, Outline};

@@ -73,6 +73,13 @@ impl InFlight {
         .min()
     }
 
+    pub fn body_bytes(&self) -> usize {
+        self.by_id
+            .values()
+            .map(|sent| sent.entry.request.body.len())
+            .sum()
+    }
+
     pub fn has_only_probes(&self) -> bool {
         !self.by_id.is_empty() && self.by_id.values().all(|sent| sent.probe.is_some())
     }

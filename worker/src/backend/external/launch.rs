@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
-use warmset_core::{Components, Placeholder, Quantization, Runtime};
+use warmset_core::{Components, Parsers, Placeholder, Quantization, Runtime};
 use warmset_engine::Sampling;
 use warmset_wire::Device;
 
+use super::adapter::{ADAPTER_NAME, Adapter};
 use super::quantization;
 use crate::admission::Budget;
 
@@ -36,6 +37,8 @@ pub struct Launch {
     pub concurrency: usize,
     pub compile_cache: Option<PathBuf>,
     pub may_sleep: bool,
+    pub parsers: Parsers,
+    pub adapter: Option<Adapter>,
 }
 
 impl Launch {
@@ -131,11 +134,11 @@ impl Launch {
             Placeholder::CpuKvCacheGib => (self.cpu_kv_cache_bytes? >> 30).to_string(),
             Placeholder::CompileCache => self.compile_cache.as_ref()?.display().to_string(),
             Placeholder::Sleep => self.may_sleep.then_some("1")?.to_owned(),
-            Placeholder::ToolParser
-            | Placeholder::ReasoningParser
-            | Placeholder::AdapterPath
-            | Placeholder::AdapterRank
-            | Placeholder::AdapterName => return None,
+            Placeholder::ToolParser => self.parsers.tools.clone()?,
+            Placeholder::ReasoningParser => self.parsers.reasoning.clone()?,
+            Placeholder::AdapterPath => self.adapter.as_ref()?.path.display().to_string(),
+            Placeholder::AdapterRank => self.adapter.as_ref()?.rank.to_string(),
+            Placeholder::AdapterName => self.adapter.as_ref().map(|_| ADAPTER_NAME.to_owned())?,
             Placeholder::TextEncoder | Placeholder::Transformer | Placeholder::Vae => {
                 let mut chosen = self.components.chosen();
                 chosen.find(|(own, _)| *own == placeholder)?.1.to_owned()
@@ -166,6 +169,8 @@ pub(super) mod tests {
             concurrency: 1,
             compile_cache: None,
             may_sleep: false,
+            parsers: Parsers::default(),
+            adapter: None,
         }
     }
 

@@ -8,17 +8,18 @@ use warmset_engine::Sampling;
 use warmset_hub::{CacheLock, Files, Part};
 use warmset_wire::Device;
 
-use super::compile_cache;
+use super::adapter::Adapter;
 use super::gpus::Gpus;
 use super::launch::Launch;
 use super::plan::{Plan, Planner};
 use super::pool::Pool;
 use super::resident::Resident;
 use super::supervisor::Supervisor;
+use super::{compile_cache, parsers};
 use crate::admission::Verdict;
 use crate::backend::architecture::Architecture;
 use crate::backend::builtin;
-use crate::backend::resolver::{Resolver, Versions};
+use crate::backend::resolver::{Resolver, Versions, pinned_commit};
 use crate::task::{ModelSpec, Task, TaskError, TaskQueue};
 
 pub struct Loader {
@@ -49,6 +50,7 @@ impl Loader {
     pub fn measure(&mut self, task: &Task, report: &mut Report) -> Result<LoadedModel, TaskError> {
         let versions = self.resolver.resolve(task, Part::Whole)?;
         let (spec, commits) = (&task.model, versions.commits());
+        let adapter = self.resolver.resolve_adapter(task)?;
         self.pool.refresh();
         let mut files = versions.model.open(&task.cancel, &|_, _, _| {})?;
         let (plan, verdict) = self.plan(spec, &mut files, report)?;
@@ -62,7 +64,8 @@ impl Loader {
                 .map(|_| plan.context_length)?,
         };
         let context_length = context_length.unwrap_or(0);
-        Ok(LoadedModel::new(commits.revisions(None), context_length))
+        let revisions = commits.revisions(adapter.as_ref().map(|it| &it.commit));
+        Ok(LoadedModel::new(revisions, context_length))
     }
 
     /// What is learnt about the model goes in `report`, even if loading fails.
@@ -93,7 +96,9 @@ impl Loader {
                 return self.start(task, &versions, report);
             }
         }
-        let Some(tier) = self.pool.activate(task)? else {
+        let is_current = self.has_current_adapter(task)?;
+        let tier = is_current.then(|| self.pool.activate(task)).transpose()?;
+        let Some(tier) = tier.flatten() else {
             let versions = self.resolver.resolve(task, Part::Whole)?;
             return self.start(task, &versions, report);
         };
@@ -104,6 +109,13 @@ impl Loader {
         };
         (report.start, report.loaded_from) = (Some(start), Some(tier));
         Ok(())
+    }
+
+    /// Whether the server that suits the task has the revision of the adapter that the task needs.
+    fn has_current_adapter(&self, task: &Task) -> Result<bool, TaskError> {
+        let held = (self.pool.find(&task.model)).and_then(|it| it.adapter_commit.clone());
+        Ok(held == pinned_commit(&task.model, Part::Adapter)?
+            || held == self.resolver.resolve_adapter(task)?.map(|it| it.commit))
     }
 
     /// Sizes a server as if it were alone, so that the other models do not change a job's context.
@@ -148,7 +160,14 @@ impl Loader {
         let mut files = versions.model.open(&task.cancel, &on_download)?;
         let (plan, verdict) = self.plan(spec, &mut files, report)?;
         verdict.admit_task(spec, report)?;
+        // An adapter is small, so a bad one is found before the model is fetched.
+        let adapter_version = self.resolver.resolve_adapter(task)?;
+        let adapter_files =
+            (adapter_version.as_ref()).map(|it| it.open(&task.cancel, &|_, _, _| {}));
+        let mut adapter_files = adapter_files.transpose()?;
+        let adapter = adapter_files.as_mut().map(Adapter::fetch).transpose()?;
         let model_path = files.read(|path| Ok(path.to_owned()))?;
+        (adapter_files.iter_mut()).try_for_each(|files| Adapter::check(files, &model_path))?;
 
         // The server may well run a model whose files the built-in engine cannot read.
         let sampling = warmset_engine::recommended_sampling(&model_path).unwrap_or_else(|error| {
@@ -161,6 +180,8 @@ impl Loader {
         let launch = Launch {
             runtime: serving.spec.clone(),
             devices: self.devices.clone(),
+            parsers: parsers::choose(serving, &model_path),
+            adapter,
             model_path,
             sampling,
             context_length: plan.context_length,
@@ -175,21 +196,22 @@ impl Loader {
         };
         let (supervisor, host_need_bytes) = self.launch(launch, &plan, task, report)?;
         // A folder on a PVC may have been overwritten while the server read it.
-        files.read(|_| Ok(()))?;
+        let mut cache_locks = Vec::from_iter(compile_lock);
+        for mut files in adapter_files.into_iter().chain([files]) {
+            (files.read(|_| Ok(()))).map_err(|error| files.version.blame(error))?;
+            cache_locks.extend(files.into_cache_lock());
+        }
         report.loaded_from = tier.get();
         self.pool.awake = Some(Resident {
             supervisor,
             spec: spec.clone(),
             commits: versions.commits(),
+            adapter_commit: adapter_version.map(|it| it.commit),
             plan,
             needs_runtime,
             host_need_bytes,
             awake_bytes: Vec::new(),
-            cache_locks: files
-                .into_cache_lock()
-                .into_iter()
-                .chain(compile_lock)
-                .collect(),
+            cache_locks,
         });
         Ok(())
     }

@@ -3,12 +3,14 @@
 //! ```text
 //! loader ─┬▶ plan (memory, context) ─▶ quantization
 //!         ├▶ pool (sleep, wake, evict) ─▶ resident, gpus
+//!         ├▶ parsers, adapter
 //!         └▶ launch (command line) ─▶ startup ─▶ server (process) ─▶ log, diagnosis
 //!                                                  ▲
-//! request ─▶ supervisor ───────────────────────────┴─▶ client ─▶ HTTP on loopback
-//!             └─ in_flight, concurrency, timer
+//! request ─▶ media ─▶ supervisor ──────────────────┴─▶ client ─▶ HTTP on loopback ─▶ response
+//!                      └─ in_flight, concurrency, timer
 //! ```
 
+mod adapter;
 mod client;
 mod compile_cache;
 mod concurrency;
@@ -19,11 +21,14 @@ mod in_flight;
 mod launch;
 mod loader;
 mod log;
+mod media;
+mod parsers;
 mod plan;
 mod pool;
 mod quantization;
 mod request;
 mod resident;
+mod response;
 mod server;
 mod startup;
 mod supervisor;

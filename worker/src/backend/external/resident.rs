@@ -1,7 +1,7 @@
 //! One server that a worker keeps between tasks, awake or asleep.
 
-use warmset_core::{Footprint, LoadedModel, ResidentModel, Serving, Tier};
-use warmset_hub::CacheLock;
+use warmset_core::{Footprint, LoadedModel, ModelUri, ResidentModel, Serving, Tier};
+use warmset_hub::{CacheLock, Commit};
 
 use super::plan::Plan;
 use super::supervisor::Supervisor;
@@ -15,6 +15,7 @@ pub struct Resident {
     pub supervisor: Supervisor,
     pub spec: ModelSpec,
     pub commits: Commits,
+    pub adapter_commit: Option<Commit>,
     pub plan: Plan,
     /// The built-in engine cannot run its model.
     pub needs_runtime: bool,
@@ -46,12 +47,15 @@ impl Resident {
         servings.is_some_and(is_same_command)
             && spec.variant.key() == self.spec.variant.key()
             && spec.sizing.gpu_memory_bytes == self.spec.sizing.gpu_memory_bytes
+            && spec.adapter.as_ref().map(ModelUri::repository)
+                == self.spec.adapter.as_ref().map(ModelUri::repository)
             && has_context
     }
 
     pub fn loaded_model(&self) -> LoadedModel {
         let context_length = self.plan.context_length.unwrap_or(0);
-        LoadedModel::new(self.commits.revisions(None), context_length)
+        let revisions = self.commits.revisions(self.adapter_commit.as_ref());
+        LoadedModel::new(revisions, context_length)
     }
 
     /// The estimate, or else what the server holds. What it takes of a CPU's memory says nothing

@@ -22,7 +22,9 @@ use super::executor::{AbortOnDrop, EXECUTOR, POLL_INTERVAL, block_on};
 use super::in_flight::{Entry, InFlight, Sent};
 use super::launch::Launch;
 use super::log::oom_pattern;
-use super::request::{Request, Response};
+use super::media::Media;
+use super::request::Request;
+use super::response::Response;
 use super::server::Server;
 use super::startup::{record, start_server};
 use super::timer::Timer;
@@ -30,6 +32,8 @@ use crate::backend::interface::{Backend, Outcome, Preprocessor};
 use crate::task::{RequestOptions, TaskError, TaskQueue};
 
 const TRIES: u8 = 2;
+/// A request is kept until it is answered, and one with images may be large.
+const MAX_SENT_BYTES: usize = 256 << 20;
 /// A server that fails this often with no answer in between is given up.
 const MAX_CONSECUTIVE_FAULTS: u32 = 5;
 /// How long to wait when a server with none of our requests says that it is busy, and not how long.
@@ -139,11 +143,16 @@ impl Backend for &mut Supervisor {
 
     fn begin(&mut self, options: &RequestOptions) -> Preprocessor<Request> {
         let (launch, options) = (self.launch.clone(), options.clone());
-        Preprocessor::new(true, move |line| Request::new(line, &options, &launch))
+        Preprocessor {
+            media: Some(Media::loader(&launch.runtime.media_hosts)),
+            ..Preprocessor::new(true, move |line| Request::new(line, &options, &launch))
+        }
     }
 
     fn has_capacity(&mut self) -> bool {
-        self.unsent.is_empty() && self.in_flight.by_id.len() < self.limit.get()
+        self.unsent.is_empty()
+            && self.in_flight.by_id.len() < self.limit.get()
+            && self.in_flight.body_bytes() < MAX_SENT_BYTES
     }
 
     fn submit(&mut self, id: u64, request: Request) -> Result<(), Rejection> {

@@ -2,7 +2,9 @@
 
 mod answers;
 mod faults;
+mod media;
 mod models;
+mod requests;
 mod sizing;
 mod sleep;
 
@@ -113,7 +115,10 @@ impl Pod {
         job.work = self.work.clone();
         let job = job.prepared(&mut self.plugin);
         let report = success(self.plugin.run("run", job.range(0, lines.len() as u64)));
-        success(self.plugin.run("finalize", job.finalize(None)));
+        let published = success(self.plugin.run("finalize", job.finalize(None)));
+        // The output's lines are counted again when they are read back.
+        let tokens = |it: &Report| (it.usage.prompt_tokens, it.usage.completion_tokens);
+        assert_eq!(tokens(&published), tokens(&report));
         (report, read_json_lines(&self.file("out.jsonl")))
     }
 

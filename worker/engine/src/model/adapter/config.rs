@@ -101,6 +101,15 @@ impl AdapterConfig {
         })
     }
 
+    #[expect(
+        clippy::cast_sign_loss,
+        reason = "a negative rank becomes 0, and is refused"
+    )]
+    pub(super) fn highest_rank(&self) -> Result<usize, LoadError> {
+        let highest = (self.ranks.values.iter().copied()).fold(self.ranks.usual, f64::max);
+        within(ADAPTER_CONFIG_FILE, "a rank", highest as usize, MAX_RANK)
+    }
+
     /// A module's rank, and what its product is multiplied by.
     #[expect(
         clippy::cast_sign_loss,

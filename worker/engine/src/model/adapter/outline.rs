@@ -174,7 +174,7 @@ fn within_layers(module: &str) -> &str {
     module.split_once("layers.").map_or(module, |parts| parts.1)
 }
 
-fn unprefixed(name: &str) -> &str {
+pub(super) fn unprefixed(name: &str) -> &str {
     name.strip_prefix(PREFIX).unwrap_or(name)
 }
 
@@ -213,7 +213,7 @@ pub(super) fn damaged(problem: impl std::fmt::Display) -> LoadError {
     LoadError::corrupt(ADAPTER_WEIGHT_FILE, problem)
 }
 
-fn for_another_model(difference: impl std::fmt::Display) -> LoadError {
+pub(super) fn for_another_model(difference: impl std::fmt::Display) -> LoadError {
     LoadError::Unsupported(format!(
         "{difference}; run it on the model that it was trained on"
     ))
@@ -238,15 +238,20 @@ pub(crate) fn open<'a>(
     folder: &Path,
     on_read: &'a (dyn Fn() + Sync),
 ) -> Result<(AdapterOutline, Checkpoint<'a>), LoadError> {
+    let (config, file) = read_files(folder)?;
+    let header = Header::read(&file.name, file.bytes, |range| file.read(range))?;
+    let outline = AdapterOutline::of_safetensors(model, config.as_bytes(), &header)?;
+    Ok((outline, Checkpoint::new(vec![file], on_read)))
+}
+
+/// The text of the config, and the file of weights.
+pub(super) fn read_files(folder: &Path) -> Result<(String, WeightFile), LoadError> {
     let opened = files::read_text(folder, ADAPTER_CONFIG_FILE)
         .and_then(|config| Ok((config, WeightFile::open(&folder.join(ADAPTER_WEIGHT_FILE))?)));
-    let (config, file) = opened.map_err(|error| match error {
+    opened.map_err(|error| match error {
         LoadError::Missing { file } => LoadError::Unsupported(format!(
             "there is no {file}; name the folder that PEFT's save_pretrained wrote"
         )),
         other => other,
-    })?;
-    let header = Header::read(&file.name, file.bytes, |range| file.read(range))?;
-    let outline = AdapterOutline::of_safetensors(model, config.as_bytes(), &header)?;
-    Ok((outline, Checkpoint::new(vec![file], on_read)))
+    })
 }

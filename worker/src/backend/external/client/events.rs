@@ -12,7 +12,8 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
 use super::response::{MAX_BODY_BYTES, SendError, check_no_error};
-use crate::backend::external::request::Body;
+use crate::backend::external::request::{Body, Wants};
+use crate::backend::external::response::Transcript;
 
 /// The text that has arrived since it was last taken. Its clones share it.
 #[derive(Clone, Default)]
@@ -33,7 +34,11 @@ pub fn is_stream(response: &Response) -> bool {
     kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }
 
-pub async fn collect(response: Response, new_text: &NewText) -> Result<Body, SendError> {
+pub async fn collect(
+    response: Response,
+    wants: Wants,
+    new_text: &NewText,
+) -> Result<Body, SendError> {
     // The text so far, and the bytes that have arrived since the last whole event.
     let held_bytes = &AtomicUsize::new(0);
     let blocks = stream::try_unfold(response, |mut response| async move {
@@ -53,6 +58,7 @@ pub async fn collect(response: Response, new_text: &NewText) -> Result<Body, Sen
     let blank = || stream::iter([Ok(Bytes::from("\n\n"))]);
     let mut events = pin!(blank().chain(blocks).chain(blank()).eventsource());
     let (mut text, mut finish_reason, mut usage) = (String::new(), Value::Null, Value::Null);
+    let mut transcript = wants.reasoning_in_text.then(Transcript::default);
     let malformed = || SendError::failed("sent an event that is not JSON");
     while let Some(event) = events.next().await {
         let data = match event {
@@ -66,7 +72,9 @@ pub async fn collect(response: Response, new_text: &NewText) -> Result<Body, Sen
         let event = serde_json::from_str(&data).map_err(|_| malformed())?;
         check_no_error(&event)?;
         let choice = &event["choices"][0];
-        let delta = choice["delta"]["content"].as_str().unwrap_or_default();
+        let content = choice["delta"]["content"].as_str().unwrap_or_default();
+        let whole = transcript.as_mut().map(|it| it.add(&choice["delta"]));
+        let delta = whole.as_deref().unwrap_or(content);
         new_text.push(delta);
         text += delta;
         held_bytes.store(text.len(), Ordering::Relaxed);
@@ -93,7 +101,7 @@ mod tests {
 
     async fn collected(events: String) -> (Result<Value, String>, String) {
         let (response, new_text) = (axum::http::Response::new(events), NewText::default());
-        let outcome = match collect(response.into(), &new_text).await {
+        let outcome = match collect(response.into(), Wants::default(), &new_text).await {
             Ok(body) => Ok(body["choices"][0].clone()),
             Err(SendError::Failed { what, .. }) => Err(what),
             Err(SendError::Rejected(_) | SendError::Busy(_)) => panic!("a stream can only fail"),

@@ -10,7 +10,8 @@ use warmset_batch::Attachment;
 
 use super::response::{MAX_BODY_BYTES, SendError, list_in, read, read_object, send};
 use crate::backend::external::executor::EXECUTOR;
-use crate::backend::external::request::Response;
+use crate::backend::external::request::Api;
+use crate::backend::external::response::Response;
 
 const MAX_MEDIA_BYTES: usize = 512 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -24,7 +25,7 @@ pub async fn images(response: reqwest::Response) -> Result<Response, SendError> 
     let files: Option<_> = list_in(&mut body, "data")?.iter_mut().map(take).collect();
     let files =
         files.ok_or_else(|| SendError::failed("sent no PNG, JPEG or WebP in 'b64_json'"))?;
-    Ok(Response { body, files })
+    Ok(Response::with_files(Api::Images, body, files))
 }
 
 pub async fn video(
@@ -50,7 +51,7 @@ pub async fn video(
     }
     let file = attachment(read(video.get("/content").await?, MAX_MEDIA_BYTES).await?);
     let files = vec![file.ok_or_else(|| SendError::failed("sent no MP4 or WebM as the video"))?];
-    Ok(Response { body, files })
+    Ok(Response::with_files(Api::Videos, body, files))
 }
 
 /// A video on the server. Dropping this deletes it there, whether or not it is finished.

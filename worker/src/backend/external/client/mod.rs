@@ -11,13 +11,15 @@ use std::time::Duration;
 use backon::{ConstantBuilder, Retryable};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::redirect::Policy;
+use serde_json::json;
 use tokio::time::timeout;
 use warmset_core::Runtime;
 
 pub use self::events::NewText;
 pub use self::response::SendError;
 use self::response::{MAX_BODY_BYTES, list_in, read_object, send};
-use super::request::{Api, Request, Response};
+use super::request::{Api, Request};
+use super::response::Response;
 
 /// How long a connection is kept for the next request. Servers keep theirs for longer.
 const MAX_IDLE: Duration = Duration::from_millis(250);
@@ -95,6 +97,21 @@ impl Client {
         may_reuse_connection: bool,
         new_text: &NewText,
     ) -> Result<Response, SendError> {
+        let outcome = self.post(request, may_reuse_connection, new_text).await;
+        if matches!(&outcome, Err(SendError::Rejected(it)) if it.is_too_long())
+            && let Some(request) = request.without_default_limit()
+        {
+            return self.post(&request, false, new_text).await;
+        }
+        outcome
+    }
+
+    async fn post(
+        &self,
+        request: &Request,
+        may_reuse_connection: bool,
+        new_text: &NewText,
+    ) -> Result<Response, SendError> {
         let http = if may_reuse_connection {
             &self.pooled
         } else {
@@ -110,13 +127,18 @@ impl Client {
                 return media::video(response, &self.http, &url, self.hang_timeout).await;
             }
             _ if request.streaming_body.is_some() && events::is_stream(&response) => {
-                events::collect(response, new_text).await?
+                events::collect(response, request.wants, new_text).await?
             }
             _ => read_object(response, MAX_BODY_BYTES).await?,
         };
-        let is_embedding = request.api == Api::Embeddings;
-        list_in(&mut body, if is_embedding { "data" } else { "choices" })?;
-        let files = Vec::new();
-        Ok(Response { body, files })
+        match request.api {
+            Api::Embeddings => drop(list_in(&mut body, "data")?),
+            Api::Rerank => drop(list_in(&mut body, "results")?),
+            // It is empty if the model ends its turn at once.
+            Api::Responses if body.get("output") == Some(&json!([])) => {}
+            Api::Responses => drop(list_in(&mut body, "output")?),
+            _ => drop(list_in(&mut body, "choices")?),
+        }
+        Ok(Response::new(request, body))
     }
 }

@@ -13,6 +13,15 @@ use crate::backend::external::request::Body;
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 /// How much of an error's text is kept.
 const MAX_ERROR_BYTES: usize = 4096;
+/// How vLLM and SGLang say that a request does not fit the context.
+const TOO_LONG: [&str; 4] = [
+    "maximum context length",
+    "maximum model length",
+    "model's context length",
+    "max_model_len",
+];
+/// The codes by which they say no more than that the request is bad.
+const BAD_REQUEST: [&str; 3] = ["BadRequestError", "BadRequest", "Bad Request"];
 
 /// Why a request has no answer.
 pub enum SendError {
@@ -76,8 +85,22 @@ fn relay(status: StatusCode, body: &Value) -> Rejection {
     let field = |name: &str| error[name].as_str().map(cut);
     let message = field("message").or_else(|| error.as_str().map(cut));
     let message = message.unwrap_or_else(|| cut(&error.to_string()));
-    let code = field("code").or_else(|| field("type"));
-    Rejection::relayed(status.as_u16(), code, field("param"), &message)
+    // Where the built-in engine has a code for the same fault, that code is used.
+    let code = match field("code").or_else(|| field("type")) {
+        Some(code) if BAD_REQUEST.contains(&code.as_str()) => {
+            let is_too_long = TOO_LONG.iter().any(|words| message.contains(words));
+            let code = is_too_long.then_some("context_length_exceeded");
+            Some(code.unwrap_or("invalid_value").to_owned())
+        }
+        code => code,
+    };
+    let param = field("param").map(|it| it.trim_start_matches("body.").to_owned());
+    if status == StatusCode::NOT_FOUND && error["detail"] == "Not Found" {
+        let words = "it has no such 'url' for this model; check that the model is of the kind \
+                     that the request needs";
+        return Rejection::relayed(status.as_u16(), Some("invalid_url".into()), None, words);
+    }
+    Rejection::relayed(status.as_u16(), code, param, &message)
 }
 
 /// Finds an error that came with a status of success.
