@@ -280,6 +280,33 @@ fn a_batch_is_preempted_once_by_a_whole_batch_and_repeats_no_request() {
 }
 
 #[test]
+fn a_range_that_preempts_is_not_taken_back_for_a_job_whose_turn_has_come() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.storage.requests = 30_000;
+    cluster.submit_batch(FOREIGN, &at("Critical"));
+    cluster.run_for(4);
+    cluster.patch(FOREIGN, &json!({"suspend": true}));
+    (
+        cluster.behaviour.outcome,
+        cluster.behaviour.answered_when_preempted,
+    ) = (None, None);
+    cluster.submit_with(SLOW, &json!({"priority": "Background"}));
+    cluster.run_for(600);
+    cluster.patch(FOREIGN, &json!({"suspend": false}));
+    cluster.run_for(1);
+    let preempting = |cluster: &Cluster| {
+        let mut tasks = cluster.tasks.iter();
+        tasks.find(|task| task.spec.preempts.is_some()).cloned()
+    };
+    let range = preempting(&cluster).filter(|task| task.range().is_some());
+    assert!(range.is_some());
+
+    cluster.submit_with(("y", "waiting"), &at("Critical"));
+    cluster.run_for(20);
+    assert_eq!(preempting(&cluster), range);
+}
+
+#[test]
 fn a_job_does_not_age_while_it_is_suspended() {
     let mut cluster = occupied("Background");
     cluster.set("ageingSeconds", "10");

@@ -23,7 +23,7 @@ pub struct SharedGpu {
 }
 
 impl SharedGpu {
-    fn is_held_by(&self, pod: &Pod) -> bool {
+    pub fn is_held_by(&self, pod: &Pod) -> bool {
         matches!(&self.pod, Some((name, Some(own))) if name.worker() == id(pod) && own == uid(pod))
     }
 }

@@ -7,9 +7,10 @@ use warmset_crds::Allocation::{self, Dra, Exclusive, Shared};
 use warmset_crds::{GpuMemory, Phase};
 
 use super::cluster::Cluster;
-use super::{objects, routing};
+use super::{metrics, objects, routing};
+use crate::executor::write::Write;
 use crate::meta::{Id, id};
-use crate::pod::placeholder;
+use crate::pod::{gpu_request, placeholder};
 
 const JOB: Id = ("team", "job");
 const NEXT: Id = ("team", "next");
@@ -233,6 +234,42 @@ fn a_pool_gets_one_placeholder_for_all_of_a_workers_gpus_if_its_nodes_have_so_ma
             .collect();
         assert_eq!(counts, requested);
         cluster.assert_job(JOB, Phase::Pending, reason, "");
+    }
+}
+
+#[test]
+fn unmet_demand_counts_the_gpus_of_the_whole_workers_that_a_team_may_add() {
+    let mut cluster = cluster_of(Exclusive, 2);
+    cluster.behaviour.outcome = None;
+    for job in [JOB, NEXT, ("team", "last")] {
+        cluster.submit_with(job, &width(2));
+    }
+    for (max_gpus, unmet) in [(9, &["4"][..]), (5, &["2"]), (3, &[])] {
+        let teams = json!({"default": {"maxGpus": max_gpus}});
+        cluster.set("teams", &teams.to_string());
+        cluster.run_for(1);
+        assert_eq!(metrics::scrape(&cluster, "unmet_demand_gpus"), unmet);
+    }
+}
+
+#[test]
+fn no_worker_is_removed_for_a_pod_that_the_api_server_refuses_for_its_width() {
+    for allocation in [Shared, Dra] {
+        let mut cluster = cluster_of(allocation, 2);
+        cluster.submit(("other", "job"));
+        cluster.run_for(1);
+        let warm = cluster.only_pod();
+        cluster.refuses = |write| {
+            let (Write::DryRun(pod, _) | Write::CreatePod(pod)) = write else {
+                return false;
+            };
+            let requests = json!([pod.spec, gpu_request::claim_of(pod)]).to_string();
+            requests.contains(r#""nvidia.com/gpu":"2""#) || requests.contains(r#""name":"gpu-1""#)
+        };
+        cluster.submit_with(JOB, &width(2));
+        cluster.run_for(3);
+        cluster.assert_job(JOB, Phase::Pending, "WorkerRefused", "");
+        assert_eq!(id(&cluster.only_pod()), id(&warm));
     }
 }
 

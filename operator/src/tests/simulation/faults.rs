@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Pod, PodCondition, Taint};
 use warmset_core::Reason;
 
-use super::device::Device;
+use super::device::process_on;
 use super::process::GIB;
 use super::run::Run;
 use crate::meta::id;
@@ -37,11 +37,14 @@ pub enum Fault {
     DeviceErrors,
     PoisonedContext,
     Xid,
+    GpuCordoned,
+    /// Its plugin creates the object again.
+    GpuDeleted,
 }
 
 impl Fault {
     /// One that seldom shows its worst is listed twice.
-    pub const ALL: [Self; 27] = [
+    pub const ALL: [Self; 29] = [
         Self::OperatorCrash,
         Self::TwoLeaders,
         Self::TwoLeaders,
@@ -69,13 +72,19 @@ impl Fault {
         Self::DeviceErrors,
         Self::PoisonedContext,
         Self::Xid,
+        Self::GpuCordoned,
+        Self::GpuDeleted,
     ];
 
     /// Whether it may cost a job a retry.
     fn is_harmful(self) -> bool {
         !matches!(
             self,
-            Self::PluginDown | Self::MissingImage | Self::MemoryTaken | Self::SpotReclaimed
+            Self::PluginDown
+                | Self::MissingImage
+                | Self::MemoryTaken
+                | Self::SpotReclaimed
+                | Self::GpuCordoned
         )
     }
 }
@@ -110,7 +119,13 @@ impl Run {
         }
         self.truth.crashes +=
             usize::from(matches!(fault, Fault::WorkerOomKilled | Fault::WorkerHangs));
-        let slot = fate.below(host.devices.len());
+        let mut slot = fate.below(host.devices.len());
+        if matches!(
+            fault,
+            Fault::WorkerKilled | Fault::WorkerOomKilled | Fault::WorkerHangs
+        ) {
+            slot = process_on(&host.devices, slot).map_or(slot, |process| process.slots[0]);
+        }
         let device = &mut host.devices[slot];
         fate.note(cluster.now, &device.name, format_args!("meets {fault:?}"));
         let pods = cluster.pods.iter().filter(|pod| device.has(cluster, pod));
@@ -118,7 +133,7 @@ impl Run {
         match (fault, pod) {
             (Fault::PluginDown, _) => {
                 host.has_plugin = false;
-                host.devices.iter_mut().for_each(Device::kill_plugin);
+                host.kill_plugin();
             }
             (Fault::MissingImage, _) => host.can_pull_image = false,
             (Fault::MemoryTaken, _) => device.card.used_by_others_bytes = 14 * GIB,
@@ -126,6 +141,13 @@ impl Run {
             (Fault::DeviceErrors, _) => device.card.task_error = Some(Reason::DeviceError),
             (Fault::PoisonedContext, _) => device.card.task_error = Some(Reason::CudaContextLost),
             (Fault::Xid, _) => device.card.is_faulty = true,
+            (Fault::GpuCordoned, _) => {
+                (cluster.gpus).edit(("", &device.name), |gpu| gpu.spec.unschedulable = true);
+            }
+            (Fault::GpuDeleted, _) => {
+                cluster.gpus.remove(("", &device.name));
+                self.truth.deleted_gpus.insert(device.name.clone());
+            }
             (Fault::WorkerKilled, _) => device.process = None,
             (Fault::WorkerOomKilled, _) => (device.process, device.last_exit) = (None, "OOMKilled"),
             (Fault::WorkerHangs, _) => {
@@ -156,9 +178,9 @@ impl Run {
             (Fault::NodeCutOff, _) => host.is_connected = false,
             (Fault::NodeStopped | Fault::NodeDeleted | Fault::SpotReclaimed, _) => {
                 host.is_connected = false;
+                host.kill_plugin();
                 for device in &mut host.devices {
                     device.process = None;
-                    device.kill_plugin();
                 }
             }
             _ => {}
@@ -236,6 +258,7 @@ impl Run {
         for device in &mut host.devices {
             (device.card.task_error, device.card.used_by_others_bytes) = (None, 0);
             device.card.is_faulty = false;
+            (self.cluster.gpus).edit(("", &device.name), |gpu| gpu.spec.unschedulable = false);
         }
         (self.cluster.nodes).edit(("", host.name), |node| {
             node.spec.get_or_insert_default().unschedulable = None;

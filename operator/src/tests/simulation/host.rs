@@ -1,4 +1,4 @@
-//! A node: its kubelet, and the status that Kubernetes shows for it.
+//! A node: its kubelet, its device plugin, and the status that Kubernetes shows for it.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 use warmset_crds::{Allocation, NVIDIA_GPU_RESOURCE, WORKER_RESOURCE, gpu_resource};
 
-use super::device::Device;
-use super::process::Process;
+use super::device::{Device, process_on};
+use super::plugin::Plugin;
+use super::process::{Card, Process};
 use super::promises::Truth;
 use super::run::Fate;
 use crate::meta::{id, uid};
@@ -32,6 +33,7 @@ pub struct Host {
     pub has_plugin: bool,
     pub can_pull_image: bool,
     pub devices: Vec<Device>,
+    plugin: Option<Plugin>,
 }
 
 fn cannot_pull() -> PodStatus {
@@ -39,11 +41,18 @@ fn cannot_pull() -> PodStatus {
 }
 
 impl Host {
-    pub fn fleet(cluster: &mut Cluster, fate: &mut Fate) -> Vec<Self> {
+    pub fn fleet(cluster: &mut Cluster, fate: &mut Fate, is_wide: bool) -> Vec<Self> {
         use Allocation::{Dra, Exclusive, Shared};
         let modes = fate.pick(&[&[Exclusive][..], &[Shared], &[Shared, Dra, Exclusive]]);
-        let several = fate.pick(&[&[16, 16][..], &[16, 16, 16]]);
-        let sizes = [("a", several), ("b", &[40]), (SPOT_NODE, &[16])];
+        let (small, large): (&[u64], &[u64]) = if is_wide {
+            (
+                fate.pick(&[&[16; 3][..], &[16; 4]]),
+                fate.pick(&[&[40][..], &[40; 2]]),
+            )
+        } else {
+            (fate.pick(&[&[16; 2][..], &[16; 3]]), &[40])
+        };
+        let sizes = [("a", small), ("b", large), (SPOT_NODE, &[16])];
         let hosts = sizes.map(|(name, sizes)| {
             let (slots, allocation) = ((0..).zip(sizes), fate.pick(modes));
             fate.note(cluster.now, name, format_args!("is {allocation:?}"));
@@ -53,6 +62,7 @@ impl Host {
                 is_connected: true,
                 has_plugin: true,
                 can_pull_image: true,
+                plugin: None,
                 devices: slots
                     .map(|(slot, &gib)| Device::new(name, slot, gib, allocation))
                     .collect(),
@@ -80,7 +90,23 @@ impl Host {
     }
 
     pub fn alarm(&self) -> Option<Timestamp> {
-        self.devices.iter().filter_map(Device::alarm).min()
+        self.plugin.as_ref()?.alarm()
+    }
+
+    pub fn kill_plugin(&mut self) {
+        if let Some(plugin) = self.plugin.take() {
+            plugin.record_faults(&mut self.devices);
+        }
+    }
+
+    /// Whether kubelet has the device from Warmset's plugin, as a healthy one.
+    fn is_healthy(&self, slot: u32) -> bool {
+        self.plugin.as_ref().is_some_and(|it| it.takes_work(slot))
+    }
+
+    /// Whether kubelet would start a worker on it. NVIDIA's plugin knows of none of its faults.
+    fn is_allocatable(&self, slot: u32) -> bool {
+        self.is_healthy(slot) || (self.allocation == Allocation::Shared && self.plugin.is_some())
     }
 
     /// Some of its parts take a step, or else all. Says whether there is more to come at once.
@@ -126,18 +152,33 @@ impl Host {
             if self.is_connected && takes_turn(fate, 2) {
                 self.run_kubelet(slot, cluster, fate);
             }
-            let device = &mut self.devices[slot];
-            if let Some(process) = &mut device.process
-                && takes_turn(fate, 2)
-            {
-                process.step(&device.card, fate, truth);
+            if self.devices[slot].process.is_some() && takes_turn(fate, 2) {
+                self.run_worker(slot, fate, truth);
             }
             if self.has_plugin && takes_turn(fate, 2) {
-                device.run_plugin(cluster, self.is_connected, fate);
+                self.run_plugin(slot, cluster, fate);
             }
+            let device = &self.devices[slot];
             is_working |= device.is_working() || had_worker != device.process.is_some();
         }
         is_working || versions(cluster) != before
+    }
+
+    fn run_worker(&mut self, slot: usize, fate: &mut Fate, truth: &mut Truth) {
+        let mut process = self.devices[slot].process.take().unwrap();
+        let cards = process.slots.iter().map(|&slot| &self.devices[slot].card);
+        process.step(&Card::worst_of(cards), fate, truth);
+        self.devices[slot].process = Some(process);
+    }
+
+    /// A plugin that is not running starts, unless it cannot reach the API server.
+    fn run_plugin(&mut self, slot: usize, cluster: &mut Cluster, fate: &mut Fate) {
+        if self.plugin.is_none() && self.is_connected {
+            self.plugin = Some(Plugin::start(&self.devices, cluster));
+        }
+        if let Some(plugin) = &mut self.plugin {
+            plugin.run(slot, &mut self.devices, cluster, self.is_connected, fate);
+        }
     }
 
     fn update_node(&self, cluster: &mut Cluster, fate: &Fate) {
@@ -171,8 +212,8 @@ impl Host {
     }
 
     fn allocatable(&self) -> BTreeMap<String, Quantity> {
-        let own =
-            (self.devices.iter()).map(|it| (gpu_resource(it.slot), usize::from(it.is_healthy())));
+        let own = (self.devices.iter())
+            .map(|it| (gpu_resource(it.slot), usize::from(self.is_healthy(it.slot))));
         let mut counts: Vec<_> = own.collect();
         if self.allocation == Allocation::Shared {
             counts.push((NVIDIA_GPU_RESOURCE.to_owned(), self.devices.len()));
@@ -203,13 +244,23 @@ impl Host {
         }
     }
 
-    /// kubelet takes one step for one device.
+    /// kubelet takes one step for the pod whose first GPU this is.
     fn run_kubelet(&mut self, slot: usize, cluster: &mut Cluster, fate: &Fate) {
-        let device = &mut self.devices[slot];
+        let slots_of = |pod: &Pod| -> Vec<usize> {
+            let slots = 0..self.devices.len();
+            (slots.filter(|&it| self.devices[it].has(cluster, pod))).collect()
+        };
         let is_here = |pod: &&Pod| {
-            device.has(cluster, pod) && pod_status::occupies_gpu(pod) && !is_check(pod)
+            self.devices[slot].has(cluster, pod)
+                && pod_status::occupies_gpu(pod)
+                && !is_check(pod)
+                && slots_of(pod)[0] == slot
         };
         let pod = cluster.pods.iter().find(is_here);
+        let slots = pod.map(slots_of).unwrap_or_default();
+        let is_allocatable = (slots.iter()).all(|&it| self.is_allocatable(self.devices[it].slot));
+        let is_locked = (slots.iter()).any(|&it| process_on(&self.devices, it).is_some());
+        let device = &mut self.devices[slot];
         let wanted = pod.filter(|pod| !pod_status::is_terminating(pod)).map(uid);
         if device
             .process
@@ -226,15 +277,17 @@ impl Host {
                 let exit = json!({"terminated": {"exitCode": 137, "reason": device.last_exit}});
                 Some(objects::pod_status("Failed", &exit))
             }
-            State::Starting if !device.is_allocatable() => Some(PodStatus {
+            State::Starting if !is_allocatable => Some(PodStatus {
                 phase: Some("Failed".to_owned()),
                 reason: Some("UnexpectedAdmissionError".to_owned()),
                 ..PodStatus::default()
             }),
             State::Stuck { .. } if !self.can_pull_image => return,
             _ if !self.can_pull_image => Some(cannot_pull()),
+            // The process of a pod that was deleted by force still has a GPU's lock.
+            _ if is_locked => return,
             _ => {
-                (device.process, device.last_exit) = (Some(Process::of(pod)), "Error");
+                (device.process, device.last_exit) = (Some(Process::of(pod, slots)), "Error");
                 Some(cluster.behaviour.pod_status.clone())
             }
         };

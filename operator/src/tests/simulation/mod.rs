@@ -9,13 +9,14 @@
 //!                                  └─▶ bucket        `storage`
 //! ```
 //!
-//! Each seed picks its nodes' allocation modes. It also picks its own few kinds of fault,
-//! so that some runs meet one kind often and others meet
-//! many together. After the storm everything is fixed, and all that can finish must.
+//! Each seed picks its nodes' allocation modes, and whether some jobs need several GPUs. It also
+//! picks its own few kinds of fault, so that some runs meet one kind often and others meet many
+//! together. After the storm everything is fixed, and all that can finish must.
 
 mod batches;
 mod device;
 mod faults;
+mod gpu_sets;
 mod host;
 mod operators;
 mod other_pods;
@@ -71,6 +72,15 @@ const MUST_REACH: &[&str] = &[
     "WorkerNotStarted",
     "WorkerRefused",
     "WorkerStuck",
+    "wide: Dra",
+    "wide: Exclusive",
+    "wide: GpuTaken",
+    "wide: GpuUnhealthy",
+    "wide: Preempted",
+    "wide: Preempting",
+    "wide: Shared",
+    "wide: Succeeded",
+    "wide: width chosen",
 ];
 
 #[test]
@@ -90,33 +100,28 @@ fn the_promises_hold() {
     }
 }
 
-/// In this run a batch preempts on a GPU that it owes to another job.
-#[test]
-fn a_range_that_preempts_is_not_taken_back_and_given_again_for_ever() {
-    run_all(1007..1008);
-}
-
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in 0..5 {
-        let [first, second] = [(); 2].map(|()| Run::new(seed, false).play().log);
+        let [first, second] = [(); 2].map(|()| Run::new(seed, false).play().cluster.log);
         assert_eq!(first, second, "seed {seed}");
     }
 }
 
-/// Counts the Events by reason.
+/// Counts the Events by reason, and the runs in which each thing happened to a wide worker.
 fn run_all(seeds: Range<u64>) -> BTreeMap<String, u64> {
     let is_logged = seeds.end == seeds.start + 1;
     let (seeds, counts, broken) = (Mutex::new(seeds), Mutex::default(), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next();
     let work = || {
         while let Some(seed) = next().filter(|_| broken.lock().unwrap().is_empty()) {
-            let Ok(cluster) = panic::catch_unwind(|| Run::new(seed, is_logged).play()) else {
+            let Ok(run) = panic::catch_unwind(|| Run::new(seed, is_logged).play()) else {
                 return broken.lock().unwrap().push(seed);
             };
             let counts: &mut BTreeMap<_, _> = &mut counts.lock().unwrap();
-            for event in cluster.events {
-                *counts.entry(event.reason).or_default() += 1;
+            let reasons = run.cluster.events.into_iter().map(|event| event.reason);
+            for reason in reasons.chain(run.truth.reached) {
+                *counts.entry(reason).or_default() += 1;
             }
         }
     };

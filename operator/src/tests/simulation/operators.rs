@@ -155,6 +155,7 @@ impl Run {
                 let message = shown.map_or("", |shown| &shown.message);
                 self.note_operator(format_args!("{write}: {message}"));
                 self.check_status(job, self.cluster.jobs.get(id(&**job)).unwrap());
+                self.note_wide_attempts(job, status);
             }
             (Outcome::Written, _) => self.note_operator(format_args!("{write}")),
             _ => self.note_operator(format_args!("cannot {write}: {outcome:?}")),

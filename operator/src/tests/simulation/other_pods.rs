@@ -4,9 +4,10 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{from_value, json};
 use warmset_crds::Allocation;
 
+use super::device::process_on;
 use super::run::Run;
 use crate::cache::waiting_pods::WaitingPod;
-use crate::meta::{controller_uid, id, uid};
+use crate::meta::id;
 use crate::pod::{binding, pod_status};
 
 const NAMESPACE: &str = "research";
@@ -30,12 +31,14 @@ impl Run {
     pub fn move_other_pod(&mut self) {
         let hosts = (self.hosts.iter())
             .filter(|it| it.is_connected && it.allocation != Allocation::Exclusive);
-        let Some(device) = self.fate.any(hosts.flat_map(|host| &host.devices)) else {
+        let slots = hosts.flat_map(|host| (0..host.devices.len()).map(move |slot| (host, slot)));
+        let Some((host, slot)) = self.fate.any(slots) else {
             return;
         };
+        let device = &host.devices[slot];
         let (cluster, gpu) = (&mut self.cluster, &device.name);
         match &cluster.shared_gpus[gpu].pod {
-            None if device.process.is_none() && self.fate.one_in(2) => {
+            None if process_on(&host.devices, slot).is_none() && self.fate.one_in(2) => {
                 cluster.start_other_pod((NAMESPACE, &format!("trainer-{gpu}")), gpu);
                 self.note(gpu, format_args!("is taken by another pod"));
             }
@@ -62,8 +65,10 @@ impl Run {
         let pod = (NAMESPACE, host.name);
         if host.is_connected
             && cluster.waiting_pods.get(pod).is_some()
-            && let Some(device) = (host.devices.iter())
-                .find(|it| it.process.is_none() && cluster.shared_gpus[&it.name].pod.is_none())
+            && let Some(device) = (host.devices.iter()).find(|it| {
+                process_on(&host.devices, it.slot as usize).is_none()
+                    && cluster.shared_gpus[&it.name].pod.is_none()
+            })
         {
             cluster.waiting_pods.remove(pod);
             cluster.start_other_pod(pod, &device.name);
@@ -83,8 +88,7 @@ impl Run {
         }
     }
 
-    /// Wherever kubelet has put a worker, it is leased that GPU and no other, and it is given only the
-    /// tasks of jobs that may run there.
+    /// Wherever kubelet has put a worker, it is leased those GPUs and no others.
     pub fn check_kubelets_choices(&self) {
         let cluster = &self.cluster;
         let hosts = self
@@ -102,25 +106,6 @@ impl Run {
                     is_there || self.truth.may_be_misled,
                     "{} is leased {name} and runs elsewhere",
                     id(pod).1
-                );
-            }
-            let Some(process) = &device.process else {
-                continue;
-            };
-            for task in cluster
-                .tasks
-                .iter()
-                .filter(|task| process.holds(uid(*task)))
-            {
-                let job = (cluster.jobs.iter()).find(|job| Some(uid(*job)) == controller_uid(task));
-                let pins = job
-                    .and_then(|job| job.spec.placement.as_ref())
-                    .map(|it| &it.gpus);
-                let is_pinned = pins.is_none_or(|pins| pins.is_empty() || pins.contains(name));
-                assert!(
-                    is_pinned && task.may_use(name),
-                    "{} runs on {name}",
-                    id(task).1
                 );
             }
         }

@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use warmset_core::{
-    Failure, FinishReason, Footprint, LoadedModel, ModelUri, PromptResult, Reason, Report,
+    Failure, FinishReason, Footprint, Heads, LoadedModel, ModelUri, PromptResult, Reason, Report,
     ResidentModel, Stage, Start, Step, Tier, Variant, Work,
 };
 use warmset_crds::Holder;
@@ -20,15 +20,24 @@ pub const SMALL: &str = "hf://org/small";
 pub const OTHER: &str = "hf://org/other";
 /// It fits one GPU.
 pub const LARGE: &str = "hf://org/large";
-/// It fits none.
+/// It fits several together.
+pub const WIDE: &str = "hf://org/wide";
+/// It fits no node.
 pub const HUGE: &str = "hf://org/huge";
 pub const MISSING: &str = "hf://org/missing";
+
+/// Every model can be split across any number of a node's GPUs.
+const HEADS: Heads = Heads {
+    query: 12,
+    key_value: 12,
+};
 
 /// `None` if there is no such model.
 pub fn need_bytes(model: &ModelUri) -> Option<u64> {
     match model.to_string().as_str() {
         MISSING => None,
         HUGE => Some(100 * GIB),
+        WIDE => Some(44 * GIB),
         LARGE => Some(30 * GIB),
         _ => Some(4 * GIB),
     }
@@ -56,6 +65,14 @@ impl Card {
         }
     }
 
+    /// What a worker finds of several cards: the worst of each thing.
+    pub fn worst_of<'a>(cards: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        Self {
+            task_error: cards.clone().find_map(|card| card.task_error.clone()),
+            ..Self::with(cards.map(Self::usable_bytes).min().unwrap())
+        }
+    }
+
     pub fn usable_bytes(&self) -> u64 {
         self.total_bytes - self.used_by_others_bytes
     }
@@ -64,6 +81,8 @@ impl Card {
 pub struct Process {
     pub pod_uid: String,
     pub holder: Holder,
+    /// The slots of its GPUs, in order.
+    pub slots: Vec<usize>,
     pub is_hung: bool,
     /// The messages that the plugin has not read yet.
     pub outbox: Vec<ToPlugin>,
@@ -79,8 +98,9 @@ struct HeldTask {
 }
 
 impl Process {
-    pub fn of(pod: &Pod) -> Self {
+    pub fn of(pod: &Pod, slots: Vec<usize>) -> Self {
         Self {
+            slots,
             pod_uid: uid(pod).to_owned(),
             holder: Holder {
                 namespace: id(pod).0.to_owned(),
@@ -101,11 +121,13 @@ impl Process {
         !self.is_hung && self.tasks.iter().any(|task| !task.report.is_finished())
     }
 
+    /// What it uses of each of its GPUs.
     pub fn device_bytes(&self) -> u64 {
         self.model.as_ref().map_or(0, |_| GIB)
     }
 
     fn residency(&self) -> ToPlugin {
+        let bytes = self.device_bytes() * self.slots.len() as u64;
         let models = self.model.clone().map(|model| ResidentModel {
             uri: model.uri,
             quantization: model.quantization,
@@ -114,12 +136,12 @@ impl Process {
             needs_runtime: false,
             revision: String::new(),
             tier: Tier::Gpu,
-            bytes: GIB,
+            bytes,
             namespace: None,
         });
         ToPlugin::Residency {
             models: models.into_iter().collect(),
-            device_bytes: self.device_bytes(),
+            device_bytes: bytes,
         }
     }
 
@@ -175,7 +197,7 @@ impl Process {
         let on_device = (task.batch_step()).is_none_or(|step| matches!(step, Step::Run { .. }));
         let is_loading = task.report.stage == Stage::Loading;
         let step = match (&card.task_error, &work.batch) {
-            _ if is_loading => task.load(card, &mut self.model),
+            _ if is_loading => task.load(card, self.slots.len(), &mut self.model),
             (Some(reason), _) if on_device && !fate.one_in(4) => {
                 truth.ooms += usize::from(*reason == Reason::CudaOutOfMemory);
                 Err(Failure::new(reason.clone(), "the GPU has failed"))
@@ -224,7 +246,12 @@ impl HeldTask {
         (self.report.stage, self.report.failure) = (Stage::Finished, Some(failure));
     }
 
-    fn load(&mut self, card: &Card, resident: &mut Option<Variant>) -> Result<(), Failure> {
+    fn load(
+        &mut self,
+        card: &Card,
+        gpus: usize,
+        resident: &mut Option<Variant>,
+    ) -> Result<(), Failure> {
         let (work, report) = (&self.work, &mut self.report);
         let step = work.batch.as_ref().map(|batch| &batch.step);
         report.stage = Stage::Generating;
@@ -235,13 +262,14 @@ impl HeldTask {
         let footprint = Footprint {
             weight_bytes: need_bytes(&work.model).ok_or_else(missing)?,
             sizing: work.sizing,
+            heads: Some(HEADS),
             ..Footprint::default()
         };
         report.footprint = Some(footprint);
         if matches!(step, Some(Step::Prepare {})) {
             return Ok(());
         }
-        if !footprint.fits(card.usable_bytes()) {
+        if !footprint.per_gpu(gpus).fits(card.usable_bytes()) {
             report.usable_bytes = Some(card.usable_bytes());
             return Err(Failure::new(
                 Reason::InsufficientGpuMemory,

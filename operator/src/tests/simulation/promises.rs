@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use warmset_core::{Disposition, Reason, Step};
 use warmset_crds::condition::{COMPLETE, DEGRADED, OUT_OF_MEMORY};
-use warmset_crds::{Allocation, Attempt, Gpu, InferenceJob, InferenceTask, Phase};
+use warmset_crds::{Allocation, Attempt, Gpu, Holder, InferenceJob, InferenceTask, Phase};
 
 use super::host::SPOT_NODE;
 use super::process::{HUGE, MISSING, SMALL};
@@ -40,6 +40,10 @@ pub struct Truth {
     /// Whether the quota of namespace `x` has allowed no pod since the run began.
     pub is_x_shut_out: bool,
     pub ooms: usize,
+    /// The GPUs whose objects have been deleted on their own, which takes their leases away.
+    pub deleted_gpus: HashSet<String>,
+    /// What has happened to workers with several GPUs, which no Event shows.
+    pub reached: HashSet<String>,
     /// How many times each prompt has been answered. No two jobs have the same prompt.
     pub answers: HashMap<String, u64>,
     /// The versions of the pods and the GPUs when the leases were last checked.
@@ -47,7 +51,7 @@ pub struct Truth {
 }
 
 impl Run {
-    /// A pod that may be running holds its GPU's lease, so no GPU has two.
+    /// A pod that may be running holds the leases of all its GPUs, so no GPU has two.
     pub fn check_leases(&mut self) {
         let versions = [self.cluster.pods.version(), self.cluster.gpus.version()];
         if std::mem::replace(&mut self.truth.checked_leases, versions) == versions {
@@ -63,12 +67,21 @@ impl Run {
             if gpu_request::allocation_of(pod) == Allocation::Shared {
                 continue;
             }
-            let name = pod_status::gpus_of(pod).next().unwrap();
             // A binding can cross the deletion of its node. kubelet is then the only guard.
-            let is_owner = |gpu: &&_| controller_uid(pod) == Some(uid(*gpu));
-            if let Some(gpu) = self.cluster.gpus.get(("", name)).filter(is_owner) {
-                let holder = gpu.spec.holder.as_ref().map(|h| (&*h.namespace, &*h.pod));
-                assert_eq!(holder, Some(id(pod)), "a worker on {name} has no lease");
+            let gpus = pod_status::gpus_of(pod).filter_map(|it| self.cluster.gpus.get(("", it)));
+            let gpus: Vec<_> = gpus.collect();
+            if gpus
+                .iter()
+                .all(|gpu| controller_uid(pod) != Some(uid(*gpu)))
+            {
+                continue;
+            }
+            for gpu in gpus {
+                let (name, holder) = (id(gpu).1, gpu.spec.holder.as_ref().map(Holder::worker));
+                assert!(
+                    holder == Some(id(pod)) || self.truth.deleted_gpus.contains(name),
+                    "a worker on {name} has no lease"
+                );
             }
         }
     }
@@ -136,7 +149,7 @@ impl Run {
         let Write::CreateTask(task) = write else {
             return;
         };
-        assert!(!task.spec.gpus.is_empty(), "{} has no GPU", id(&**task).1);
+        self.check_set(task);
         for gpu in self.cached_gpus(task) {
             self.check_placement(task, gpu);
         }
@@ -217,7 +230,7 @@ impl Run {
             return;
         }
         assert!(
-            footprint.fits(usable_bytes),
+            footprint.per_gpu(task.spec.gpus.len()).fits(usable_bytes),
             "{name} is put where it cannot fit"
         );
         assert!(
@@ -256,6 +269,10 @@ impl Run {
         assert!(!old.phase().is_finished(), "{name} changes after its end");
         let shown = new.condition(COMPLETE).unwrap();
         assert!(!shown.message.is_empty(), "{name} does not say why");
+        assert!(
+            shown.reason != "ModelCoolingDown" || self.truth.ooms >= 2,
+            "{name} cools down after one OOM"
+        );
         assert!(status.attempts.len() <= Attempt::MAX_LISTED);
         for attempt in &status.attempts {
             let before = old
@@ -276,7 +293,11 @@ impl Run {
             Phase::Succeeded => self.check_success(new),
             Phase::Failed => check_failure(new),
             _ => assert!(
-                status.results.is_empty() || status.preemptions.is_some() || self.truth.crashes > 0,
+                status.results.is_empty()
+                    || status.preemptions.is_some()
+                    || self.truth.crashes > 0
+                    // On a runtime, an OOM has the prompts run in groups too.
+                    || (new.runtime().is_some() && self.truth.ooms > 0),
                 "{name} has answers before its end"
             ),
         }
@@ -425,7 +446,7 @@ fn check_failure(job: &InferenceJob) {
             let is_charged = |attempt: &&Attempt| {
                 Reason::from(attempt.reason.clone().unwrap()).disposition() == Disposition::Retried
             };
-            let unlisted = status.attempts[0].number as usize - 1;
+            let unlisted = (status.attempts.first()).map_or(0, |it| it.number as usize - 1);
             let charged = status.attempts.iter().filter(is_charged).count() + unlisted;
             reason.disposition() == Disposition::Retried && charged > job.retry_limit() as usize
         }

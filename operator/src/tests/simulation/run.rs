@@ -71,6 +71,8 @@ pub struct Run {
     pub truth: Truth,
     /// The kinds that this run has.
     pub faults: Vec<Fault>,
+    /// Whether it has jobs that need several GPUs.
+    pub is_wide: bool,
     caught_up: Timestamp,
 }
 
@@ -91,8 +93,13 @@ impl Run {
             cluster.set_quota("x", Some(0));
             truth.is_x_shut_out = true;
         }
+        let is_wide = fate.one_in(2);
+        if is_wide {
+            users::create_runtime(&mut cluster);
+        }
         Self {
-            hosts: Host::fleet(&mut cluster, &mut fate),
+            is_wide,
+            hosts: Host::fleet(&mut cluster, &mut fate, is_wide),
             operators: Operators::new(&mut fate),
             truth,
             caught_up: cluster.now,
@@ -102,7 +109,7 @@ impl Run {
         }
     }
 
-    pub fn play(mut self) -> Cluster {
+    pub fn play(mut self) -> Self {
         for _ in 0..STEPS {
             self.step();
         }
@@ -113,6 +120,9 @@ impl Run {
         self.resume_all();
         self.come_to_rest();
         self.check_outcomes();
+        if self.is_wide && self.fate.one_in(4) {
+            self.check_wide_job_does_not_starve();
+        }
 
         self.note("user", format_args!("deletes every job"));
         for job in self.cluster.jobs.all() {
@@ -120,7 +130,7 @@ impl Run {
         }
         self.come_to_rest();
         self.check_nothing_is_left();
-        self.cluster
+        self
     }
 
     pub fn note(&self, who: &str, what: fmt::Arguments) {
@@ -173,11 +183,12 @@ impl Run {
         let moved = self.hosts[host].step(cluster, fate, truth, wholly);
         self.check_leases();
         self.check_kubelets_choices();
+        self.check_workers(host);
         moved
     }
 
     /// Every part takes a turn, with no lag. Says whether any did something.
-    fn round(&mut self) -> bool {
+    pub fn round(&mut self) -> bool {
         let mut moved = false;
         for host in 0..self.hosts.len() {
             moved |= self.step_host(host, true);
@@ -195,6 +206,7 @@ impl Run {
         }
         self.check_every_job_has_a_reason();
         self.check_no_worker_is_stuck();
+        self.check_no_set_is_half_held();
     }
 
     /// Runs until nothing moves and nobody has set an alarm.

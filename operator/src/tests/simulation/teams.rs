@@ -25,6 +25,7 @@ impl Run {
         let tasks = state.cache.tasks.iter().map(|other| &*other.object);
         let victims: Vec<_> = tasks.filter(|other| task.stops(other).is_some()).collect();
         assert!(!victims.is_empty(), "{name} preempts nothing");
+        self.check_set_is_cleared(task, &victims);
         let has_started = victims.iter().any(|victim| victim.status.is_some());
         for victim in victims.into_iter().filter(|task| !task.is_prefetch()) {
             let owner = (id(victim).0, &*victim.owner_references()[0].name);
@@ -43,6 +44,7 @@ impl Run {
             let memory = gpu.status.as_ref().unwrap().memory.unwrap();
             let need = need_bytes(&task.spec.work.model).expect("its model exists");
             let need = task.spec.work.sizing.gpu_memory_bytes.unwrap_or(need);
+            let need = need.div_ceil(task.spec.gpus.len() as u64);
             // A model that is loaded has its memory, whatever other processes take later.
             let mut loaded = gpu.status.iter().flat_map(|status| &status.resident_models);
             assert!(

@@ -4,7 +4,7 @@ use serde_json::{from_value, json};
 use warmset_core::{Policy, Priority};
 
 use super::host::SPOT_TAINT;
-use super::process::{HUGE, LARGE, MISSING, OTHER, SMALL};
+use super::process::{HUGE, LARGE, MISSING, OTHER, SMALL, WIDE};
 use super::run::Run;
 use super::storage::{FROZEN, input_uri};
 use crate::meta::id;
@@ -21,6 +21,19 @@ pub fn create_claim(cluster: &mut Cluster) {
         "spec": {"accessModes": ["ReadWriteMany"], "volumeName": "volume"},
     });
     (cluster.pvcs).create(from_value(claim).unwrap(), cluster.now);
+}
+
+/// The default runtime, which can split a model across GPUs.
+pub fn create_runtime(cluster: &mut Cluster) {
+    let spec = json!({
+        "image": "server:1",
+        "command": ["serve", "$(modelPath)", "$(port)", "$(gpus)"],
+        "workloads": ["LlmInference"],
+    });
+    let runtime = json!({"metadata": {"name": "server"}, "spec": spec});
+    (cluster.runtimes).create(from_value(runtime).unwrap(), cluster.now);
+    cluster.set("defaultRuntime", "server");
+    cluster.restart_operator();
 }
 
 impl Run {
@@ -72,8 +85,27 @@ impl Run {
             ]);
             spec["model"]["minQuality"] = json!(fate.pick(&[None, Some(0.0), Some(0.8)]));
         }
+        if self.is_wide && !has_fallbacks && uri != HUGE && fate.below(4) > 0 {
+            // These pins leave enough GPUs for each width.
+            let (gpus, pins): (_, &[&str]) = fate.pick(&[
+                (None, &[][..]),
+                (Some(2), &[]),
+                (Some(2), &[]),
+                (Some(2), &["a.0", "a.2"]),
+                (Some(3), &[]),
+            ]);
+            (spec["gpusPerWorker"], spec["placement"]["gpus"]) = (json!(gpus), json!(pins));
+            if gpus.is_none() {
+                spec["model"] = json!({"uri": WIDE});
+            }
+        }
         if fate.one_in(3) {
-            let bucket = if has_fallbacks { FROZEN } else { "bucket" };
+            // A job that changes its engine is prepared again too.
+            let bucket = if has_fallbacks || self.is_wide {
+                FROZEN
+            } else {
+                "bucket"
+            };
             spec["input"] = json!({"uri": input_uri(bucket, fate.pick(&[1, 50, 300, 1000]))});
             let on_claim = job.0 == "x" && fate.one_in(2);
             let output = if on_claim {
@@ -99,9 +131,10 @@ impl Run {
             2 => return self.delete_job(),
             3 => ("ageingSeconds", self.fate.pick(&["5", "3600"]).to_owned()),
             4 | 5 => {
+                let scale = 1 + u32::from(self.is_wide);
                 let limits = json!({
                     "maxPriority": self.fate.pick(&[None, Some(Priority::Normal)]),
-                    "maxGpus": self.fate.pick(&[None, Some(0), Some(1), Some(1), Some(2)]),
+                    "maxGpus": self.fate.pick(&[None, Some(0), Some(1), Some(1), Some(2)]).map(|it| it * scale),
                 });
                 ("teams", json!({"namespaces": {"x": limits}}).to_string())
             }
@@ -146,7 +179,9 @@ impl Run {
 
     /// Lifts what would hold a job for good.
     pub fn resume_all(&mut self) {
-        let teams = json!({"default": {"maxGpus": self.fate.pick(&[None, Some(1), Some(2)])}});
+        let widest = if self.is_wide { 3 } else { 1 };
+        let max_gpus = self.fate.pick(&[None, Some(widest), Some(widest + 1)]);
+        let teams = json!({"default": {"maxGpus": max_gpus}});
         self.cluster.set("teams", &teams.to_string());
         for job in self.cluster.jobs.all() {
             (self.cluster.jobs).edit(id(&job), |job| job.spec.suspend = None);
