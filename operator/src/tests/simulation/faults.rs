@@ -108,8 +108,22 @@ impl Run {
         }
     }
 
+    /// A host and a slot. Wide workers are few, so their GPUs are chosen more often than their share.
+    fn pick_gpu(&mut self) -> (usize, usize) {
+        let members = self.hosts.iter().enumerate().flat_map(|(index, host)| {
+            let processes = host.devices.iter().filter_map(|it| it.process.as_ref());
+            let wide = processes.filter(|process| process.slots.len() > 1);
+            wide.flat_map(move |process| process.slots.iter().map(move |&slot| (index, slot)))
+        });
+        let member = self.fate.any(members).filter(|_| !self.fate.one_in(4));
+        member.unwrap_or_else(|| {
+            let host = self.fate.below(self.hosts.len());
+            (host, self.fate.below(self.hosts[host].devices.len()))
+        })
+    }
+
     fn inject_on_node(&mut self, fault: Fault) {
-        let host = self.fate.below(self.hosts.len());
+        let (host, mut slot) = self.pick_gpu();
         if fault == Fault::SpotReclaimed {
             self.give_notice(host);
         }
@@ -119,7 +133,6 @@ impl Run {
         }
         self.truth.crashes +=
             usize::from(matches!(fault, Fault::WorkerOomKilled | Fault::WorkerHangs));
-        let mut slot = fate.below(host.devices.len());
         if matches!(
             fault,
             Fault::WorkerKilled | Fault::WorkerOomKilled | Fault::WorkerHangs
