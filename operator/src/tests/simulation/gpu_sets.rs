@@ -3,18 +3,32 @@
 use std::collections::{HashMap, HashSet};
 
 use jiff::SignedDuration;
-use serde_json::json;
+use serde_json::{Value, json};
 use warmset_crds::{Allocation, InferenceJob, InferenceJobStatus, InferenceTask, Phase};
 
+use super::device::Device;
 use super::process::SMALL;
 use super::run::Run;
-use crate::meta::{controller_uid, id, uid};
+use crate::meta::{Id, controller_uid, id, uid};
 use crate::pod::check_pod::is_check;
 use crate::pod::pod_status;
 
 /// The longest that a wide job may wait behind narrow jobs that arrived after it.
 const MAX_WAIT: SignedDuration = SignedDuration::from_mins(30);
 const ROUND: SignedDuration = SignedDuration::from_secs(10);
+const WIDE_JOB: Id = ("y", "wide");
+
+/// A job that is pinned to `gpus`, and is deleted soon after its end.
+fn spec(name: &str, prompts: usize, width: usize, gpus: &[String]) -> Value {
+    let prompts: Vec<_> = (0..prompts).map(|n| format!("{name} {n}")).collect();
+    json!({
+        "model": {"uri": SMALL},
+        "input": {"prompts": prompts},
+        "placement": {"gpus": gpus},
+        "gpusPerWorker": width,
+        "ttlSecondsAfterFinished": 1,
+    })
+}
 
 impl Run {
     /// A new task names as many different GPUs of one node as its job needs.
@@ -122,19 +136,8 @@ impl Run {
 
     /// Narrow jobs keep coming for every GPU of a node, and a job that needs them all runs all the same.
     pub fn check_wide_job_does_not_starve(&mut self) {
-        const WIDE_JOB: (&str, &str) = ("y", "wide");
         self.cluster.set("teams", "{}");
         let gpus: Vec<_> = (self.hosts[0].devices.iter().map(|it| it.name.clone())).collect();
-        let spec = |name: &str, prompts: usize, width: usize| {
-            let prompts: Vec<_> = (0..prompts).map(|n| format!("{name} {n}")).collect();
-            json!({
-                "model": {"uri": SMALL},
-                "input": {"prompts": prompts},
-                "placement": {"gpus": gpus},
-                "gpusPerWorker": width,
-                "ttlSecondsAfterFinished": 1,
-            })
-        };
         let namespace = self.fate.pick(&["x", "y"]);
         let (start, mut submitted) = (self.cluster.now, 0);
         for round in 0.. {
@@ -142,12 +145,12 @@ impl Run {
             for _ in self.cluster.jobs.iter().filter(is_narrow).count()..4 * gpus.len() {
                 submitted += 1;
                 let name = format!("narrow-{submitted}");
-                let spec = spec(&name, 1 + self.fate.below(6), 1);
+                let spec = spec(&name, 1 + self.fate.below(6), 1, &gpus);
                 self.cluster.submit_with((namespace, &name), &spec);
             }
             if round == 10 {
                 self.note("user", format_args!("submits a wide job among narrow ones"));
-                (self.cluster).submit_with(WIDE_JOB, &spec(WIDE_JOB.1, 1, gpus.len()));
+                (self.cluster).submit_with(WIDE_JOB, &spec(WIDE_JOB.1, 1, gpus.len(), &gpus));
             }
             self.round();
             self.settle_operator();
@@ -157,6 +160,40 @@ impl Run {
             }
             self.cluster.now += ROUND;
             assert!(self.cluster.now < start + MAX_WAIT, "a wide job starves");
+        }
+    }
+
+    /// An XID on any one GPU of a busy worker moves its job to a set without that GPU.
+    pub fn check_xid_moves_wide_job(&mut self) {
+        self.cluster.set("teams", "{}");
+        let gpus: Vec<_> = (self.hosts[0].devices.iter().map(|it| it.name.clone())).collect();
+        (self.cluster).submit_with(WIDE_JOB, &spec(WIDE_JOB.1, 20, 2, &gpus));
+        let phase = |run: &Self| run.cluster.jobs.get(WIDE_JOB).unwrap().phase();
+        let working = |run: &Self| run.hosts[0].devices.iter().position(Device::is_working);
+        self.run_until("the wide job never starts", |run| working(run).is_some());
+        let process = self.hosts[0].devices[working(self).unwrap()]
+            .process
+            .as_ref();
+        let slot = self.fate.pick(&process.unwrap().slots);
+        self.note(&gpus[slot], format_args!("meets an XID"));
+        self.hosts[0].devices[slot].card.is_faulty = true;
+        self.truth.harmed_nodes.insert(self.hosts[0].name);
+
+        self.run_until("the wide job never ends", |run| phase(run).is_finished());
+        let attempts = &self.cluster.status(WIDE_JOB).attempts;
+        let ends: Vec<_> = (attempts.iter())
+            .map(|it| (it.reason.as_deref().unwrap(), it.gpus.contains(&gpus[slot])))
+            .collect();
+        assert_eq!(ends, [("GpuUnhealthy", true), ("Succeeded", false)]);
+        self.fix_all();
+    }
+
+    fn run_until(&mut self, complaint: &str, is_done: impl Fn(&Self) -> bool) {
+        let deadline = self.cluster.now + MAX_WAIT;
+        while !is_done(self) {
+            assert!(self.cluster.now < deadline, "{complaint}");
+            self.round();
+            self.cluster.now += SignedDuration::from_secs(1);
         }
     }
 

@@ -120,8 +120,10 @@ impl Run {
         self.resume_all();
         self.come_to_rest();
         self.check_outcomes();
-        if self.is_wide && self.fate.one_in(4) {
-            self.check_wide_job_does_not_starve();
+        match self.fate.below(4) {
+            0 if self.is_wide => self.check_wide_job_does_not_starve(),
+            1 if self.is_wide => self.check_xid_moves_wide_job(),
+            _ => {}
         }
 
         self.note("user", format_args!("deletes every job"));
