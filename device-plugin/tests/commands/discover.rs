@@ -53,6 +53,19 @@ fn json_describes_each_gpu() {
 }
 
 #[test]
+fn json_names_the_gpus_that_each_one_reaches_over_nvlink() {
+    let gpus = [(0, 1), (1, 2), (2, 1), (3, 0), (4, 1)].map(|(serial, nvlink_group)| Gpu {
+        nvlink_group,
+        ..Gpu::new(serial)
+    });
+    let found: Value = serde_json::from_str(&discover(Some(&gpus), &["--json"]).stdout).unwrap();
+    for (index, peers) in [&[2, 4][..], &[], &[0, 4], &[], &[0, 2]].iter().enumerate() {
+        let uuids: Vec<_> = peers.iter().map(|&peer| Gpu::new(peer).uuid).collect();
+        assert_eq!(found["gpus"][index]["nvlinkPeers"], json!(uuids));
+    }
+}
+
+#[test]
 fn the_table_has_a_row_for_each_gpu() {
     let run = discover(Some(&[big_gpu()]), &[]);
     let table = "\

@@ -9,13 +9,13 @@ mod scenarios;
 
 use std::process::ExitCode;
 
-use harness::Devices::{BesideNvidia, CpuSlots, EmulatedGpus, NoDriver};
+use harness::Devices::{BesideNvidia, CpuSlots, EightGpus, EmulatedGpus, NoDriver};
 use harness::Scope::{Cluster, ControlPlaneNode, FirstSlots, SpareSlots, WorkerNode};
 use harness::{Scenario, Stage};
 use scenarios::{
     admission, allocation, autoscaling, batches, devices, diffusion, examples, failures, faults,
     isolation, jobs, monitoring, outages, placement, plugin, presets, priority, quality, release,
-    residency, resources, reuse, runtimes, startup, upgrade, vllm, weights,
+    residency, resources, reuse, runtimes, several_gpus, startup, upgrade, vllm, weights,
 };
 use warmset_mocks::nvml;
 
@@ -186,12 +186,19 @@ fn on_gpus() -> Vec<Stage> {
                 faults::out_of_memory_on_two_gpus_cools_the_model_down_across_a_restart,
             ]
         },
+        stage! {
+            EightGpus, limits,
+            WorkerNode: [
+                several_gpus::four_of_eight_gpus_go_to_one_worker_and_an_xid_on_one_moves_its_job,
+            ]
+        },
     ]
 }
 
 /// The same scenarios in DRA and in shared allocation, on one node each.
 fn beside_nvidia() -> Stage {
     use scenarios::{allocation as dra_allocation, allocation as shared_allocation};
+    use scenarios::{several_gpus as dra_several_gpus, several_gpus as shared_several_gpus};
     stage! {
         BesideNvidia, "",
         ControlPlaneNode: [
@@ -200,6 +207,7 @@ fn beside_nvidia() -> Stage {
             dra_allocation::other_pods_share_the_node_and_get_a_workers_gpu_only_once_it_is_idle,
             dra_allocation::a_gpu_quota_of_zero_stops_a_job_until_it_is_raised,
             dra_allocation::work_goes_on_while_our_plugin_restarts,
+            dra_several_gpus::a_worker_gets_two_gpus_and_is_still_warm_after_our_plugin_restarts,
             dra_allocation::an_xid_moves_the_job_off_a_gpu_that_nvidia_still_hands_out,
         ]
         WorkerNode: [
@@ -208,6 +216,7 @@ fn beside_nvidia() -> Stage {
             shared_allocation::other_pods_share_the_node_and_get_a_workers_gpu_only_once_it_is_idle,
             shared_allocation::a_gpu_quota_of_zero_stops_a_job_until_it_is_raised,
             shared_allocation::work_goes_on_while_our_plugin_restarts,
+            shared_several_gpus::a_worker_gets_two_gpus_and_is_still_warm_after_our_plugin_restarts,
             shared_allocation::an_xid_moves_the_job_off_a_gpu_that_nvidia_still_hands_out,
             shared_allocation::an_xid_moves_the_job_and_nvidias_plugin_withholds_the_gpu_until_it_restarts,
         ]

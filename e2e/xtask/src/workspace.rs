@@ -11,13 +11,14 @@ use crate::progress;
 pub const SUITE: &str = "--test=cluster";
 
 /// What goes into the images, and what the cluster's users run on this machine.
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "--bin=warmset-operator",
     "--bin=warmset-device-plugin",
     "--bin=warmset-worker",
     "--bin=warmset-mocks",
     "--bin=warmset-test-hub",
     "--bin=warmset-test-nvidia",
+    "--bin=warmset-test-server",
     "--bin=kubectl-warmset",
     "--bin=kubectl_complete-warmset",
 ];

@@ -69,6 +69,8 @@ typedef struct {
     // The one field that reads as 1.
     unsigned raised_field;
     unsigned minor_number, memory;
+    // 0 for a GPU with no NVLink.
+    unsigned nvlink_group;
 } Gpu;
 
 enum { MAX_GPUS = 64 };
@@ -119,11 +121,11 @@ static Status read_machine(Machine *machine) {
     while (fgets(line, sizeof line, config)) {
         if (line[strspn(line, " \t\r\n")] == '\0') continue;
         Gpu gpu;
-        int fields = sscanf(line, "%7s %95s %llu %llu %d.%d %u %lld %llu %u %u %u %95[^\r\n]", gpu.state,
+        int fields = sscanf(line, "%7s %95s %llu %llu %d.%d %u %lld %llu %u %u %u %u %95[^\r\n]", gpu.state,
                             gpu.uuid, &gpu.total_bytes, &gpu.used_bytes, &gpu.major, &gpu.minor,
                             &gpu.cores, &gpu.ecc_errors, &gpu.event_types, &gpu.raised_field,
-                            &gpu.minor_number, &gpu.memory, gpu.product);
-        if (fields != 13 || machine->count == MAX_GPUS) {
+                            &gpu.minor_number, &gpu.memory, &gpu.nvlink_group, gpu.product);
+        if (fields != 14 || machine->count == MAX_GPUS) {
             fprintf(stderr, "NVML mock: cannot use this line: %s\n", line);
             status = UNKNOWN;
             break;
@@ -237,6 +239,17 @@ EXPORT Status nvmlDeviceGetNumGpuCores(Handle handle, unsigned *cores) {
     Status status = read_gpu(handle, &gpu);
     if (status == SUCCESS) *cores = gpu.cores;
     return status;
+}
+
+EXPORT Status nvmlDeviceGetP2PStatus(Handle handle, Handle peer_handle, int capability, int *answer) {
+    enum { NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
+    if (capability != NVLINK || handle == peer_handle) return INVALID_ARGUMENT;
+    Gpu gpu, peer;
+    Status status = read_gpu(handle, &gpu);
+    if (status == SUCCESS) status = read_gpu(peer_handle, &peer);
+    if (status != SUCCESS) return status;
+    *answer = gpu.nvlink_group && gpu.nvlink_group == peer.nvlink_group ? P2P_OK : P2P_NOT_SUPPORTED;
+    return SUCCESS;
 }
 
 EXPORT Status nvmlDeviceGetTotalEccErrors(Handle handle, int type, int counter, unsigned long long *count) {

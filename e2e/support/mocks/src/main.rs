@@ -1,9 +1,9 @@
-//! Copies the mocks into a folder, for test images.
+//! Copies the mocks into a folder, for test images, with a file that lists every GPU that a test uses.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-use warmset_mocks::{LIBRARIES, library_dir};
+use warmset_mocks::{LIBRARIES, library_dir, nvml};
 
 fn main() -> io::Result<()> {
     let folder = env::args_os().nth(1).map(PathBuf::from);
@@ -12,5 +12,6 @@ fn main() -> io::Result<()> {
     for library in LIBRARIES {
         fs::copy(library_dir().join(library), folder.join(library))?;
     }
-    Ok(())
+    let gpus: Vec<_> = (1..=16).map(nvml::Gpu::new).collect();
+    nvml::write_config(&folder.join("gpus.conf"), &gpus)
 }

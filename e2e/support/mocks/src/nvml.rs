@@ -83,6 +83,8 @@ pub struct Gpu {
     /// The types of event that it supports.
     pub event_types: u64,
     pub repair: Repair,
+    /// The GPUs of one group reach each other over `NVLink`. 0 is no group.
+    pub nvlink_group: u32,
     /// It is counted, but every question about it fails, as when a card falls off the bus.
     pub lost: bool,
 }
@@ -102,6 +104,7 @@ impl Gpu {
             ecc_errors: Some(0),
             event_types: XID_EVENTS | ECC_EVENTS,
             repair: Repair::None,
+            nvlink_group: 0,
             lost: false,
         }
     }
@@ -114,7 +117,7 @@ impl fmt::Display for Gpu {
         let (major, minor) = self.compute_capability;
         writeln!(
             f,
-            "{state} {} {} {} {major}.{minor} {} {} {} {} {} {} {}",
+            "{state} {} {} {} {major}.{minor} {} {} {} {} {} {} {} {}",
             self.uuid,
             self.total_bytes,
             self.used_bytes,
@@ -124,6 +127,7 @@ impl fmt::Display for Gpu {
             self.repair as u32,
             self.minor_number,
             self.memory as u32,
+            self.nvlink_group,
             self.product
         )
     }

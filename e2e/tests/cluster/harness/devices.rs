@@ -3,10 +3,11 @@
 use std::thread;
 
 use serde_json::Value;
+use warmset_mocks::nvml;
 
 use super::assertions::{eventually, text};
 use super::component::Component;
-use super::gpu::{self, emulated_gpus};
+use super::gpu::{self, eight_gpus, emulated_gpus};
 use super::helm;
 use super::kubectl::Kubectl;
 use super::node::Node;
@@ -30,6 +31,9 @@ pub enum Devices {
     EmulatedGpus,
     /// The same, with NVIDIA's DRA driver on the control plane's node and its device plugin on the other.
     BesideNvidia,
+    /// As `EmulatedGpus`, with eight on the worker node. Their `Gpu` objects stay until the nodes
+    /// offer CPU slots, so it must be the last stage on GPUs.
+    EightGpus,
 }
 
 impl Devices {
@@ -39,8 +43,8 @@ impl Devices {
             Self::CpuSlots(1) => String::new(),
             Self::CpuSlots(slots) => format!("devices.cpuSlots={slots}"),
             Self::NoDriver => NVML.to_owned(),
-            Self::EmulatedGpus | Self::BesideNvidia => {
-                for (node, gpus) in emulated_gpus() {
+            Self::EmulatedGpus | Self::BesideNvidia | Self::EightGpus => {
+                for (node, gpus) in self.cards() {
                     node.describe_gpus(&gpus);
                 }
                 format!("{NVML},{MOCKS}")
@@ -60,14 +64,20 @@ impl Devices {
         }
     }
 
+    /// What the mock of NVML shows on each node.
+    fn cards(self) -> Vec<(Node, Vec<nvml::Gpu>)> {
+        match self {
+            Self::CpuSlots(_) | Self::NoDriver => Vec::new(),
+            Self::EmulatedGpus | Self::BesideNvidia => emulated_gpus(),
+            Self::EightGpus => eight_gpus(),
+        }
+    }
+
     /// The names of the `Gpu` objects, with those of the control plane's node first.
     pub(super) fn gpus(self) -> Vec<String> {
         let counts = match self {
             Self::CpuSlots(slots) => vec![slots; 2],
-            Self::NoDriver => Vec::new(),
-            Self::EmulatedGpus | Self::BesideNvidia => {
-                emulated_gpus().iter().map(|it| it.1.len()).collect()
-            }
+            _ => self.cards().iter().map(|it| it.1.len()).collect(),
         };
         let nodes = Node::all().into_iter().zip(counts);
         (nodes.flat_map(|(node, count)| (0..count).map(move |slot| node.gpu(slot)))).collect()
@@ -76,7 +86,10 @@ impl Devices {
     /// Waits until the last scenario's workers have left these GPUs, and undoes its faults.
     pub(super) fn free(self, gpus: &[String]) {
         let system = Kubectl::system();
-        let is_listed = |name: &Value| gpus.iter().any(|gpu| name == gpu);
+        let is_listed = |names: &Value| {
+            let mut names = names.as_str().unwrap_or_default().split(',');
+            names.any(|name| gpus.iter().any(|gpu| name == gpu))
+        };
         let workers = || -> Vec<_> {
             let pods = system.list(&["pods", "--all-namespaces", Component::Worker.selector()]);
             let metadata = pods.into_iter().map(|mut pod| pod["metadata"].take());
@@ -85,8 +98,8 @@ impl Devices {
                 .collect()
         };
         eventually("the last workers have gone", workers, Vec::is_empty);
-        if matches!(self, Self::EmulatedGpus | Self::BesideNvidia) {
-            gpu::repair(gpus);
+        if !self.cards().is_empty() {
+            gpu::repair(gpus, self.cards());
         }
         let is_free = |it: &Value| {
             let holders = [&it["spec"]["holder"], &it["status"]["allocatedTo"]];

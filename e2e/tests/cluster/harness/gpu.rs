@@ -26,16 +26,23 @@ pub struct Gpu {
 impl Gpu {
     /// The first two share a node, and the last three another. The fourth has no ECC and no events.
     pub fn all() -> [Self; 5] {
-        let gpus = emulated_gpus().into_iter().flat_map(|(node, cards)| {
-            (0..cards.len()).map(move |slot| Self {
-                name: node.gpu(slot),
-                node: node.clone(),
-                slot,
-                cards: cards.clone(),
-            })
-        });
+        let gpus = emulated_gpus().into_iter().flat_map(Self::on_node);
         let gpus = gpus.collect::<Vec<_>>().try_into();
         gpus.unwrap_or_else(|_| panic!("there are five emulated GPUs"))
+    }
+
+    /// The worker node's GPUs in a stage with eight. `NVLink` joins the first four, and the last four.
+    pub fn eight() -> Vec<Self> {
+        Self::on_node(eight_gpus().remove(1)).collect()
+    }
+
+    fn on_node((node, cards): (Node, Vec<nvml::Gpu>)) -> impl Iterator<Item = Self> {
+        (0..cards.len()).map(move |slot| Self {
+            name: node.gpu(slot),
+            node: node.clone(),
+            slot,
+            cards: cards.clone(),
+        })
     }
 
     pub fn uuid(&self) -> &str {
@@ -137,10 +144,21 @@ pub fn emulated_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
     Node::all().into_iter().zip(gpus).collect()
 }
 
+/// The same, with eight on the worker node.
+pub(super) fn eight_gpus() -> Vec<(Node, Vec<nvml::Gpu>)> {
+    let mut nodes = emulated_gpus();
+    let cards = (0..8).map(|slot| nvml::Gpu {
+        nvlink_group: 1 + slot / 4,
+        ..nvml::Gpu::new(3 + slot)
+    });
+    nodes[1].1 = cards.collect();
+    nodes
+}
+
 /// Undoes what the last scenario did to the emulated GPUs of these nodes, even if it was interrupted.
-pub(super) fn repair(gpus: &[String]) {
+pub(super) fn repair(gpus: &[String], healthy: Vec<(Node, Vec<nvml::Gpu>)>) {
     let empty_locks = r#"for lock in "$1"/GPU-*; do [ ! -s "$lock" ] || : >"$lock"; done"#;
-    for (node, cards) in emulated_gpus() {
+    for (node, cards) in healthy {
         if gpus.contains(&node.gpu(0)) {
             node.describe_gpus(&cards);
             node.run(&["sh", "-c", empty_locks, "sh", LOCKS]);

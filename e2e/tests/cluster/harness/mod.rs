@@ -21,6 +21,7 @@ mod s3;
 mod shell;
 mod stage;
 mod tenant;
+mod test_server;
 mod user;
 
 pub use assertions::{assert_mentions, eventually, text};
@@ -42,4 +43,5 @@ pub use s3::S3;
 pub use shell::run as run_program;
 pub use stage::{Scenario, Scope, Stage};
 pub use tenant::Tenant;
+pub use test_server::define_test_runtime;
 pub use user::User;

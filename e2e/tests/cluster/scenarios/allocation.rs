@@ -162,7 +162,7 @@ fn strike(tenant: &Tenant, xid: u32) -> (Gpu, Gpu) {
     (broken.clone(), spare)
 }
 
-fn gpus(tenant: &Tenant) -> Vec<Gpu> {
+pub(super) fn gpus(tenant: &Tenant) -> Vec<Gpu> {
     let all = Gpu::all().into_iter();
     all.filter(|gpu| tenant.gpus.contains(&gpu.name)).collect()
 }

@@ -26,6 +26,7 @@ pub mod residency;
 pub mod resources;
 pub mod reuse;
 pub mod runtimes;
+pub mod several_gpus;
 pub mod startup;
 pub mod upgrade;
 pub mod vllm;

@@ -71,6 +71,7 @@ fn on_kind(
     workspace::build(&[
         "--bin=warmset-test-hub",
         "--bin=warmset-test-nvidia",
+        "--bin=warmset-test-server",
         "--bin=warmset-mocks",
     ])?;
     let cluster = lock.start()?;

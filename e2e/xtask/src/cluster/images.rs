@@ -79,11 +79,14 @@ fn gather(binaries: &Path) -> Result<String> {
     paths::empty(&context("mocks"))?;
     let folder = context("mocks").join("opt/mocks");
     cmd!(paths::binary("warmset-mocks"), folder).quietly()?;
+    let server = "warmset-test-server";
+    cmd!("strip", "-o", folder.join(server), paths::binary(server)).quietly()?;
     let mocks = fs::read_dir(folder)?.map(|mock| Ok(mock?.path()));
     let mut mocks = mocks.collect::<Result<Vec<_>>>()?;
     mocks.sort();
     inputs.extend(mocks);
-    make_root(&context("mocks"), &inputs)?;
+    let programs = inputs.iter().filter(|path| !path.ends_with("gpus.conf"));
+    make_root(&context("mocks"), &programs.cloned().collect::<Vec<_>>())?;
 
     inputs.extend([dockerfile(), mocks_dockerfile(), root_script()]);
     fingerprint(&inputs)
