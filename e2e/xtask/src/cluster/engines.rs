@@ -89,7 +89,7 @@ impl Cluster {
             Ok(())
         })?;
         paths::cached(&state("llama-image"), &recipe, || {
-            self.import(LLAMA_IMAGE, LLAMA_ENVIRONMENT, |tar| {
+            self.import(LLAMA_IMAGE, LLAMA_ENVIRONMENT, &[], |tar| {
                 tar.arg("--directory").arg(&root).arg(".")
             })
         })?;
@@ -110,12 +110,13 @@ impl Cluster {
             }
         }
         paths::cached(&state("diffusers-image"), &recipe, || {
-            self.import_python(DIFFUSERS_IMAGE, &root, &prefix)
+            self.import_python(DIFFUSERS_IMAGE, &[], &root, &prefix)
         })?;
         Ok(prefix.join("bin/python"))
     }
 
-    /// Gives the nodes a CPU build of this version of vLLM. Returns its Python.
+    /// Gives the control plane's node a CPU build of this version of vLLM, which takes 6 GB there.
+    /// Returns its Python.
     pub fn load_vllm(&self, version: &str) -> Result<PathBuf> {
         let script = paths::asset("install_vllm.py");
         let prefix = conda::environment(&format!("vllm-{version}"), &VLLM_PACKAGES)?;
@@ -132,14 +133,21 @@ impl Cluster {
             copy(&prefix.join("bin/vllm"), &program)?;
             let installed = fs::read_to_string(&program)?;
             fs::write(program, format!("#!/prefix/bin/python\n{installed}"))?;
-            self.import_python(VLLM_IMAGE, &root, &prefix)
+            let node = format!("--nodes={}-control-plane", self.provider.cluster_name());
+            self.import_python(VLLM_IMAGE, &[&node], &root, &prefix)
         })?;
         Ok(python)
     }
 
     /// Loads an image of the folder `root`, with a conda environment in `/prefix`.
-    fn import_python(&self, image: &str, root: &Path, prefix: &Path) -> Result<()> {
-        self.import(image, "PATH=/bin:/prefix/bin", |tar| {
+    fn import_python(
+        &self,
+        image: &str,
+        kind_options: &[&str],
+        root: &Path,
+        prefix: &Path,
+    ) -> Result<()> {
+        self.import(image, "PATH=/bin:/prefix/bin", kind_options, |tar| {
             (tar.args(["--exclude=*.a", "--exclude=include"]))
                 .arg("--directory")
                 .arg(root)
@@ -155,6 +163,7 @@ impl Cluster {
         &self,
         image: &str,
         environment: &str,
+        kind_options: &[&str],
         pack: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Result<()> {
         progress::silent_step(&format!("Loading {image}"), || {
@@ -166,7 +175,10 @@ impl Cluster {
                 .arg(image)
                 .quietly()?;
             fs::remove_file(layer)?;
-            let loaded = self.kind(&["load", "docker-image", image]).quietly();
+            let loaded = self
+                .kind(&["load", "docker-image", image])
+                .args(kind_options)
+                .quietly();
             loaded.and(self.command("docker").args(["rmi", image]).quietly())
         })
     }
