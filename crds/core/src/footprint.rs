@@ -54,7 +54,7 @@ pub struct Footprint {
     /// that varies between GPUs.
     #[serde(default)]
     pub cuda_context_bytes: u64,
-    /// The model's own context length, in tokens. It is 0 on an external runtime.
+    /// The model's own context length, in tokens, or 0 if it is unknown.
     pub max_context_length: u64,
     /// The model's attention heads, which decide how many GPUs it can be split across.
     #[serde(default, skip_serializing_if = "Option::is_none")]

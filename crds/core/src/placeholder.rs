@@ -33,7 +33,7 @@ placeholders! {
     Device => "device",
     /// The runtime's `concurrency`.
     Concurrency => "concurrency",
-    /// The job's `model.contextLength`, if it is set.
+    /// The job's `model.contextLength`, or else the length that the worker has chosen, if any.
     ContextLength => "contextLength",
     /// The job's `model.quantization`, if it is set.
     Quantization => "quantization",

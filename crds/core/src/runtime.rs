@@ -246,7 +246,7 @@ pub struct RuntimeFault {
     pub reason: Reason,
     /// A description of the cause and its fix.
     pub message: String,
-    /// The last 20 log lines of a server that failed to start. The log of a server that has started
+    /// The first error and the last log lines of a server that failed to start. The log of a server that has started
     /// is not kept, because it could quote a request.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub log: Vec<String>,

@@ -41,6 +41,8 @@ impl Footprint {
         Self {
             weight_bytes: self.weight_bytes.div_ceil(gpus),
             kv_bytes_per_token: self.kv_bytes_per_token.div_ceil(kv_shards),
+            // NCCL's buffers take about as much again as the context.
+            cuda_context_bytes: self.cuda_context_bytes.saturating_mul(gpus.min(2)),
             sizing: Sizing {
                 gpu_memory_bytes: (self.sizing.gpu_memory_bytes).map(|bytes| bytes.div_ceil(gpus)),
                 ..self.sizing

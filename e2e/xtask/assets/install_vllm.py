@@ -5,6 +5,7 @@ vLLM's own wheel has no CPU kernels, so this is the third party's build `vllm-cp
 Usage: install_vllm.py VERSION
 """
 
+import compileall
 import importlib.metadata
 import re
 import subprocess
@@ -28,6 +29,8 @@ def main(version: str) -> None:
     pip("install", *(one for one in requirements if not UNWANTED.search(one)))
     # Another requirement brings it in, and it takes 1 GB.
     pip("uninstall", "triton")
+    # The image is read-only, so each of vLLM's processes would compile every module again.
+    compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)
 
     # vLLM chooses its platform by the version of the package `vllm`.
     folder = Path(sysconfig.get_path("purelib"), f"vllm-{version}+cpu.dist-info")

@@ -23,6 +23,8 @@ pub struct Stored {
     part: Part,
     is_gguf: bool,
     files: Vec<Entry>,
+    /// For a runtime's folder, the files that version 1 of the fingerprint covers.
+    whole_files_v1: Vec<Entry>,
 }
 
 /// The most that is read into memory of a configuration or an index. Real ones stay under 10 MiB.
@@ -51,10 +53,15 @@ fn known_names() -> impl Iterator<Item = &'static str> {
 impl Stored {
     /// `gguf_name` is given if the location is one file.
     pub fn find(part: Part, location: Location, gguf_name: Option<&str>) -> Result<Self> {
+        let mut whole_files_v1 = Vec::new();
         let files = match (part, gguf_name) {
             (Part::Adapter, Some(_)) => return Err(ModelError::NoAdapterFile(ADAPTER_CONFIG_FILE)),
             (Part::Adapter, None) => adapter_files(&location)?,
-            (Part::Whole, None) => whole_files(&location)?,
+            (Part::Whole, None) => {
+                let files;
+                [files, whole_files_v1] = whole_files(&location)?;
+                files
+            }
             (_, None) => model_files(&location)?,
             (_, Some(name)) => gguf_files(&location, name)?,
         };
@@ -63,6 +70,7 @@ impl Stored {
             part,
             is_gguf: gguf_name.is_some(),
             files,
+            whole_files_v1,
         })
     }
 
@@ -95,9 +103,9 @@ impl Stored {
             Part::Model | Part::Blend => {
                 name.ends_with(".safetensors") || FILES_V1.contains(&name.as_str())
             }
-            Part::Whole => whole::is_in_fingerprint_v1(name),
+            Part::Whole => false,
         };
-        fingerprint(self.files.iter().filter(is_covered))
+        fingerprint((self.files.iter().filter(is_covered)).chain(&self.whole_files_v1))
     }
 
     /// Gives `read` the path of the files, and checks that what it read was the version that was listed.
@@ -212,7 +220,8 @@ fn model_files(folder: &Location) -> Result<Vec<Entry>> {
     Ok(files)
 }
 
-fn whole_files(folder: &Location) -> Result<Vec<Entry>> {
+/// Returns the files for a runtime, and those that version 1 of the fingerprint covers.
+fn whole_files(folder: &Location) -> Result<[Vec<Entry>; 2]> {
     let mut files = folder.list()?;
     let names = files.iter().map(|file| file.name.as_str());
     if whole::has_parts(names.clone()) {
@@ -225,13 +234,15 @@ fn whole_files(folder: &Location) -> Result<Vec<Entry>> {
             ..entry
         }));
     }
-    let selected = whole::select(files.iter().map(|file| file.name.as_str()));
-    let is_selected = |file: &&Entry| selected.binary_search(&file.name.as_str()).is_ok();
-    let files: Vec<_> = files.iter().filter(is_selected).cloned().collect();
-    if files.is_empty() {
+    let names = files.iter().map(|file| file.name.as_str());
+    let selections = [whole::select(names.clone()), whole::select_v1(names)];
+    if selections[0].is_empty() {
         return Err(ModelError::NoWeights);
     }
-    Ok(files)
+    Ok(selections.map(|selected| {
+        let is_selected = |file: &&Entry| selected.binary_search(&file.name.as_str()).is_ok();
+        files.iter().filter(is_selected).cloned().collect()
+    }))
 }
 
 fn gguf_files(first: &Location, name: &str) -> Result<Vec<Entry>> {

@@ -22,7 +22,7 @@ const MISTRAL_WEIGHTS: &str = "consolidated";
 const WEIGHTS: [&str; 4] = ["safetensors", "bin", "pt", "pth"];
 /// Marks of a second copy of the weights.
 const COPIES: [&str; 5] = [".fp16", ".bf16", ".fp8", ".non_ema", MISTRAL_WEIGHTS];
-const EXPORTS: [&str; 5] = ["onnx", "openvino", "coreml", "metal", "original"];
+const EXPORTS: [&str; 4] = ["onnx", "openvino", "coreml", "original"];
 
 /// Whether a folder with these files at its top has parts below.
 pub fn has_parts<'a>(mut names: impl Iterator<Item = &'a str>) -> bool {
@@ -56,9 +56,16 @@ pub fn select<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<&'a str> 
     selected
 }
 
-/// Whether version 1 of a stored model's fingerprint covers this file, which has been selected.
-pub fn is_in_fingerprint_v1(name: &str) -> bool {
-    !name.starts_with(VERSIONED_TOKENIZER) && !name.starts_with(TEMPLATES_FOLDER)
+/// The files that version 1 of a stored model's fingerprint covers, in order.
+pub fn select_v1<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<&'a str> {
+    // Without its configuration, Mistral's format is not preferred.
+    let mut selected = select(names.clone().filter(|&name| name != MISTRAL_CONFIG_FILE));
+    selected.extend(names.filter(|&name| name == MISTRAL_CONFIG_FILE));
+    selected.retain(|name| {
+        !name.starts_with(VERSIONED_TOKENIZER) && !name.starts_with(TEMPLATES_FOLDER)
+    });
+    selected.sort_unstable();
+    selected
 }
 
 fn is_description(name: &str) -> bool {
@@ -97,6 +104,15 @@ fn extension(name: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_first_fingerprint_covers_the_files_that_it_always_has() {
+        let names = "consolidated.safetensors model.safetensors params.json tokenizer.model.v7";
+        assert_eq!(
+            select_v1(names.split(' ')),
+            ["model.safetensors", "params.json"]
+        );
+    }
 
     #[test]
     fn one_copy_of_the_weights_is_taken_with_all_that_describes_it() {

@@ -90,6 +90,7 @@ impl Architecture {
             .into_iter()
             .flatten()
             .flatten()
+            .chain(short_rope_length(text))
             .filter(|&it| it > 0)
             .min();
         let kv_cache = || {
@@ -171,6 +172,17 @@ fn layer_bytes(text: &Value) -> Option<[u64; 2]> {
     let full_heads = dimension(text, &["num_global_key_value_heads"]).unwrap_or(key_value);
     let full_size = dimension(text, &["global_head_dim"]).unwrap_or(size);
     Some([full_heads * full_size, key_value * size].map(|values| values * 2 * 2))
+}
+
+/// With `LongRoPE`, a server whose context is longer than this uses the long factors for every prompt,
+/// and so answers short ones worse.
+fn short_rope_length(text: &Value) -> Option<u64> {
+    const LENGTH: &str = "original_max_position_embeddings";
+    let mut ropes = ["rope_scaling", "rope_parameters"]
+        .iter()
+        .map(|name| &text[name]);
+    let rope = ropes.find(|rope| rope["long_factor"].is_array())?;
+    rope[LENGTH].as_u64().or(text[LENGTH].as_u64())
 }
 
 fn latent_values(text: &Value) -> Option<u64> {
@@ -277,6 +289,15 @@ pub(super) mod tests {
         let config = llama_config(&json!({}));
         let embedder = Architecture::new(&config, &json!({"max_seq_length": 512}));
         assert_eq!(embedder.kv_cache.unwrap().max_context_length, 512);
+    }
+
+    #[test]
+    fn a_model_with_long_rope_keeps_to_its_short_context() {
+        let phi = llama_with(&json!({
+            "original_max_position_embeddings": 4096,
+            "rope_scaling": {"type": "longrope", "long_factor": [2.0]},
+        }));
+        assert_eq!(phi.kv_cache.unwrap().max_context_length, 4096);
     }
 
     #[test]

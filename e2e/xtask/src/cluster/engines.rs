@@ -1,6 +1,6 @@
 //! Images of external runtimes, made from conda-forge's packages since the cluster can pull none.
 //!
-//! They hold no shell, no users and no TLS roots, so they also show how little a runtime needs.
+//! They hold no users and no TLS roots, and most have no shell, so they also show how little a runtime needs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -128,6 +128,12 @@ impl Cluster {
         })?;
         paths::cached(&state("vllm-image"), version, || {
             let root = python_root("vllm-root", &prefix)?;
+            // vLLM runs lscpu through a shell.
+            for program in ["/bin/sh", "/bin/lscpu"].map(Path::new) {
+                for file in libraries(program)?.into_iter().chain([program.into()]) {
+                    copy(&file, &root.join(file.strip_prefix("/")?))?;
+                }
+            }
             // The installed script names this machine's path to its Python.
             let program = root.join("bin/vllm");
             copy(&prefix.join("bin/vllm"), &program)?;
@@ -147,7 +153,9 @@ impl Cluster {
         root: &Path,
         prefix: &Path,
     ) -> Result<()> {
-        self.import(image, "PATH=/bin:/prefix/bin", kind_options, |tar| {
+        // The image has no C++ compiler for torch to call.
+        let environment = "PATH=/bin:/prefix/bin TORCHDYNAMO_DISABLE=1";
+        self.import(image, environment, kind_options, |tar| {
             (tar.args(["--exclude=*.a", "--exclude=include"]))
                 .arg("--directory")
                 .arg(root)

@@ -88,9 +88,12 @@ fn measure(
     if lacks_tokenizer && !has_other_tokenizer(&mut files)? {
         return Ok(None);
     }
+    let architecture = Architecture::read(&mut files, &task.model.variant.uri)?;
     Ok(Some(Footprint {
         weight_bytes: files.size_bytes()?,
-        heads: Architecture::read(&mut files, &task.model.variant.uri)?.heads,
+        heads: architecture.heads,
+        kv_bytes_per_token: architecture.kv_cache.map_or(0, |it| it.full_bytes),
+        max_context_length: (architecture.kv_cache).map_or(0, |it| it.max_context_length),
         ..Footprint::default().sized(task.model.sizing)
     }))
 }

@@ -138,7 +138,8 @@ impl Loader {
             devices: self.devices.len(),
             usable_bytes: supply.gpu_usable_bytes(),
         };
-        let plan = planner.plan()?;
+        // If the operator guessed the number of GPUs, the heads let it choose a better one.
+        let plan = (planner.plan()).inspect_err(|_| report.footprint = planner.footprint(None))?;
         report.footprint = plan.footprint;
         Ok((plan, Verdict::new(&plan.demand, supply)))
     }
@@ -211,6 +212,7 @@ impl Loader {
             needs_runtime,
             host_need_bytes,
             awake_bytes: Vec::new(),
+            has_slept: false,
             cache_locks,
         });
         Ok(())

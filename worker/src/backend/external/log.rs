@@ -24,6 +24,9 @@ pub struct Log {
 #[derive(Default)]
 struct Seen {
     lines: VecDeque<String>,
+    /// The first line that reports an exception. A server of several processes prints the cause of a
+    /// failure first, and then a long traceback from each of its other processes.
+    first_error: Option<String>,
     /// The pattern that last matched, and when.
     oom: Option<(String, Instant)>,
 }
@@ -60,8 +63,14 @@ impl Log {
         self.end.recv_timeout(END_TIMEOUT).ok();
     }
 
+    /// The oldest of them gives way to the first error, if that came earlier.
     pub fn last_lines(&self) -> Vec<String> {
-        lock(&self.seen).lines.clone().into()
+        let seen = lock(&self.seen);
+        let mut lines = Vec::from(seen.lines.clone());
+        if let Some(error) = (seen.first_error.as_ref()).filter(|&it| !lines.contains(it)) {
+            lines[0].clone_from(error);
+        }
+        lines
     }
 }
 
@@ -78,6 +87,9 @@ impl Seen {
         if runtime.show_log == Some(true) {
             tracing::info!("server: {}", warmset_core::message(line));
         }
+        if self.first_error.is_none() && reports_exception(line) {
+            self.first_error = Some(line.to_owned());
+        }
         if self.lines.len() == MAX_LOG_LINES {
             self.lines.pop_front();
         }
@@ -85,6 +97,41 @@ impl Seen {
     }
 }
 
+/// Whether it is like the last line of a Python traceback, and not a warning that quotes one.
+fn reports_exception(line: &str) -> bool {
+    let is_name = |word: &str| word.ends_with("Error:") || word.ends_with("Exception:");
+    let mut words = line.split_whitespace();
+    words
+        .find(|&word| is_name(word) || ["INFO", "WARNING", "except"].contains(&word))
+        .is_some_and(is_name)
+}
+
 fn lock(seen: &Mutex<Seen>) -> MutexGuard<'_, Seen> {
     seen.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Write};
+
+    use super::super::launch::tests::launch;
+    use super::*;
+
+    #[test]
+    fn the_cause_of_a_failed_start_outlasts_the_tracebacks_that_follow_it() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let log = Log::follow(reader, launch("serve").runtime);
+        let cause = "(Worker pid=9) ERROR [executor.py:1] ValueError: unknown quantization";
+        let traceback = "  File \"client.py\", line 1\n".repeat(3 * MAX_LOG_LINES);
+        writeln!(writer, "WARNING no Triton: ImportError: triton\n{cause}").unwrap();
+        writeln!(writer, "{traceback}RuntimeError: see the cause above").unwrap();
+        drop(writer);
+        log.end.recv().unwrap_err();
+        let lines = log.last_lines();
+        assert_eq!((lines.len(), lines[0].as_str()), (MAX_LOG_LINES, cause));
+        assert_eq!(
+            lines[MAX_LOG_LINES - 1],
+            "RuntimeError: see the cause above"
+        );
+    }
 }

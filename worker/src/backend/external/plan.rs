@@ -140,7 +140,7 @@ impl Planner<'_> {
             .then_some((base, cache))
     }
 
-    fn footprint(&self, context_length: Option<u64>) -> Option<Footprint> {
+    pub fn footprint(&self, context_length: Option<u64>) -> Option<Footprint> {
         let sizing = self.spec.sizing;
         let Some(((base, cache), tokens)) = self.sized_cache().zip(context_length) else {
             let stated = sizing.gpu_memory_bytes.map(|_| self.with_heads());

@@ -187,21 +187,24 @@ impl Pool {
             .filter(|it| it.supervisor.launch.may_sleep && most > 1);
         let kept = usize::from(awake.is_some()) + 1;
         while self.asleep.len() + kept > most && self.stop_a_sleeper(&spec.evict) {}
-        let Some(resident) = awake else {
+        let Some(mut resident) = awake else {
             return;
         };
         let model = resident.spec.variant.clone();
-        let more_bytes = resident.sleep_bytes().saturating_add(next_bytes);
+        let mut more_bytes = next_bytes;
+        let mut taken_bytes = resident.host_need_bytes + taken_bytes;
+        if resident.has_slept {
+            taken_bytes = taken_bytes.saturating_add(resident.sleep_bytes());
+        } else {
+            more_bytes = more_bytes.saturating_add(resident.sleep_bytes());
+        }
         let outcome = self
-            .free_host_memory(
-                more_bytes,
-                resident.host_need_bytes + taken_bytes,
-                &spec.evict,
-            )
+            .free_host_memory(more_bytes, taken_bytes, &spec.evict)
             .and_then(|()| self.sleep(&resident, &task.cancel));
         match outcome {
             Ok(kept_bytes) => {
                 tracing::info!(%model, "put the server to sleep");
+                resident.has_slept = true;
                 self.asleep.push(Sleeper {
                     resident,
                     kept_bytes,

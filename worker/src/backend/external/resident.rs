@@ -11,6 +11,9 @@ use crate::task::ModelSpec;
 /// Free memory varies a little, so a context within this fraction of the default is as good.
 const CONTEXT_TOLERANCE: u64 = 16;
 
+/// The most that a CUDA context and its libraries take.
+const MAX_CONTEXT_BYTES: u64 = 1536 << 20;
+
 pub struct Resident {
     pub supervisor: Supervisor,
     pub spec: ModelSpec,
@@ -23,6 +26,8 @@ pub struct Resident {
     pub host_need_bytes: u64,
     /// The most that it has been seen to hold while awake, on each GPU or in a CPU's memory.
     pub awake_bytes: Vec<u64>,
+    /// Whether it has the host buffers for sleeping. It keeps them when it wakes, and uses them again.
+    pub has_slept: bool,
     /// They keep its files and its compile cache on the node.
     pub cache_locks: Vec<CacheLock>,
 }
@@ -78,9 +83,13 @@ impl Resident {
     }
 
     /// Whether it has released the memory on every GPU, if it holds `held`. A sleeping server keeps
-    /// its CUDA context and its graphs, which are far less than a quarter.
+    /// its CUDA context and its graphs. They are far less than a quarter, unless it has no KV cache.
     pub fn has_released(&self, held: &[u64]) -> bool {
-        (held.iter().zip(&self.awake_bytes)).all(|(&now, &awake)| now < awake / 4)
+        // Weights may take half as much on a GPU as in their files.
+        let least_freed_bytes = self.plan.weight_bytes / held.len().max(1) as u64 / 4;
+        (held.iter().zip(&self.awake_bytes)).all(|(&now, &awake)| {
+            now < awake / 4 || (now <= MAX_CONTEXT_BYTES && now + least_freed_bytes < awake)
+        })
     }
 
     /// What sleeping adds to its host memory. `PyTorch` rounds each pinned buffer up to a power of two.

@@ -34,8 +34,16 @@ pub struct Field<'a> {
 }
 
 impl Field<'_> {
+    /// What goes before a file's base64 here. Inline audio is the one kind that is not a data URL.
+    pub fn prefix(&self) -> String {
+        if self.path.ends_with("input_audio.data") {
+            return String::new();
+        }
+        format!("data:{};base64,", self.media_type())
+    }
+
     /// Servers tell a file's format from its bytes, so this only has to be plausible.
-    pub fn media_type(&self) -> String {
+    fn media_type(&self) -> String {
         let name = self.url.split('?').next().unwrap_or_default();
         let extension = name.rsplit_once('.').unwrap_or_default().1.to_lowercase();
         let subtype = match extension.as_str() {
@@ -107,4 +115,23 @@ fn search<'a>(
         _ => {}
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn inline_audio_is_bare_base64_and_other_files_are_data_urls() {
+        let parts = json!([
+            {"input_audio": {"data": "s3://bucket/a.wav", "format": "wav"}},
+            {"audio_url": {"url": "a.wav"}},
+        ]);
+        let mut body = json!({"messages": [{"content": parts}]});
+        let fields = with_files(body.as_object_mut().unwrap()).ok().unwrap();
+        let prefixes: Vec<_> = fields.iter().map(Field::prefix).collect();
+        assert_eq!(prefixes, ["", "data:audio/wav;base64,"]);
+    }
 }

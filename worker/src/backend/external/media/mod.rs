@@ -88,8 +88,7 @@ impl Media {
         files: &JobFiles,
         room_bytes: &mut u64,
     ) -> Result<String, Error> {
-        let prefix = format!("data:{};base64,", field.media_type());
-        let mut encoder = EncoderStringWriter::from_consumer(prefix, &BASE64_STANDARD);
+        let mut encoder = EncoderStringWriter::from_consumer(field.prefix(), &BASE64_STANDARD);
         let bytes = if let Some(file) = files.locate(field.url) {
             copy(&file, *room_bytes, &mut encoder).map_err(|error| blame(error, files))?
         } else {
