@@ -61,7 +61,7 @@ pub fn smollm2_runs_cold_then_warm_like_the_built_in_engine_and_outlives_a_kill(
     assert_eq!(body(&lines[0])["choices"], body(&expected[0])["choices"]);
     let first_server = server().expect("the server outlives its job");
 
-    let forced = json!({"tools": [weather_tool()], "max_tokens": 40,
+    let forced = json!({"tools": [weather_tool()], "max_tokens": 80,
         "tool_choice": {"type": "function", "function": {"name": "get_weather"}}});
     let requests = [
         (
