@@ -34,7 +34,7 @@ pub struct Plan<'a> {
     /// The namespaces that need quota for a worker, and have no idle worker to remove for it.
     pub short_of_quota: BTreeSet<&'a str>,
     pub prefetches: Vec<Prefetch<'a>>,
-    /// Each GPU whose busy worker downloads a waiting job's model, with that job.
+    /// The first GPU of each busy worker that downloads a waiting job's model, with that job.
     pub downloads: Vec<(usize, usize)>,
     pub scale_up: ScaleUp,
     /// When to plan again, even if nothing has changed.

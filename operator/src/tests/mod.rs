@@ -45,4 +45,5 @@ mod usage;
 mod waiting_pods;
 mod weights;
 mod wide_jobs;
+mod width_estimates;
 mod workers;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, from_value, json};
 use warmset_core::{Failure, Heads, Reason, Report, Start};
-use warmset_crds::{Gpu, GpuMemory, Phase};
+use warmset_crds::{Allocation, Gpu, GpuMemory, Phase};
 
 use super::cluster::Cluster;
 use super::objects;
@@ -62,6 +62,46 @@ fn the_first_worker_fits_the_model_and_a_sleeping_one_if_the_node_has_room() {
     ] {
         assert_first_worker_has(cluster(node, runtime), job, expected);
     }
+}
+
+/// Node `a` has 7 GiB. Node `b` has 64 GiB, and a GPU that is too small for a model of 10 GiB.
+fn with_roomy_node_that_cannot_run_the_model() -> Cluster {
+    let mut cluster = cluster("7Gi", &json!({}));
+    cluster.add_sharing_node("b", Allocation::Exclusive, 1);
+    cluster.shared_gpus.clear();
+    cluster.set_node_memory("b", "64Gi");
+    cluster.edit_status("b.0", |status| {
+        let memory = json!({"totalBytes": 8 * GIB, "freeBytes": 8 * GIB});
+        status.memory = Some(from_value::<GpuMemory>(memory).unwrap());
+    });
+    cluster
+}
+
+#[test]
+fn only_the_nodes_that_can_run_the_model_decide_the_spare_memory() {
+    let refused = Report {
+        needed_memory_bytes: Some(6 * GIB),
+        footprint: refusal(10 * GIB).footprint,
+        ..Report::failed(Failure::new(Reason::HostOutOfMemory, "it is too large"))
+    };
+    for report in [refusal(10 * GIB), refused] {
+        let mut cluster = with_roomy_node_that_cannot_run_the_model();
+        cluster.submit(JOB);
+        end_first_task(&mut cluster, report);
+        cluster.run_for(5);
+        cluster.assert_job(JOB, Phase::Succeeded, "Succeeded", "");
+        let model = cluster.status(JOB).model.as_ref().unwrap();
+        assert_eq!(model.worker_memory_bytes, Some(7 * GIB));
+    }
+}
+
+#[test]
+fn a_worker_for_a_node_that_is_yet_to_come_gets_no_spare_memory() {
+    let mut cluster = cluster("64Gi", &json!({}));
+    cluster.submit(JOB);
+    end_first_task(&mut cluster, refusal(100 * GIB));
+    let model = cluster.status(JOB).model.as_ref().unwrap();
+    assert_eq!(model.worker_memory_bytes, Some(24 * GIB));
 }
 
 #[test]

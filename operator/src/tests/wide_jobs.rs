@@ -17,8 +17,13 @@ const NEXT: Id = ("team", "next");
 const MODES: [Allocation; 3] = [Exclusive, Shared, Dra];
 
 /// Node `a` has these GPUs, each of 40 GiB, unless there are none.
-fn cluster_of(allocation: Allocation, gpus: u32) -> Cluster {
-    let mut cluster = routing::with_default(&json!({}));
+pub fn cluster_of(allocation: Allocation, gpus: u32) -> Cluster {
+    with_runtime(allocation, gpus, &json!({}))
+}
+
+/// The same, with a default runtime that has these fields.
+pub fn with_runtime(allocation: Allocation, gpus: u32, runtime: &Value) -> Cluster {
+    let mut cluster = routing::with_default(runtime);
     cluster.gpus.remove(("", "a.0"));
     cluster.nodes.remove(("", "a"));
     if gpus > 0 {
@@ -39,11 +44,11 @@ fn cluster_of(allocation: Allocation, gpus: u32) -> Cluster {
     cluster
 }
 
-fn width(gpus: u32) -> Value {
+pub fn width(gpus: u32) -> Value {
     json!({"gpusPerWorker": gpus})
 }
 
-fn too_large(gib: u64) -> Report {
+pub fn too_large(gib: u64) -> Report {
     let heads = Some(Heads {
         query: 32,
         key_value: 8,
@@ -62,7 +67,7 @@ fn too_large(gib: u64) -> Report {
 }
 
 /// Ends the only task with this report, before its worker has started.
-fn refuse(cluster: &mut Cluster, report: Report) {
+pub fn refuse(cluster: &mut Cluster, report: Report) {
     cluster.behaviour.start = SignedDuration::from_hours(1);
     cluster.settle();
     let [task] = cluster.tasks.all().try_into().unwrap();
@@ -70,14 +75,14 @@ fn refuse(cluster: &mut Cluster, report: Report) {
     cluster.run_for(2);
 }
 
-fn finish(cluster: &mut Cluster) {
+pub fn finish(cluster: &mut Cluster) {
     cluster.behaviour.start = SignedDuration::ZERO;
     cluster.behaviour.outcome = Some(objects::answered());
     cluster.run_for(3);
 }
 
 /// How many GPUs each of the job's attempts had.
-fn widths(cluster: &Cluster, job: Id) -> Vec<usize> {
+pub fn widths(cluster: &Cluster, job: Id) -> Vec<usize> {
     (cluster.status(job).attempts.iter().map(|it| it.gpus.len())).collect()
 }
 
@@ -172,6 +177,21 @@ fn a_model_is_widened_as_often_as_it_is_measured_and_the_next_job_starts_warm() 
     cluster.run_for(3);
     assert_eq!(widths(&cluster, NEXT), [4]);
     assert_eq!(cluster.only_pod().metadata.name, worker);
+}
+
+#[test]
+fn a_wide_worker_is_told_once_to_download_the_model_of_its_queued_task() {
+    let mut cluster = cluster_of(Exclusive, 2);
+    cluster.set("defaultPolicy", "LeastLoaded");
+    cluster.behaviour.outcome = None;
+    cluster.submit_with(JOB, &width(2));
+    cluster.run_for(1);
+    let next = json!({"gpusPerWorker": 2, "model": {"uri": "hf://org/next"}});
+    cluster.submit_with(NEXT, &next);
+    cluster.run_for(1);
+    assert_eq!(cluster.tasks.all().len(), 2);
+    let told = cluster.gpus.iter().filter(|it| it.spec.download.is_some());
+    assert_eq!(told.count(), 1);
 }
 
 #[test]

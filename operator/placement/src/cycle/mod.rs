@@ -55,8 +55,7 @@ pub fn plan_observed<'a>(
             &cycle.clock,
         );
         // 7. Have busy workers download the models of the jobs that wait for them.
-        cycle.plan.downloads =
-            download::choose(&cycle.fleet, &mut cycle.fastest, &cycle.plan.decisions);
+        cycle.plan.downloads = download::choose(&cycle.fleet, &mut cycle.fastest, &cycle.plan);
         // 8. Have the other idle workers load the models that jobs are expected to need.
         cycle.plan.prefetches = prefetch::choose(&cycle.fleet, cycle.fastest);
         cycle.plan.is_complete = true;

@@ -65,7 +65,7 @@ fn counts(job: &Job, whole: Option<Footprint>) -> Vec<usize> {
     match whole.filter(|_| job.may_resize) {
         None => vec![job.gpu_count()],
         // Only the job's gpuMemory is known. Nearly every model's heads divide by these.
-        Some(stated) if stated.weight_bytes == 0 => {
+        Some(stated) if stated.weight_bytes == 0 && stated.heads.is_none() => {
             (0..=MAX_GPUS_PER_WORKER.ilog2()).map(|n| 1 << n).collect()
         }
         Some(measured) => measured.gpu_counts().map(|gpus| gpus as usize).collect(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use warmset_core::Toleration;
+use warmset_core::{Placement, Toleration};
 
 use super::obstacle::Obstacle;
 use crate::snapshot::{
@@ -31,6 +31,16 @@ impl<'a> Filter<'a> {
         Self::new(job, true)
     }
 
+    /// Only a job's pins, node selector and tolerations.
+    pub fn of_placement(placement: Option<&'a Placement>) -> Self {
+        Self {
+            pins: placement.map_or(&[], |it| &it.gpus),
+            node_selector: placement.map(|it| &it.node_selector),
+            tolerations: placement.map_or(&[], |it| &it.tolerations),
+            ..Self::default()
+        }
+    }
+
     /// The job's filter as it would be if no worker had its PVCs mounted.
     pub(crate) fn with_pvcs_freed(job: &Job<'a>) -> Self {
         Self::new(job, false)
@@ -54,13 +64,10 @@ impl<'a> Filter<'a> {
 
     fn new(job: &Job<'a>, counts_workers: bool) -> Self {
         let mut filter = Self {
-            pins: job.placement.map_or(&[], |it| &it.gpus),
-            node_selector: job.placement.map(|it| &it.node_selector),
-            tolerations: job.placement.map_or(&[], |it| &it.tolerations),
             scope: (job.scope != Scope::Any).then(|| (job.scope, job.tenant())),
             requests: job.requests,
             gpus_per_worker: job.gpu_count(),
-            ..Self::default()
+            ..Self::of_placement(job.placement)
         };
         for pvc in &job.pvcs {
             filter.volume_affinities.extend(pvc.affinity);

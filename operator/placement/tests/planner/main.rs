@@ -2,6 +2,7 @@ mod batches;
 mod builders;
 mod capacity;
 mod custom;
+mod downloads;
 mod fastest;
 mod filter;
 mod gpu_sets;

@@ -9,7 +9,7 @@ use super::draft::Draft;
 use super::result_store::ResultStore;
 use super::state::{End, Ended, JobState};
 use super::worker_memory::{self, Verdict};
-use super::{crash_isolation, fallback, live_status, retry, routing};
+use super::{crash_isolation, fallback, live_status, retry, routing, width};
 use crate::reconcile::worker::health;
 use crate::usage;
 
@@ -25,13 +25,18 @@ pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
             crash_isolation::note_answer(&mut draft.status);
         }
         draft.note_report(&ended.report, &job.gpus(ended.task));
+        if let Some(why) = width::wrong_guess(job, ended) {
+            let end = End::Withdrawn(width::GPUS_PER_WORKER_CHOSEN.to_owned());
+            live_status::attempt(job, draft, ended.task, &ended.report, Some(&end));
+            return width::forget(draft, &why);
+        }
         let explained;
         let mut end = &ended.end;
         match routing::judge(job, ended) {
             Some(routing::Verdict::Send(runtime, why)) => {
                 let end = End::Withdrawn(routing::RUNTIME_CHOSEN.to_owned());
                 live_status::attempt(job, draft, ended.task, &ended.report, Some(&end));
-                return routing::send(draft, runtime, why);
+                return routing::send(job.view, draft, runtime, why);
             }
             Some(routing::Verdict::Failed(failure)) => {
                 explained = End::Failed(failure);
@@ -65,7 +70,7 @@ pub fn ended_tasks(job: &JobState, store: &dyn ResultStore, draft: &mut Draft) {
     }
     // This comes last, because every task above belongs to the old variant.
     if let Some(failure) = fallback_cause.filter(|_| draft.stopped().is_none()) {
-        fallback::fall_back(draft, &failure);
+        fallback::fall_back(job.view, draft, &failure);
     }
 }
 
@@ -84,7 +89,7 @@ fn failed(
     draft.note_failure(failure);
 
     // 1. If a request may have crashed the worker, isolate it. That costs no retry.
-    if crash_isolation::may_blame_request(object, task, &ended.report, reason)
+    if crash_isolation::may_blame_request(job.view, object, task, &ended.report, reason)
         && let Some(suspects) = store.unanswered(object, ended)
     {
         let given = task.range().unwrap_or(suspects);
@@ -114,7 +119,7 @@ fn failed(
 
     // 3. Fall back to another variant, if the job has no result yet and is not about to end.
     let is_ending = job.stop().or(draft.stopped()).is_some();
-    if job.done.requests() == 0 && !is_ending && fallback::can_fall_back(object, reason) {
+    if job.done.requests() == 0 && !is_ending && fallback::can_fall_back(job.view, object, reason) {
         return true;
     }
 

@@ -11,6 +11,7 @@ use warmset_core::{Failure, Range, Reason, Report};
 use warmset_crds::{InferenceJob, InferenceJobStatus, InferenceTask, Isolation, Suspect};
 
 use super::fallback;
+use crate::reconcile::view::View;
 
 /// A crash costs a pod's start and a model's load, and a group that passes costs only a task.
 const GROUPS: u64 = 8;
@@ -43,6 +44,7 @@ pub fn is_crash(reason: &Reason) -> bool {
 
 /// Whether one of the task's requests may be why it failed.
 pub fn may_blame_request(
+    view: View,
     job: &InferenceJob,
     task: &InferenceTask,
     report: &Report,
@@ -59,7 +61,7 @@ pub fn may_blame_request(
     // A job that has no answer yet tries its smaller variants first, which a rejection would rule out.
     let has_fallback = report.requests.done() == 0
         && status.is_none_or(|status| status.requests.done() == 0)
-        && fallback::can_fall_back(job, reason);
+        && fallback::can_fall_back(view, job, reason);
     // An external runtime's worker reports this only when a single request does not fit. If other
     // requests have been answered, the model itself fits.
     let is_too_large =

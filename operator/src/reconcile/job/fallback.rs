@@ -7,13 +7,14 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use warmset_core::{Failure, Reason, Step};
+use warmset_core::{Failure, Reason, Step, is_gguf};
 use warmset_crds::{InferenceJob, InferenceTask, ModelStatus};
 
 use super::draft::Draft;
 use crate::cache::derived::CachedJob;
 use crate::cache::variants::{self, Listed};
 use crate::executor::write::Write;
+use crate::reconcile::view::View;
 
 const VARIANT_CHANGED: &str = "VariantChanged";
 
@@ -27,16 +28,16 @@ pub fn switch(job: &Arc<InferenceJob>, to: &Listed, why: String, now: Timestamp)
 
 /// Whether a job that is about to fail for `reason` can try another variant. The caller checks that
 /// the job has no results in storage.
-pub fn can_fall_back(job: &InferenceJob, reason: &Reason) -> bool {
+pub fn can_fall_back(view: View, job: &InferenceJob, reason: &Reason) -> bool {
     matches!(reason, Reason::CudaOutOfMemory | Reason::HostOutOfMemory)
         && job.results().is_empty()
-        && successor(job).is_some()
+        && successor(view, job).is_some()
 }
 
 /// Rules out the job's variant for good, and renews its retries for the next one. A [`switch`] does
 /// not renew them, because a job can switch back and would then be retried for ever.
-pub fn fall_back(draft: &mut Draft, Failure { reason, message }: &Failure) {
-    if let Some([from, to]) = successor(draft.job) {
+pub fn fall_back(view: View, draft: &mut Draft, Failure { reason, message }: &Failure) {
+    if let Some([from, to]) = successor(view, draft.job) {
         let from = from.variant.to_string();
         draft.unplace(reason.as_str(), message);
         draft.announce(true, reason.as_str(), message);
@@ -52,10 +53,10 @@ pub fn fall_back(draft: &mut Draft, Failure { reason, message }: &Failure) {
 }
 
 /// The job's variant, and the best of the others that has not been ruled out.
-fn successor(job: &InferenceJob) -> Option<[Listed; 2]> {
+fn successor(view: View, job: &InferenceJob) -> Option<[Listed; 2]> {
     let mut listed = variants::listed(job).ok()?;
     let current = listed.remove(variants::current(job, &listed));
-    let next = (listed.into_iter()).find(|one| !is_ruled_out(job.model_status(), one))?;
+    let next = (listed.into_iter()).find(|one| !is_ruled_out(view, job, one))?;
     Some([current, next])
 }
 
@@ -69,9 +70,16 @@ pub fn is_outdated(cached: &CachedJob, task: &InferenceTask) -> bool {
         || matches!(task.step(), Some(Step::Run { pinned, .. }) if Some(pinned) != own)
 }
 
-pub fn is_ruled_out(model: Option<&ModelStatus>, one: &Listed) -> bool {
-    let mut names = model.iter().flat_map(|model| &model.ruled_out);
+/// Whether the variant has run out of memory, or is a GGUF file that the default runtime, to which the
+/// job was sent, does not read.
+pub fn is_ruled_out(view: View, job: &InferenceJob, one: &Listed) -> bool {
+    let mut names = job.model_status().into_iter().flat_map(|it| &it.ruled_out);
+    let sent_to = (job.runtime().filter(|_| job.spec.runtime.is_none()))
+        .and_then(|name| view.cache.runtimes.get(("", name)));
     names.any(|name| *name == one.variant.to_string())
+        || sent_to.is_some_and(|it| {
+            !it.spec.runtime.reads_gguf() && is_gguf(&one.variant.uri.repository())
+        })
 }
 
 /// Drops what was measured or pinned for the old variant, so a file's job is prepared again. Returns

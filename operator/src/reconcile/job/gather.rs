@@ -7,7 +7,7 @@ use warmset_crds::InferenceTask;
 use super::halt::Halt;
 use super::result_store::ResultStore;
 use super::state::{JobState, committed};
-use super::{fallback, routing};
+use super::{fallback, routing, width};
 use crate::cache::derived::CachedJob;
 use crate::cache::store::Cached;
 use crate::executor::write::Write;
@@ -93,6 +93,7 @@ impl<'a> Tasks<'a> {
                 self.unwanted.push(task);
             } else if fallback::is_outdated(cached, &task.object)
                 || routing::is_outdated(job, &task.object)
+                || width::is_outdated(job, &task.object)
             {
                 self.unwanted.push(task);
             } else if task.object.metadata.deletion_timestamp.is_none() {

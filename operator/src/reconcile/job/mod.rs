@@ -3,8 +3,9 @@
 //! 1. [`gather`] finds the job's tasks, and reserves their GPUs.
 //! 2. [`classify`] decides which of them have ended, and how.
 //! 3. [`count`] adds those to the status, and applies the failure policy: change the engine
-//!    ([`routing`]), enlarge the worker ([`worker_memory`]), isolate a request ([`crash_isolation`]),
-//!    retry after a back-off ([`retry`]), fall back ([`fallback`]), or give up.
+//!    ([`routing`]) or the number of GPUs ([`width`]), enlarge the worker ([`worker_memory`]), isolate
+//!    a request ([`crash_isolation`]), retry after a back-off ([`retry`]), fall back ([`fallback`]), or
+//!    give up.
 //! 4. [`halt`] applies suspension, cancellation and the deadline.
 //! 5. [`live_status`] says what the live tasks are doing.
 //! 6. The job's [`Demand`] tells the scheduler what it needs next. If it has to wait, [`waiting`] says why.
@@ -164,12 +165,11 @@ fn awaiting_status<'a>(job: &JobState<'a>, reservations: &Reservations) -> Optio
 }
 
 fn demand<'a>(job: &JobState<'a>, next: Next<'a>) -> Demand<'a> {
-    let has_results = job.done.requests() > 0 || !job.cached.object.results().is_empty();
     let has_tasks = !job.is_idle() || !job.ended.is_empty();
     Demand {
         job: job.cached,
         last_task: job.last_task,
-        is_untouched: !has_results && !has_tasks && job.record().stopped.is_none(),
+        is_untouched: !job.has_results() && !has_tasks && job.record().stopped.is_none(),
         next,
     }
 }

@@ -7,7 +7,9 @@ use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::fmt;
 
-use warmset_core::{Failure, Footprint, ModelKey, Quantization, Variant, is_gguf, message};
+use warmset_core::{
+    Failure, Footprint, ModelKey, Placeholder, Quantization, Runtime, Variant, is_gguf, message,
+};
 use warmset_crds::{InferenceJob, InferenceTask, ModelStatus, RuntimeStatus};
 
 use super::draft::Draft;
@@ -60,10 +62,16 @@ pub fn default_runtime<'a>(view: View<'a>, cached: &'a CachedJob) -> Result<&'a 
 /// Sends the job to the runtime that [`default_runtime`] has named. `why` is a clause, such as "the
 /// model needs 4 GPUs".
 ///
-/// The model's footprint and width stay, as the best estimates until the runtime's worker reports.
-/// What was pinned goes, because a runtime reads more of a folder's files and so fingerprints it
-/// differently. A batch is therefore prepared again.
-pub fn send(draft: &mut Draft, runtime: &str, why: &str) {
+/// The model's width stays, and its footprint takes the runtime's terms. They are the best estimates
+/// until the runtime's worker reports. What was pinned goes, because a runtime reads more of a folder's
+/// files and so fingerprints it differently. A batch is therefore prepared again.
+pub fn send(view: View, draft: &mut Draft, runtime: &str, why: &str) {
+    let found = view.cache.runtimes.get(("", runtime));
+    let estimate = |builtin| {
+        found
+            .and_then(|it| footprint_on(&it.spec.runtime, builtin))
+            .unwrap_or(builtin)
+    };
     let note = format!("runs on {runtime}: {why}");
     draft.unplace(RUNTIME_CHOSEN, &note);
     draft.announce(false, RUNTIME_CHOSEN, &note);
@@ -75,7 +83,7 @@ pub fn send(draft: &mut Draft, runtime: &str, why: &str) {
     status.model = status.model.take().map(|old| ModelStatus {
         variant: old.variant,
         ruled_out: old.ruled_out,
-        footprint: old.footprint,
+        footprint: old.footprint.map(estimate),
         gpus_per_worker: old.gpus_per_worker,
         ..ModelStatus::default()
     });
@@ -83,6 +91,26 @@ pub fn send(draft: &mut Draft, runtime: &str, why: &str) {
     if let Some(record) = &mut status.batch {
         record.pinned = None;
     }
+}
+
+/// What the runtime's worker should report for a model that the built-in engine has measured. `None`
+/// if the runtime has no rule to estimate by.
+fn footprint_on(runtime: &Runtime, builtin: Footprint) -> Option<Footprint> {
+    let rule = runtime.footprint.clone().unwrap_or_default();
+    let [weight_bytes, workspace_bytes] = rule.terms(builtin.weight_bytes)?;
+    let mut footprint = Footprint {
+        weight_bytes,
+        workspace_bytes,
+        heads: builtin.heads,
+        sizing: builtin.sizing,
+        ..Footprint::default()
+    };
+    // A worker counts a KV cache only for a runtime that can be given more GPUs to hold it.
+    if runtime.takes(Placeholder::ContextLength) && runtime.takes(Placeholder::Gpus) {
+        footprint.kv_bytes_per_token = builtin.kv_bytes_per_token;
+        footprint.max_context_length = builtin.max_context_length;
+    }
+    Some(footprint)
 }
 
 /// Says why the job stays on the built-in engine although it has a use for a runtime.
@@ -106,7 +134,7 @@ pub enum Verdict<'a> {
 pub fn judge<'a>(job: &JobState<'a>, ended: &'a Ended) -> Option<Verdict<'a>> {
     let object = &job.cached.object;
     let need = ended.report.needs_runtime.as_deref()?;
-    let has_begun = job.done.requests() > 0 || !object.results().is_empty() || !job.is_idle();
+    let has_begun = job.has_results() || !job.is_idle();
     let is_ending = job.stop().or(job.record().stopped.as_ref()).is_some();
     if object.runtime().is_some() || has_begun || is_ending {
         return None;
@@ -157,11 +185,11 @@ impl<'a> Router<'a> {
         match default_runtime(view, cached) {
             Ok(runtime) => {
                 let mut draft = Draft::new(job, view.clock.now);
-                send(&mut draft, runtime, why);
                 if let (Some(footprint), Ok(model)) = (footprint, &cached.derived.model) {
                     let status = draft.status.model.get_or_insert_default();
                     status.footprint = Some(footprint.sized(model.sizing));
                 }
+                send(view, &mut draft, runtime, why);
                 draft.finish()
             }
             Err(refusal) => {

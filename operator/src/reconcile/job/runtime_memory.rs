@@ -7,17 +7,16 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 use warmset_core::{ModelKey, Placeholder, Runtime, Tier};
 use warmset_crds::{InferenceJob, InferenceJobStatus};
+use warmset_placement::{self as planner, Filter};
 
 use crate::cache::variants;
 use crate::executor::write::Write;
 use crate::meta::id;
 use crate::pod::{requests, resources};
 use crate::reconcile::view::View;
-use crate::reconcile::worker::size;
+use crate::reconcile::worker::{schedulable, size};
 
 /// One more byte for this many covers the worker's own margin, and an estimate that is a little low.
 const BYTES_PER_SPARE_BYTE: u64 = 4;
@@ -33,10 +32,9 @@ pub struct Sizer<'a> {
 }
 
 struct NodeMemory<'a> {
-    node: &'a Node,
-    gpus: u64,
-    /// Of its largest GPU. A CPU slot has none.
-    gpu_bytes: u64,
+    node: planner::Node<'a>,
+    /// Each with the memory that a model may use. A CPU slot has none.
+    gpus: Vec<(planner::Gpu<'a>, Option<u64>)>,
     allocatable_bytes: u64,
     /// What its other pods leave.
     available_bytes: u64,
@@ -80,20 +78,15 @@ impl<'a> Sizer<'a> {
         let runtime = &view.cache.runtimes.get(("", name))?.spec.runtime;
         let is_stated = (job.spec.resources.as_ref()).is_some_and(|it| it.memory.is_some());
         let rule = (runtime.host_memory).filter(|_| !is_stated && runtime.memory.is_none())?;
-        let model = status.model.as_ref()?;
-        let weight_bytes = model.footprint?.weight_bytes;
-        let gpus = job
-            .spec
-            .gpus_per_worker
-            .or(model.gpus_per_worker)
-            .unwrap_or(1) as usize;
+        let weight_bytes = status.model.as_ref()?.footprint?.weight_bytes;
+        let gpus = gpus_per_worker(job, status);
 
         let needed = rule.bytes(weight_bytes, gpus);
         let default = resources::chart_memory_bytes(view.template.resources());
         let warm = self.of_warm_worker(job, status, name, gpus);
         let bytes = match warm.filter(|&bytes| bytes.max(default) >= needed) {
             Some(bytes) => bytes,
-            None => self.choose(job, runtime, [weight_bytes, needed], gpus as u64)?,
+            None => self.choose(job, status, runtime, [weight_bytes, needed])?,
         };
         (bytes > default).then_some(bytes)
     }
@@ -115,37 +108,63 @@ impl<'a> Sizer<'a> {
         warm.get(&(id(job).0, variant.key(), gpus)).copied()
     }
 
+    /// The most memory that a worker could have now on a node that can run the job's model. `None` if
+    /// there is no such node.
+    pub fn available_bytes(&self, job: &InferenceJob, status: &InferenceJobStatus) -> Option<u64> {
+        let overhead = self.view.cache.capacity.overhead_in(id(job).0).memory_bytes;
+        let nodes = self.suitable_nodes(job, status).into_iter();
+        nodes
+            .map(|it| it.available_bytes.saturating_sub(overhead))
+            .max()
+    }
+
+    /// The nodes that have enough GPUs that the job may use and that its model fits.
+    fn suitable_nodes(
+        &self,
+        job: &InferenceJob,
+        status: &InferenceJobStatus,
+    ) -> Vec<&NodeMemory<'a>> {
+        let gpus = gpus_per_worker(job, status);
+        let whole = status.model.as_ref().and_then(|it| it.footprint);
+        let share = whole.map_or(0, |it| it.per_gpu(gpus).least_bytes());
+        let filter = Filter::of_placement(job.spec.placement.as_ref());
+        let nodes = self.nodes.get_or_init(|| nodes(self.view)).iter();
+        let suitable = nodes.filter(|it| {
+            let usable = it.gpus.iter().filter(|(gpu, bytes)| {
+                bytes.is_none_or(|bytes| share <= bytes)
+                    && gpu.out_of_service(&it.node).is_none()
+                    && filter.allows(gpu, &it.node)
+            });
+            usable.count() >= gpus
+        });
+        suitable.collect()
+    }
+
     /// `None` if no worker can be large enough. A worker then refuses the model, and the job says why.
     fn choose(
         &self,
         job: &InferenceJob,
+        status: &InferenceJobStatus,
         runtime: &Runtime,
         [weight_bytes, needed]: [u64; 2],
-        gpus: u64,
     ) -> Option<u64> {
         let namespace = id(job).0;
         let limits = size::limits(self.view, namespace);
-        let overhead = self.view.cache.capacity.overhead_in(namespace).memory_bytes;
-        let selector = || job.spec.placement.iter().flat_map(|it| &it.node_selector);
-        let nodes = self
-            .nodes
-            .get_or_init(|| nodes(self.view))
-            .iter()
-            .filter(|it| {
-                let has = |(key, value)| it.node.labels().get(key) == Some(value);
-                it.gpus >= gpus && selector().all(has)
-            });
-        // A pool that has no node yet sets no bound.
-        let available = nodes.clone().map(|it| it.available_bytes).max();
-        let most = (available.map_or(u64::MAX, |bytes| bytes.saturating_sub(overhead)))
+        // Nothing says how large a node that is yet to come will be, so it gets no spare memory.
+        let most = (self.available_bytes(job, status).unwrap_or(needed))
             .min(limits.max_memory_bytes.unwrap_or(u64::MAX));
         if needed > most {
             return None;
         }
 
         // Room for a sleeping model must not take another GPU's memory on any node that suits the job.
-        let shares = (nodes.filter(|it| it.gpu_bytes.saturating_mul(gpus) > weight_bytes))
-            .map(|it| (it.allocatable_bytes / it.gpus * gpus).saturating_sub(overhead));
+        let overhead = self.view.cache.capacity.overhead_in(namespace).memory_bytes;
+        let gpus = gpus_per_worker(job, status) as u64;
+        let shares = (self.suitable_nodes(job, status).into_iter())
+            .filter(|it| it.gpus.iter().any(|(_, bytes)| bytes.is_some()))
+            .map(|it| {
+                (it.allocatable_bytes / it.gpus.len() as u64 * gpus).saturating_sub(overhead)
+            });
         let share =
             (shares.min().unwrap_or(0).min(most)).min(limits.memory_share_bytes(job.parallelism()));
         let sleeper = needed.saturating_add(weight_bytes.saturating_mul(SLEEPING_WEIGHTS_FACTOR));
@@ -157,6 +176,11 @@ impl<'a> Sizer<'a> {
             rounded_with_spare(needed).min(most)
         })
     }
+}
+
+fn gpus_per_worker(job: &InferenceJob, status: &InferenceJobStatus) -> usize {
+    let chosen = status.model.as_ref().and_then(|it| it.gpus_per_worker);
+    job.spec.gpus_per_worker.or(chosen).unwrap_or(1) as usize
 }
 
 /// Rounds up to a power of two or three quarters of one, so that similar models share workers.
@@ -171,12 +195,14 @@ fn rounded_with_spare(bytes: u64) -> u64 {
 fn nodes(view: View<'_>) -> Vec<NodeMemory<'_>> {
     let nodes = view.cache.nodes.iter().map(|cached| &*cached.object);
     let described = nodes.filter_map(|node| {
-        let gpus = || view.cache.gpus_on(id(node).1);
-        let sizes = gpus().map(|gpu| gpu.status.as_ref().and_then(|it| it.memory));
+        let gpus = view.cache.gpus_on(id(node).1).map(|gpu| {
+            let memory = gpu.status.as_ref().and_then(|it| it.memory);
+            let bytes = memory.map(|it| it.total_bytes.saturating_sub(it.used_by_others_bytes));
+            (schedulable::describe_gpu(gpu, Some(node)), bytes)
+        });
         Some(NodeMemory {
-            node,
-            gpu_bytes: sizes.map(|it| it.map_or(0, |it| it.total_bytes)).max()?,
-            gpus: gpus().count() as u64,
+            gpus: Some(gpus.collect::<Vec<_>>()).filter(|it| !it.is_empty())?,
+            node: schedulable::describe_node(view, id(node).1, Some(node)),
             allocatable_bytes: requests::allocatable(node).memory_bytes,
             available_bytes: view.cache.capacity.for_workers(node).memory_bytes,
         })

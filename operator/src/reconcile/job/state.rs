@@ -58,6 +58,10 @@ impl<'a> JobState<'a> {
         (self.ended.iter().filter(|it| it.has_succeeded())).map(|it| it.task)
     }
 
+    pub fn has_results(&self) -> bool {
+        self.done.requests() > 0 || !self.cached.object.results().is_empty()
+    }
+
     /// Whether no task is running or being created.
     pub fn is_idle(&self) -> bool {
         self.live.is_empty() && self.creating.is_empty()

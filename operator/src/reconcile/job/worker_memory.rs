@@ -60,10 +60,12 @@ pub fn raise(view: View, draft: &mut Draft, ended: &Ended, failure: &Failure) ->
 
     let ample_bytes =
         (needed_bytes + needed_bytes / BYTES_PER_SPARE_BYTE).next_multiple_of(STEP_BYTES);
-    let estimate = Sizer::new(view).bytes(draft.job, &draft.status);
+    let sizer = Sizer::new(view);
+    let estimate = sizer.bytes(draft.job, &draft.status);
+    let available = sizer.available_bytes(draft.job, &draft.status);
     let bytes = ample_bytes
         .max(estimate.unwrap_or(0))
-        .min(ceiling.available)
+        .min(available.unwrap_or(0))
         .min(ceiling.allowed)
         .max(needed_bytes);
     let raised = &mut draft

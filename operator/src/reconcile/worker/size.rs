@@ -17,8 +17,6 @@ use crate::reconcile::view::View;
 pub struct MemoryCeiling {
     /// On the largest node that the job may use, if that node ran nothing else.
     pub largest: u64,
-    /// Beside the other pods that the nodes run at present.
-    pub available: u64,
     /// Under the namespace's `LimitRange`s and quotas.
     pub allowed: u64,
 }
@@ -69,10 +67,8 @@ pub fn memory_ceiling(view: View, job: &InferenceJob) -> MemoryCeiling {
         if (placement.gpus.is_empty() || placement.gpus.iter().any(|pin| pin == id(gpu).1))
             && placement.node_selector.iter().all(has)
         {
-            let [whole, available] = [requests::allocatable(node), capacity.for_workers(node)]
-                .map(|room| room.minus(overhead).memory_bytes);
+            let whole = requests::allocatable(node).minus(overhead).memory_bytes;
             ceiling.largest = ceiling.largest.max(whole);
-            ceiling.available = ceiling.available.max(available);
         }
     }
     ceiling

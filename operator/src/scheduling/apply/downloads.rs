@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use warmset_core::{Download, ModelUri, Variant, Work};
-use warmset_crds::Gpu;
+use warmset_core::{Download, ModelUri};
+use warmset_crds::{Gpu, InferenceTask};
 use warmset_placement::Plan;
 
 use crate::executor::write::Write;
@@ -28,7 +28,12 @@ pub fn apply(
     for (index, cached) in view.cache.gpus.iter().enumerate() {
         let gpu = &cached.object;
         let waiting = || Some(jobs[*wanted.get(&index)?].model.variant.clone());
-        let variant = queued_model(gpu, reservations).or_else(waiting);
+        let variant = match queued_task(gpu, reservations) {
+            // Each of a worker's GPUs has the same queue, and the worker needs telling only once.
+            Some(task) => (view.cache.gpus_of(task).min() == Some(id(&**gpu).1))
+                .then(|| task.spec.work.variant()),
+            None => waiting(),
+        };
         // A model on a PVC is read where it is.
         let variant = variant.filter(|variant| variant.uri.pvc().is_none());
         let current: Option<&ModelUri> = gpu.spec.download.as_ref().map(|it| &it.model);
@@ -49,8 +54,8 @@ pub fn apply(
     }
 }
 
-/// The first model that a task in the GPU's queue will have to download.
-fn queued_model(gpu: &Gpu, reservations: &Reservations) -> Option<Variant> {
+/// The first task in the GPU's queue that will have to download its model.
+fn queued_task<'a>(gpu: &Gpu, reservations: &Reservations<'a>) -> Option<&'a InferenceTask> {
     let (running, queued) = reservations.on(id(gpu).1).split_first()?;
     let resident = gpu.status.iter().flat_map(|status| &status.resident_models);
     let present = resident
@@ -58,9 +63,8 @@ fn queued_model(gpu: &Gpu, reservations: &Reservations) -> Option<Variant> {
         .map(|it| &it.uri)
         .chain([&running.task.spec.work.model]);
     let own = queued.iter().filter(|it| it.task.is_for(gpu));
-    own.map(|it| &it.task.spec.work)
-        .find(|work| present.clone().all(|uri| *uri != work.model))
-        .map(Work::variant)
+    own.map(|it| it.task)
+        .find(|task| present.clone().all(|uri| *uri != task.spec.work.model))
 }
 
 /// The memory of all the node's GPUs. CPU slots have none.

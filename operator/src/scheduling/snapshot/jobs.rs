@@ -144,7 +144,7 @@ impl<'a> JobDescriber<'_, 'a> {
     fn variants(&self, demand: &Demand<'a>, present: &Job<'a>) -> Vec<(Job<'a>, f64)> {
         let job = &*demand.job.object;
         let allowed = (demand.job.derived.variants.iter())
-            .filter(|(listed, _)| !fallback::is_ruled_out(job.model_status(), listed));
+            .filter(|(listed, _)| !fallback::is_ruled_out(self.view, job, listed));
         let variants = allowed.filter_map(|(listed, profile)| {
             let mut variant = Job {
                 model: &listed.key,
