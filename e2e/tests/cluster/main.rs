@@ -13,9 +13,9 @@ use harness::Devices::{BesideNvidia, CpuSlots, EightGpus, EmulatedGpus, NoDriver
 use harness::Scope::{Cluster, ControlPlaneNode, FirstSlots, SpareSlots, WorkerNode};
 use harness::{Scenario, Stage};
 use scenarios::{
-    admission, allocation, autoscaling, batches, devices, diffusion, examples, failures, faults,
-    isolation, jobs, monitoring, outages, placement, plugin, presets, priority, quality, release,
-    residency, resources, reuse, runtimes, several_gpus, startup, upgrade, vllm, weights,
+    admission, allocation, autoscaling, batches, devices, diffusion, downloads, examples, failures,
+    faults, isolation, jobs, monitoring, outages, placement, plugin, presets, priority, quality,
+    release, residency, resources, reuse, runtimes, several_gpus, startup, upgrade, vllm, weights,
 };
 use warmset_mocks::nvml;
 
@@ -273,6 +273,7 @@ fn shared() -> Stage {
             failures::each_mistake_is_named_and_leaves_the_worker_fit_for_the_next_job,
             failures::a_bad_spec_is_refused_with_its_fix,
             jobs::deleting_a_job_stops_its_work,
+            downloads::the_next_jobs_model_is_downloaded_while_the_present_job_runs,
             jobs::the_real_model_answers_each_prompt_in_order,
             jobs::a_second_namespace_gets_its_own_worker,
             jobs::jobs_beyond_the_slots_wait_with_a_reason_and_then_run,

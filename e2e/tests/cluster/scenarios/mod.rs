@@ -7,6 +7,7 @@ pub mod batches;
 mod common;
 pub mod devices;
 pub mod diffusion;
+pub mod downloads;
 pub mod examples;
 pub mod failures;
 pub mod faults;

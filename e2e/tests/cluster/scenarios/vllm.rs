@@ -147,7 +147,9 @@ pub fn granite_calls_a_tool_and_answers_alike_on_one_slot_and_on_two(tenant: &Te
     )];
     requests.extend(QUESTIONS.map(|it| (CHAT, question(it))));
 
-    let (narrow, expected) = batches.run("one-slot", GRANITE, &json!({}), &requests);
+    // A short context saves 2 GiB of the machine's memory.
+    let mut spec = json!({"model": {"uri": GRANITE, "contextLength": 2048}});
+    let (narrow, expected) = batches.run("one-slot", GRANITE, &spec, &requests);
     assert_routed(&narrow);
     assert_eq!(weather_call(&expected[0]), json!({"city": "Paris"}));
     assert_eq!(
@@ -155,12 +157,8 @@ pub fn granite_calls_a_tool_and_answers_alike_on_one_slot_and_on_two(tenant: &Te
         "tool_calls"
     );
 
-    let (wide, lines) = batches.run(
-        "two-slots",
-        GRANITE,
-        &json!({"gpusPerWorker": 2}),
-        &requests,
-    );
+    spec["gpusPerWorker"] = json!(2);
+    let (wide, lines) = batches.run("two-slots", GRANITE, &spec, &requests);
     assert_eq!(wide.begun().last().unwrap()["gpus"], json!(tenant.gpus));
     let command = format!("/proc/{}/cmdline", server().unwrap());
     assert_mentions(
