@@ -820,7 +820,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   maxContextLength:
-                    description: The model's own context length, in tokens. It is 0 on an external runtime.
+                    description: The model's own context length, in tokens, or 0 if it is unknown.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -974,7 +974,7 @@ spec:
                 description: The last failure of the external runtime's server during the task.
                 properties:
                   log:
-                    description: The last 20 log lines of a server that failed to start. The log of a server that has started is not kept, because it could quote a request.
+                    description: The first error and the last log lines of a server that failed to start. The log of a server that has started is not kept, because it could quote a request.
                     items:
                       type: string
                     type: array

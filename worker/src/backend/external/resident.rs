@@ -87,8 +87,10 @@ impl Resident {
     pub fn has_released(&self, held: &[u64]) -> bool {
         // Weights may take half as much on a GPU as in their files.
         let least_freed_bytes = self.plan.weight_bytes / held.len().max(1) as u64 / 4;
+        let has_no_cache = self.plan.architecture.kv_cache.is_none();
         (held.iter().zip(&self.awake_bytes)).all(|(&now, &awake)| {
-            now < awake / 4 || (now <= MAX_CONTEXT_BYTES && now + least_freed_bytes < awake)
+            let keeps_only_context = now <= MAX_CONTEXT_BYTES && now + least_freed_bytes < awake;
+            now < awake / 4 || (has_no_cache && keeps_only_context)
         })
     }
 

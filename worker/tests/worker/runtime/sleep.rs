@@ -111,6 +111,26 @@ fn a_server_that_does_not_free_every_gpu_is_stopped() {
 }
 
 #[test]
+fn a_server_with_no_kv_cache_may_keep_most_of_its_memory_but_not_its_weights() {
+    for (asleep_mib, sleepers) in [("500", &["encoder"][..]), ("800", &[])] {
+        let mut pod = Pod::on_gpus(&[100], &sleeping(json!({"ASLEEP_MIB": asleep_mib})));
+        let folder = pod.file("encoder");
+        fs::create_dir(&folder).unwrap();
+        SeededLlama::tiny().write(&folder).unwrap();
+        fs::write(
+            folder.join("config.json"),
+            r#"{"architectures": ["BertModel"]}"#,
+        )
+        .unwrap();
+        assert_eq!(
+            ["encoder", "b"].map(|it| pod.switch_to(it)),
+            [Tier::Disk; 2]
+        );
+        pod.assert_holds("b", sleepers);
+    }
+}
+
+#[test]
 fn a_server_that_does_not_wake_is_started_again() {
     for (fault, words) in [
         ("fail /wake_up", "asked to wake, it answered 500"),

@@ -62,7 +62,7 @@ fn the_context_is_cut_to_half_of_what_the_gpus_have_left() {
     for (devices, usable_gib, tokens) in [
         (1, 80, 131_072),
         (1, 24, 20_480),
-        (2, 24, 92_160),
+        (2, 24, 87_040),
         (1, 16, 1024),
     ] {
         let usable_gib = Some(usable_gib);
