@@ -6,7 +6,6 @@ use std::ops::Range;
 
 use warmset_inference::files;
 
-use super::parts::Part;
 use super::value::{ARRAY, Kind, Value};
 use crate::LoadError;
 
@@ -38,6 +37,15 @@ pub(super) struct TensorEntry {
     pub part: usize,
     /// From the start of that file's data.
     pub offset: u64,
+}
+
+/// Where one file keeps its tensors.
+#[derive(Clone)]
+pub(super) struct Part {
+    pub name: String,
+    pub file_bytes: u64,
+    pub data_start: u64,
+    pub alignment: u64,
 }
 
 impl GgufHeader {

@@ -2,19 +2,10 @@
 //! each part has a header of its own for the tensors in it.
 
 use super::GgufHeader;
-use super::header::MAX_ENTRIES;
+use super::header::{MAX_ENTRIES, Part};
 use crate::LoadError;
 
 const USUAL_ALIGNMENT_BYTES: usize = 32;
-
-/// Where one file keeps its tensors.
-#[derive(Clone)]
-pub(super) struct Part {
-    pub name: String,
-    pub file_bytes: u64,
-    pub data_start: u64,
-    pub alignment: u64,
-}
 
 impl GgufHeader {
     /// Takes in the tensors of the model's next part.

@@ -1,7 +1,6 @@
 //! The images, audio and video that a request names. A server is sent only data URLs, so it fetches
 //! nothing: the worker reads each file, from the job's storage or from a host that an admin allows.
 
-mod fields;
 mod web;
 
 use std::io::{self, Write};
@@ -14,9 +13,9 @@ use warmset_batch::BatchError;
 use warmset_openai::Rejection;
 use warmset_storage::{Access, Fault, Location, StorageError};
 
-use self::fields::Field;
 use self::web::Web;
-use super::request::{Body, Request};
+use super::request::Request;
+use super::request::media_fields::{self, Field};
 use crate::backend::interface::MediaLoader;
 use crate::backend::job_files::JobFiles;
 
@@ -39,11 +38,6 @@ pub struct Media {
     web: Web,
 }
 
-/// Whether the body has any URL that is not a data URL.
-pub fn names_files(body: &mut Body) -> Result<bool, Rejection> {
-    Ok(!fields::with_files(body)?.is_empty())
-}
-
 impl Media {
     pub fn loader(hosts: &[String]) -> MediaLoader<Request> {
         let web = Web::new(hosts);
@@ -61,7 +55,7 @@ impl Media {
         files: &JobFiles,
     ) -> Result<Result<Request, Rejection>, BatchError> {
         let (mut body, mut room_bytes) = (request.parsed_body(), MAX_FILE_BYTES);
-        let fields = match fields::with_files(&mut body) {
+        let fields = match media_fields::with_files(&mut body) {
             Ok(fields) => fields,
             Err(rejection) => return Ok(Err(rejection)),
         };

@@ -2,6 +2,7 @@
 
 mod api;
 mod defaults;
+pub mod media_fields;
 mod refusals;
 mod spelling;
 #[cfg(test)]
@@ -18,7 +19,6 @@ use warmset_openai::{Envelope, Rejection};
 pub use self::api::Api;
 use super::adapter::ADAPTER_NAME;
 use super::launch::{Launch, SERVED_NAME};
-use super::media;
 use crate::task::RequestOptions;
 
 pub type Body = Map<String, Value>;
@@ -75,7 +75,7 @@ impl Request {
             Api::Images => Some(("response_format".into(), json!("b64_json"))),
             _ => None,
         });
-        let names_files = media::names_files(&mut body)?;
+        let names_files = !media_fields::with_files(&mut body)?.is_empty();
         let mut body = Value::Object(body);
         let wants = Wants {
             no_tokens: body["max_tokens"] == 0,
