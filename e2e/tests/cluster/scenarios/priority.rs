@@ -63,7 +63,7 @@ pub fn a_critical_job_overtakes_another_namespaces_batch_which_ends_whole(tenant
     let store = Store::Pvc(Pvc::shared(tenant, PVC));
     let [near, mut far] = pair::hold(tenant, &store);
     tenant.patch(pair::JOB, &json!({"priority": "Background"}));
-    far.await_range(tenant);
+    far.await_long_range(tenant);
     let committed = store.committed(pair::JOB);
 
     let mut urgent = manifest("urgent", &other.publish("tiny").0, &["Hello"]);

@@ -112,8 +112,11 @@ fn a_server_that_does_not_free_every_gpu_is_stopped() {
 
 #[test]
 fn a_server_with_no_kv_cache_may_keep_most_of_its_memory_but_not_its_weights() {
-    for (asleep_mib, sleepers) in [("500", &["encoder"][..]), ("800", &[])] {
-        let mut pod = Pod::on_gpus(&[100], &sleeping(json!({"ASLEEP_MIB": asleep_mib})));
+    for (asleep_mib, sleepers) in [("300", &["encoder"][..]), ("400", &[])] {
+        let mut pod = Pod::on_gpus(
+            &[100],
+            &sleeping(json!({"AWAKE_MIB": "400", "ASLEEP_MIB": asleep_mib})),
+        );
         let folder = pod.file("encoder");
         fs::create_dir(&folder).unwrap();
         SeededLlama::tiny().write(&folder).unwrap();

@@ -10,7 +10,7 @@ use crate::harness::{Job, Pvc, S3, Tenant, eventually, manifest, text};
 
 pub const PVC: &str = "data";
 /// The first range of each of two workers.
-const SHORT_REQUESTS: usize = 64;
+pub const SHORT_REQUESTS: usize = 64;
 const SECRET: &str = "s3-keys";
 
 pub enum Store {

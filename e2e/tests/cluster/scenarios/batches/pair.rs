@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::files::Store;
+use super::files::{SHORT_REQUESTS, Store};
 use crate::harness::{Fault, Job, Node, Tenant, eventually, text};
 
 pub const JOB: &str = "batch";
@@ -32,6 +32,22 @@ impl Worker {
     pub fn await_range(&self, tenant: &Tenant) {
         let has_range = || !self.open_ranges(tenant).is_empty();
         eventually("the worker has a range", has_range, |&has| has);
+    }
+
+    /// Lets it work until it has a range that it could not finish in the moment after a thaw.
+    pub fn await_long_range(&self, tenant: &Tenant) {
+        let is_long = |task: &Value| {
+            let first = &task["spec"]["work"]["batch"]["step"]["run"]["range"]["first"];
+            first.as_u64() >= Some(SHORT_REQUESTS as u64)
+        };
+        let has_long_range = || {
+            let has = self.open_ranges(tenant).iter().any(is_long);
+            if !has {
+                self.node.nudge(&self.container);
+            }
+            has
+        };
+        eventually("the worker has a long range", has_long_range, |&has| has);
     }
 
     /// The tasks of the ranges that it has not finished.
